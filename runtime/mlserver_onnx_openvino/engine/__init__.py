@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: sessions, guards, lanes and batching."""

@@ -1,0 +1,101 @@
+"""OpenVINO holds integers in 32 bits and computes on many of them as floats."""
+
+import math
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from . import operators
+from .graph import INTEGERS, Additions, Graph, attribute
+
+EXACT_AS_FLOAT = 2**24
+EXACT_WHEN_MOVED = 2**31 - 1
+_FLOAT = TensorProto.FLOAT
+
+
+def exact_up_to(graph: Graph, source: str) -> float:
+    """The magnitude up to which OpenVINO keeps this tensor's values exact in all uses."""
+    limit, seen, pending = math.inf, {source}, [source]
+    while pending:
+        name = pending.pop()
+        if name in graph.outputs or not graph.consumers.get(name):
+            limit = min(limit, EXACT_WHEN_MOVED)
+        for node, slot in graph.consumers.get(name, []):
+            is_cast = node.op_type == "Cast"
+            if operators.moves(node, slot) or (
+                is_cast and attribute(node, "to") in INTEGERS
+            ):
+                pending += set(node.output) - seen
+                seen.update(node.output)
+            elif is_cast or operators.converts_to_float(node, slot):
+                limit = min(limit, EXACT_WHEN_MOVED)
+            elif not operators.saturates(node, slot):
+                return EXACT_AS_FLOAT
+    return limit
+
+
+def oversized_constant(graph: Graph) -> str | None:
+    constants = dict(graph.integer_constants)
+    for node in graph.nodes:
+        if node.op_type == "ConstantOfShape" and (fill := attribute(node, "value")):
+            constants[node.output[0]] = numpy_helper.to_array(fill)
+    for name, values in constants.items():
+        used = (
+            graph.consumers.get(name)
+            or name in graph.outputs
+            or name in graph.producers
+        )
+        if used and values.size and values.dtype.kind in "iu":
+            magnitude = max(int(values.max()), -int(values.min()))
+            if magnitude > EXACT_AS_FLOAT and magnitude > exact_up_to(graph, name):
+                return f"constant {name!r} holds integers too large for OpenVINO to keep exact"
+    return None
+
+
+def may_overflow(graph: Graph, node: NodeProto) -> bool:
+    kind = graph.types.get(node.output[0])
+    if kind not in INTEGERS:
+        return False
+    if node.op_type in ("Cast", "CastLike"):
+        source = graph.types.get(node.input[0])
+        if source == TensorProto.BOOL or source == TensorProto.STRING:
+            return False
+        if source not in INTEGERS:
+            return True
+        (low, high), (own_low, own_high) = _exact_range(source), _exact_range(kind)
+        return low < own_low or high > own_high
+    return node.op_type in operators.GROWING or node.op_type == "BitShift"
+
+
+def watch_overflow(graph: Graph, node: NodeProto, add: Additions) -> str:
+    """Repeat the node in floats, which do not wrap. Returns whether the result fits."""
+    op = node.op_type
+    if op in ("Cast", "CastLike"):
+        shadow = add.cast(node.input[0], _FLOAT)
+    elif op == "BitShift":
+        value, bits = (add.cast(name, _FLOAT) for name in node.input)
+        shifted = add.op("Mul", value, add.op("Pow", add.constant(2, _FLOAT), bits))
+        shadow = shifted if attribute(node, "direction") == b"LEFT" else value
+    else:
+        operands = [
+            name
+            if not name or operators.steers(node, slot, True)
+            else add.cast(name, _FLOAT)
+            for slot, name in enumerate(node.input)
+        ]
+        if op.startswith("Reduce") and op != "ReduceProd":
+            # Partial sums may leave the exact range even though the total does not.
+            operands[0] = add.op("Abs", operands[0])
+        shadow = add.op(op, *operands)
+        add.nodes[-1].attribute.extend(node.attribute)
+    low, high = _exact_range(graph.types[node.output[0]])
+    return add.op(
+        "And",
+        add.op("Greater", shadow, add.constant(low - 1, _FLOAT)),
+        add.op("Less", shadow, add.constant(high + 1, _FLOAT)),
+    )
+
+
+def _exact_range(kind: int) -> tuple[int, int]:
+    bounds = np.iinfo(helper.tensor_dtype_to_np_dtype(kind))
+    return max(bounds.min, -EXACT_AS_FLOAT), min(bounds.max, EXACT_AS_FLOAT)

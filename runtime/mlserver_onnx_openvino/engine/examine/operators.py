@@ -1,0 +1,91 @@
+"""What ONNX's operators do with their operands, as far as the guards care."""
+
+from onnx import NodeProto
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Their output holds each value of their first operand, unchanged.
+RESHAPING = _names("Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile")
+GATHERING = _names("Gather GatherElements GatherND")
+SCATTERING = _names("Scatter ScatterElements ScatterND")
+# Their second operand indexes their first.
+INDEXING = GATHERING | SCATTERING
+_SELECTING = _names(
+    "Slice Split Compress Trilu DepthToSpace SpaceToDepth ReverseSequence"
+)
+
+# An integer result of these may be far larger than any operand.
+GROWING = _names(
+    "Add Sub Mul Pow Neg Abs Sum MatMul Gemm Einsum CumSum "
+    "ReduceSum ReduceProd ReduceSumSquare ReduceL1 ReduceL2 ReduceMean"
+)
+DIVIDING = _names("Div Mod")
+COMPARING = _names("Equal Less LessOrEqual Greater GreaterOrEqual")
+# Every operand is plain data, taken element by element.
+ELEMENTWISE = (
+    _names(
+        "Add Sub Mul Pow Neg Abs Sum Min Max Clip Sign Relu PRelu Floor Ceil Cast CastLike"
+    )
+    | _names("BitShift BitwiseAnd BitwiseOr BitwiseXor BitwiseNot")
+    | DIVIDING
+    | COMPARING
+)
+MEASURING = _names("Shape Size")
+LOCATING = _names("ArgMax ArgMin NonZero")
+RANDOM = _names(
+    "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Multinomial Bernoulli"
+)
+
+_ALL_DATA = ELEMENTWISE | INDEXING | _names("Concat Where MatMul Gemm Einsum")
+_FIRST_IS_DATA = (
+    RESHAPING
+    | _SELECTING
+    | GROWING
+    | MEASURING
+    | LOCATING
+    | _names("ReduceMax ReduceMin TopK Unique Pad EyeLike Resize")
+)
+_FLOAT_STEERING = {
+    "Resize": (1, 2),
+    "Upsample": (1,),
+    "Range": (0, 1, 2),
+    "OneHot": (0, 1),
+    "NonMaxSuppression": (3, 4),
+    "Dropout": (1, 2),
+}
+
+
+def moves(node: NodeProto, slot: int) -> bool:
+    """The operand's values reach the output, if at all, as they are."""
+    op = node.op_type
+    if op in SCATTERING:
+        return slot != 1 and all(
+            a.name != "reduction" or a.s == b"none" for a in node.attribute
+        )
+    if op in RESHAPING | GATHERING | _SELECTING:
+        return slot == 0
+    return op == "Concat" or (op == "Where" and slot > 0)
+
+
+def converts_to_float(node: NodeProto, slot: int) -> bool:
+    return (node.op_type, slot) in {("DequantizeLinear", 0), ("QLinearConv", 8)}
+
+
+def saturates(node: NodeProto, slot: int) -> bool:
+    """Exporters write "to the end" as the largest integer here, and OpenVINO copes."""
+    return (node.op_type, slot) in {("Slice", 1), ("Slice", 2), ("Loop", 0)}
+
+
+def steers(node: NodeProto, slot: int, is_wide_integer: bool) -> bool:
+    """The operand is a size, an axis, a count or an index that no guard covers.
+
+    An integer operand counts as one unless it is known to be data.
+    """
+    op = node.op_type
+    if slot in _FLOAT_STEERING.get(op, ()):
+        return True
+    is_data = op in _ALL_DATA or (op in _FIRST_IS_DATA and slot == 0)
+    return is_wide_integer and not (is_data or converts_to_float(node, slot))

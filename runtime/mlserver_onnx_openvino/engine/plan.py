@@ -1,0 +1,40 @@
+"""What the examination of a model found, and so how it is to be served."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ..signature import Signature, Tensors
+from .comparison import Tolerance
+from .guards import Guards
+
+CPU_GRAPH = "cpu.onnx"
+OPENVINO_GRAPH = "openvino.onnx"
+
+
+@dataclass
+class Sample:
+    """Generated inputs that the model accepts, and what it answers."""
+
+    inputs: Tensors
+    outputs: Tensors
+
+
+@dataclass
+class Plan:
+    signature: Signature
+    guards: Guards
+    tolerance: Tolerance
+    weight_bytes: int
+    total_nodes: int
+    # The class of each column of a classifier's probabilities.
+    labels: tuple[str, ...] = ()
+    warnings: list[str] = field(default_factory=list)
+    # Two of different shapes where the model allows it: they warm and heal sessions.
+    samples: list[Sample] = field(default_factory=list)
+    # On how many generated requests the providers were compared, and the worst result.
+    compared: int = 0
+    largest_difference: float = 0.0
+    on_openvino: Counter[str] = field(default_factory=Counter)
+    off_openvino: Counter[str] = field(default_factory=Counter)
+    fallback_reason: str | None = None
+    unbatched_reason: str | None = "batching was not examined"

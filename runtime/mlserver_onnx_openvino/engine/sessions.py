@@ -1,0 +1,177 @@
+"""ONNX Runtime sessions, made so that they fail loudly and run where we asked."""
+
+import enum
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from ..errors import LoadError
+from ..messages import CPU, OPENVINO
+from ..settings import unknown_key
+from ..signature import Tensors
+
+ASSIGNMENT_ENTRY = "session.record_ep_graph_assignment_info"
+# The start of the name of each node and tensor that we add to a graph.
+ADDED = "__guard_"
+# OpenVINO keeps kernels for each shape that it meets: by default 5,000 of them.
+_KERNELS_KEPT = "512"
+# ONNX Runtime would print each failed run, with tensor data and without a request id.
+_FATAL_ONLY = 4
+
+
+@dataclass(frozen=True)
+class SessionConfig:
+    device: str = "CPU"
+    precision: str = "f32"
+    provider_options: dict[str, str] = field(default_factory=dict)
+    properties: dict[str, dict[str, str]] = field(default_factory=dict)
+    session_options: dict[str, Any] = field(default_factory=dict)
+    config_entries: dict[str, str] = field(default_factory=dict)
+    run_options: dict[str, Any] = field(default_factory=dict)
+
+
+class RunFailure(Exception):
+    """A provider refused to load a model or to run it. The text is the provider's."""
+
+
+class Session:
+    def __init__(
+        self, path: Path, config: SessionConfig, options: Any, provider: Any
+    ) -> None:
+        options.log_severity_level = _FATAL_ONLY
+        options.add_session_config_entry(ASSIGNMENT_ENTRY, "1")
+        _assign(options, config.session_options, "session_options")
+        for key, value in config.config_entries.items():
+            options.add_session_config_entry(key, value)
+        self._run_options = onnxruntime.RunOptions()
+        self._run_options.log_severity_level = _FATAL_ONLY
+        _assign(self._run_options, config.run_options, "run_options")
+        try:
+            # Left to itself, ONNX Runtime swaps a failing provider for the CPU's.
+            self._session = onnxruntime.InferenceSession(
+                path, options, providers=[provider], enable_fallback=False
+            )
+        except Exception as error:  # Its errors share no narrower base.
+            raise RunFailure(_gist(error)) from None
+        self._inputs = [tensor.name for tensor in self._session.get_inputs()]
+        self._outputs = [tensor.name for tensor in self._session.get_outputs()]
+
+    def run(self, inputs: Tensors) -> Tensors:
+        """Inputs that the graph does not have are left out."""
+        feed = {name: inputs[name] for name in self._inputs}
+        try:
+            outputs = self._session.run(self._outputs, feed, self._run_options)
+        except Exception as error:
+            raise RunFailure(_gist(error)) from None
+        return dict(zip(self._outputs, outputs, strict=True))
+
+    def interrupt(self) -> None:
+        """End the current run and all later ones. Only the CPU provider listens."""
+        self._run_options.terminate = True
+
+    def operators(self) -> tuple[Counter[str], Counter[str]]:
+        """The model's own operators: those on OpenVINO, and those that are not.
+
+        `get_providers` cannot tell: it lists OpenVINO even with no node on it.
+        """
+        on: Counter[str] = Counter()
+        off: Counter[str] = Counter()
+        for part in self._session.get_provider_graph_assignment_info():
+            own = [n.op_type for n in part.get_nodes() if not n.name.startswith(ADDED)]
+            (on if part.ep_name == OPENVINO else off).update(own)
+        return on, off
+
+
+def has_openvino() -> bool:
+    return OPENVINO in onnxruntime.get_available_providers()
+
+
+def openvino_devices() -> list[str]:
+    state = onnxruntime.capi._pybind_state  # noqa: SLF001 (exported nowhere else)
+    return list(state.get_available_openvino_device_ids()) if has_openvino() else []
+
+
+def open_cpu(path: Path, config: SessionConfig, threads: int) -> Session:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Spinning threads take the core that the event loop needs.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return Session(path, config, options, CPU)
+
+
+def open_openvino(path: Path, config: SessionConfig, threads: int) -> Session:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    # OpenVINO optimises the graph itself, and knows few of ONNX Runtime's fused nodes.
+    options.graph_optimization_level = (
+        onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    )
+    family = config.device.partition(".")[0]
+    # Unless told, OpenVINO computes in bf16 on CPUs that have it.
+    device, ours = config.device, {"INFERENCE_PRECISION_HINT": config.precision}
+    if family == "CPU":
+        # Pinned sessions all land on the same core.
+        ours |= {
+            "ENABLE_CPU_PINNING": "NO",
+            "CPU_RUNTIME_CACHE_CAPACITY": _KERNELS_KEPT,
+        }
+        # A stream that ends up with one thread swallows errors and hands back the
+        # previous output. No stream at all raises them, and so does AUTO.
+        if threads == 1:
+            ours["NUM_STREAMS"] = "0"
+        else:
+            device = "AUTO:CPU"
+            ours |= {
+                "NUM_STREAMS": "1",
+                "INFERENCE_NUM_THREADS": str(threads),
+                "ENABLE_HYPER_THREADING": "YES",
+            }
+    properties = config.properties | {family: ours | config.properties.get(family, {})}
+    provider_options = config.provider_options | {
+        "device_type": device,
+        "load_config": json.dumps(properties),
+    }
+    return Session(path, config, options, (OPENVINO, provider_options))
+
+
+def check_attributes(config: SessionConfig) -> None:
+    if config.run_options.get("terminate"):
+        raise LoadError("run_options: remove `terminate`; it would end every run")
+    _assign(onnxruntime.SessionOptions(), config.session_options, "session_options")
+    _assign(onnxruntime.RunOptions(), config.run_options, "run_options")
+
+
+def _assign(target: Any, values: dict[str, Any], place: str) -> None:
+    known = [k for k, v in vars(type(target)).items() if isinstance(v, property)]
+    for key, value in values.items():
+        if key not in known:
+            raise LoadError(unknown_key(place, key, known))
+        kind = type(getattr(target, key))
+        try:
+            if issubclass(kind, enum.Enum) or hasattr(kind, "__members__"):
+                members = kind.__members__.values()
+                setattr(target, key, {int(member): member for member in members}[value])
+            else:
+                setattr(target, key, value)
+        except (TypeError, KeyError, RuntimeError):
+            raise LoadError(
+                f"{place}.{key}: expected a valid {kind.__name__}, got {value!r:.80}"
+            ) from None
+
+
+def _gist(error: Exception) -> str:
+    """The provider's message on one line, without its source paths and prefixes."""
+    text = " ".join(str(error).split())
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
+    text = re.sub(
+        r"Exception from \S+ |/\S+\.(cc|cpp|h):\d+ [^()]*\([^()]*\)( const)? ?",
+        "",
+        text,
+    )
+    text = re.sub(r"Load model from \S+ failed:", "", text)
+    return text if len(text) <= 500 else f"{text[:200]} ... {text[-300:]}"

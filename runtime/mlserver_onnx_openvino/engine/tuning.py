@@ -1,0 +1,168 @@
+"""From a model's options to the way its sessions are made."""
+
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnxruntime
+
+from ..errors import LoadError
+from ..logs import logger
+from ..messages import CPU, OPENVINO
+from ..settings import ModelOptions, parse_options, unknown_key
+from .sessions import ASSIGNMENT_ENTRY, SessionConfig, check_attributes
+
+_MAX_LANES = 8
+_WEIGHTS_IN_ALL_LANES = 1 << 30
+
+# Provider options that have a setting of ours, so that the guards know of them.
+_ALIASES = {
+    "device_type": "device",
+    "precision": "precision",
+    "num_of_threads": "threads",
+}
+_PRECISIONS = {"FP32": "f32", "FP16": "f16", "BF16": "bf16", "ACCURACY": "f32"}
+_PASSED_ON = {"cache_dir", "model_priority", "enable_opencl_throttling"}
+_REFUSED = {
+    "num_streams": "lanes take the place of streams; set `threads`",
+    "reshape_input": "OpenVINO then ignores the shape of a request",
+    "disable_dynamic_shapes": "OpenVINO then compiles the model again for each shape",
+    "NUM_STREAMS": "one stream on one thread answers a failed run with the last output",
+    "INFERENCE_NUM_THREADS": "set `threads`",
+    "INFERENCE_PRECISION_HINT": "set `precision`",
+    "EXECUTION_MODE_HINT": "set `precision`",
+    "PERFORMANCE_HINT": "set `optimize_for`",
+}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    session: SessionConfig = field(default_factory=SessionConfig)
+    threads: int = 1
+    one_lane: bool = False
+    use_openvino: bool = True
+    fallback: bool = True
+    verify: bool = True
+    max_batch_size: int = 1
+
+    def lanes(self, weight_bytes: int) -> int:
+        """Each lane holds compiled weights of its own, so large models get few."""
+        if self.one_lane:
+            return 1
+        room = _WEIGHTS_IN_ALL_LANES // max(weight_bytes, 1)
+        most = max(1, min(self.threads, _MAX_LANES, room))
+        # Lanes are all of one width. Leave as few threads over as possible.
+        return max(
+            range(1, most + 1)[most // 2 :], key=lambda n: (-(self.threads % n), n)
+        )
+
+
+def tune(options: ModelOptions, cpus: int, max_batch_size: int) -> Tuning:
+    """`cpus` is this process's share of the machine."""
+    providers = _providers(options)
+    options, passed_on, properties = _read_provider_options(
+        options, providers.get(OPENVINO, {})
+    )
+    if providers.get(CPU):
+        raise LoadError(
+            f"provider_options: {CPU} takes none, got {list(providers[CPU])}"
+        )
+    entries = {k: str(v) for k, v in (options.session_config_entries or {}).items()}
+    if ASSIGNMENT_ENTRY in entries:
+        raise LoadError(
+            f"session_config_entries: remove {ASSIGNMENT_ENTRY!r}; it is always on, "
+            "because it tells where the model really runs"
+        )
+    session = SessionConfig(
+        device=options.device,
+        precision=options.precision,
+        provider_options=passed_on,
+        properties=properties,
+        session_options=options.session_options or {},
+        config_entries=entries,
+        run_options=options.run_options or {},
+    )
+    check_attributes(session)
+    tuning = Tuning(
+        session=session,
+        threads=options.threads or cpus,
+        one_lane=options.optimize_for == "latency",
+        fallback=options.fallback,
+        verify=options.verify,
+        max_batch_size=max(1, max_batch_size),
+    )
+    if next(iter(providers)) == OPENVINO:
+        return tuning
+    if not options.fallback or options.device != "CPU":
+        raise LoadError(
+            f"providers: put {OPENVINO} first, or remove `fallback: false` and `device`"
+        )
+    return replace(tuning, use_openvino=False)
+
+
+def _providers(options: ModelOptions) -> dict[str, dict[str, Any]]:
+    """The providers that were asked for and that we can use, with their options."""
+    names = options.providers or [OPENVINO]
+    given = options.provider_options or [{} for _ in names]
+    each = [given] if isinstance(given, dict) else given
+    if len(each) != len(names):
+        raise LoadError(
+            f"provider_options: expected a list of {len(names)}, one for each of "
+            f"providers, got {len(each)}"
+        )
+    usable = {}
+    for name, values in zip(names, each, strict=True):
+        if name in (OPENVINO, CPU):
+            usable[name] = values
+        elif name in onnxruntime.get_all_providers():
+            logger.warning("providers: %s is not available here, and is left out", name)
+        else:
+            raise LoadError(unknown_key("providers", name, [OPENVINO, CPU]))
+    if not usable:
+        raise LoadError(f"providers: expected {OPENVINO} or {CPU} among {names}")
+    return usable
+
+
+def _read_provider_options(
+    options: ModelOptions, given: dict[str, Any]
+) -> tuple[ModelOptions, dict[str, str], dict[str, dict[str, str]]]:
+    own = options.model_dump(exclude_unset=True)
+    passed_on, properties = {}, {}
+    for key, value in given.items():
+        _refuse_if_unsafe(key)
+        if key in _ALIASES:
+            name = _ALIASES[key]
+            meant = _PRECISIONS.get(str(value).upper(), value)
+            meant = getattr(parse_options(ModelOptions, {name: meant}, key), name)
+            if own.setdefault(name, meant) != meant:
+                raise LoadError(f"provider_options: {key} contradicts `{name}`")
+        elif key == "load_config":
+            properties = _read_load_config(value)
+        elif key in _PASSED_ON:
+            passed_on[key] = str(value)
+        else:
+            known = [*_ALIASES, *_PASSED_ON, "load_config"]
+            raise LoadError(unknown_key("provider_options", key, known))
+    return parse_options(ModelOptions, own), passed_on, properties
+
+
+def _read_load_config(value: Any) -> dict[str, dict[str, str]]:
+    try:
+        config = json.loads(value) if isinstance(value, str) else value
+        properties = {
+            device: {key: str(setting) for key, setting in values.items()}
+            for device, values in config.items()
+        }
+    except (ValueError, AttributeError):
+        raise LoadError(
+            'provider_options: expected load_config like {"CPU": {"KEY": "VALUE"}}'
+        ) from None
+    for values in properties.values():
+        for key in values:
+            _refuse_if_unsafe(key)
+    return properties
+
+
+def _refuse_if_unsafe(key: str) -> None:
+    if key in _REFUSED:
+        raise LoadError(f"provider_options: {key} is not allowed: {_REFUSED[key]}")

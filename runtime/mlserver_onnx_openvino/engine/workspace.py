@@ -1,0 +1,54 @@
+"""A private folder for one loaded model's prepared graphs and weights.
+
+Sessions map the weights from here, so all lanes share one copy of them, and nothing
+that happens to the user's files can reach a version that is serving.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+
+from ..errors import LoadError
+
+_PREFIX = "mlserver-onnx-openvino-"
+# Written once the folder is locked, so it also marks the folder as ours.
+ORDER_FILE = "order.pickle"
+
+
+class Workspace:
+    def __init__(self) -> None:
+        try:
+            self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        except OSError as error:
+            raise LoadError(
+                f"no temporary folder to prepare the model in ({error}): "
+                "point TMPDIR at a writable one"
+            ) from None
+        # The lock ends with the process, however that ends.
+        lock = os.open(self.path, os.O_RDONLY)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        self.close = weakref.finalize(self, _remove, self.path, lock)
+        _remove_orphans(self.path.parent)
+
+
+def _remove(path: Path, lock: int) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    os.close(lock)
+
+
+def _remove_orphans(parent: Path) -> None:
+    """Clear up after killed processes."""
+    for path in parent.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if not (path / ORDER_FILE).exists():
+                continue
+            lock = os.open(path, os.O_RDONLY)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(path)
+            finally:
+                os.close(lock)

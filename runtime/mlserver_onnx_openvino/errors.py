@@ -1,0 +1,88 @@
+"""What can go wrong, with the HTTP status that each fault earns."""
+
+import traceback
+
+
+class LoadError(Exception):
+    """A model cannot be served. The message says why, and what to do."""
+
+
+class RequestError(Exception):
+    """A request got no answer.
+
+    `detail` reaches the caller but never the log, so it may quote tensor data.
+    `trace` reaches the log but never the caller.
+    """
+
+    status = 500
+    reason = "internal"
+
+    def __init__(self, message: str, detail: str = "", trace: str = "") -> None:
+        super().__init__(message, detail, trace)
+        self.message, self.detail, self.trace = message, detail, trace
+
+    def __str__(self) -> str:
+        return f"{self.message}, {self.detail}" if self.detail else self.message
+
+    def within(self, place: str) -> "RequestError":
+        """The same fault, introduced by where it was found."""
+        return self.rebuilt(f"{place}: {self.message}")
+
+    def rebuilt(self, message: str) -> "RequestError":
+        # A pipeline's own subclass may have any constructor, and only the process that
+        # loaded the pipeline can import it.
+        ours = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)
+        error: RequestError = ours(message, self.detail, self.trace)
+        return error
+
+
+class InvalidRequest(RequestError):
+    """The caller's fault. Raise it from a pipeline to answer 400."""
+
+    status = 400
+    reason = "invalid"
+
+
+class NotFound(RequestError):
+    status = 404
+    reason = "not_found"
+
+
+class TooLarge(RequestError):
+    status = 413
+    reason = "too_large"
+
+
+class Overloaded(RequestError):
+    status = 429
+    reason = "queue_full"
+
+
+class Abandoned(RequestError):
+    """The caller hung up, or its deadline passed. Only the log and metrics see it."""
+
+    status = 499
+    reason = "abandoned"
+
+
+class Unavailable(RequestError):
+    status = 503
+    reason = "unavailable"
+
+
+class TimedOut(Unavailable):
+    reason = "timeout"
+
+    @classmethod
+    def in_queue(cls) -> "TimedOut":
+        return cls("the request waited for longer than the model's `timeout`")
+
+
+def as_request_error(error: BaseException, culprit: str = "the server") -> RequestError:
+    """Any exception in a form that can be answered, logged and pickled."""
+    if isinstance(error, RequestError):
+        return error.rebuilt(error.message)
+    return RequestError(
+        f"{culprit} failed with {type(error).__name__}; the log has the traceback",
+        trace="".join(traceback.format_exception(error)),
+    )

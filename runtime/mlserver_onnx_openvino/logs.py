@@ -1,0 +1,15 @@
+"""Our logger, and the request id that marks every line written for a request."""
+
+import logging
+from contextvars import ContextVar
+
+logger = logging.getLogger("mlserver.onnx_openvino")
+
+request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with control characters escaped as Python does."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

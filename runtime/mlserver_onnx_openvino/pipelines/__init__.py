@@ -1,0 +1,1 @@
+"""Pre- and post-processing around a graph, arrays to arrays."""

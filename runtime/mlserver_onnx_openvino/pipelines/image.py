@@ -1,0 +1,178 @@
+"""`image_classification`: a picture in, the likeliest labels and their scores out."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from PIL import Image
+from pydantic import Field
+
+from ..errors import InvalidRequest, LoadError, RequestError
+from ..files import read_labels
+from ..settings import Count, Options, parse_options
+from ..signature import Array, TensorSpec, Tensors
+from .base import Pipeline
+from .common import choose_output, whole_number
+from .pictures import open_picture
+
+_Size = Count | tuple[Count, Count]
+_Positive = Annotated[float, Field(gt=0)]
+# A tiny file makes a full-sized tensor, so the size limit does not bound these.
+_MOST_IMAGES = 256
+_LONGEST_ASPECT = 100
+
+
+class _Options(Options):
+    # A number is the shorter side; a pair is [height, width].
+    resize: _Size | None = None
+    crop: _Size | None = None
+    resample: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
+    # Each pixel in 0..255 becomes (pixel * scale - mean) / std.
+    scale: _Positive | None = None
+    mean: float | list[float] | None = None
+    std: _Positive | list[_Positive] | None = None
+    top_k: Count = 5
+    softmax: bool | Literal["auto"] = "auto"
+    output: str | None = None
+    max_pixels: Count = 50_000_000
+
+
+class ImageClassification(Pipeline):
+    inputs = (TensorSpec("image", "BYTES", (-1,)),)
+    outputs = (
+        TensorSpec("label", "BYTES", (-1, -1)),
+        TensorSpec("score", "FP32", (-1, -1)),
+    )
+
+    def __init__(self, **options: Any) -> None:
+        self._options = parse_options(_Options, options, "pipeline")
+
+    def load(self) -> None:
+        options = self._options
+        self._input, *others = self.graph_inputs
+        shape = list(self._input.shape or ())
+        if others or len(shape) != 4:
+            raise LoadError(
+                "image_classification: expected a graph with one input of rank 4"
+            )
+        self._channels_last = shape[1] not in (1, 3) and shape[3] in (1, 3)
+        channels = shape.pop(3 if self._channels_last else 1)
+        if channels not in (1, 3, -1):
+            raise LoadError(
+                f"image_classification: expected 1 or 3 channels, got {channels}"
+            )
+        self._mode = "L" if channels == 1 else "RGB"
+        self._size = self._final_size((shape[1], shape[2]))
+        mean, std = self._per_channel("mean", 0), self._per_channel("std", 1)
+        # Means and deviations up to 1 are those of pixels in 0..1.
+        in_unit_range = (options.mean or options.std) and max(*mean, *std) <= 1
+        scale = options.scale or (1 / 255 if in_unit_range else 1)
+        self._gain, self._offset = np.float32(scale) / std, -mean / std
+        if self._input.dtype.kind != "f" and (
+            scale != 1 or options.mean or options.std
+        ):
+            raise LoadError(
+                "image_classification: the graph takes integers; remove scale, mean and std"
+            )
+        self._output = choose_output(self.graph_outputs, options.output).name
+        self._labels = read_labels(self.folders)
+
+    def _final_size(self, of_graph: tuple[int, int]) -> tuple[int, int]:
+        options = self._options
+        given = options.crop or options.resize
+        size = (given, given) if isinstance(given, int) else given
+        if -1 not in of_graph and (
+            not size or not options.crop and isinstance(given, int)
+        ):
+            return of_graph
+        if size is None:
+            raise LoadError(
+                "image_classification: the graph takes any size; set resize or crop"
+            )
+        if any(
+            fixed not in (-1, wanted)
+            for fixed, wanted in zip(of_graph, size, strict=True)
+        ):
+            raise LoadError(
+                f"image_classification: the graph takes {list(of_graph)}, not {list(size)}"
+            )
+        return size
+
+    def _per_channel(self, key: str, default: float) -> Array:
+        values = np.array(getattr(self._options, key) or default, np.float32).ravel()
+        if len(values) not in (1, len(self._mode)):
+            raise LoadError(
+                f"pipeline.{key}: expected {len(self._mode)} value(s), got {len(values)}"
+            )
+        return values
+
+    def preprocess(self, inputs: Tensors, parameters: Mapping[str, Any]) -> Tensors:
+        whole_number(parameters, "top_k", 1)
+        files, rows = inputs["image"], (self._input.shape or (-1,))[0]
+        fewest, most = (1, _MOST_IMAGES) if rows == -1 else (rows, rows)
+        if not fewest <= len(files) <= most:
+            raise InvalidRequest(
+                f"input 'image': expected {fewest} to {most} images, got {len(files)}"
+            )
+        batch = np.empty((len(files), *self._size, len(self._mode)), np.float32)
+        for row, data in enumerate(files):
+            try:
+                picture = self._fit(
+                    open_picture(data, self._mode, self._options.max_pixels)
+                )
+            except InvalidRequest as error:
+                raise error.within(f"element {row} of input 'image'") from None
+            batch[row] = np.atleast_3d(np.asarray(picture))
+        batch *= self._gain
+        batch += self._offset
+        ordered = batch if self._channels_last else batch.transpose(0, 3, 1, 2)
+        return {self._input.name: np.ascontiguousarray(ordered, self._input.dtype)}
+
+    def _fit(self, picture: Image.Image) -> Image.Image:
+        options, (height, width) = self._options, self._size
+        resize = options.resize or (min(self._size) if options.crop else self._size)
+        if isinstance(resize, int):
+            short = min(picture.size)
+            if max(picture.size) > short * _LONGEST_ASPECT:
+                raise InvalidRequest(
+                    f"one side is over {_LONGEST_ASPECT} times the other"
+                )
+            resize = picture.height * resize // short, picture.width * resize // short
+        resized = picture.resize(
+            (max(resize[1], width), max(resize[0], height)),
+            Image.Resampling[options.resample.upper()],
+        )
+        left, top = (resized.width - width) // 2, (resized.height - height) // 2
+        return resized.crop((left, top, left + width, top + height))
+
+    def postprocess(
+        self, outputs: Tensors, inputs: Tensors, parameters: Mapping[str, Any]
+    ) -> Tensors:
+        scores = (
+            outputs[self._output]
+            .astype(np.float32)
+            .reshape(len(inputs[self._input.name]), -1)
+        )
+        if self._labels and len(self._labels) != scores.shape[1]:
+            raise RequestError(
+                f"labels.txt has {len(self._labels)} lines for {scores.shape[1]} classes"
+            )
+        scores = np.stack([self._probabilities(row) for row in scores])
+        top_k = whole_number(parameters, "top_k", self._options.top_k)
+        best = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
+        labels = [
+            [self._labels[i] if self._labels else str(i) for i in row] for row in best
+        ]
+        return {
+            "label": np.array(labels, object),
+            "score": np.take_along_axis(scores, best, 1),
+        }
+
+    def _probabilities(self, row: Array) -> Array:
+        wanted = self._options.softmax
+        if wanted == "auto":
+            wanted = not (row.min() >= 0 and abs(row.sum() - 1) < 1e-2)
+        if not wanted:
+            return row
+        powers: Array = np.exp(row - row.max())
+        return powers / float(powers.sum())

@@ -1,0 +1,113 @@
+"""From the `pipeline` setting to an instance."""
+
+import importlib
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..errors import LoadError
+from ..files import ModelFiles
+from .base import Pipeline
+
+# For each: its module, its class, and the extra that installs its libraries.
+_BUILT_IN = {
+    "image_classification": ("image", "ImageClassification", "image"),
+    "text_embedding": ("embedding", "TextEmbedding", "text"),
+    "text_to_text": ("generation", "TextToText", "text"),
+}
+_import_lock = threading.Lock()
+
+
+def load_pipeline(setting: Mapping[str, Any], files: ModelFiles) -> Pipeline:
+    options = dict(setting)
+    name = options.pop("type")
+    with blaming(name):
+        kind = _built_in(name) if name in _BUILT_IN else _users(name, files)
+        pipeline = kind(**options)
+    pipeline.options = getattr(pipeline, "options", options)
+    return pipeline
+
+
+@contextmanager
+def blaming(pipeline: str) -> Iterator[None]:
+    """Turn whatever a pipeline raises while it loads into a load error."""
+    try:
+        yield
+    except LoadError:
+        raise
+    except (Exception, SystemExit) as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = (
+            ""
+            if isinstance(error, SyntaxError)
+            else f" ({frame.filename}:{frame.lineno})"
+        )
+        raise LoadError(
+            f"pipeline {pipeline}: {type(error).__name__}: {error}{place}"
+        ) from None
+
+
+def _built_in(name: str) -> type[Pipeline]:
+    module, class_name, extra = _BUILT_IN[name]
+    try:
+        kind: type[Pipeline] = getattr(
+            importlib.import_module(f".{module}", __package__), class_name
+        )
+    except ImportError as error:
+        raise LoadError(
+            f"pipeline {name} needs {error.name}: install mlserver-onnx-openvino[{extra}]"
+        ) from None
+    return kind
+
+
+def _users(name: str, files: ModelFiles) -> type[Pipeline]:
+    module, _, class_name = name.rpartition(".")
+    if not module:
+        raise LoadError(
+            f"pipeline.type: expected {', '.join(_BUILT_IN)} or module.Class, got {name!r}"
+        )
+    top = module.partition(".")[0]
+    folder = next((folder for folder in files.folders if _holds(folder, top)), None)
+    if folder is None:
+        raise LoadError(f"pipeline {name}: {top}.py is not in {files.folders[0]}")
+    kind = getattr(_import_privately(module, folder), class_name, None)
+    if not (isinstance(kind, type) and issubclass(kind, Pipeline)):
+        raise LoadError(
+            f"pipeline {name}: {module} has no Pipeline subclass {class_name}"
+        )
+    return kind
+
+
+def _holds(folder: Path, top: str) -> bool:
+    return (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file()
+
+
+def _import_privately(module: str, folder: Path) -> ModuleType:
+    """Import afresh, and leave none of the folder's modules for another model to find."""
+
+    def take_out(names: set[str]) -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in names}
+
+    with _import_lock:
+        top = module.partition(".")[0]
+        namesakes = take_out(
+            {name for name in list(sys.modules) if name.partition(".")[0] == top}
+        )
+        before, bytecode = set(sys.modules), sys.dont_write_bytecode
+        # Cached bytecode would hide an edit made within the same second.
+        sys.dont_write_bytecode = True
+        sys.path.insert(0, str(folder))
+        importlib.invalidate_caches()
+        try:
+            return importlib.import_module(module)
+        finally:
+            sys.path.remove(str(folder))
+            sys.dont_write_bytecode = bytecode
+            added = set(sys.modules) - before
+            take_out({name for name in added if _holds(folder, name.partition(".")[0])})
+            sys.modules.update(namesakes)

@@ -1,0 +1,85 @@
+"""Runs a pipeline's steps, and holds what they return to the signatures."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import strings
+from ..errors import InvalidRequest, LoadError, RequestError, as_request_error
+from ..files import ModelFiles
+from ..signature import Signature, TensorSpec, Tensors
+from .base import Pipeline
+from .loading import blaming
+
+
+class Stages:
+    def __init__(
+        self, pipeline: Pipeline, model: str, graph: Signature, files: ModelFiles
+    ) -> None:
+        self._pipeline, self._model, self._graph = pipeline, model, graph
+        self._name = type(pipeline).__name__
+        pipeline.graph_inputs, pipeline.graph_outputs = graph.inputs, graph.outputs
+        pipeline.folders = files.folders
+        with blaming(self._name):
+            pipeline.load()
+            self.signature = Signature(
+                self._specs("inputs", pipeline.inputs, graph.inputs),
+                self._specs("outputs", pipeline.outputs, graph.outputs),
+            )
+
+    def _specs(
+        self,
+        side: str,
+        declared: Sequence[TensorSpec] | None,
+        own: tuple[TensorSpec, ...],
+    ) -> tuple[TensorSpec, ...]:
+        if declared is None:
+            return own
+        if not (declared and all(isinstance(spec, TensorSpec) for spec in declared)):
+            raise LoadError(
+                f"pipeline {self._name}: expected a list of TensorSpec as {side}"
+            )
+        return tuple(declared)
+
+    def preprocess(self, inputs: Tensors, parameters: Mapping[str, Any]) -> Tensors:
+        prepared = self._step(self._pipeline.preprocess, inputs, parameters)
+        try:
+            self._graph.check(prepared, self._model)
+        except InvalidRequest as error:
+            raise RequestError(
+                f"{self._name}.preprocess does not fit the graph: {error}"
+            ) from None
+        return prepared
+
+    def postprocess(
+        self, outputs: Tensors, inputs: Tensors, parameters: Mapping[str, Any]
+    ) -> Tensors:
+        finished = self._step(self._pipeline.postprocess, outputs, inputs, parameters)
+        for spec in self.signature.outputs:
+            array = finished.get(spec.name)
+            if array is None:
+                problem: str | None = "it is missing"
+            else:
+                # An exporter's note of an output's shape is often wrong, and binds no one.
+                problem = spec.mismatch(array) if self._pipeline.outputs else None
+            if problem:
+                raise RequestError(
+                    f"output {spec.name!r} of {self._name}.postprocess: {problem}"
+                )
+        return {spec.name: finished[spec.name] for spec in self.signature.outputs}
+
+    def _step(self, step: Callable[..., Tensors], *arguments: Any) -> Tensors:
+        try:
+            arrays = {
+                name: _as_array(value) for name, value in step(*arguments).items()
+            }
+            return strings.to_bytes(arrays)
+        except (Exception, SystemExit) as error:
+            raise as_request_error(error, f"{self._name}.{step.__name__}") from None
+
+
+def _as_array(value: Any) -> Any:
+    array = np.asarray(value)
+    # numpy's own string types drop trailing zero bytes.
+    return np.array(value, object) if array.dtype.kind in "SU" else array

@@ -1,0 +1,118 @@
+"""A model's `parameters.extra`, typed and checked."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+)
+
+from .errors import LoadError
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _lower(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+_Number = BeforeValidator(_no_boolean)
+Count = Annotated[int, _Number, Field(ge=1)]
+
+
+class Options(BaseModel):
+    """Options in which an unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Latest(Options):
+    latest: Count
+
+
+class ModelOptions(Options):
+    device: Annotated[str, Field(pattern=r"^(CPU|(GPU|NPU)(\.\d+)?)$")] = "CPU"
+    precision: Annotated[Literal["f32", "bf16", "f16"], BeforeValidator(_lower)] = "f32"
+    optimize_for: Annotated[
+        Literal["throughput", "latency"], BeforeValidator(_lower)
+    ] = "throughput"
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    fallback: bool = True
+    verify: bool = True
+    max_queue: Annotated[int, _Number, Field(ge=0)] = 1024
+    timeout: Annotated[float, _Number, Field(gt=0, le=86400)] = 30
+    pipeline: dict[str, Any] | None = None
+    versions: Literal["all"] | Latest | list[str] = "all"
+    log_requests: bool = False
+
+    # The keys of mlserver-onnx.
+    providers: Annotated[list[str], Field(min_length=1)] | None = None
+    provider_options: dict[str, Any] | list[dict[str, Any]] | None = None
+    session_options: dict[str, Any] | None = None
+    session_config_entries: dict[str, Any] | None = None
+    run_options: dict[str, Any] | None = None
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _any_case(cls, value: object) -> object:
+        return value.upper() if isinstance(value, str) else value
+
+    @field_validator("versions", mode="before")
+    @classmethod
+    def _policy(cls, value: object) -> object:
+        if isinstance(value, list) and value:
+            return [str(version) for version in value]
+        if value == "all" or (isinstance(value, dict) and value.keys() == {"latest"}):
+            return value
+        raise ValueError('expected "all", {"latest": N} or a list of versions')
+
+    @field_validator("pipeline")
+    @classmethod
+    def _has_type(cls, value: dict[str, Any] | None) -> dict[str, Any] | None:
+        if value is not None and not isinstance(value.get("type"), str):
+            raise ValueError('expected a "type": a built-in name or module.Class')
+        return value
+
+
+_Options = TypeVar("_Options", bound=Options)
+
+
+def parse_options(
+    kind: type[_Options],
+    values: Mapping[str, Any] | None,
+    place: str = "parameters.extra",
+) -> _Options:
+    for key in values or {}:
+        if key not in kind.model_fields:
+            raise LoadError(unknown_key(place, key, kind.model_fields))
+    try:
+        return kind.model_validate(values or {})
+    except ValidationError as error:
+        raise LoadError(describe_invalid(error, place)) from None
+
+
+def describe_invalid(error: ValidationError, place: str) -> str:
+    # Of a union's complaints, the one that got furthest is the one that applies.
+    first = max(error.errors(), key=lambda found: len(found["loc"]))
+    path = [str(part) for part in first["loc"] if str(part).replace("_", "").islower()]
+    problem = first["msg"].removeprefix("Value error, ")
+    return f"{'.'.join(filter(None, [place, *path]))}: {problem}, got {first['input']!r:.80}"
+
+
+def unknown_key(place: str, key: str, known: Iterable[str]) -> str:
+    names = sorted(known)
+    nearest = difflib.get_close_matches(key.lower(), names, n=1)
+    advice = (
+        f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(names)}"
+    )
+    return f"{place}: unknown key {key!r:.80}. {advice}"

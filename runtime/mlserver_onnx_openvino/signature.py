@@ -1,0 +1,129 @@
+"""What tensors a model takes and gives, and the check of a request against that."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import InvalidRequest
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+
+_NUMERIC = [f"{kind}{bits}" for kind in ("INT", "UINT") for bits in (8, 16, 32, 64)]
+_DATATYPES = ["BOOL", *_NUMERIC, "FP16", "FP32", "FP64", "BYTES"]
+
+
+def datatype_name(dtype: np.dtype[Any]) -> str:
+    """V2's word for a dtype, or numpy's in capitals where V2 has none."""
+    return "BYTES" if dtype.hasobject else dtype.name.upper().replace("FLOAT", "FP")
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor's name, V2 datatype and shape.
+
+    In `shape`, -1 is a free dimension; None in its place accepts any rank. Free
+    dimensions with the same entry in `dimension_names` must be of one size.
+    """
+
+    name: str
+    datatype: str
+    shape: Sequence[int] | None
+    dimension_names: Sequence[str] = field(default=(), kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.datatype not in _DATATYPES:
+            raise ValueError(
+                f"tensor {self.name!r}: expected a datatype among "
+                f"{', '.join(_DATATYPES)}, got {self.datatype!r}"
+            )
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        name = self.datatype.lower().replace("fp", "float")
+        return np.dtype(object if name == "bytes" else name)
+
+    def mismatch(self, array: Array) -> str | None:
+        if array.dtype != self.dtype:
+            return (
+                f"expected datatype {self.datatype}, got {datatype_name(array.dtype)}"
+            )
+        if self.shape is None:
+            return None
+        if array.ndim == len(self.shape):
+            for wanted, size in zip(self.shape, array.shape, strict=True):
+                if wanted != size and wanted != -1:
+                    break
+            else:
+                return None
+        return f"expected shape {list(self.shape)}, got {list(array.shape)}"
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+    @cached_property
+    def input_names(self) -> frozenset[str]:
+        return frozenset(spec.name for spec in self.inputs)
+
+    @cached_property
+    def _shared_dimensions(self) -> dict[str, list[tuple[str, int]]]:
+        places: dict[str, list[tuple[str, int]]] = {}
+        for spec in self.inputs:
+            for axis, name in enumerate(spec.dimension_names):
+                if name:
+                    places.setdefault(name, []).append((spec.name, axis))
+        return {name: found for name, found in places.items() if len(found) > 1}
+
+    def check(self, inputs: Mapping[str, Array], model: str) -> None:
+        """Refuse inputs that differ from the signature in any way.
+
+        OpenVINO checks little itself: it truncates a vector given for a scalar, and
+        ignores a value given for an initializer.
+        """
+        if inputs.keys() != self.input_names:
+            raise InvalidRequest(
+                f"model {model!r}: expected inputs "
+                f"{listed(spec.name for spec in self.inputs)}, got {listed(inputs)}"
+            )
+        for spec in self.inputs:
+            if mismatch := spec.mismatch(inputs[spec.name]):
+                raise InvalidRequest(
+                    f"input {spec.name!r} of model {model!r}: {mismatch}"
+                )
+        for dimension, (
+            (first, first_axis),
+            *others,
+        ) in self._shared_dimensions.items():
+            size = inputs[first].shape[first_axis]
+            for name, axis in others:
+                if inputs[name].shape[axis] != size:
+                    raise InvalidRequest(
+                        f"input {name!r} of model {model!r}: expected dimension "
+                        f"{dimension!r} (axis {axis}) to be {size} as in input "
+                        f"{first!r}, got shape {list(inputs[name].shape)}"
+                    )
+
+    def output_named(self, name: str, model: str) -> str:
+        """The output that a request means. `predict` is mlserver-onnx's first."""
+        for spec in self.outputs:
+            if spec.name == name:
+                return name
+        if name == "predict":
+            return self.outputs[0].name
+        raise InvalidRequest(
+            f"model {model!r}: expected outputs among "
+            f"{listed(spec.name for spec in self.outputs)}, got {name!r:.100}"
+        )
+
+
+def listed(names: Iterable[str]) -> str:
+    """Names for an error message: quoted, and cut short when there are very many."""
+    text = repr(list(names))
+    return text if len(text) <= 500 else f"{text[:500]}...]"
