@@ -31,7 +31,7 @@ def unpack(
 ) -> Array:
     """Decode the chunks of a tensor whose shape has passed `reserve`."""
     chunks = data if isinstance(data, list) else [data]
-    stream = b"".join([_gzip_bytes(chunk) for chunk in chunks])
+    stream = b"".join([gzip_bytes(chunk) for chunk in chunks])
     size = math.prod(shape) * dtype.itemsize
     try:
         raw = inflate(stream, allowance.left if dtype.hasobject else size)
@@ -48,7 +48,7 @@ def unpack(
     raise FormatError(f"expected {size} bytes for shape {list(shape)}, got more")
 
 
-def _gzip_bytes(chunk: object) -> bytes:
+def gzip_bytes(chunk: object) -> bytes:
     if isinstance(chunk, bytearray | memoryview):
         chunk = bytes(chunk)
     if isinstance(chunk, str):

@@ -10,11 +10,14 @@ from mlserver.types import Parameters, RequestInput, ResponseOutput
 
 from ._errors import FormatError, LimitError
 from ._format import CONTENT_TYPE, pack, unpack
+from ._grpc import extend_converters
 from ._limits import Allowance
 from ._streams import to_base64
 from ._tensors import Array, datatype_of, dtype_of, reserve
 
 _Tensor = TypeVar("_Tensor", RequestInput, ResponseOutput)
+
+extend_converters()
 
 
 # Neither class overrides `can_encode` or `TypeHint`. If they claimed arrays, MLServer

@@ -1,6 +1,7 @@
 """Finding a model's ONNX file, and the files that go with it."""
 
 import json
+import urllib.parse
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,14 @@ from .versions import version_folders
 
 _LFS_POINTER = b"version https://git-lfs"
 _HUB_FOLDER = "onnx"
+
+
+def local_path(uri: str) -> str:
+    if uri.startswith("file://"):
+        return urllib.parse.unquote(uri.removeprefix("file://"))
+    if "://" in uri:
+        raise LoadError(f"parameters.uri: expected a local path, got {uri!r}")
+    return uri
 
 
 def onnx_files(folder: Path) -> list[Path]:

@@ -5,6 +5,9 @@ from contextvars import ContextVar
 
 logger = logging.getLogger("mlserver.onnx_openvino")
 
+# Of a longer id, logs and headers get this many characters.
+LONGEST_ID = 256
+
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 

@@ -32,6 +32,9 @@ class Description:
     labels: tuple[str, ...]
     lanes: int
 
+    def signature_for(self, raw: bool) -> Signature:
+        return self.graph_signature if raw else self.signature
+
 
 @dataclass(slots=True)
 class Call:

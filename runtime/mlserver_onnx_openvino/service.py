@@ -45,9 +45,8 @@ class Service:
             )
             engine = Engine(name, files.model, tuning)
             try:
-                stages = pipeline and Stages(
-                    pipeline, name, engine.plan.signature, files
-                )
+                graph = engine.plan.signature
+                stages = Stages(pipeline, name, graph, files) if pipeline else None
                 return engine, stages, read_labels(files.folders) or engine.plan.labels
             except BaseException:
                 engine.close()

@@ -4,18 +4,28 @@ import re
 from pathlib import Path
 
 _VERSION = re.compile(r"v?\d[\w.+-]*", re.IGNORECASE)
-_SCRATCH = (".tmp", ".partial", ".bak", ".old")
+_NUMBERS = re.compile(r"v?\d+([._-]\d+)*([.-]?(rc|alpha|beta|dev)\d*)?", re.IGNORECASE)
+_SCRATCH = (".tmp", ".partial", ".part", ".bak", ".old", "~")
 _PRERELEASE = re.compile(r"a|b|rc|alpha|beta|dev|pre")
 
 
-def version_folders(folder: Path) -> list[Path]:
+def is_version(name: str, *, among_models: bool = False) -> bool:
+    """Where models lie side by side, `3d-unet` is a model: only numbers count there."""
+    pattern = _NUMBERS if among_models else _VERSION
+    return bool(pattern.fullmatch(name)) and not is_scratch(name)
+
+
+def is_scratch(name: str) -> bool:
+    """The name of something hidden, half copied or set aside."""
+    return name.startswith(".") or name.endswith(_SCRATCH)
+
+
+def version_folders(folder: Path, *, among_models: bool = False) -> list[Path]:
     """The children of `folder` that are named like a version, newest first."""
     found = [
         child
         for child in folder.iterdir()
-        if _VERSION.fullmatch(child.name)
-        and not child.name.endswith(_SCRATCH)
-        and child.is_dir()
+        if is_version(child.name, among_models=among_models) and child.is_dir()
     ]
     return sorted(found, key=lambda child: version_key(child.name), reverse=True)
 

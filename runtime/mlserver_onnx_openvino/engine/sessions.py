@@ -1,6 +1,5 @@
 """ONNX Runtime sessions, made so that they fail loudly and run where we asked."""
 
-import enum
 import json
 import re
 from collections import Counter
@@ -151,9 +150,9 @@ def _assign(target: Any, values: dict[str, Any], place: str) -> None:
     for key, value in values.items():
         if key not in known:
             raise LoadError(unknown_key(place, key, known))
-        kind = type(getattr(target, key))
+        kind: Any = type(getattr(target, key))
         try:
-            if issubclass(kind, enum.Enum) or hasattr(kind, "__members__"):
+            if hasattr(kind, "__members__"):
                 members = kind.__members__.values()
                 setattr(target, key, {int(member): member for member in members}[value])
             else:

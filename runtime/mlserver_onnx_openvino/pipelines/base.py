@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import LoadError
-from ..signature import TensorSpec, Tensors
+from ..signature import Tensors, TensorSpec
 
 
 class Pipeline:

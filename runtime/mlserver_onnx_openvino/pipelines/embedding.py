@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import LoadError
 from ..settings import Count, Options, parse_options
-from ..signature import TensorSpec, Tensors
+from ..signature import Tensors, TensorSpec
 from .base import Pipeline
 from .common import choose_output
 from .tokens import Tokens, other_inputs

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import InvalidRequest, LoadError
 from ..settings import Count, Options, parse_options, unknown_key
-from ..signature import Array, TensorSpec, Tensors
+from ..signature import Array, Tensors, TensorSpec
 from .base import Pipeline
 from .common import choose_output, whole_number
 from .tokens import Tokens, other_inputs

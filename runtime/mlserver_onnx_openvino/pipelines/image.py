@@ -10,7 +10,7 @@ from pydantic import Field
 from ..errors import InvalidRequest, LoadError, RequestError
 from ..files import read_labels
 from ..settings import Count, Options, parse_options
-from ..signature import Array, TensorSpec, Tensors
+from ..signature import Array, Tensors, TensorSpec
 from .base import Pipeline
 from .common import choose_output, whole_number
 from .pictures import open_picture
@@ -82,7 +82,7 @@ class ImageClassification(Pipeline):
         given = options.crop or options.resize
         size = (given, given) if isinstance(given, int) else given
         if -1 not in of_graph and (
-            not size or not options.crop and isinstance(given, int)
+            not size or (not options.crop and isinstance(given, int))
         ):
             return of_graph
         if size is None:

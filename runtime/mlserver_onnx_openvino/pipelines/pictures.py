@@ -5,7 +5,7 @@ import io
 
 import numpy as np
 import pybase64
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ..errors import InvalidRequest
 
@@ -30,7 +30,7 @@ def open_picture(data: bytes, mode: str, max_pixels: int) -> Image.Image:
         raise InvalidRequest(
             f"over the limit of {max_pixels} pixels (the pipeline's max_pixels)"
         ) from None
-    except (Image.UnidentifiedImageError, binascii.Error):
+    except (UnidentifiedImageError, binascii.Error):
         raise InvalidRequest(
             "expected a JPEG, PNG or WebP file, as bytes or base64"
         ) from None

@@ -8,7 +8,7 @@ import numpy as np
 from .. import strings
 from ..errors import InvalidRequest, LoadError, RequestError, as_request_error
 from ..files import ModelFiles
-from ..signature import Signature, TensorSpec, Tensors
+from ..signature import Signature, Tensors, TensorSpec
 from .base import Pipeline
 from .loading import blaming
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from ..errors import InvalidRequest, LoadError
 from ..files import read_text, refuse_placeholder
-from ..signature import Array, TensorSpec, Tensors
+from ..signature import Array, Tensors, TensorSpec
 from .base import Pipeline
 
 _DEFAULT_LENGTH = 512

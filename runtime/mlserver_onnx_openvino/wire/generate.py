@@ -65,8 +65,9 @@ def _fit(count: int, declared: Sequence[int]) -> list[int]:
     """The innermost free dimension takes what the fixed ones leave; other free ones are 1."""
     shape = [abs(size) for size in declared]
     free = [axis for axis, size in enumerate(declared) if size == -1]
-    if free and math.prod(shape):
-        shape[free[-1]] = count // math.prod(shape)
+    fixed = math.prod(shape)
+    if free and fixed:
+        shape[free[-1]] = count // fixed
     if math.prod(shape) != count:
         raise InvalidRequest(f"{count} values do not fill shape {list(declared)}")
     return shape

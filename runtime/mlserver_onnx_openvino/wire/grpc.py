@@ -38,29 +38,43 @@ _DTYPE_OF = {
     "fp64_contents": "<f8",
 }
 _LENGTH_DELIMITED, _VARINT, _FIXED64 = 2, 0, 1
+_MOST_FIELDS = 4 * MAX_TENSORS
+_INPUT_TAG = 5 << 3 | _LENGTH_DELIMITED
 _RAW_INPUT_TAG = 7 << 3 | _LENGTH_DELIMITED
 # Kinds of parameter that Triton's clients send and MLServer's messages lack.
 _DOUBLE_PARAM, _UINT64_PARAM = 4, 5
 
 
 def split_raw(wire: bytes) -> tuple[bytes, list[Buffer]]:
-    """A request without its raw contents, and views of those: protobuf would copy them twice."""
+    """A request without its raw contents, and views of those, which protobuf copies."""
     if len(wire) <= QUICK_BYTES:
         return wire, []
-    view, kept, raws, at = memoryview(wire), [], list[Buffer](), 0
-    for _ in range(4 * MAX_TENSORS):
+    return _without(wire, _RAW_INPUT_TAG)
+
+
+def envelope(wire: bytes) -> bytes:
+    """A request without its inputs."""
+    return _without(wire, _INPUT_TAG)[0]
+
+
+def _without(wire: bytes, unwanted: int) -> tuple[bytes, list[Buffer]]:
+    """Take one field out of a message. An odd message is left whole, for protobuf."""
+    view, kept, taken, at = memoryview(wire), list[Buffer](), list[Buffer](), 0
+    for _ in range(_MOST_FIELDS):
         if at == len(wire):
-            return b"".join(kept) if raws else wire, raws
+            return b"".join(kept) if taken else wire, taken
         tag = wire[at]
         size, start = _varint(wire, at + 1)
         if tag & 0x87 != _LENGTH_DELIMITED or start + size > len(wire):
-            break
-        if tag == _RAW_INPUT_TAG:
-            raws.append(view[start : start + size])
+            return wire, []
+        if tag == unwanted:
+            taken.append(view[start : start + size])
         else:
             kept.append(view[at : start + size])
         at = start + size
-    return wire, []
+    raise InvalidRequest(
+        f"the request's tensors and parameters are over the limit of {MAX_TENSORS}"
+    )
 
 
 def _varint(wire: bytes, at: int) -> tuple[int, int]:
@@ -163,7 +177,7 @@ def _typed(contents: Any, field: str) -> Array:
 
 def write_reply(reply: Reply, raw: bool) -> bytes:
     response = pb.ModelInferResponse(
-        model_name=reply.model, model_version=reply.version, id=reply.id
+        model_name=reply.model, model_version=reply.version or "", id=reply.id
     )
     # A reply is all raw or all typed, and no typed field holds FP16.
     raw = raw or any(

@@ -95,7 +95,7 @@ def _pieces(body: bytes, start: int, end: int) -> Iterator[bytes]:
 def _parse(text: bytes, dtype: np.dtype[Any]) -> Array:
     if wide := _WIDE.get(dtype.kind):
         # A parser that grew for one odd piece is not worth keeping.
-        parser = _parser() if len(text) < 2 * _PIECE_BYTES else simdjson.Parser()
+        parser: Any = _parser() if len(text) < 2 * _PIECE_BYTES else simdjson.Parser()
         try:
             buffer = parser.parse(text).as_buffer(of_type=wide[0])
         except (TypeError, ValueError, RuntimeError):
@@ -130,7 +130,7 @@ def _malformed() -> InvalidRequest:
 
 def write_numbers(array: Array) -> Any:
     """The flattened array, in a form that `orjson.dumps` writes exactly."""
-    flat = np.require(array, requirements="CA").ravel()
+    flat = np.require(array, requirements=["C", "A"]).ravel()
     if flat.size <= _PIECE_ELEMENTS and _is_finite(flat):
         return flat
     pieces = (

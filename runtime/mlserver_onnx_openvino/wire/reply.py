@@ -34,7 +34,7 @@ class Output:
     binary: bool
 
     def header(self) -> dict[str, Any]:
-        entry = {
+        entry: dict[str, Any] = {
             "name": self.name,
             "datatype": datatype_of(self.array),
             "shape": self.array.shape,
@@ -126,7 +126,7 @@ def _classify(wish: Wish, scores: Array, labels: Sequence[str]) -> Array:
         parts = [
             number.format(rows[row, index].item()),
             str(index),
-            *labels[index : index + 1],
+            *labels[int(index) : int(index) + 1],
         ]
         classes[row, rank] = ":".join(parts).encode()
     return classes if scores.ndim > 1 else classes[0]

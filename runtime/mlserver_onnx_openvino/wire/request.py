@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from mlserver_np_gzip._errors import FormatError, LimitError
-from mlserver_np_gzip._format import CONTENT_TYPE as NP_GZIP
-from mlserver_np_gzip._format import unpack
+from mlserver_np_gzip._format import CONTENT_TYPE, unpack
 from mlserver_np_gzip._limits import Allowance
 from mlserver_np_gzip._streams import Buffer, from_base64
 from mlserver_np_gzip._tensors import dtype_of, from_bytes, reserve
@@ -25,7 +24,7 @@ from .json_numbers import NumberSpan
 
 MAX_TENSORS = 1024
 MAX_NESTING = 32
-BASE64 = "base64"
+BASE64, NP_GZIP = "base64", CONTENT_TYPE
 # MLServer's clients mark plain data with the first three.
 CONTENT_TYPES = ("np", "str", "pd", BASE64, NP_GZIP)
 # Decoding or encoding up to this much costs less than a hand-over to a thread.

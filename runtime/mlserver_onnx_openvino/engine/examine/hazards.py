@@ -47,8 +47,10 @@ def _guard_inputs(graph: Graph, findings: Findings) -> None:
     guards.size_sensitive = has_free_sizes and any(
         node.op_type in ("Resize", "Upsample")
         or attribute(node, "ceil_mode")
-        or attribute(node, "auto_pad", b"").startswith(b"SAME")
-        and "Pool" in node.op_type
+        or (
+            attribute(node, "auto_pad", b"").startswith(b"SAME")
+            and "Pool" in node.op_type
+        )
         for node in graph.nodes
     )
 

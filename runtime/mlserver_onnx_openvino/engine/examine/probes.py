@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...errors import LoadError
-from ...signature import Array, Signature, TensorSpec, Tensors
+from ...signature import Array, Signature, Tensors, TensorSpec
 from ..plan import Sample
 from ..sessions import RunFailure
 from .hazards import Findings
@@ -69,7 +69,7 @@ class Prober:
     def accepted_by(self, run: Run) -> list[Probe]:
         """Requests of every style that the model takes, in up to two sets of shapes."""
         probes: list[Probe] = []
-        tried, accepted = [], 0
+        tried, accepted = list[list[tuple[int, ...]]](), 0
         for size in _SIZES:
             # The second set differs in its rows too, unless the model takes only one.
             for rows in (3, 1) if accepted else (1, size):

@@ -1,0 +1,79 @@
+# The first of these that is Python 3.11 or 3.12.
+PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' \
+	2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+PIP := -m pip install --quiet --disable-pip-version-check
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: serve test lint bench bench-triton bench-sizes bench-guards bench-overload \
+	conformance soak test-kserve check-deploy digits resnet embeddings summaries \
+	constraints
+
+serve: .venv/installed
+	exec $(BIN)/mlserver start .
+
+test: .venv/dev-installed
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The heavier checks take options in ARGS, such as ARGS=--help.
+bench: .venv/dev-installed
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-triton: .venv/dev-installed .venv-triton/installed
+	$(BIN)/python -m benchmarks.compare --triton .venv-triton $(ARGS)
+
+bench-sizes bench-guards bench-overload: bench-%: .venv/dev-installed
+	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+conformance soak: .venv/dev-installed
+	$(BIN)/python -m tests.heavy.$@ $(ARGS)
+
+test-kserve: .venv/dev-installed .venv-kserve/installed
+	$(BIN)/python -m tests.heavy.kserve_sdk .venv-kserve/bin/python
+
+check-deploy: .venv/dev-installed
+	$(BIN)/python -m tests.heavy.check_deploy "$(CRDS)"
+
+# Each example puts its model in models/, where `make serve` picks it up.
+digits embeddings: .venv/dev-installed
+	$(BIN)/python examples/$@/prepare.py models
+
+resnet summaries: .venv-export/installed
+	.venv-export/bin/python examples/$@/prepare.py models
+
+constraints:
+	$(PYTHON) -m venv --clear .venv-constraints
+	.venv-constraints/bin/python $(PIP) --editable '.[dev]'
+	.venv-constraints/bin/python -m pip freeze --exclude-editable > constraints.txt
+
+%/bin/python:
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or 3.12 is needed: set PYTHON"; exit 1; }
+	$(PYTHON) -m venv $*
+.PRECIOUS: %/bin/python
+
+.venv/installed: pyproject.toml constraints.txt | .venv/bin/python
+	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[image,text]'
+	touch $@
+
+.venv/dev-installed: pyproject.toml constraints.txt | .venv/bin/python
+	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[dev]'
+	touch $@ .venv/installed
+
+# These three cannot share an environment with MLServer, or are too large to.
+.venv-triton/installed: | .venv-triton/bin/python
+	.venv-triton/bin/python $(PIP) nvidia-pytriton==0.7.0 onnxruntime-openvino==1.24.1
+	touch $@
+
+.venv-kserve/installed: | .venv-kserve/bin/python
+	.venv-kserve/bin/python $(PIP) 'kserve==0.21.*'
+	touch $@
+
+.venv-export/installed: examples/requirements.txt | .venv-export/bin/python
+	.venv-export/bin/python $(PIP) --requirement examples/requirements.txt
+	touch $@

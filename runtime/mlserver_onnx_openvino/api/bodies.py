@@ -1,0 +1,115 @@
+"""HTTP bodies: read within the size limit, inflated within it, and compressed."""
+
+import asyncio
+import functools
+import re
+from collections.abc import Callable, Mapping
+
+import deflate
+from starlette.types import Receive, Send
+
+from mlserver_np_gzip._errors import FormatError
+from mlserver_np_gzip._limits import max_request_bytes, over_limit
+from mlserver_np_gzip._streams import OverflowingStream, compress, inflate
+
+from ..errors import Abandoned, InvalidRequest, RequestError, TooLarge
+from ..wire.request import QUICK_BYTES, NotQuick
+from ..wire.rest import dumps
+
+Headers = Mapping[bytes, bytes]
+HeaderList = list[tuple[bytes, bytes]]
+
+JSON = (b"content-type", b"application/json")
+# A client that stops sending for this long gives up its place in the queue.
+_SILENCE_SECONDS = 60
+_SMALLEST_COMPRESSED = 500
+_REFUSED_CODING = re.compile(rb"q=0(\.0*)?$")
+
+
+async def read_body(
+    receive: Receive,
+    headers: Headers,
+    chunks: list[bytes],
+    charge: Callable[[int], None] = lambda _: None,
+) -> bytes:
+    """`chunks` collects the pieces, so that the caller has them after a refusal."""
+    limit, size = max_request_bytes(), 0
+    if int(headers.get(b"content-length", 0)) > limit:
+        raise TooLarge(over_limit("the request's body"))
+    while True:
+        try:
+            async with asyncio.timeout(_SILENCE_SECONDS):
+                message = await receive()
+        except TimeoutError:
+            raise InvalidRequest(
+                f"the body stopped arriving for {_SILENCE_SECONDS} seconds"
+            ) from None
+        if message["type"] != "http.request":
+            raise Abandoned("the caller hung up before the end of the body")
+        chunks.append(chunk := message.get("body", b""))
+        size += len(chunk)
+        if size > limit:
+            raise TooLarge(over_limit("the request's body"))
+        charge(len(chunk))
+        if not message.get("more_body"):
+            chunks[:] = [b"".join(chunks)]
+            return chunks[0]
+
+
+def is_compressed(headers: Headers) -> bool:
+    coding = headers.get(b"content-encoding", b"").strip().lower()
+    if coding in (b"", b"identity"):
+        return False
+    if coding not in (b"gzip", b"x-gzip", b"deflate"):
+        raise InvalidRequest(
+            "expected gzip or deflate as Content-Encoding, got "
+            f"{coding.decode('latin-1')!r:.40}"
+        )
+    return True
+
+
+def inflate_body(body: bytes, quick: bool = False) -> bytes:
+    limit = max_request_bytes()
+    try:
+        return bytes(inflate(body, min(limit, QUICK_BYTES) if quick else limit))
+    except OverflowingStream:
+        if quick:
+            raise NotQuick from None
+        raise TooLarge(over_limit("the request's inflated body")) from None
+    except FormatError as error:
+        raise InvalidRequest(f"the body has a Content-Encoding, but {error}") from None
+
+
+def compress_body(body: bytes, accepted: bytes, headers: HeaderList) -> bytes:
+    """Compress if the client's Accept-Encoding allows it, and note that in `headers`."""
+    coding = _preferred_coding(accepted)
+    if coding is None or len(body) < _SMALLEST_COMPRESSED:
+        return body
+    headers += [(b"content-encoding", coding), (b"vary", b"Accept-Encoding")]
+    return (
+        compress(body) if coding == b"gzip" else bytes(deflate.zlib_compress(body, 1))
+    )
+
+
+@functools.lru_cache(64)
+def _preferred_coding(accepted: bytes) -> bytes | None:
+    offers = accepted.lower().replace(b" ", b"").split(b",")
+    names = {o.partition(b";")[0] for o in offers if not _REFUSED_CODING.search(o)}
+    return next((name for name in (b"gzip", b"deflate") if name in names), None)
+
+
+async def send_body(send: Send, status: int, headers: HeaderList, body: bytes) -> None:
+    headers.append((b"content-length", b"%d" % len(body)))
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+async def send_error(
+    send: Send, error: RequestError, headers: HeaderList, **fields: str
+) -> None:
+    if error.status == 429:
+        headers.append((b"retry-after", b"1"))
+    text = str(error).encode(errors="replace").decode()
+    await send_body(
+        send, error.status, [JSON, *headers], dumps({"error": text, **fields})
+    )

@@ -1,0 +1,165 @@
+"""A request's way to a model and back: admit, decode, run, encode, account."""
+
+import asyncio
+import logging
+import time
+from typing import Any
+
+from ..errors import Abandoned, TimedOut, as_request_error
+from ..logs import logger, request_id
+from ..messages import Backend, Call, Result
+from ..metrics import VersionMetrics
+from ..resources import available_cpus
+from ..settings import ModelOptions
+from ..signature import Tensors
+from ..threads import Helpers
+from ..wire.reply import Reply, Wish, fulfil, read_wishes
+from ..wire.request import (
+    QUICK_BYTES,
+    ContentTypes,
+    NotQuick,
+    Request,
+    flag,
+    read_request,
+)
+from .exchange import Exchange, Payload
+from .gate import Gate
+
+_MOST_HELPERS = 4
+# Text costs about this much more to encode than an array's view of it suggests.
+_TEXT_FACTOR = 32
+# Beyond its `timeout`, how long a retired version waits for its last requests.
+_RETIREMENT_SECONDS = 60
+
+
+class Endpoint:
+    def __init__(
+        self,
+        name: str,
+        version: str | None,
+        backend: Backend,
+        options: ModelOptions,
+        content_types: ContentTypes,
+    ) -> None:
+        self._name, self._version, self._backend = name, version, backend
+        self._options, self._content_types = options, content_types
+        self.description = backend.description
+        self.placement = self.description.placement
+        self._subject = f"model={name!r} version={version or '-'}"
+        self._log_all = options.log_requests or logger.isEnabledFor(logging.DEBUG)
+        self._gate = Gate(options.max_queue, self.description.lanes)
+        self._helpers = Helpers(min(available_cpus(), _MOST_HELPERS))
+        self._metrics = VersionMetrics(name, version)
+        self._metrics.placed(self.placement)
+
+    async def answer(self, exchange: Exchange[Payload]) -> Payload:
+        """Raises only `RequestError`, and only after logging it."""
+        started, ticket = time.monotonic(), None
+        token = request_id.set(exchange.id)
+        try:
+            ticket = self._gate.enter()
+            self._metrics.in_flight.inc()
+            quick = await exchange.receive(ticket)
+            deadline = min(time.monotonic() + self._options.timeout, exchange.deadline)
+            request, wishes, raw = await self._decode(exchange, quick, deadline)
+            request_id.set(exchange.id)
+            ticket.charge(exchange.inflated + request.decoded_bytes)
+            result = await self._backend.run(
+                Call(exchange.id, request.inputs, request.parameters, raw, deadline)
+            )
+            if _is_quick_to_write(result.outputs):
+                payload = self._encode(exchange, wishes, result)
+            else:
+                payload = await self._helpers.run(
+                    self._encode, exchange, wishes, result
+                )
+            self._account(result, started)
+            return payload
+        except asyncio.CancelledError:
+            gone = Abandoned("the caller hung up, or its deadline passed")
+            self._metrics.refused(gone.reason)
+            exchange.log_failure(self._subject, gone, _took(started))
+            raise
+        except Exception as fault:
+            error = as_request_error(fault)
+        finally:
+            request_id.reset(token)
+            if ticket:
+                ticket.release()
+                self._metrics.in_flight.dec()
+        self._metrics.refused(error.reason)
+        await exchange.find_id()
+        exchange.log_failure(self._subject, error, _took(started))
+        raise error
+
+    async def retire(self) -> None:
+        """Wait for the requests that were admitted."""
+        await self._gate.emptied(self._options.timeout + _RETIREMENT_SECONDS)
+        self._helpers.close()
+        self._metrics.close()
+
+    async def _decode(
+        self, exchange: Exchange[Any], quick: bool, deadline: float
+    ) -> tuple[Request, list[Wish], bool]:
+        if quick:
+            try:
+                return self._read(exchange, True, deadline)
+            except NotQuick:
+                pass
+        return await self._helpers.run(self._read, exchange, False, deadline)
+
+    def _read(
+        self, exchange: Exchange[Any], quick: bool, deadline: float
+    ) -> tuple[Request, list[Wish], bool]:
+        started = time.monotonic()
+        if started >= deadline:
+            raise TimedOut.in_queue()
+        message = exchange.read(self.description, quick)
+        request = read_request(message, self._content_types, quick)
+        raw = exchange.raw or flag(request.parameters, "raw")
+        signature = self.description.signature_for(raw)
+        wishes = read_wishes(request, signature, self._content_types, self._name)
+        self._metrics.decode.observe(time.monotonic() - started)
+        return request, wishes, raw
+
+    def _encode(
+        self, exchange: Exchange[Payload], wishes: list[Wish], result: Result
+    ) -> Payload:
+        started = time.monotonic()
+        outputs = fulfil(wishes, result.outputs, self.description.labels)
+        payload = exchange.write(Reply(self._name, self._version, exchange.id, outputs))
+        self._metrics.encode.observe(time.monotonic() - started)
+        return payload
+
+    def _account(self, result: Result, started: float) -> None:
+        metrics = self._metrics
+        metrics.queue.observe(result.queued_seconds)
+        metrics.inference.observe(result.run_seconds)
+        if result.batch_rows:
+            metrics.batch.observe(result.batch_rows)
+        if result.diverted:
+            metrics.diverted.inc()
+        if result.placement.fallback_reason and not self.placement.fallback_reason:
+            self.placement = result.placement
+            metrics.placed(result.placement)
+        if self._log_all:
+            logger.info(
+                "%s status=200 queued=%.1fms run=%.1fms%s",
+                self._subject,
+                result.queued_seconds * 1000,
+                result.run_seconds * 1000,
+                _took(started),
+            )
+
+
+def _took(started: float) -> str:
+    return f" total={(time.monotonic() - started) * 1000:.1f}ms"
+
+
+def _is_quick_to_write(outputs: Tensors) -> bool:
+    size = 0
+    for array in outputs.values():
+        size += array.nbytes * (_TEXT_FACTOR if array.dtype.hasobject else 1)
+        if array.dtype.hasobject and size <= QUICK_BYTES:
+            size += sum(map(len, array.flat))
+    return size <= QUICK_BYTES

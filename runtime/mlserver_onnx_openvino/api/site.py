@@ -1,0 +1,88 @@
+"""What the transports need of the server around them."""
+
+import time
+import weakref
+from typing import Any, Protocol
+
+from mlserver import MLModel, Settings
+from mlserver.cloudevents import CloudEventsMiddleware
+from mlserver.types import InferenceResponse
+
+from ..errors import NotFound, RequestError, Unavailable
+from ..metrics import count_refusal_without_model
+from .exchange import Exchange, Payload, header_safe
+from .served import ServedModel, has_own_predict
+
+
+class Models(Protocol):
+    def find(self, name: str, version: str | None) -> MLModel | None: ...
+
+    def is_loading(self, name: str, version: str | None) -> bool: ...
+
+    def names(self) -> list[str]: ...
+
+    def count(self, name: str, version: str | None, seconds: float, ok: bool) -> None:
+        """Record a request in MLServer's own model metrics."""
+
+
+class Site:
+    def __init__(self, settings: Settings, models: Models) -> None:
+        self.settings, self.models = settings, models
+        self.draining = False
+        self._events = CloudEventsMiddleware(settings)
+        self._event_headers = weakref.WeakKeyDictionary[MLModel, dict[str, str]]()
+
+    def is_foreign(self, name: str, version: str | None) -> bool:
+        """The request is for MLServer's own route to answer."""
+        model = self.models.find(name, version)
+        return model is not None and has_own_predict(model)
+
+    async def answer(
+        self, name: str, version: str | None, exchange: Exchange[Payload]
+    ) -> tuple[Payload, dict[str, str]]:
+        """The reply, and its CloudEvents headers."""
+        model = self.models.find(name, version)
+        if self.draining:
+            raise await self.refuse(
+                exchange, Unavailable("the server is shutting down")
+            )
+        if not (isinstance(model, ServedModel) and model.endpoint):
+            raise await self.refuse(exchange, self.absence(name, version))
+        started, ok = time.monotonic(), False
+        try:
+            payload = await model.endpoint.answer(exchange)
+            ok = True
+        finally:
+            self.models.count(name, version, time.monotonic() - started, ok)
+        identifier = header_safe(exchange.id)
+        return payload, {
+            **(self._event_headers.get(model) or self._make_event_headers(model)),
+            "ce-id": identifier,
+            "ce-requestid": identifier,
+            "x-request-id": identifier,
+        }
+
+    async def refuse(
+        self, exchange: Exchange[Any], error: RequestError
+    ) -> RequestError:
+        """Account for a request that reaches no model."""
+        count_refusal_without_model(error.reason)
+        await exchange.find_id()
+        exchange.log_failure("model=-", error)
+        return error
+
+    def absence(self, name: str, version: str | None) -> RequestError:
+        which = f"Model {name:.200}" + (
+            f" with version {version:.200}" if version else ""
+        )
+        if self.models.find(name, version) or self.models.is_loading(name, version):
+            return Unavailable(f"{which} is not ready yet")
+        return NotFound(f"{which} not found")
+
+    def _make_event_headers(self, model: MLModel) -> dict[str, str]:
+        blank = InferenceResponse(model_name=model.name, outputs=[])
+        self._events.response_middleware(blank, model.settings)
+        headers = getattr(blank.parameters, "headers", {})
+        made = {key.lower(): header_safe(value) for key, value in headers.items()}
+        self._event_headers[model] = made
+        return made

@@ -1,0 +1,1 @@
+"""Finding models and versions in a folder, and following its changes."""

@@ -1,0 +1,1 @@
+"""Attaches to the running MLServer. The only code that touches its private names."""

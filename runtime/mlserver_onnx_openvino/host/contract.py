@@ -1,0 +1,62 @@
+"""The private names of MLServer that this package relies on."""
+
+import importlib
+import inspect
+
+PRIVATE_NAMES = {
+    "mlserver.server:MLServer": (
+        "_add_signal_handlers _data_plane _grpc_server _model_registry "
+        "_model_repository _model_repository_handlers _rest_server _settings"
+    ),
+    "mlserver.rest.server:RESTServer": "_app",
+    "mlserver.grpc.server:GRPCServer": (
+        "_get_options _interceptors _model_repository_servicer _server"
+    ),
+    "mlserver.handlers.dataplane:DataPlane": (
+        "_ModelInferRequestDuration _ModelInferRequestFailure "
+        "_ModelInferRequestSuccess _infer_contextmanager"
+    ),
+    "mlserver.cloudevents:CloudEventsMiddleware": "_get_headers",
+    "mlserver.registry:": "_is_newer",
+    "mlserver.registry:SingleModelRegistry": (
+        "_find_model _load_model _on_model_load _register _reload_model _versions"
+    ),
+    "mlserver.registry:MultiModelRegistry": (
+        "_model_initialiser _models _on_model_load _on_model_reload _on_model_unload"
+    ),
+    "mlserver.parallel.model:ParallelModel": "_model",
+    "mlserver.parallel.pool:InferencePool": "_dispatcher _start_worker _workers",
+    "mlserver.parallel.dispatcher:Dispatcher": "_async_responses",
+    "mlserver.parallel.dispatcher:AsyncResponses": "_workers_map",
+    "mlserver.parallel.worker:Worker": "_settings",
+}
+
+
+def is_present(owner: str, name: str) -> bool:
+    module, _, class_name = owner.partition(":")
+    try:
+        found = importlib.import_module(module)
+        found = getattr(found, class_name) if class_name else found
+    except (ImportError, AttributeError):
+        return False
+    if hasattr(found, name):
+        return True
+    # An instance's attribute: some method must store it.
+    return any(
+        name in member.__code__.co_names
+        for member in vars(found).values()
+        if class_name and inspect.isfunction(member)
+    )
+
+
+def require_private_names() -> None:
+    missing = [
+        f"{owner.replace(':', '.').rstrip('.')}.{name}"
+        for owner, names in PRIVATE_NAMES.items()
+        for name in names.split()
+        if not is_present(owner, name)
+    ]
+    if missing:
+        raise RuntimeError(
+            f"this MLServer lacks {', '.join(missing)}: install mlserver==1.7.1"
+        )

@@ -1,0 +1,96 @@
+"""The runtime class that `model-settings.json` names."""
+
+import asyncio
+import socket
+from pathlib import Path
+
+from mlserver import ModelSettings
+from mlserver.utils import to_absolute_path
+
+from .api.served import ServedModel, content_types, loading
+from .errors import LoadError
+from .files import ModelFiles, local_path
+from .host.install import install
+from .host.workers import cpu_share, in_worker
+from .messages import Description
+from .metrics import VersionMetrics
+from .remote.server import Answerer
+from .service import Service
+
+_closing: set[asyncio.Task[None]] = set()
+
+
+class OpenVINOModel(ServedModel):
+    """Serves an ONNX model on ONNX Runtime's OpenVINO execution provider."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        install()
+        # With a `max_batch_time`, MLServer would put its own batcher before ours.
+        super().__init__(settings.model_copy(update={"max_batch_time": 0}))
+        self._service: Service | None = None
+        # In a worker, the main process keeps its connection until it has no more
+        # requests for this model, which may be after MLServer has unloaded it here.
+        self._users = 0
+
+    async def load(self) -> bool:
+        with loading(self.name, self.version):
+            options = self.options()
+            content_types(self.settings)
+            if self.settings.cache_enabled:
+                raise LoadError(
+                    "remove cache_enabled: MLServer's response cache ignores the "
+                    "model and version, and so answers one with another's result"
+                )
+            self._metrics = metrics = VersionMetrics(self.name, self.version)
+            try:
+                self._service = await Service.load(
+                    self.name,
+                    self._locate(),
+                    options,
+                    cpus=cpu_share(),
+                    max_batch_size=self.settings.max_batch_size,
+                    on_depth=metrics.depth.inc,
+                )
+            except BaseException:
+                metrics.close()
+                raise
+        self.backend, self._users = self._service, 1
+        if not in_worker():
+            self.open_endpoint()
+        return True
+
+    async def unload(self) -> bool:
+        if self.backend:
+            await self.close_endpoint()
+            await self._release()
+        return True
+
+    def _locate(self) -> ModelFiles:
+        settings = self.settings
+        uri = settings.parameters.uri if settings.parameters else None
+        path = Path(to_absolute_path(settings, local_path(uri or ".")))
+        home = Path(to_absolute_path(settings, "."))
+        return ModelFiles.locate(
+            path.absolute(), self.version, home if home.is_absolute() else None
+        )
+
+    async def _accept(self, end: socket.socket) -> Description:
+        """Called in a worker, by the model's stand-in in the main process."""
+        if self._service is None:
+            raise LoadError(f"model {self.name!r} is not loaded")
+
+        def on_close() -> None:
+            task = asyncio.create_task(self._release())
+            _closing.add(task)
+            task.add_done_callback(_closing.discard)
+
+        self._users += 1
+        await Answerer(self._service, on_close).open(end)
+        return self._service.description
+
+    async def _release(self) -> None:
+        self._users -= 1
+        if self._service and not self._users:
+            service, self._service = self._service, None
+            await service.close()
+            self._metrics.close()

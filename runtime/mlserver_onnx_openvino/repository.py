@@ -1,0 +1,42 @@
+"""The repository class that `settings.json` names."""
+
+import asyncio
+import builtins
+import contextlib
+import os
+from pathlib import Path
+
+from mlserver import ModelSettings
+from mlserver.errors import ModelNotFound
+from mlserver.repository import ModelRepository, SchemalessModelRepository
+
+from .discovery.catalogue import Catalogue
+from .discovery.settings_files import is_for_us
+from .errors import LoadError
+from .host.install import install
+
+
+class VersionedRepository(ModelRepository):
+    """Finds models and their version folders, and follows them as they change."""
+
+    def __init__(self, root: str) -> None:
+        install()
+        self.catalogue = Catalogue(Path(os.path.abspath(root)))
+
+    async def list(self) -> builtins.list[ModelSettings]:
+        models = await asyncio.to_thread(self.catalogue.look)
+        if not models and not is_for_us({}):
+            # Another runtime's model, described by environment variables alone.
+            return await SchemalessModelRepository("").list()
+        found = []
+        for entry in (entry for entries in models.values() for entry in entries):
+            # The server reports faulty settings when it comes to load them.
+            with contextlib.suppress(LoadError):
+                found.append(entry.settings())
+        return found
+
+    async def find(self, name: str) -> builtins.list[ModelSettings]:
+        found = [settings for settings in await self.list() if settings.name == name]
+        if not found:
+            raise ModelNotFound(name)
+        return found
