@@ -2,11 +2,13 @@
 
 import json
 import re
+import secrets
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
 
 from ..errors import LoadError
@@ -17,10 +19,17 @@ from ..signature import Tensors
 ASSIGNMENT_ENTRY = "session.record_ep_graph_assignment_info"
 # The start of the name of each node and tensor that we add to a graph.
 ADDED = "__guard_"
+# A graph that adds vectors `a` and `b`, to see whether a failed run raises.
+CANARY = "canary.onnx"
 # OpenVINO keeps kernels for each shape that it meets: by default 5,000 of them.
 _KERNELS_KEPT = "512"
 # ONNX Runtime would print each failed run, with tensor data and without a request id.
 _FATAL_ONLY = 4
+_NOISE = re.compile(
+    r"^.*\[OpenVINO-EP\] (In Error )?|^\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|Exception from \S+ |Load model from \S+ failed:| failed at src/\S+"
+    r"|/\S+\.(cc|cpp|h):\d+ [^()]*\([^()]*\)( const)? ?"
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,8 @@ class Session:
         self._run_options = onnxruntime.RunOptions()
         self._run_options.log_severity_level = _FATAL_ONLY
         _assign(self._run_options, config.run_options, "run_options")
+        # All sessions of a process would draw the same "random" numbers.
+        onnxruntime.set_seed(secrets.randbits(31))
         try:
             # Left to itself, ONNX Runtime swaps a failing provider for the CPU's.
             self._session = onnxruntime.InferenceSession(
@@ -104,6 +115,41 @@ def open_cpu(path: Path, config: SessionConfig, threads: int) -> Session:
 
 
 def open_openvino(path: Path, config: SessionConfig, threads: int) -> Session:
+    """`path` has the file `CANARY` beside it."""
+    if config.device != "CPU":
+        return _open_on(config.device, path, config, {})
+    # Pinned sessions all land on the same core.
+    ours = {"ENABLE_CPU_PINNING": "NO", "CPU_RUNTIME_CACHE_CAPACITY": _KERNELS_KEPT}
+    # A stream of one thread swallows errors and hands back the previous output.
+    if threads == 1:
+        return _open_on("CPU", path, config, ours | {"NUM_STREAMS": "0"})
+    ours |= {
+        "NUM_STREAMS": "1",
+        "INFERENCE_NUM_THREADS": str(threads),
+        "ENABLE_HYPER_THREADING": "YES",
+    }
+    # OpenVINO may grant one thread though we ask for more. AUTO raises even then, but
+    # it ignores the cap on kernels, so it is only for that case.
+    canary = _open_on("CPU", path.with_name(CANARY), config, ours)
+    return _open_on("CPU" if _raises(canary) else "AUTO:CPU", path, config, ours)
+
+
+def _raises(canary: Session) -> bool:
+    three = np.ones(3, np.float32)
+    try:
+        canary.run({"a": three, "b": three})
+    except RunFailure:
+        return False
+    try:
+        canary.run({"a": three, "b": three[:2]})
+    except RunFailure:
+        return True
+    return False
+
+
+def _open_on(
+    device: str, path: Path, config: SessionConfig, ours: dict[str, str]
+) -> Session:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     # OpenVINO optimises the graph itself, and knows few of ONNX Runtime's fused nodes.
@@ -112,24 +158,7 @@ def open_openvino(path: Path, config: SessionConfig, threads: int) -> Session:
     )
     family = config.device.partition(".")[0]
     # Unless told, OpenVINO computes in bf16 on CPUs that have it.
-    device, ours = config.device, {"INFERENCE_PRECISION_HINT": config.precision}
-    if family == "CPU":
-        # Pinned sessions all land on the same core.
-        ours |= {
-            "ENABLE_CPU_PINNING": "NO",
-            "CPU_RUNTIME_CACHE_CAPACITY": _KERNELS_KEPT,
-        }
-        # A stream that ends up with one thread swallows errors and hands back the
-        # previous output. No stream at all raises them, and so does AUTO.
-        if threads == 1:
-            ours["NUM_STREAMS"] = "0"
-        else:
-            device = "AUTO:CPU"
-            ours |= {
-                "NUM_STREAMS": "1",
-                "INFERENCE_NUM_THREADS": str(threads),
-                "ENABLE_HYPER_THREADING": "YES",
-            }
+    ours = ours | {"INFERENCE_PRECISION_HINT": config.precision}
     properties = config.properties | {family: ours | config.properties.get(family, {})}
     provider_options = config.provider_options | {
         "device_type": device,
@@ -166,11 +195,5 @@ def _assign(target: Any, values: dict[str, Any], place: str) -> None:
 def _gist(error: Exception) -> str:
     """The provider's message on one line, without its source paths and prefixes."""
     text = " ".join(str(error).split())
-    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
-    text = re.sub(
-        r"Exception from \S+ |/\S+\.(cc|cpp|h):\d+ [^()]*\([^()]*\)( const)? ?",
-        "",
-        text,
-    )
-    text = re.sub(r"Load model from \S+ failed:", "", text)
+    text = _NOISE.sub("", text)
     return text if len(text) <= 500 else f"{text[:200]} ... {text[-300:]}"

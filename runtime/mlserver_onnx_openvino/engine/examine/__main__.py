@@ -103,6 +103,7 @@ class Examination:
         tolerance = tolerance_for(graph, self._tuning.session.precision)
         findings = hazards.guard(graph)
         storage.save(graph.model, self._folder / OPENVINO_GRAPH)
+        storage.save_canary(self._folder)
 
         plan = Plan(
             signature,

@@ -7,9 +7,11 @@ from typing import BinaryIO
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
+from onnx import helper
 
 from ...errors import LoadError
 from ...files import refuse_placeholder
+from ..sessions import CANARY
 from .graph import WIDE_INTEGERS, graphs
 
 _WEIGHTS_FILE = "weights.bin"
@@ -53,6 +55,17 @@ def load(path: Path, folder: Path) -> tuple[onnx.ModelProto, int]:
 
 def save(model: onnx.ModelProto, path: Path) -> None:
     path.write_bytes(model.SerializeToString())
+
+
+def save_canary(folder: Path) -> None:
+    a, b, total = (
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None])
+        for name in ("a", "b", "total")
+    )
+    add = helper.make_node("Add", ["a", "b"], ["total"])
+    graph = helper.make_graph([add], "canary", [a, b], [total])
+    opsets = [helper.make_opsetid("", 13)]
+    save(helper.make_model(graph, opset_imports=opsets, ir_version=7), folder / CANARY)
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, bool]]:

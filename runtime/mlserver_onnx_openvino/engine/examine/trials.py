@@ -57,8 +57,11 @@ def compare(plan: Plan, probes: Sequence[Probe], cpu: Run, openvino: Run) -> Non
     for probe in probes:
         try:
             outputs = openvino(probe.inputs)
-        except Diverted:
-            continue
+        except RunFailure as failure:
+            # Generated sizes and axes may be ones that no real request will have.
+            if isinstance(failure, Diverted) or plan.guards.steering_inputs:
+                continue
+            raise
         disagreement = plan.tolerance.disagreement(probe.outputs, outputs)
         if disagreement and _is_on_a_knife_edge(plan, probe, cpu):
             continue

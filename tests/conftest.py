@@ -1,0 +1,60 @@
+import itertools
+import math
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from mlserver_onnx_openvino.files import ModelFiles
+from mlserver_onnx_openvino.messages import Call
+from mlserver_onnx_openvino.service import Service
+from mlserver_onnx_openvino.settings import ModelOptions, parse_options
+from tests.support import graphs
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=150,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+class Loaded:
+    """A model on real sessions, without a server around it."""
+
+    def __init__(self, service):
+        self.service = service
+        self.placement = service.description.placement
+
+    async def result(self, inputs, deadline=math.inf, **parameters):
+        deadline = min(deadline, 1e9)
+        return await self.service.run(Call("test", inputs, parameters, False, deadline))
+
+    async def __call__(self, **inputs):
+        return (await self.result(inputs)).outputs
+
+
+@pytest.fixture
+async def load(tmp_path):
+    services, numbers = [], itertools.count()
+
+    async def load_model(model, folder=None, max_batch_size=0, **extra):
+        folder = folder or tmp_path / f"model{next(numbers)}"
+        if model is not None:
+            graphs.save(folder, model)
+        service = await Service.load(
+            "m",
+            ModelFiles.locate(folder),
+            parse_options(ModelOptions, extra),
+            cpus=2,
+            max_batch_size=max_batch_size,
+            on_depth=lambda _: None,
+        )
+        services.append(service)
+        return Loaded(service)
+
+    yield load_model
+    for service in services:
+        await service.close()

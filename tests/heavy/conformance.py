@@ -1,0 +1,180 @@
+"""ONNX's own node test cases, sent to a real server and run on the bare providers."""
+
+import argparse
+import multiprocessing
+import os
+import re
+import shutil
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx.backend.test.case.node import collect_testcases
+
+from tests.support import graphs, v2
+from tests.support.server import Server
+
+OPENVINO, CPU = "OpenVINOExecutionProvider", "CPUExecutionProvider"
+ON_OPENVINO, ON_CPU = "right, on OpenVINO", "right, on the CPU provider"
+REFUSED, CRASHED, WRONG = "an error", "a crash", "silently wrong"
+NEWEST_IR = 11
+
+
+def as_array(value):
+    if isinstance(value, onnx.TensorProto):
+        value = onnx.numpy_helper.to_array(value)
+    if not isinstance(value, np.ndarray | np.generic):
+        return None
+    array = np.asarray(value)
+    if array.dtype.kind in "OU":
+        items = [i.encode() if isinstance(i, str) else i for i in array.flat]
+        return np.array(items, object).reshape(array.shape)
+    return array if array.dtype in map(v2.dtype_of, v2.DATATYPES) else None
+
+
+class Case:
+    def __init__(self, case):
+        self.name, self.model, self.tolerance = case.name, case.model, case.rtol
+        self.model.ir_version = min(self.model.ir_version, NEWEST_IR)
+        graph = self.model.graph
+        self.inputs, self.outputs = (
+            {v.name: as_array(a) for v, a in zip(values, arrays, strict=False)}
+            for values, arrays in zip(
+                (graph.input, graph.output), case.data_sets[0], strict=True
+            )
+        )
+        self.is_carried = all(
+            value.type.HasField("tensor_type")
+            for value in [*graph.input, *graph.output]
+        ) and all(
+            a is not None for a in [*self.inputs.values(), *self.outputs.values()]
+        )
+
+    def matches(self, outputs):
+        for name, expected in self.outputs.items():
+            got = as_array(outputs[name])
+            if got.shape != expected.shape or got.dtype != expected.dtype:
+                return False
+            if expected.dtype.kind == "f":
+                if not np.allclose(got, expected, self.tolerance, 1e-5, equal_nan=True):
+                    return False
+            elif not np.array_equal(got, expected):
+                return False
+        return True
+
+
+def run_bare(case, provider):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    chosen = provider
+    if provider == OPENVINO:
+        options.graph_optimization_level = (
+            onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        )
+        chosen = (provider, {"device_type": "CPU"})
+    feed = {
+        name: np.vectorize(bytes.decode, [object])(a) if a.dtype.hasobject else a
+        for name, a in case.inputs.items()
+    }
+    try:
+        session = onnxruntime.InferenceSession(
+            case.model.SerializeToString(), options, [chosen], enable_fallback=False
+        )
+        outputs = dict(zip(case.outputs, session.run(None, feed), strict=True))
+    except Exception:
+        return REFUSED
+    if not case.matches(outputs):
+        return WRONG
+    parts = session.get_provider_graph_assignment_info()
+    return ON_OPENVINO if any(part.ep_name == OPENVINO for part in parts) else ON_CPU
+
+
+def bare(case, provider):
+    """In a process of its own, as the provider may crash."""
+    outcomes = [REFUSED, WRONG, ON_OPENVINO, ON_CPU]
+
+    def child():
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        os._exit(10 + outcomes.index(run_bare(case, provider)))
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    return outcomes[process.exitcode - 10] if process.exitcode >= 10 else CRASHED
+
+
+def served(server, root, case):
+    graphs.save(root / case.name, case.model)
+    try:
+        reply = server.post(f"/v2/repository/models/{case.name}/load")
+        if reply.ok:
+            reply = server.post(
+                f"/v2/models/{case.name}/infer", **v2.framed(**case.inputs)
+            )
+        if not reply.ok:
+            return REFUSED, reply.text
+        if not case.matches(v2.read(reply)):
+            return WRONG, ""
+        facts = server.get(f"/v2/models/{case.name}").json()["parameters"]
+        if server.metric("openvino_fallbacks_total", model=case.name):
+            return ON_CPU, facts.get("fallback_reason", "a guard diverted the request")
+        return ON_OPENVINO, ""
+    finally:
+        server.post(f"/v2/repository/models/{case.name}/unload")
+        shutil.rmtree(root / case.name)
+
+
+def serve_all(cases):
+    settings = {"load_models_at_startup": False, "openvino_poll_seconds": 0}
+    with tempfile.TemporaryDirectory() as root, Server(root, **settings) as server:
+        server.wait("/v2/health/live")
+        results = {}
+        for case in cases:
+            results[case.name] = served(server, Path(root), case)
+            if len(results) % 100 == 0:
+                print(f"  {len(results)} of a server's {len(cases)}", flush=True)
+        return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a pattern for the cases' names")
+    pattern = parser.parse_args().only
+    with warnings.catch_warnings(action="ignore"):
+        cases = [Case(c) for c in collect_testcases(None) if re.search(pattern, c.name)]
+    print(f"onnx {onnx.__version__} has {len(cases)} cases", flush=True)
+    cases = [case for case in cases if case.is_carried and bare(case, CPU) == ON_CPU]
+    print(f"V2 can carry, and the CPU provider passes, {len(cases)}", flush=True)
+    before = {case.name: bare(case, OPENVINO) for case in cases}
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(serve_all, (cases[::2], cases[1::2]))
+    after = first | second
+    for name, (outcome, why) in sorted(after.items()):
+        if outcome in (WRONG, REFUSED) or (outcome, before[name]) == (
+            ON_CPU,
+            ON_OPENVINO,
+        ):
+            print(f"{name}: {outcome} {why[:200]}")
+    theirs, ours = Counter(before.values()), Counter(o for o, _ in after.values())
+    print("\n| Outcome | Bare OpenVINO provider | This runtime |\n|---|--:|--:|")
+    for outcome in (ON_OPENVINO, ON_CPU, REFUSED, CRASHED, WRONG):
+        print(f"| {outcome} | {theirs[outcome]} | {ours[outcome]} |")
+    right = (ours[ON_OPENVINO] + ours[ON_CPU]) / len(cases)
+    stayed = sum(before[name] == after[name][0] == ON_OPENVINO for name in after)
+    share = stayed / max(theirs[ON_OPENVINO], 1)
+    print(f"\nright: {right:.1%} (floor 99%)")
+    print(
+        f"still on OpenVINO: {stayed} of {theirs[ON_OPENVINO]}, {share:.1%} (floor 95%)"
+    )
+    sys.exit(bool(ours[WRONG]) or right < 0.99 or share < 0.95)
+
+
+if __name__ == "__main__":
+    main()

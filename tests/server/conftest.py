@@ -1,0 +1,73 @@
+import shutil
+
+import joblib
+import pytest
+from sklearn.linear_model import LinearRegression
+
+from tests.support import graphs, probe, v2
+from tests.support.server import PROJECT, Server
+
+LIMIT = 8 << 20
+SUBCLASS = """
+from mlserver_onnx_openvino import OpenVINOModel
+
+class Renamed(OpenVINOModel):
+    async def predict(self, payload):
+        response = await super().predict(payload)
+        response.outputs[0].name = "renamed"
+        return response
+"""
+OTHER_RUNTIME = """
+from mlserver import MLModel
+from mlserver_np_gzip import NumpyGzipRequestCodec as Codec
+
+class Double(MLModel):
+    async def predict(self, payload):
+        return Codec.encode_response(self.name, self.decode_request(payload) * 2)
+"""
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    shutil.copytree(PROJECT / "models/mnist-onnx-openvino/v0.1.0", root / "mnist")
+    graphs.save_settings(root / "mnist")
+    graphs.save(root / "echo", graphs.echo(v2.DATATYPES))
+    graphs.save_settings(root / "echo")
+    graphs.save(root / "image", graphs.adder(1, ["n", 3, "h", "w"]))
+    graphs.save_settings(root / "image")
+    for version in (9, 10):
+        folder = root / f"add/v{version}"
+        graphs.save(folder, graphs.adder(version))
+        graphs.save_settings(
+            folder,
+            {"log_requests": True},
+            {"version": f"v{version}"},
+            name="add",
+            max_batch_size=8,
+            max_batch_time=5,
+        )
+        (folder / "labels.txt").write_text("cat\ndog\nété\n")
+    probe.save(root / "probe", threads=1, max_queue=2)
+    graphs.save(root / "subclass", graphs.adder(1))
+    graphs.save_settings(root / "subclass", implementation="subclass.Renamed")
+    (root / "subclass/subclass.py").write_text(SUBCLASS)
+    graphs.save_settings(root / "double", implementation="double.Double")
+    (root / "double/double.py").write_text(OTHER_RUNTIME)
+    graphs.save_settings(root / "line", implementation="mlserver_sklearn.SKLearnModel")
+    joblib.dump(LinearRegression().fit([[0], [1]], [1, 3]), root / "line/model.joblib")
+    return root
+
+
+@pytest.fixture(
+    scope="session",
+    params=[
+        {},
+        dict.fromkeys(["parallel_workers", "debug", "model_repository_implementation"]),
+    ],
+    ids=["our repository, no workers", "mlserver's defaults"],
+)
+def server(request, model_folder):
+    limit = {"openvino_max_request_bytes": LIMIT}
+    with Server(model_folder, **request.param, **limit) as running:
+        yield running.wait()

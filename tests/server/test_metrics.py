@@ -1,0 +1,65 @@
+import re
+
+import grpc
+import numpy as np
+import pytest
+
+from tests.support import v2
+from tests.support.server import PROJECT
+
+X = np.ones((2, 2), np.float32)
+PATH = "/v2/models/{model_name}/versions/{model_version}/infer"
+V9 = {"model": "add", "version": "v9"}
+
+
+def test_a_request_moves_mlserver_s_metrics_and_ours(server):
+    expected = [
+        ("model_infer_request_success_total", V9, 2),
+        ("model_infer_request_failure_total", V9, 1),
+        ("model_infer_request_duration_count", V9, 3),
+        ("rest_server_requests_total", {"path": PATH, "status_code": "200"}, 1),
+        ("rest_server_request_duration_seconds_count", {"path": PATH}, 2),
+        ("rest_server_requests_in_progress", {}, 0),
+        ("grpc_server_handled_total", {"grpc_method": "ModelInfer"}, 1),
+        ("openvino_queue_seconds_count", V9, 2),
+        ("openvino_inference_seconds_count", V9, 2),
+        ("openvino_codec_seconds_count", V9 | {"direction": "encode"}, 2),
+        ("openvino_batch_rows_sum", V9, 4),
+        ("openvino_refusals_total", V9 | {"reason": "invalid"}, 1),
+        ("openvino_fallbacks_total", V9 | {"scope": "request"}, 1),
+        ("openvino_queue_depth", V9, 0),
+        ("openvino_requests_in_flight", V9, 0),
+    ]
+    before = [server.metric(name, **labels) for name, labels, _ in expected]
+    server.post("/v2/models/add/versions/v9/infer", json=v2.plain(x=X))
+    server.post("/v2/models/add/versions/v9/infer", json={})
+    with server.channel() as channel:
+        v2.stub(channel).ModelInfer(v2.grpc_request("add", "v9", x=X * np.nan))
+    for (name, labels, rise), start in zip(expected, before, strict=True):
+        assert server.metric(name, **labels) - start == rise, name
+    provider = V9 | {"provider": "OpenVINOExecutionProvider"}
+    assert server.metric("openvino_model_provider", **provider) == 1
+
+
+def test_unknown_names_become_no_labels(server):
+    server.post("/v2/models/invented/infer", json=v2.plain(x=X))
+    server.post("/v2/models/add/versions/invented/infer", json=v2.plain(x=X))
+    server.get("/v2/models/invented/ready")
+    server.get("/invented")
+    with server.channel() as channel, pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+        list(
+            v2.stub(channel).ModelStreamInfer(iter([v2.grpc_request("invented", x=X)]))
+        )
+    assert "invented" not in str(server.metrics())
+
+
+def test_the_dashboard_and_the_alerts_name_real_metrics(server):
+    server.post("/v2/models/add/infer", json={})
+    server.post("/v2/repository/models/image/load")
+    texts = [path.read_text() for path in (PROJECT / "deploy").rglob("*.*")]
+    texts += [(PROJECT / "docs/operations.md").read_text()]
+    pattern = r"\b(?:openvino|model_infer|rest_server|grpc_server)_[a-z_]+"
+    named = set(re.findall(pattern, "".join(texts)))
+    real = {sample.name for sample in server.metrics()}
+    assert len(named) > 8
+    assert named <= real | {name.removesuffix("_bucket") for name in real}

@@ -1,0 +1,138 @@
+"""A real `mlserver start` on free loopback ports."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import grpc
+import psutil
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+REPOSITORY = "mlserver_onnx_openvino.VersionedRepository"
+PROJECT = Path(__file__).parents[2]
+MLSERVER = str(Path(sys.executable).with_name("mlserver"))
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for held in sockets:
+            held.bind(("127.0.0.1", 0))
+        return [held.getsockname()[1] for held in sockets]
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.05)
+    return result
+
+
+class Server:
+    """Keywords are MLServer's settings; None leaves one at its default."""
+
+    def __init__(self, folder, *, env=None, command=None, popen=None, **settings):
+        self.port, self.grpc_port, self.metrics_port = free_ports(3)
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.grpc_address = f"127.0.0.1:{self.grpc_port}"
+        self.http = requests.Session()
+        self.http.trust_env = False
+        self._scratch = tempfile.TemporaryDirectory()
+        self.scratch = Path(self._scratch.name)
+        self.scratch.chmod(0o777)
+        self._log = self.scratch / "log"
+        settings = {
+            "host": "127.0.0.1",
+            "http_port": self.port,
+            "grpc_port": self.grpc_port,
+            "metrics_port": self.metrics_port,
+            "parallel_workers": 0,
+            "debug": False,
+            "model_repository_implementation": REPOSITORY,
+            "openvino_poll_seconds": 0.1,
+            **settings,
+        }
+        variables = {
+            f"MLSERVER_{key.upper()}": v if isinstance(v, str) else json.dumps(v)
+            for key, v in settings.items()
+            if v is not None
+        }
+        variables |= {"PYTHONUNBUFFERED": "1", "TMPDIR": str(self.scratch)}
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                command or [MLSERVER, "start", str(folder)],
+                env=os.environ | (env or {}) | variables,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                **{"cwd": self.scratch, **(popen or {})},
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(15)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self._scratch.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def wait(self, path="/v2/health/ready", seconds=180):
+        def answers():
+            assert self.process.poll() is None, self.log
+            with contextlib.suppress(requests.ConnectionError):
+                return self.get(path).ok
+            return False
+
+        eventually(answers, seconds)
+        return self
+
+    def get(self, path, **options):
+        return self.http.get(self.url + path, timeout=60, **options)
+
+    def post(self, path, **options):
+        return self.http.post(self.url + path, **{"timeout": 120, **options})
+
+    def channel(self):
+        limits = [
+            ("grpc.max_receive_message_length", -1),
+            ("grpc.enable_http_proxy", 0),
+        ]
+        return grpc.insecure_channel(self.grpc_address, limits)
+
+    def metrics(self):
+        text = self.http.get(f"http://127.0.0.1:{self.metrics_port}/metrics").text
+        return [s for f in text_string_to_metric_families(text) for s in f.samples]
+
+    def metric(self, name, **labels):
+        return sum(
+            sample.value
+            for sample in self.metrics()
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    def workers(self):
+        children = psutil.Process(self.process.pid).children()
+        return [child for child in children if "spawn_main" in str(child.cmdline())]
+
+    def memory(self):
+        """Bytes of the server and its workers, with shared pages counted once."""
+        processes = [psutil.Process(self.process.pid), *self.workers()]
+        return sum(process.memory_full_info().pss for process in processes)

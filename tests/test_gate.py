@@ -1,0 +1,16 @@
+import pytest
+
+from mlserver_np_gzip._limits import max_request_bytes
+from mlserver_onnx_openvino.api.gate import LIMITS_HELD, Gate
+from mlserver_onnx_openvino.errors import Overloaded
+
+
+def test_the_queue_is_bounded_in_bytes_and_gets_them_back():
+    gate = Gate(max_queue=100, lanes=1)
+    tickets = [gate.enter() for _ in range(LIMITS_HELD)]
+    for ticket in tickets:
+        ticket.charge(max_request_bytes())
+    with pytest.raises(Overloaded, match="MLSERVER_OPENVINO_MAX_REQUEST_BYTES"):
+        gate.enter().charge(1)
+    tickets[0].release()
+    gate.enter().charge(max_request_bytes())
