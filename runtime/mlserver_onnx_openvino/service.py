@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +9,6 @@ from . import strings
 from .engine.engine import Engine
 from .engine.scheduler import Scheduler
 from .engine.tuning import tune
-from .errors import TimedOut
 from .files import ModelFiles, read_labels
 from .logs import logger
 from .messages import Call, Description, Result
@@ -101,17 +99,14 @@ class Service:
             self._graph.check(call.inputs, self._name)
             return await self._run_graph(call, call.inputs)
         stages.signature.check(call.inputs, self._name)
-        inputs = await self._helpers.run(self._preprocess, stages, call)
+        inputs = await self._helpers.start_by(
+            call.deadline, stages.preprocess, call.inputs, call.parameters
+        )
         result = await self._run_graph(call, inputs)
         result.outputs = await self._helpers.run(
             stages.postprocess, result.outputs, inputs, call.parameters
         )
         return result
-
-    def _preprocess(self, stages: Stages, call: Call) -> Tensors:
-        if time.monotonic() >= call.deadline:
-            raise TimedOut.in_queue()
-        return stages.preprocess(call.inputs, call.parameters)
 
     async def _run_graph(self, call: Call, inputs: Tensors) -> Result:
         if not self._has_text:

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextvars
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from .errors import Unavailable
+from .errors import TimedOut, Unavailable
 
 _Value = TypeVar("_Value")
 
@@ -18,13 +19,39 @@ class Helpers:
         self._pool = ThreadPoolExecutor(count, thread_name_prefix="helper")
 
     async def run(self, work: Callable[..., _Value], *arguments: Any) -> _Value:
+        return await asyncio.wrap_future(self._submit(work, arguments))
+
+    async def start_by(
+        self, deadline: float, work: Callable[..., _Value], *arguments: Any
+    ) -> _Value:
+        """As `run`, but work that has not begun by `deadline` never does."""
+        future, late = self._submit(work, arguments), False
+
+        def expire() -> None:
+            nonlocal late
+            late = future.cancel()
+
+        timer = asyncio.get_running_loop().call_later(
+            deadline - time.monotonic(), expire
+        )
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            if late:
+                raise TimedOut.in_queue() from None
+            raise
+        finally:
+            timer.cancel()
+
+    def _submit(
+        self, work: Callable[..., _Value], arguments: tuple[Any, ...]
+    ) -> Future[_Value]:
         # The context carries the request id into what `work` logs.
         context = contextvars.copy_context()
         try:
-            future = self._pool.submit(context.run, work, *arguments)
+            return self._pool.submit(context.run, work, *arguments)
         except RuntimeError:
             raise Unavailable("the model was unloaded") from None
-        return await asyncio.wrap_future(future)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False)

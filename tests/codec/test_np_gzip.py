@@ -1,6 +1,7 @@
 import base64
 import gzip
 import io
+import itertools
 import subprocess
 import sys
 import tracemalloc
@@ -48,7 +49,7 @@ def test_what_we_encode_the_standard_library_reads(array):
 def test_chunks_may_be_cut_anywhere(array, cuts):
     raw = v2.to_bytes(array)
     edges = [0, *sorted(cuts), None]
-    pieces = [raw[start:end] for start, end in zip(edges, edges[1:], strict=False)]
+    pieces = [raw[start:end] for start, end in itertools.pairwise(edges)]
     data = [b64(gzip.compress(piece)) for piece in pieces]
     got = decode(data, array.shape, v2.datatype_of(array))
     assert_array_equal(got, array, strict=True)

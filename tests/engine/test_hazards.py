@@ -215,6 +215,20 @@ async def test_nan_is_not_dropped(load):
     assert_array_equal(got["y"], [np.nan, 1])
 
 
+async def test_an_infinity_made_inside_the_graph_survives(load):
+    largest = await load(
+        model(
+            [node("Where", "mask x hidden", "shown"), node("ReduceMax", "shown", "y")],
+            [tensor("x", shape=[64]), tensor("mask", "BOOL", [64])],
+            [tensor("y", shape=[1])],
+            hidden=floats(-np.inf),
+        )
+    )
+    assert largest.placement.provider == OPENVINO
+    got = await largest(x=np.ones(64, np.float32), mask=np.zeros(64, bool))
+    assert got["y"] == [-np.inf]
+
+
 async def test_memory_levels_off_under_many_shapes(load):
     convolve = await load(
         model(

@@ -27,7 +27,7 @@ async def test_a_disagreement_gives_one_warning_and_a_reason(load, caplog):
 
 
 async def test_without_fallback_a_disagreement_is_a_load_error(load):
-    with pytest.raises(LoadError, match="disagrees.*fallback: false"):
+    with pytest.raises(LoadError, match=r"disagrees.*fallback: false"):
         await load(MISCOMPUTED, fallback=False)
 
 

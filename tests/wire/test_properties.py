@@ -108,7 +108,7 @@ def test_generate_round_trips(array):
     spec = TensorSpec("x", v2.datatype_of(array), (-1, *array.shape[1:]))
     flat = json.loads(generate.write_reply(reply_of(array)))
     if array.dtype.kind == "f" and not np.isfinite(array).all():
-        with pytest.raises(InvalidRequest, match="NaN|Infinity"):
+        with pytest.raises(InvalidRequest, match=r"NaN|Infinity"):
             from_generate(json.dumps(flat).encode(), Signature((spec,), ()))
     else:
         got = from_generate(json.dumps(flat).encode(), Signature((spec,), ())).inputs

@@ -5,7 +5,7 @@ import logging
 import time
 from typing import Any
 
-from ..errors import Abandoned, TimedOut, as_request_error
+from ..errors import Abandoned, as_request_error
 from ..logs import logger, request_id
 from ..messages import Backend, Call, Result
 from ..metrics import VersionMetrics
@@ -103,17 +103,15 @@ class Endpoint:
     ) -> tuple[Request, list[Wish], bool]:
         if quick:
             try:
-                return self._read(exchange, True, deadline)
+                return self._read(exchange, True)
             except NotQuick:
                 pass
-        return await self._helpers.run(self._read, exchange, False, deadline)
+        return await self._helpers.start_by(deadline, self._read, exchange, False)
 
     def _read(
-        self, exchange: Exchange[Any], quick: bool, deadline: float
+        self, exchange: Exchange[Any], quick: bool
     ) -> tuple[Request, list[Wish], bool]:
         started = time.monotonic()
-        if started >= deadline:
-            raise TimedOut.in_queue()
         message = exchange.read(self.description, quick)
         request = read_request(message, self._content_types, quick)
         raw = exchange.raw or flag(request.parameters, "raw")

@@ -1,5 +1,6 @@
 """The models under a root, by name, with what has to be remembered between looks."""
 
+import functools
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -11,43 +12,53 @@ from .entries import Entry
 from .layout import Survey
 from .settings_files import Values, is_for_us, read_settings
 
+# Each model's versions, newest first.
+Models = dict[str, list[Entry]]
+
 
 class Catalogue:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._last_good: dict[Path, Values] = {}
         self._renamed: str | None = None
+        self._last: tuple[Path, Models] = (root, {})
         # What the last look found odd.
         self.notices: list[str] = []
 
-    def look(self) -> dict[str, list[Entry]]:
-        """Each model's versions, newest first. It blocks on the file system."""
-        self.notices = []
-        survey = Survey(self.root, self._read)
+    def look(self) -> Models:
+        """It blocks on the file system."""
+        place, last = self._last
+        if last and not place.exists():
+            self.notices = [f"{place} is gone. Its models stay loaded"]
+            return last
+        notices: list[str] = []
+        read = functools.partial(self._read, notices)
+        survey = Survey(place := self.root, read)
         uri = os.environ.get("MLSERVER_MODEL_URI", "")
         if not survey.entries and uri and is_for_us({}):
-            survey = Survey(Path(local_path(uri)).absolute(), self._read)
-        self.notices += survey.notices
-        models: dict[str, dict[str | None, Entry]] = {}
+            survey = Survey(place := Path(local_path(uri)).absolute(), read)
+        found: dict[str, dict[str | None, Entry]] = {}
         for entry in self._named_by_environment(survey.entries):
-            first = models.setdefault(entry.name, {}).setdefault(entry.version, entry)
+            first = found.setdefault(entry.name, {}).setdefault(entry.version, entry)
             if first is not entry:
-                self.notices.append(
+                notices.append(
                     f"{entry.location} is left out: {first.location} has the same "
                     f"name, {entry.name!r}, and version"
                 )
-        return {
-            name: [found[v] for v in sorted(found, key=version_key, reverse=True)]
-            for name, found in models.items()
+        models = {
+            name: [entries[v] for v in sorted(entries, key=version_key, reverse=True)]
+            for name, entries in found.items()
         }
+        self.notices, self._last = notices + survey.notices, (place, models)
+        return models
 
-    def _read(self, path: Path) -> Values:
+    def _read(self, notices: list[str], path: Path) -> Values:
         try:
             self._last_good[path] = read_settings(path)
         except LoadError as error:
             if path not in self._last_good:
                 raise
-            self.notices.append(f"{error}. Its last good contents stay in force")
+            notices.append(f"{error}. Its last good contents stay in force")
         return self._last_good[path]
 
     def _named_by_environment(self, entries: list[Entry]) -> list[Entry]:

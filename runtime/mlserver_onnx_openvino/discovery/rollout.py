@@ -20,6 +20,7 @@ from ..api.served import LoadFailure, loading
 from ..errors import LoadError
 from ..logs import logger, printable
 from ..settings import Latest, ModelOptions, parse_options
+from ..versions import version_key
 from .catalogue import Catalogue
 from .entries import Entry
 from .settings_files import parameter
@@ -108,7 +109,7 @@ class Rollout:
         keys = {(e.name, e.version) for entries in found.values() for e in entries}
         items = []
         for name, version in sorted(
-            ready | keys, key=lambda key: (key[0], key[1] or "")
+            ready | keys, key=lambda key: (key[0], version_key(key[1]))
         ):
             _, reason = self._failed.get((name, version), (0, ""))
             if (name, version) in ready:

@@ -1,6 +1,7 @@
 """The checks around each OpenVINO run. `examine.hazards` derives them from the graph."""
 
 import hashlib
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -84,3 +85,11 @@ class Guards:
         # Whether a size or an axis is valid depends on all dimensions, the first too.
         first = 0 if self.steering_inputs else 1
         return digest.digest(), *(inputs[name].shape[first:] for name in sorted(inputs))
+
+
+def has_nan(outputs: Tensors) -> bool:
+    """The providers part ways once a NaN or an infinity arises inside a graph."""
+    return any(
+        array.dtype.kind == "f" and array.size and math.isnan(array.max())
+        for array in outputs.values()
+    )

@@ -9,7 +9,7 @@ from ..errors import InvalidRequest, LoadError, RequestError
 from ..logs import logger, printable
 from ..messages import CPU, OPENVINO, Placement
 from ..signature import Tensors
-from .guards import DIVISION_TRAP
+from .guards import DIVISION_TRAP, has_nan
 from .plan import CPU_GRAPH, OPENVINO_GRAPH, Plan
 from .sessions import RunFailure, Session, open_cpu, open_openvino
 from .tuning import Tuning
@@ -85,6 +85,8 @@ class Runner:
                 objection = "it failed"
             else:
                 objection = self._guards.take_alarm(outputs)
+                if objection is None and self._tuning.fallback and has_nan(outputs):
+                    objection = "it gave NaN"
                 if objection is None and reference is not None:
                     objection = self._compare(situation, reference, outputs)
                 if objection is None:

@@ -21,18 +21,20 @@ ORDER_FILE = "order.pickle"
 
 class Workspace:
     def __init__(self) -> None:
-        try:
-            self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
-        except OSError as error:
-            raise LoadError(
-                f"no temporary folder to prepare the model in ({error}): "
-                "point TMPDIR at a writable one"
-            ) from None
+        self.path = _make_folder()
         # The lock ends with the process, however that ends.
         lock = os.open(self.path, os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_EX)
         self.close = weakref.finalize(self, _remove, self.path, lock)
         _remove_orphans(self.path.parent)
+
+
+def _make_folder() -> Path:
+    # In a container with a read-only root, shared memory may be all there is.
+    for parent in (None, "/dev/shm"):
+        with contextlib.suppress(OSError):
+            return Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+    raise LoadError("no folder to prepare the model in: point TMPDIR at a writable one")
 
 
 def _remove(path: Path, lock: int) -> None:

@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 from mlserver.context import model_name_var, model_version_var
+from mlserver.errors import ModelNotFound
 from mlserver.logging import ModelLoggerFormatter
 
 from ..api.served import LoadFailure
@@ -17,8 +18,7 @@ def install() -> None:
 
     def make_record(*arguments: Any, **keywords: Any) -> logging.LogRecord:
         record = make_plain(*arguments, **keywords)
-        if record.exc_info and isinstance(record.exc_info[1], LoadFailure):
-            # Its message says it all, and whoever asked for the load reports that.
+        if _is_failed_load(record):
             record.exc_info = None
         if (identifier := request_id.get()) is not None:
             _mark(record, f"[request id: {printable(identifier[:LONGEST_ID])}] ")
@@ -31,6 +31,14 @@ def install() -> None:
 def last_line(error: Exception) -> str:
     kind = "" if isinstance(error, LoadFailure) else f"{type(error).__name__}: "
     return printable(f"{kind}{error}")
+
+
+def _is_failed_load(record: logging.LogRecord) -> bool:
+    """Whoever asked for the load reports its message, and a traceback adds nothing."""
+    error = record.exc_info[1] if record.exc_info else None
+    # After a failed load, MLServer asks its workers to unload what they never had.
+    is_aftermath = isinstance(error, ModelNotFound) and "Unload" in str(record.msg)
+    return isinstance(error, LoadFailure) or is_aftermath
 
 
 def _mark(record: logging.LogRecord, mark: str) -> None:

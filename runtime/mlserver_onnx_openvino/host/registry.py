@@ -82,6 +82,8 @@ class Models:
             return await self._load_at_once(settings)
         key, outcome = (settings.name, settings.version), "failed"
         present = self.find(*key)
+        # A series that starts at 1 shows no increase, and so raises no alert.
+        families().reloads.labels(settings.name, outcome)
         self._loading += Counter([key])
         try:
             if present and present.version == settings.version:

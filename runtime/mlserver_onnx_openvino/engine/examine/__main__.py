@@ -125,7 +125,9 @@ class Examination:
     def _misplacement(self, plan: Plan) -> str | None:
         if plan.on_openvino and (self._tuning.fallback or not plan.off_openvino):
             return None
-        names = ", ".join(sorted(plan.off_openvino)) or "a graph without computation"
+        if not plan.off_openvino:
+            return "the graph computes nothing that OpenVINO could take"
+        names = ", ".join(sorted(plan.off_openvino))
         return f"OpenVINO does not support {names} as the model uses it"
 
 

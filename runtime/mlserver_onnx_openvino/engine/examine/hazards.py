@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from ..guards import Guards
@@ -143,6 +144,20 @@ class _Watcher:
                 integers.watch_overflow(graph, node, add),
                 "an integer grows too large",
             )
+        elif self._may_lose_infinity(node) and not add.nested:
+            extreme = add.op(node.op_type, *node.input)
+            add.nodes[-1].attribute.extend(node.attribute)
+            largest = add.constant(np.finfo(np.float32).max, TensorProto.FLOAT)
+            watch = add.op("Less", add.op("Abs", extreme), largest)
+            self._note(node, add, watch, "an infinity becomes a finite number")
+
+    def _may_lose_infinity(self, node: NodeProto) -> bool:
+        """OpenVINO's largest of values that are all -inf is the lowest finite float."""
+        return (
+            node.op_type in ("ReduceMax", "ReduceMin")
+            and node.output[0] in self._from_values
+            and self._graph.types.get(node.input[0]) == TensorProto.FLOAT
+        )
 
     def _note(self, node: NodeProto, add: Additions, watch: str, hazard: str) -> None:
         place = f"{node.op_type} node {node.name or node.output[0]!r}"

@@ -1,0 +1,27 @@
+# A Prometheus rule file.
+groups:
+  - name: mlserver-onnx-openvino
+    rules:
+      - alert: ModelOverloaded
+        expr: sum by (model) (rate(openvino_refusals_total{reason=~"queue_full|timeout"}[5m])) > 0
+        for: 5m
+        annotations:
+          summary: "{{ $labels.model }} turns requests away. Add pods or CPUs."
+      - alert: ModelQueueSlow
+        expr: histogram_quantile(0.99, sum by (model, le) (rate(openvino_queue_seconds_bucket[5m]))) > 1
+        for: 10m
+        annotations:
+          summary: "Requests to {{ $labels.model }} wait for over a second."
+      - alert: ModelFails
+        expr: sum by (model) (rate(openvino_refusals_total{reason="internal"}[5m])) > 0
+        annotations:
+          summary: "{{ $labels.model }} answers 500. The log has the traceback."
+      - alert: ModelOffOpenVINO
+        expr: max by (model, version) (openvino_model_provider{provider="CPUExecutionProvider"}) == 1
+        for: 5m
+        annotations:
+          summary: "{{ $labels.model }} runs on the CPU provider. Its metadata says why."
+      - alert: ModelRolloutFailed
+        expr: sum by (model) (increase(openvino_reloads_total{outcome="failed"}[15m])) > 0
+        annotations:
+          summary: "A version of {{ $labels.model }} did not load. The repository index says why."

@@ -1,0 +1,93 @@
+"""The command and environment of our runtime manifest, as KServe would start them."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support import graphs
+from tests.support.server import MLSERVER, PROJECT, Server
+from tests.support.traffic import amount
+
+RUNTIME = yaml.safe_load((PROJECT / "deploy/kserve/runtime.yaml").read_text())
+(CONTAINER,) = RUNTIME["spec"]["containers"]
+VARIABLES = {entry["name"]: entry["value"] for entry in CONTAINER["env"]}
+
+
+def another_user():
+    """The UID of KServe's modelcars, if we may become it and still run this Python."""
+    user = {"user": 1010, "group": 1010, "extra_groups": []}
+    try:
+        subprocess.run(
+            [sys.executable, "-c", "import mlserver_onnx_openvino"], check=True, **user
+        )
+    except (OSError, subprocess.CalledProcessError):
+        return {}
+    return user
+
+
+@pytest.fixture
+def mount():
+    folder = Path(tempfile.mkdtemp())
+    folder.chmod(0o755)
+    yield folder
+    subprocess.run(["chmod", "-R", "u+w", folder], check=True)
+    shutil.rmtree(folder)
+
+
+def start(mount):
+    injected = {
+        "MLSERVER_MODEL_NAME": "service",
+        "MLSERVER_MODEL_URI": str(mount / "models"),
+    }
+    assert CONTAINER["command"][0] == "mlserver"
+    (mount / "cwd").mkdir(0o555)
+    # Only the host and the ports are the test's own.
+    unset = dict.fromkeys(
+        ["parallel_workers", "debug", "model_repository_implementation"]
+    )
+    return Server(
+        None,
+        command=[MLSERVER, *CONTAINER["command"][1:]],
+        env=VARIABLES | injected,
+        popen={"cwd": mount / "cwd", **another_user()},
+        **unset,
+    )
+
+
+@pytest.mark.parametrize(
+    "path", ["net.onnx", "onnx/model.onnx", "3/model.onnx", "own/3/model.onnx"]
+)
+def test_each_layout_serves_under_the_service_s_name(mount, path):
+    graphs.save(mount / "models", graphs.adder(3), path)
+    (mount / "models/settings.json").write_text('{"http_port": 1}')
+    subprocess.run(["chmod", "-R", "a+rX,a-w", mount / "models"], check=True)
+    with start(mount) as server:
+        server.wait(CONTAINER["startupProbe"]["httpGet"]["path"])
+        assert amount(server, "service") == 3
+
+
+def test_a_modelcar_s_link_may_appear_late(mount):
+    graphs.save(mount / "car", graphs.adder(3))
+    with start(mount) as server:
+        server.wait(CONTAINER["livenessProbe"]["httpGet"]["path"])
+        assert (
+            server.get(CONTAINER["readinessProbe"]["httpGet"]["path"]).status_code
+            == 503
+        )
+        os.symlink(mount / "car", mount / "models")
+        assert amount(server.wait(), "service") == 3
+
+
+def test_probes_and_scraping_use_the_ports_that_the_server_opens():
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        assert (
+            str(CONTAINER[probe]["httpGet"]["port"]) == VARIABLES["MLSERVER_HTTP_PORT"]
+        )
+    scraped = RUNTIME["spec"]["annotations"]["prometheus.kserve.io/port"]
+    assert scraped == VARIABLES["MLSERVER_METRICS_PORT"]

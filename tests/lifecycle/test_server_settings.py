@@ -1,0 +1,123 @@
+"""One server with every optional setting of MLServer's that touches our routes."""
+
+import gzip
+import json
+import queue
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import psutil
+import pytest
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
+
+from tests.support import graphs, probe, v2
+from tests.support.server import Server
+
+BODY = v2.plain(x=np.zeros((1, 1), np.float32))
+ORIGIN = "http://app.example"
+
+
+class Collector(otlp_grpc.TraceServiceServicer):
+    def __init__(self):
+        self.spans = queue.Queue()
+
+    def Export(self, request, context):
+        for resource in request.resource_spans:
+            for scope in resource.scope_spans:
+                for span in scope.spans:
+                    self.spans.put(span)
+        return otlp.ExportTraceServiceResponse()
+
+
+@pytest.fixture(scope="module")
+def collector():
+    servicer, listener = Collector(), grpc.server(ThreadPoolExecutor(1))
+    otlp_grpc.add_TraceServiceServicer_to_server(servicer, listener)
+    servicer.address = f"127.0.0.1:{listener.add_insecure_port('127.0.0.1:0')}"
+    listener.start()
+    yield servicer
+    listener.stop(0)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, collector):
+    root = tmp_path_factory.mktemp("models")
+    graphs.save(root / "one", graphs.adder(1))
+    graphs.save(root / "two", graphs.adder(2))
+    probe.save(root / "probe", timeout=0.2, threads=1)
+    with Server(
+        root,
+        env={"OTEL_BSP_SCHEDULE_DELAY": "50"},
+        tracing_server=collector.address,
+        cors_settings={"allow_origins": [ORIGIN], "allow_methods": ["POST"]},
+        root_path="/behind/proxy",
+        use_structured_logging=True,
+        cache_enabled=True,
+    ) as running:
+        yield running.wait()
+
+
+def test_cors(server):
+    path, headers = "/v2/models/one/infer", {"Origin": ORIGIN}
+    preflight = headers | {"Access-Control-Request-Method": "POST"}
+    for reply in (
+        server.post(path, json=BODY, headers=headers),
+        server.post(path, json={}, headers=headers),
+        server.http.options(server.url + path, headers=preflight),
+    ):
+        assert reply.headers["Access-Control-Allow-Origin"] == ORIGIN
+
+
+def test_tracing_continues_the_caller_s_trace(server, collector):
+    def span_named(name):
+        spans = iter(lambda: collector.spans.get(timeout=30), None)
+        return next(s for s in spans if s.name == name and s.trace_id == b"\xab" * 16)
+
+    parent = ("traceparent", f"00-{'ab' * 16}-{'cd' * 8}-01")
+    server.post("/v2/models/one/infer", json=BODY, headers=dict([parent]))
+    assert (
+        span_named("POST /v2/models/{model_name}/infer").parent_span_id == b"\xcd" * 8
+    )
+    with server.channel() as channel:
+        request = v2.grpc_request("one", x=np.zeros((1, 1), np.float32))
+        v2.stub(channel).ModelInfer(request, metadata=[parent])
+    assert span_named("/inference.GRPCInferenceService/ModelInfer").end_time_unix_nano
+
+
+def test_under_a_root_path_and_a_cache_each_model_gives_its_own_answer(server):
+    for name, expected in [("one", 1), ("two", 2)]:
+        reply = server.post(f"/v2/models/{name}/infer", json=BODY | {"id": "same"})
+        assert v2.read(reply) == {"y": expected}
+        assert reply.headers["X-Request-Id"] == "same"
+
+
+def test_structured_logs_stay_json(server):
+    probe.over_rest(server, id='"\\\n', crash=True)
+    entries = [
+        json.loads(line) for line in server.log.splitlines() if "request id" in line
+    ]
+    assert entries[-1]["message"].startswith('[request id: "\\\\n] ')
+    assert "ZeroDivisionError" in entries[-1]["message"]
+
+
+def test_a_request_that_waited_past_the_timeout_is_not_run(server, tmp_path):
+    with ThreadPoolExecutor() as pool, probe.held(server):
+        late = pool.submit(probe.over_rest, server, touch=str(tmp_path / "ran"))
+        reply = late.result(30)
+    assert (reply.status_code, "`timeout`" in reply.text) == (503, True)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="needs prlimit")
+def test_bombs_are_refused_under_a_memory_cap(server):
+    process = psutil.Process(server.process.pid)
+    cap = process.memory_info().data + (512 << 20)
+    process.rlimit(psutil.RLIMIT_DATA, (cap, cap))
+    four_gigabytes = gzip.compress(b" " * (1 << 24)) * 256
+    for path in ("/v2/models/one/infer", "/v2/repository/index"):
+        zipped = {"data": four_gigabytes, "headers": {"Content-Encoding": "gzip"}}
+        assert server.post(path, **zipped).status_code == 413
+        assert server.post(path, data=iter([b" " * (1 << 24)] * 48)).status_code == 413
+    assert v2.read(server.post("/v2/models/one/infer", json=BODY)) == {"y": 1}

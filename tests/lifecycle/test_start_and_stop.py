@@ -1,0 +1,102 @@
+import os
+
+import grpc
+import pytest
+
+from tests.support import graphs, probe
+from tests.support.server import MLSERVER, REPOSITORY, Server, eventually
+from tests.support.traffic import amount
+
+
+@pytest.mark.parametrize(
+    ("repository", "workers"), [(REPOSITORY, 0), (None, 0), (None, 1)]
+)
+def test_a_model_that_cannot_load_ends_the_server(tmp_path, repository, workers):
+    graphs.save_settings(tmp_path / "m")
+    (tmp_path / "m/model.onnx").write_bytes(b"junk")
+    settings = {
+        "model_repository_implementation": repository,
+        "parallel_workers": workers,
+    }
+    with Server(tmp_path, **settings) as server:
+        assert server.process.wait(90) == 1
+        last = server.log.splitlines()[-1]
+        assert last.startswith("error: cannot load model 'm': ")
+        assert "model.onnx is corrupt" in last
+        assert "Traceback" not in server.log
+
+
+def test_on_one_core_a_failed_run_does_not_repeat_the_last_output(tmp_path):
+    for name, extra in [
+        ("plain", {}),
+        ("wide", {"threads": 2, "optimize_for": "latency"}),
+    ]:
+        graphs.save(tmp_path / name, graphs.binary("Add"))
+        graphs.save_settings(tmp_path / name, extra)
+    core = str(min(os.sched_getaffinity(0)))
+    command = ["taskset", "--cpu-list", core, MLSERVER, "start", tmp_path]
+    with Server(tmp_path, command=command) as server:
+        server.wait()
+        for name in ("plain", "wide"):
+            path, good = f"/v2/models/{name}/generate", {"a": [1, 2, 3], "b": [1, 1, 1]}
+            assert server.post(path, json=good).json()["y"] == [2, 3, 4]
+            assert server.post(path, json=good | {"b": [1, 1]}).status_code == 400
+            assert "OpenVINOExecutionProvider" in server.get(f"/v2/models/{name}").text
+
+
+def test_an_older_good_version_serves_in_place_of_a_bad_one(tmp_path):
+    graphs.save(tmp_path / "m/1", graphs.adder(1))
+    graphs.save(tmp_path / "m/2", graphs.adder(2)).write_bytes(b"junk")
+    graphs.save_settings(tmp_path / "m", {"versions": {"latest": 1}})
+    with Server(tmp_path) as server:
+        assert amount(server.wait()) == 1
+
+
+@pytest.mark.parametrize(("repository", "workers"), [(REPOSITORY, 0), (None, 1)])
+def test_sigterm_finishes_the_requests_in_flight(tmp_path, repository, workers):
+    probe.save(tmp_path / "probe", threads=2)
+    settings = {
+        "model_repository_implementation": repository,
+        "parallel_workers": workers,
+    }
+    with Server(tmp_path, **settings) as server:
+        server.wait()
+        with (
+            probe.held(server) as rest,
+            probe.held(server, probe.over_grpc) as over_grpc,
+        ):
+            server.process.terminate()
+            eventually(
+                lambda: server.get("/v2/health/ready").json() == {"ready": False}
+            )
+            assert server.get("/v2/health/live").ok
+            assert probe.over_rest(server).status_code == 503
+        assert rest.result().json()["text_output"] == "4!"
+        assert over_grpc.result() == {"text_output": b"4!"}
+        assert server.process.wait(60) == 0
+        assert not list(server.scratch.glob("mlserver-onnx-openvino-*"))
+
+
+def test_a_killed_worker_fails_only_its_own_requests(tmp_path):
+    probe.save(tmp_path / "probe")
+    with Server(tmp_path, parallel_workers=2) as server:
+        server.wait()
+        with (
+            probe.held(server) as rest,
+            probe.held(server, probe.over_grpc) as over_grpc,
+        ):
+            server.workers()[0].kill()
+            eventually(lambda: rest.done() or over_grpc.done())
+        failed = [
+            rest.result().status_code == 503,
+            isinstance(over_grpc.exception(), grpc.RpcError),
+        ]
+        assert sum(failed) == 1
+        assert probe.over_rest(server).ok
+
+        eventually(lambda: "is now ready" in server.log)
+        for worker in server.workers():
+            worker.kill()
+        eventually(lambda: server.log.count("is now ready") == 3)
+        assert probe.over_rest(server).ok
+        assert len(server.workers()) == 2

@@ -1,0 +1,90 @@
+import base64
+import io
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from PIL import Image
+
+from mlserver_onnx_openvino.errors import InvalidRequest
+from tests.support.graphs import model, node, tensor
+
+RED, BLUE = (255, 0, 0), (0, 0, 255)
+
+
+def top_left_pixel(channels_last=False):
+    """Its three classes are the colours of the picture's first pixel."""
+    shape = ["n", 8, 8, 3] if channels_last else ["n", 3, 8, 8]
+    return model(
+        [node("Slice", "x start end axes", "pixel"), node("Flatten", "pixel", "y")],
+        [tensor("x", shape=shape)],
+        [tensor("y", shape=["n", 3])],
+        start=[0, 0],
+        end=[1, 1],
+        axes=[1, 2] if channels_last else [2, 3],
+    )
+
+
+def encoded(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+async def colour(served, data):
+    outputs = await served(image=np.array([data], object))
+    return outputs["score"][0][np.argsort(outputs["label"][0])]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+async def test_every_kind_of_file_shows_the_colours_that_a_viewer_would(
+    load, channels_last
+):
+    pipeline = {"type": "image_classification", "softmax": False}
+    served = await load(top_left_pixel(channels_last), pipeline=pipeline)
+    red = Image.new("RGB", (64, 64), RED)
+    halves = red.copy()
+    halves.paste(BLUE, (0, 32, 64, 64))
+    upside_down = Image.Exif()
+    upside_down[0x0112] = 3
+    for data, expected in [
+        (encoded(red), RED),
+        (base64.b64encode(encoded(red)), RED),
+        (b"data:image/png;base64," + base64.b64encode(encoded(red)), RED),
+        (encoded(red, "WEBP", lossless=True), RED),
+        (encoded(red.convert("P")), RED),
+        (encoded(red.convert("CMYK"), "JPEG"), RED),
+        (encoded(halves, "JPEG", exif=upside_down), BLUE),
+        (encoded(Image.new("RGBA", (9, 9), (*RED, 0))), (255, 255, 255)),
+        (encoded(Image.new("I;16", (9, 9), 0x8000)), (128, 128, 128)),
+    ]:
+        assert_allclose(await colour(served, data), expected, atol=4)
+
+
+async def test_options_labels_and_refusals(load, tmp_path):
+    (tmp_path / "labels.txt").write_bytes(b"\xef\xbb\xbfred\r\ngreen\r\nblue\r\n")
+    options = {
+        "resize": 16,
+        "crop": 8,
+        "mean": [0, 0.5, 0],
+        "std": 0.5,
+        "max_pixels": 10_000,
+    }
+    served = await load(
+        top_left_pixel(), tmp_path, pipeline={"type": "image_classification", **options}
+    )
+    framed = Image.new("RGB", (64, 32), RED)
+    framed.paste(BLUE, (18, 2, 46, 30))
+    image = np.array([encoded(framed)], object)
+    outputs = (await served.result({"image": image}, top_k=2)).outputs
+    assert outputs["label"].tolist() == [[b"blue", b"red"]]
+    powers = np.exp([2, 0, -1])
+    assert_allclose(outputs["score"], [powers[:2] / powers.sum()], rtol=1e-4)
+    for data, message in [
+        (b"hello", "expected a JPEG, PNG or WebP"),
+        (encoded(framed, "GIF"), "expected a JPEG, PNG or WebP"),
+        (encoded(framed)[:60], "broken"),
+        (encoded(Image.new("L", (101, 100))), "max_pixels"),
+    ]:
+        with pytest.raises(InvalidRequest, match=message):
+            await colour(served, data)

@@ -1,0 +1,94 @@
+import asyncio
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from onnx import TensorProto
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from mlserver_onnx_openvino.errors import InvalidRequest, LoadError
+from mlserver_onnx_openvino.messages import Call
+from tests.support.graphs import model, node, tensor
+
+WORDS = ["[PAD]", "[UNK]", "a", "b", "c"]
+TOKENS = [tensor(name, "INT64", ["n", "t"]) for name in ("input_ids", "attention_mask")]
+ONE_HOT = model(
+    [node("Gather", "table input_ids", "hidden")],
+    TOKENS,
+    [tensor("hidden", shape=["n", "t", 5])],
+    table=np.eye(5, dtype=np.float32),
+)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tokenizer = Tokenizer(
+        models.WordLevel({w: i for i, w in enumerate(WORDS)}, "[UNK]")
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.add_special_tokens(["[PAD]"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    return tmp_path
+
+
+def texts(*items):
+    return {"text_input": np.array(items, object)}
+
+
+async def test_embeddings_hide_padding_and_are_cut_at_max_length(load, folder):
+    embed = await load(
+        ONE_HOT, folder, pipeline={"type": "text_embedding", "max_length": 4}
+    )
+    vectors = (await embed(**texts(b"a", b"a b b a c c")))["embedding"]
+    assert_allclose(
+        vectors, [[0, 0, 1, 0, 0], [0, 0, 0.5**0.5, 0.5**0.5, 0]], atol=1e-6
+    )
+    with pytest.raises(InvalidRequest, match="UTF-8"):
+        await embed(**texts(b"\xff"))
+
+
+async def test_texts_of_different_lengths_share_batches(load, folder):
+    embed = await load(
+        ONE_HOT, folder, 64, pipeline={"type": "text_embedding"}, threads=1
+    )
+    requests = [texts(b"c " * length) for length in range(1, 13)]
+    # A large raw request keeps the lane busy while these arrive.
+    ids = np.ones((4000, 1000), np.int64)
+    raw = Call("", {"input_ids": ids, "attention_mask": ids}, {}, True, 1e9)
+    _, *results = await asyncio.gather(
+        embed.service.run(raw), *map(embed.result, requests)
+    )
+    for result in results:
+        assert_allclose(result.outputs["embedding"], [[0, 0, 0, 0, 1]])
+    assert max(result.batch_rows for result in results) > 1
+
+
+async def test_a_missing_tokenizer_is_named(load):
+    with pytest.raises(LoadError, match=r"needs tokenizer\.json"):
+        await load(ONE_HOT, pipeline={"type": "text_embedding"})
+
+
+async def test_request_parameters_feed_a_generating_graph(load, folder):
+    first_tokens = model(
+        [
+            node("Cast", "input_ids", "output_ids", to=TensorProto.INT32),
+            node("Min", "sequence_length max_output_len", "output_length"),
+        ],
+        [
+            tensor("input_ids", "UINT32", ["n", "t"]),
+            tensor("sequence_length", "INT32", ["n", 1]),
+            tensor("max_output_len", "INT32", ["n", 1]),
+        ],
+        [
+            tensor("output_ids", "INT32", ["n", "t"]),
+            tensor("output_length", "INT32", ["n", 1]),
+        ],
+    )
+    echo = await load(
+        first_tokens, folder, pipeline={"type": "text_to_text", "prefix": "c "}
+    )
+    result = await echo.result(texts(b"a b a", b"b"), max_tokens=3, ignored="")
+    assert result.outputs["text_output"].tolist() == [b"c a b", b"c b"]
+    for bad in ("3", 0, 10**6):
+        with pytest.raises(InvalidRequest, match="max_tokens"):
+            await echo.result(texts(b"a"), max_tokens=bad)
