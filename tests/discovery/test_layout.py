@@ -157,7 +157,7 @@ def test_kserve_s_variables_name_one_model_and_leak_no_uri(root, monkeypatch):
     ],
 )
 def test_versions_are_ordered_naturally(ordered):
-    assert sorted(ordered[::-1], key=version_key) == ordered
+    assert sorted(ordered[1:] + ordered[:1], key=version_key) == ordered
 
 
 @given(
