@@ -28,8 +28,12 @@ def table() -> str:
     }
     lines = ["| Codec | Standard library | Ours | Ratio |", "|---|--:|--:|--:|"]
     for name, pair in steps.items():
-        rounds = [[timeit.timeit(step, number=3) / 3 for step in pair] for _ in range(9)]
+        rounds = [
+            [timeit.timeit(step, number=3) / 3 for step in pair] for _ in range(9)
+        ]
         slow, fast = np.median(rounds, axis=0) * 1000
         lines.append(f"| {name} | {slow:.1f} ms | {fast:.2f} ms | {slow / fast:.1f}x |")
-    lines.append(f"| size | {len(theirs) // 1000} KB | {len(ours.data[0]) // 1000} KB | |")
+    lines.append(
+        f"| size | {len(theirs) // 1000} KB | {len(ours.data[0]) // 1000} KB | |"
+    )
     return "\n".join(lines)

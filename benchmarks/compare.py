@@ -41,7 +41,9 @@ def check_answer(server: Server, row: Row) -> None:
     else:
         path = f"/v2/models/{row.model}/infer"
         outputs = v2.read(server.post(path, data=body, headers=headers))
-    session = onnxruntime.InferenceSession(work.onnx, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        work.onnx, providers=["CPUExecutionProvider"]
+    )
     expected = session.run(None, work.inputs)[0]
     np.testing.assert_allclose(next(iter(outputs.values())), expected, atol=1e-3)
 
@@ -93,7 +95,8 @@ def run_model(rows: list[Row], options: argparse.Namespace) -> report.Results:
     results: report.Results = defaultdict(dict)
     for (row, name), found in rounds.items():
         results[str(row)][name] = {
-            key: statistics.median(figures[key] for figures in found) for key in found[0]
+            key: statistics.median(figures[key] for figures in found)
+            for key in found[0]
         }
     return results
 

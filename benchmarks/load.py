@@ -37,11 +37,16 @@ def over_rest(
     with tempfile.TemporaryDirectory() as folder:
         data, script = Path(folder, "body"), Path(folder, "script.lua")
         data.write_bytes(body)
-        lines = ['wrk.method = "POST"', f'wrk.body = io.open("{data}", "rb"):read("*a")']
+        lines = [
+            'wrk.method = "POST"',
+            f'wrk.body = io.open("{data}", "rb"):read("*a")',
+        ]
         lines += [f'wrk.headers["{key}"] = "{value}"' for key, value in headers.items()]
         script.write_text("\n".join(lines) + _REPORT)
         options = [f"-c{connections}", f"-d{seconds}s", "-t1", "--timeout=30s"]
-        output = subprocess.check_output(["wrk", *options, "-s", script, url], text=True)
+        output = subprocess.check_output(
+            ["wrk", *options, "-s", script, url], text=True
+        )
     answers, micros, p50, p99, errors = json.loads(output.splitlines()[-1])
     if errors:
         raise RuntimeError(f"{errors} requests to {url} failed")

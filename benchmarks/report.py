@@ -25,7 +25,9 @@ def ratios(results: Results) -> str:
     lines = ["| Row | Over stock | Over Triton |", "|---|--:|--:|"]
     for row, peers in results.items():
         cells = [
-            f"{peers['ours']['rate'] / peers[name]['rate']:.2f}x" if name in peers else "-"
+            f"{peers['ours']['rate'] / peers[name]['rate']:.2f}x"
+            if name in peers
+            else "-"
             for name in ("stock", "Triton")
         ]
         lines.append(f"| {row} | {' | '.join(cells)} |")

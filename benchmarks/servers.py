@@ -41,7 +41,9 @@ def start_triton(root: Path, model: str, environment: Path) -> Server:
     triton = Path(packages, "pytriton/tritonserver")
     backend = root / "backends/python"
     shutil.copytree(triton / "backends/python", backend)
-    shutil.copytree(triton / "python_backend_stubs" / version, backend, dirs_exist_ok=True)
+    shutil.copytree(
+        triton / "python_backend_stubs" / version, backend, dirs_exist_ok=True
+    )
     folder = root / "models" / model
     (folder / "1").mkdir(parents=True)
     (folder / "1/graph.bin").write_bytes(workload(model).onnx)
@@ -76,5 +78,7 @@ def _triton_config(model: str) -> str:
         lines.append(f'input {{name: "{name}", data_type: TYPE_{kind}, dims: {sizes}}}')
     output = onnx.load_from_string(load.onnx).graph.output[0]
     sizes = [-1] * (len(output.type.tensor_type.shape.dim) - skipped)
-    lines.append(f'output {{name: "{output.name}", data_type: TYPE_FP32, dims: {sizes}}}')
+    lines.append(
+        f'output {{name: "{output.name}", data_type: TYPE_FP32, dims: {sizes}}}'
+    )
     return "\n".join(lines)

@@ -70,8 +70,14 @@ def workload(name: str) -> Workload:
         )
         return Workload(pool.SerializeToString(), {"x": photo()}, 0)
     ids = np.array([[101, *range(2000, 2014), 102]])
-    inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-    return Workload(Path(hf_hub_download(MINILM, "onnx/model.onnx")).read_bytes(), inputs, 32)
+    inputs = {
+        "input_ids": ids,
+        "attention_mask": ids * 0 + 1,
+        "token_type_ids": ids * 0,
+    }
+    return Workload(
+        Path(hf_hub_download(MINILM, "onnx/model.onnx")).read_bytes(), inputs, 32
+    )
 
 
 def request(

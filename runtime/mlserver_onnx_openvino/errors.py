@@ -80,6 +80,8 @@ class TimedOut(Unavailable):
 
 def as_request_error(error: BaseException, culprit: str = "the server") -> RequestError:
     """Any exception in a form that can be answered, logged and pickled."""
+    # The frames hold the request's tensors, often in a cycle with the error.
+    traceback.clear_frames(error.__traceback__)
     if isinstance(error, RequestError):
         return error.rebuilt(error.message)
     return RequestError(

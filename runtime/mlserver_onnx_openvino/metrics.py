@@ -1,127 +1,136 @@
-"""Our Prometheus metrics. Only a loaded model's name and version become labels."""
+"""Our Prometheus metrics. Only a loaded model's name and version become labels.
 
-import collections
+They are plain numbers that are read at each scrape: the library's own classes take a
+lock for every update, which would add a fifth to the cost of a small request.
+"""
+
+import bisect
 import functools
-import os
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import REGISTRY, Gauge
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
 
 from .messages import CPU, OPENVINO, Placement
 
-_VERSION = ("model", "version")
-_SECONDS = (0.0002, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5)
-_SECONDS_BUCKETS = (*_SECONDS, 1, 2.5, 5, 10, 30)
-_ROWS_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_VERSION = ["model", "version"]
+_SECONDS = (
+    *(0.0002, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
+    *(0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0),
+)
+_ROWS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
 
 
-class Families:
-    def __init__(self) -> None:
-        def seconds(name: str, meaning: str, *labels: str) -> Histogram:
-            return Histogram(
-                f"openvino_{name}_seconds",
-                meaning,
-                [*_VERSION, *labels],
-                buckets=_SECONDS_BUCKETS,
-            )
+class Tally:
+    """One histogram."""
 
-        self.queue = seconds("queue", "Time that a request waited for a lane")
-        self.inference = seconds("inference", "Time of the run that held a request")
-        self.codec = seconds("codec", "Time to decode or to encode", "direction")
-        self.batch = Histogram(
-            "openvino_batch_rows", "Rows in a run", _VERSION, buckets=_ROWS_BUCKETS
-        )
-        self.depth = Gauge(
-            "openvino_queue_depth",
-            "Requests that wait for a lane",
-            _VERSION,
-            multiprocess_mode="livesum",
-        )
-        self.in_flight = Gauge(
-            "openvino_requests_in_flight",
-            "Requests that are admitted and not yet answered",
-            _VERSION,
-            multiprocess_mode="livesum",
-        )
-        self.provider = Gauge(
-            "openvino_model_provider",
-            "1 for the provider that serves a loaded version",
-            [*_VERSION, "provider"],
-            multiprocess_mode="livemax",
-        )
-        self.refusals = Counter(
-            "openvino_refusals", "Requests that got no result", [*_VERSION, "reason"]
-        )
-        self.fallbacks = Counter(
-            "openvino_fallbacks",
-            "Requests, or whole versions, that were handed to the CPU provider",
-            [*_VERSION, "scope"],
-        )
-        self.reloads = Counter(
-            "openvino_reloads",
-            "Attempts to load a version, or to load it again",
-            ["model", "outcome"],
-        )
+    __slots__ = ("_bounds", "_counts", "_sum")
 
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds, self._counts, self._sum = bounds, [0] * (len(bounds) + 1), 0.0
 
-@functools.cache
-def families() -> Families:
-    """Made on first use: with workers, MLServer has to choose their storage first."""
-    return Families()
+    def observe(self, value: float) -> None:
+        self._counts[bisect.bisect_left(self._bounds, value)] += 1
+        self._sum += value
 
-
-def count_refusal_without_model(reason: str) -> None:
-    """The name in such a request is the caller's invention, so it is no label."""
-    families().refusals.labels("", "", reason).inc()
-
-
-# A version and its replacement share their series while both are loaded.
-_holders: collections.Counter[tuple[Any, tuple[str, ...]]] = collections.Counter()
+    def add_to(self, family: HistogramMetricFamily, labels: Sequence[str]) -> None:
+        names = [*map(str, self._bounds), "+Inf"]
+        buckets = zip(names, itertools.accumulate(self._counts), strict=True)
+        family.add_metric(labels, list(buckets), self._sum)
 
 
 class VersionMetrics:
-    """The series of one loaded version."""
+    """Shared by a version and its replacement, and gone when the last lets go of it."""
 
-    def __init__(self, model: str, version: str | None) -> None:
-        self._labels = (model, version or "")
-        self._held: dict[tuple[Any, tuple[str, ...]], Any] = {}
-        self._all = every = families()
-        self.queue = self._series(every.queue)
-        self.inference = self._series(every.inference)
-        self.decode = self._series(every.codec, "decode")
-        self.encode = self._series(every.codec, "encode")
-        self.batch = self._series(every.batch)
-        self.depth = self._series(every.depth)
-        self.in_flight = self._series(every.in_flight)
-        self.diverted = self._series(every.fallbacks, "request")
-
-    def refused(self, reason: str) -> None:
-        self._series(self._all.refusals, reason).inc()
+    def __init__(self) -> None:
+        self.queue, self.inference = Tally(_SECONDS), Tally(_SECONDS)
+        self.decode, self.encode = Tally(_SECONDS), Tally(_SECONDS)
+        self.batch = Tally(_ROWS)
+        self.in_flight = 0
+        self.provider = OPENVINO
+        self.refusals = Counter[str]()
+        self.fallbacks = Counter[str](request=0, model=0)
 
     def placed(self, placement: Placement) -> None:
-        for provider in (OPENVINO, CPU):
-            self._series(self._all.provider, provider).set(
-                provider == placement.provider
-            )
-        if placement.fallback_reason:
-            self._series(self._all.fallbacks, "model").inc()
+        self.provider = placement.provider
+        self.fallbacks["model"] += bool(placement.fallback_reason)
 
-    def close(self) -> None:
-        for key, series in self._held.items():
-            _holders[key] -= 1
-            if not _holders[key]:
-                del _holders[key]
-                family, labels = key
-                if family is self._all.provider:
-                    series.set(0)
-                # With workers the series live in files, from which none can be removed.
-                if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
-                    family.remove(*labels)
-        self._held = {}
 
-    def _series(self, family: Any, *more: str) -> Any:
-        key = (family, (*self._labels, *more))
-        if key not in self._held:
-            self._held[key] = family.labels(*key[1])
-            _holders[key] += 1
-        return self._held[key]
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self._versions = weakref.WeakValueDictionary[tuple[str, str], VersionMetrics]()
+        # Of requests that reached no model: the name in those is the caller's invention.
+        self.stray_refusals = Counter[str]()
+        # By model and outcome.
+        self.reloads = Counter[tuple[str, str]]()
+
+    def of(self, model: str, version: str | None) -> VersionMetrics:
+        return self._versions.setdefault((model, version or ""), VersionMetrics())
+
+    def collect(self) -> Iterator[Metric]:
+        def family(kind: Any, name: str, meaning: str, *labels: str) -> Any:
+            return kind(f"openvino_{name}", meaning, labels=[*_VERSION, *labels])
+
+        histogram = functools.partial(family, HistogramMetricFamily)
+        gauge = functools.partial(family, GaugeMetricFamily)
+        counter = functools.partial(family, CounterMetricFamily)
+        queue = histogram("queue_seconds", "Time that a request waited for a lane")
+        inference = histogram("inference_seconds", "Time of a request's run")
+        codec = histogram("codec_seconds", "Time to decode or to encode", "direction")
+        batch = histogram("batch_rows", "Rows in a run")
+        in_flight = gauge("requests_in_flight", "Requests admitted and not answered")
+        provider = gauge("model_provider", "1 for the provider in use", "provider")
+        refusals = counter("refusals", "Requests that got no result", "reason")
+        fallbacks = counter("fallbacks", "Hand-overs to the CPU provider", "scope")
+        reloads = CounterMetricFamily(
+            "openvino_reloads",
+            "Attempts to load a version",
+            labels=["model", "outcome"],
+        )
+        for labels, version in list(self._versions.items()):
+            version.queue.add_to(queue, labels)
+            version.inference.add_to(inference, labels)
+            version.decode.add_to(codec, [*labels, "decode"])
+            version.encode.add_to(codec, [*labels, "encode"])
+            version.batch.add_to(batch, labels)
+            in_flight.add_metric(labels, version.in_flight)
+            for name in (OPENVINO, CPU):
+                provider.add_metric([*labels, name], name == version.provider)
+            for reason, count in list(version.refusals.items()):
+                refusals.add_metric([*labels, reason], count)
+            for scope, count in version.fallbacks.items():
+                fallbacks.add_metric([*labels, scope], count)
+        for reason, count in list(self.stray_refusals.items()):
+            refusals.add_metric(["", "", reason], count)
+        for labels, count in list(self.reloads.items()):
+            reloads.add_metric(labels, count)
+        yield from (queue, inference, codec, batch, in_flight, provider)
+        yield from (refusals, fallbacks, reloads)
+
+
+@functools.cache
+def metrics() -> Metrics:
+    collector = Metrics()
+    REGISTRY.register(collector)
+    return collector
+
+
+@functools.cache
+def queue_depth() -> Gauge:
+    """The one metric that workers write, so it is the library's, and made late."""
+    return Gauge(
+        "openvino_queue_depth",
+        "Requests that wait for a lane",
+        _VERSION,
+        multiprocess_mode="livesum",
+    )

@@ -13,7 +13,7 @@ from .files import ModelFiles, local_path
 from .host.install import install
 from .host.workers import cpu_share, in_worker
 from .messages import Description
-from .metrics import VersionMetrics
+from .metrics import queue_depth
 from .remote.server import Answerer
 from .service import Service
 
@@ -41,19 +41,14 @@ class OpenVINOModel(ServedModel):
                     "remove cache_enabled: MLServer's response cache ignores the "
                     "model and version, and so answers one with another's result"
                 )
-            self._metrics = metrics = VersionMetrics(self.name, self.version)
-            try:
-                self._service = await Service.load(
-                    self.name,
-                    self._locate(),
-                    options,
-                    cpus=cpu_share(),
-                    max_batch_size=self.settings.max_batch_size,
-                    on_depth=metrics.depth.inc,
-                )
-            except BaseException:
-                metrics.close()
-                raise
+            self._service = await Service.load(
+                self.name,
+                self._locate(),
+                options,
+                cpus=cpu_share(),
+                max_batch_size=self.settings.max_batch_size,
+                on_depth=queue_depth().labels(self.name, self.version or "").inc,
+            )
         self.backend, self._users = self._service, 1
         if not in_worker():
             self.open_endpoint()
@@ -93,4 +88,3 @@ class OpenVINOModel(ServedModel):
         if self._service and not self._users:
             service, self._service = self._service, None
             await service.close()
-            self._metrics.close()

@@ -40,7 +40,9 @@ def eventually(condition, seconds=60):
 class Server:
     """Keywords are MLServer's settings; None leaves one at its default."""
 
-    def __init__(self, folder, *, env=None, command=None, popen=None, ports=None, **settings):
+    def __init__(
+        self, folder, *, env=None, command=None, popen=None, ports=None, **settings
+    ):
         self.port, self.grpc_port, self.metrics_port = ports or free_ports(3)
         self.url = f"http://127.0.0.1:{self.port}"
         self.grpc_address = f"127.0.0.1:{self.grpc_port}"

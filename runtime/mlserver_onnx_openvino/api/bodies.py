@@ -1,6 +1,5 @@
 """HTTP bodies: read within the size limit, inflated within it, and compressed."""
 
-import asyncio
 import functools
 import re
 from collections.abc import Callable, Mapping
@@ -20,8 +19,6 @@ Headers = Mapping[bytes, bytes]
 HeaderList = list[tuple[bytes, bytes]]
 
 JSON = (b"content-type", b"application/json")
-# A client that stops sending for this long gives up its place in the queue.
-_SILENCE_SECONDS = 60
 _SMALLEST_COMPRESSED = 500
 _REFUSED_CODING = re.compile(rb"q=0(\.0*)?$")
 
@@ -37,13 +34,7 @@ async def read_body(
     if int(headers.get(b"content-length", 0)) > limit:
         raise TooLarge(over_limit("the request's body"))
     while True:
-        try:
-            async with asyncio.timeout(_SILENCE_SECONDS):
-                message = await receive()
-        except TimeoutError:
-            raise InvalidRequest(
-                f"the body stopped arriving for {_SILENCE_SECONDS} seconds"
-            ) from None
+        message = await receive()
         if message["type"] != "http.request":
             raise Abandoned("the caller hung up before the end of the body")
         chunks.append(chunk := message.get("body", b""))
@@ -104,12 +95,7 @@ async def send_body(send: Send, status: int, headers: HeaderList, body: bytes) -
     await send({"type": "http.response.body", "body": body})
 
 
-async def send_error(
-    send: Send, error: RequestError, headers: HeaderList, **fields: str
-) -> None:
-    if error.status == 429:
-        headers.append((b"retry-after", b"1"))
+def error_reply(error: RequestError, **fields: str) -> tuple[HeaderList, bytes]:
+    headers = [JSON, (b"retry-after", b"1")] if error.status == 429 else [JSON]
     text = str(error).encode(errors="replace").decode()
-    await send_body(
-        send, error.status, [JSON, *headers], dumps({"error": text, **fields})
-    )
+    return headers, dumps({"error": text, **fields})

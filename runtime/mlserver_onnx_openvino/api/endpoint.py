@@ -5,10 +5,10 @@ import logging
 import time
 from typing import Any
 
-from ..errors import Abandoned, as_request_error
+from ..errors import Abandoned, RequestError, as_request_error
 from ..logs import logger, request_id
 from ..messages import Backend, Call, Result
-from ..metrics import VersionMetrics
+from ..metrics import metrics
 from ..resources import available_cpus
 from ..settings import ModelOptions
 from ..signature import Tensors
@@ -49,16 +49,39 @@ class Endpoint:
         self._log_all = options.log_requests or logger.isEnabledFor(logging.DEBUG)
         self._gate = Gate(options.max_queue, self.description.lanes)
         self._helpers = Helpers(min(available_cpus(), _MOST_HELPERS))
-        self._metrics = VersionMetrics(name, version)
+        self._usual_wishes = self._wishes(Request({}, {}, [], 0), raw=False)
+        self._metrics = metrics().of(name, version)
         self._metrics.placed(self.placement)
 
     async def answer(self, exchange: Exchange[Payload]) -> Payload:
         """Raises only `RequestError`, and only after logging it."""
-        started, ticket = time.monotonic(), None
-        token = request_id.set(exchange.id)
+        started, token = time.monotonic(), request_id.set(exchange.id)
         try:
-            ticket = self._gate.enter()
-            self._metrics.in_flight.inc()
+            return await self._serve(exchange, started)
+        except asyncio.CancelledError:
+            gone = Abandoned(
+                "the caller hung up or fell silent, or its deadline passed"
+            )
+            self._report(exchange, gone, started)
+            raise
+        except Exception as fault:
+            error = as_request_error(fault)
+        finally:
+            request_id.reset(token)
+        await exchange.find_id()
+        self._report(exchange, error, started)
+        # A copy, because this frame and an error that it holds would form a cycle.
+        raise error.rebuilt(error.message)
+
+    async def retire(self) -> None:
+        """Wait for the requests that were admitted."""
+        await self._gate.emptied(self._options.timeout + _RETIREMENT_SECONDS)
+        self._helpers.close()
+
+    async def _serve(self, exchange: Exchange[Payload], started: float) -> Payload:
+        ticket = self._gate.enter()
+        self._metrics.in_flight += 1
+        try:
             quick = await exchange.receive(ticket)
             deadline = min(time.monotonic() + self._options.timeout, exchange.deadline)
             request, wishes, raw = await self._decode(exchange, quick, deadline)
@@ -73,30 +96,17 @@ class Endpoint:
                 payload = await self._helpers.run(
                     self._encode, exchange, wishes, result
                 )
-            self._account(result, started)
-            return payload
-        except asyncio.CancelledError:
-            gone = Abandoned("the caller hung up, or its deadline passed")
-            self._metrics.refused(gone.reason)
-            exchange.log_failure(self._subject, gone, _took(started))
-            raise
-        except Exception as fault:
-            error = as_request_error(fault)
         finally:
-            request_id.reset(token)
-            if ticket:
-                ticket.release()
-                self._metrics.in_flight.dec()
-        self._metrics.refused(error.reason)
-        await exchange.find_id()
-        exchange.log_failure(self._subject, error, _took(started))
-        raise error
+            ticket.release()
+            self._metrics.in_flight -= 1
+        self._account(result, started)
+        return payload
 
-    async def retire(self) -> None:
-        """Wait for the requests that were admitted."""
-        await self._gate.emptied(self._options.timeout + _RETIREMENT_SECONDS)
-        self._helpers.close()
-        self._metrics.close()
+    def _report(
+        self, exchange: Exchange[Any], error: RequestError, started: float
+    ) -> None:
+        self._metrics.refusals[error.reason] += 1
+        exchange.log_failure(self._subject, error, _took(started))
 
     async def _decode(
         self, exchange: Exchange[Any], quick: bool, deadline: float
@@ -115,10 +125,16 @@ class Endpoint:
         message = exchange.read(self.description, quick)
         request = read_request(message, self._content_types, quick)
         raw = exchange.raw or flag(request.parameters, "raw")
-        signature = self.description.signature_for(raw)
-        wishes = read_wishes(request, signature, self._content_types, self._name)
+        if request.outputs or request.parameters or raw:
+            wishes = self._wishes(request, raw)
+        else:
+            wishes = self._usual_wishes
         self._metrics.decode.observe(time.monotonic() - started)
         return request, wishes, raw
+
+    def _wishes(self, request: Request, raw: bool) -> list[Wish]:
+        signature = self.description.signature_for(raw)
+        return read_wishes(request, signature, self._content_types, self._name)
 
     def _encode(
         self, exchange: Exchange[Payload], wishes: list[Wish], result: Result
@@ -130,16 +146,16 @@ class Endpoint:
         return payload
 
     def _account(self, result: Result, started: float) -> None:
-        metrics = self._metrics
-        metrics.queue.observe(result.queued_seconds)
-        metrics.inference.observe(result.run_seconds)
+        series = self._metrics
+        series.queue.observe(result.queued_seconds)
+        series.inference.observe(result.run_seconds)
         if result.batch_rows:
-            metrics.batch.observe(result.batch_rows)
+            series.batch.observe(result.batch_rows)
         if result.diverted:
-            metrics.diverted.inc()
+            series.fallbacks["request"] += 1
         if result.placement.fallback_reason and not self.placement.fallback_reason:
             self.placement = result.placement
-            metrics.placed(result.placement)
+            series.placed(result.placement)
         if self._log_all:
             logger.info(
                 "%s status=200 queued=%.1fms run=%.1fms%s",

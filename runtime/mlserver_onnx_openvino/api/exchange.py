@@ -2,7 +2,7 @@
 
 import abc
 import math
-import os
+import random
 import urllib.parse
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
@@ -15,6 +15,8 @@ from .gate import Ticket
 
 Payload = TypeVar("Payload")
 
+# Not `uuid4`, whose system call would hand the interpreter to another thread.
+_random = random.Random()
 _PLAIN_IN_HEADERS = bytes(range(0x21, 0x7F))
 
 
@@ -28,7 +30,7 @@ class Exchange(abc.ABC, Generic[Payload]):
 
     def __init__(self, identifier: str | None) -> None:
         """An id that is found in the message later takes the place of `identifier`."""
-        self.id = identifier or os.urandom(16).hex()
+        self.id = identifier or f"{_random.getrandbits(128):032x}"
 
     @abc.abstractmethod
     async def receive(self, ticket: Ticket) -> bool:

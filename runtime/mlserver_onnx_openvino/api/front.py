@@ -10,9 +10,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..errors import RequestError, Unavailable
 from ..logs import logger, printable
-from ..metrics import count_refusal_without_model
+from ..metrics import metrics
 from ..threads import Helpers
-from .bodies import Headers, inflate_body, read_body, send_error
+from .bodies import Headers, error_reply, inflate_body, read_body, send_body
 from .inference import TARGET, Inference, Target, match
 from .site import Site
 
@@ -63,10 +63,10 @@ class Front:
             if any(name in headers for name in _FRAMING):
                 receive = await self._bounded(scope, headers, receive)
         except RequestError as error:
-            count_refusal_without_model(error.reason)
+            metrics().stray_refusals[error.reason] += 1
             path = printable(scope["path"][:200])
             logger.warning("%s status=%d error=%s", path, error.status, error.message)
-            await send_error(send, error, [])
+            await send_body(send, error.status, *error_reply(error))
             return
         await self._stock(scope, receive, send)
 

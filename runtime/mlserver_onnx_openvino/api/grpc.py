@@ -1,5 +1,6 @@
 """gRPC's ModelInfer, from the message's bytes on."""
 
+import functools
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +18,7 @@ from ..wire.reply import Reply
 from ..wire.request import QUICK_BYTES, given_id
 from .exchange import Exchange, header_safe
 from .gate import Ticket
-from .site import Site
+from .site import ID_HEADERS, Events, Site
 
 SERVICE = "inference.GRPCInferenceService"
 CODES = {
@@ -28,6 +29,7 @@ CODES = {
     500: grpc.StatusCode.INTERNAL,
     503: grpc.StatusCode.UNAVAILABLE,
 }
+_ID_KEYS = [key.decode() for key in ID_HEADERS]
 
 
 def longest_message() -> int:
@@ -61,15 +63,23 @@ class Servicer(InferenceServicer):
             if site.is_foreign(name, version):
                 response = await self.ModelInfer(wire.parse(message), context)
                 return bytes(response.SerializeToString())
-            reply, headers = await site.answer(name, version, exchange)
+            reply, events = await site.answer(name, version, exchange)
         except RequestError as error:
             trailers = (("x-request-id", header_safe(exchange.id)),)
             # The text travels in a header, of which clients take 8 KB.
             details = str(error).encode(errors="replace")[:2000].decode(errors="ignore")
             await context.abort(CODES[error.status], details, trailers)
             raise
-        context.set_trailing_metadata(tuple(headers.items()))
+        identifier = header_safe(exchange.id)
+        context.set_trailing_metadata(
+            (*_as_text(events), *[(key, identifier) for key in _ID_KEYS])
+        )
         return reply
+
+
+@functools.lru_cache(256)
+def _as_text(events: Events) -> list[tuple[str, str]]:
+    return [(key.decode(), value.decode()) for key, value in events]
 
 
 class _GrpcExchange(Exchange[bytes]):

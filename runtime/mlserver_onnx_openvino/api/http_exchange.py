@@ -26,21 +26,23 @@ from .bodies import (
 )
 from .exchange import Exchange
 from .gate import Ticket
+from .watchman import Watch
 
 _HEADER_LENGTH = rest.HEADER_LENGTH.lower().encode()
 _PICTURES = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF")
 _ID = re.compile(rb'"id"\s*:\s*("(?:[^"\\]|\\.){1,1024}"|\d{1,18})')
 _PEEKED_BYTES = 4096
 _PEEK_SECONDS = 0.05
-# Watching costs a task, which a request that is answered sooner never pays for.
-_WATCH_AFTER_SECONDS = 0.05
 
 
 class HttpExchange(Exchange[tuple[HeaderList, bytes]]):
-    hung_up = False
-
     def __init__(
-        self, action: str, headers: Headers, receive: Receive, may_compress: bool
+        self,
+        action: str,
+        headers: Headers,
+        receive: Receive,
+        watch: Watch,
+        may_compress: bool,
     ) -> None:
         super().__init__(headers.get(b"x-request-id", b"").decode(errors="replace"))
         self.raw = action == "infer:raw"
@@ -50,17 +52,18 @@ class HttpExchange(Exchange[tuple[HeaderList, bytes]]):
         self._accepted = headers.get(b"accept-encoding") if may_compress else None
         self._chunks: list[bytes] = []
         self._parsed = False
-        self._watch: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self._watch = watch
 
     async def receive(self, ticket: Ticket) -> bool:
         self._compressed = is_compressed(self._headers)
         self._json_length = self._read_json_length()
-        body = await read_body(
-            self._receive, self._headers, self._chunks, ticket.charge
-        )
-        self._watch = asyncio.get_running_loop().call_later(
-            _WATCH_AFTER_SECONDS, self._start_watch, asyncio.current_task()
-        )
+
+        def on_chunk(size: int) -> None:
+            self._watch.rounds = 0
+            ticket.charge(size)
+
+        body = await read_body(self._receive, self._headers, self._chunks, on_chunk)
+        self._watch.has_body = True
         is_plain = self._json_length is None or self._compressed
         return (len(body) if is_plain else self._json_length or 0) <= QUICK_BYTES
 
@@ -128,10 +131,6 @@ class HttpExchange(Exchange[tuple[HeaderList, bytes]]):
             with contextlib.suppress(orjson.JSONDecodeError):
                 self.id = str(orjson.loads(found[1]))
 
-    def close(self) -> None:
-        if self._watch:
-            self._watch.cancel()
-
     def _read_json_length(self) -> int | None:
         text = self._headers.get(_HEADER_LENGTH)
         if text is not None and not (text.isdigit() and len(text) < 19):
@@ -140,12 +139,3 @@ class HttpExchange(Exchange[tuple[HeaderList, bytes]]):
                 f"{text.decode('latin-1')!r:.40}"
             )
         return None if text is None else int(text)
-
-    def _start_watch(self, handler: asyncio.Task[Any] | None) -> None:
-        async def cancel_on_hang_up() -> None:
-            await self._receive()  # After the body, only a disconnect can come.
-            self.hung_up = True
-            if handler:
-                handler.cancel()
-
-        self._watch = asyncio.create_task(cancel_on_hang_up())

@@ -13,10 +13,11 @@ from starlette_exporter import PrometheusMiddleware
 from ..errors import Abandoned, InvalidRequest, NotFound, RequestError
 from ..logs import request_id
 from ..signature import listed
-from .bodies import HeaderList, send_body, send_error
+from .bodies import error_reply, send_body
 from .exchange import header_safe
 from .http_exchange import HttpExchange
-from .site import Site
+from .site import ID_HEADERS, Site
+from .watchman import Watchman
 
 TARGET = "inference_target"
 _PATH = re.compile(
@@ -35,6 +36,7 @@ class Target:
     route: str
 
 
+@functools.lru_cache(256)
 def match(path: str) -> Target | None:
     if path == "/infer:raw":
         return Target(None, None, "infer:raw", path)
@@ -52,50 +54,47 @@ class Inference:
     """Expects the request's `Target` in its scope."""
 
     def __init__(self, site: Site) -> None:
-        self._site = site
+        self._site, self._watchman = site, Watchman()
         self._meter = _Meter(site) if site.settings.metrics_endpoint else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        target: Target = scope[TARGET]
-        started, status = time.monotonic(), Abandoned.status
+        site, meter, target = self._site, self._meter, scope[TARGET]
+        started, watch = time.monotonic(), self._watchman.watch(receive)
         exchange = HttpExchange(
             target.action,
             dict(scope["headers"]),
             receive,
-            self._site.settings.gzip_enabled,
+            watch,
+            site.settings.gzip_enabled,
         )
-        if self._meter:
-            self._meter.in_progress.inc()
-        try:
-            status = await self._respond(target, exchange, send)
-        except asyncio.CancelledError:
-            if not exchange.hung_up:
-                raise
-        finally:
-            exchange.close()
-            if self._meter:
-                self._meter.record(target.route, status, time.monotonic() - started)
-
-    async def _respond(self, target: Target, exchange: HttpExchange, send: Send) -> int:
-        site, headers = self._site, HeaderList()
+        if meter:
+            meter.in_progress.inc()
+        status = Abandoned.status
         try:
             name = target.name or await self._only_model(exchange)
             if exchange.raw and site.is_foreign(name, target.version):
                 error = NotFound(f"model {name!r} has no infer:raw: use infer")
                 raise await site.refuse(exchange, error)
-            (headers, body), more = await site.answer(name, target.version, exchange)
+            (headers, body), events = await site.answer(name, target.version, exchange)
+            status, identifier = 200, header_safe(exchange.id).encode()
+            headers += events
+            headers += [(key, identifier) for key in ID_HEADERS]
         except RequestError as error:
-            exchange.close()
-            request_id.set(exchange.id)
-            headers = [(b"x-request-id", header_safe(exchange.id).encode())]
-            await send_error(send, error, headers, id=exchange.id)
-            return error.status
-        exchange.close()
+            status, (headers, body) = error.status, error_reply(error, id=exchange.id)
+            headers.append((b"x-request-id", header_safe(exchange.id).encode()))
+        except asyncio.CancelledError:
+            if not watch.is_gone:
+                raise
+            headers, body = [(b"connection", b"close")], b""
+        finally:
+            self._watchman.release(watch)
         # For the access log, which is written as the reply is sent.
         request_id.set(exchange.id)
-        headers += [(key.encode(), value.encode()) for key, value in more.items()]
-        await send_body(send, 200, headers, body)
-        return 200
+        try:
+            await send_body(send, status, headers, body)
+        finally:
+            if meter:
+                meter.record(target.route, status, time.monotonic() - started)
 
     async def _only_model(self, exchange: HttpExchange) -> str:
         names = self._site.models.names()

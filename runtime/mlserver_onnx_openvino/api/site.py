@@ -9,9 +9,13 @@ from mlserver.cloudevents import CloudEventsMiddleware
 from mlserver.types import InferenceResponse
 
 from ..errors import NotFound, RequestError, Unavailable
-from ..metrics import count_refusal_without_model
+from ..metrics import metrics
 from .exchange import Exchange, Payload, header_safe
 from .served import ServedModel, has_own_predict
+
+# Each of these carries the request's id in a reply.
+ID_HEADERS = (b"x-request-id", b"ce-id", b"ce-requestid")
+Events = tuple[tuple[bytes, bytes], ...]
 
 
 class Models(Protocol):
@@ -30,7 +34,7 @@ class Site:
         self.settings, self.models = settings, models
         self.draining = False
         self._events = CloudEventsMiddleware(settings)
-        self._event_headers = weakref.WeakKeyDictionary[MLModel, dict[str, str]]()
+        self._event_headers = weakref.WeakKeyDictionary[MLModel, Events]()
 
     def is_foreign(self, name: str, version: str | None) -> bool:
         """The request is for MLServer's own route to answer."""
@@ -39,8 +43,8 @@ class Site:
 
     async def answer(
         self, name: str, version: str | None, exchange: Exchange[Payload]
-    ) -> tuple[Payload, dict[str, str]]:
-        """The reply, and its CloudEvents headers."""
+    ) -> tuple[Payload, Events]:
+        """The reply, and its CloudEvents headers other than `ID_HEADERS`."""
         model = self.models.find(name, version)
         if self.draining:
             raise await self.refuse(
@@ -54,19 +58,15 @@ class Site:
             ok = True
         finally:
             self.models.count(name, version, time.monotonic() - started, ok)
-        identifier = header_safe(exchange.id)
-        return payload, {
-            **(self._event_headers.get(model) or self._make_event_headers(model)),
-            "ce-id": identifier,
-            "ce-requestid": identifier,
-            "x-request-id": identifier,
-        }
+        return payload, self._event_headers.get(model) or self._make_event_headers(
+            model
+        )
 
     async def refuse(
         self, exchange: Exchange[Any], error: RequestError
     ) -> RequestError:
         """Account for a request that reaches no model."""
-        count_refusal_without_model(error.reason)
+        metrics().stray_refusals[error.reason] += 1
         await exchange.find_id()
         exchange.log_failure("model=-", error)
         return error
@@ -79,10 +79,12 @@ class Site:
             return Unavailable(f"{which} is not ready yet")
         return NotFound(f"{which} not found")
 
-    def _make_event_headers(self, model: MLModel) -> dict[str, str]:
+    def _make_event_headers(self, model: MLModel) -> Events:
         blank = InferenceResponse(model_name=model.name, outputs=[])
         self._events.response_middleware(blank, model.settings)
         headers = getattr(blank.parameters, "headers", {})
-        made = {key.lower(): header_safe(value) for key, value in headers.items()}
+        made = tuple(
+            (k.lower().encode(), header_safe(v).encode()) for k, v in headers.items()
+        )
         self._event_headers[model] = made
         return made

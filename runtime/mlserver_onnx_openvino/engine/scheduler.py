@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,11 @@ from ..signature import Tensors
 from .runner import Answer, Runner
 
 _Shapes = dict[str, tuple[int, ...]]
+
+# Seconds between looks for requests whose time is up.
+_SWEEP = 0.05
+# Work that takes longer than this is worth waking another lane for.
+_WORTH_A_LANE = 0.002
 
 # The threads at work in each busy lane of this process, whatever its model.
 _busy: dict[object, int] = {}
@@ -29,8 +34,9 @@ class _Job:
     key: _Shapes | None
     rows: int
     queued_at: float
+    deadline: float
     future: asyncio.Future[Result]
-    waiting: bool = True
+    waiting: bool = False
 
 
 _Outcome = tuple[_Job, Result | RequestError]
@@ -54,7 +60,12 @@ class Scheduler:
         self._cpus = max(cpus, runner.lanes * runner.lane_threads)
         self._loop = asyncio.get_running_loop()
         self._jobs: deque[_Job] = deque()
-        self._wakeup = threading.Condition(threading.Lock())
+        self._arrived: list[_Job] = []
+        self._sweeper: asyncio.TimerHandle | None = None
+        self._seconds_a_row = 0.0
+        self._lock = threading.Lock()
+        # The bell of each sleeping lane. The last to sleep has the warmest cache.
+        self._asleep: list[threading.Lock] = []
         self._running = 0
         self._closed = False
         self._threads = [
@@ -67,38 +78,54 @@ class Scheduler:
     async def run(self, identifier: str, inputs: Tensors, deadline: float) -> Result:
         key, rows = _batch_key(inputs)
         now = time.monotonic()
-        job = _Job(identifier, inputs, key, rows, now, self._loop.create_future())
+        job = _Job(
+            identifier, inputs, key, rows, now, deadline, self._loop.create_future()
+        )
         if now >= deadline:
             raise TimedOut.in_queue()
-        with self._wakeup:
-            if self._closed:
-                raise Unavailable("the model was unloaded")
-            self._jobs.append(job)
-            self._on_depth(1)
-            self._wakeup.notify()
-        # OpenVINO cannot be interrupted, so only a job that still waits can time out.
-        timer = self._loop.call_later(deadline - now, self._expire, job)
+        # Requests that the event loop reads in one turn reach the lanes together:
+        # waking a lane for each would cost more than a small model's run.
+        if not self._arrived:
+            self._loop.call_soon(self._enqueue)
+        self._arrived.append(job)
         try:
             return await job.future
-        finally:
-            timer.cancel()
-            if job.waiting:
-                self._withdraw(job)
+        except asyncio.CancelledError:
+            self._withdraw(job)
+            raise
 
     def close(self) -> None:
         """Blocks until the jobs that were accepted have run."""
-        with self._wakeup:
+        with self._lock:
             self._closed = True
-            self._wakeup.notify_all()
+            while self._asleep:
+                self._wake_one()
         for thread in self._threads:
             thread.join()
 
-    def _expire(self, job: _Job) -> None:
-        if self._withdraw(job) and not job.future.done():
-            job.future.set_exception(TimedOut.in_queue())
+    def _enqueue(self) -> None:
+        jobs, self._arrived = [j for j in self._arrived if not j.future.done()], []
+        with self._lock:
+            if self._closed:
+                _deliver([(job, Unavailable("the model was unloaded")) for job in jobs])
+                return
+            for job in jobs:
+                job.waiting = True
+            self._jobs += jobs
+            self._on_depth(len(jobs))
+            self._wake_one()
+        self._sweeper = self._sweeper or self._loop.call_later(_SWEEP, self._sweep)
+
+    def _sweep(self) -> None:
+        """OpenVINO cannot be interrupted, so only a job that still waits times out."""
+        with self._lock:
+            now, jobs = time.monotonic(), list(self._jobs)
+        late = [job for job in jobs if job.deadline <= now and self._withdraw(job)]
+        _deliver([(job, TimedOut.in_queue()) for job in late])
+        self._sweeper = self._loop.call_later(_SWEEP, self._sweep) if jobs else None
 
     def _withdraw(self, job: _Job) -> bool:
-        with self._wakeup:
+        with self._lock:
             if not job.waiting:
                 return False
             job.waiting = False
@@ -106,21 +133,37 @@ class Scheduler:
             self._on_depth(-1)
             return True
 
-    def _work(self, lane: int) -> None:
-        while self._work_once(lane):
-            pass
+    def _wake_one(self) -> None:
+        if self._asleep:
+            self._asleep.pop().release()
 
-    def _work_once(self, lane: int) -> bool:
-        with self._wakeup:
-            while not (self._jobs and self._may_start()):
-                if self._closed:
-                    return False  # A lane that is still running takes what is left.
-                self._wakeup.wait()
-            jobs = self._take()
-            self._running += 1
-            _busy[self, lane] = self._runner.lane_threads
-            if self._jobs:
-                self._wakeup.notify()
+    def _work(self, lane: int) -> None:
+        bell, key = threading.Lock(), object()
+        bell.acquire()
+        while True:
+            with self._lock:
+                if _busy.pop(key, None):
+                    self._running -= 1
+                jobs = self._take() if self._jobs and self._may_start() else None
+                if jobs:
+                    self._running += 1
+                    _busy[key] = self._runner.lane_threads
+                    if self._jobs:
+                        self._wake_one()
+                elif self._closed:
+                    return  # A lane that is still running takes what is left.
+                else:
+                    self._asleep.append(bell)
+            if jobs:
+                self._answer(lane, jobs)
+            else:
+                bell.acquire()
+
+    def _answer(self, lane: int, jobs: list[_Job]) -> None:
+        now = time.monotonic()
+        if late := [(job, TimedOut.in_queue()) for job in jobs if job.deadline <= now]:
+            self._loop.call_soon_threadsafe(_deliver, late)
+            jobs = [job for job in jobs if job.deadline > now]
         outcomes = self._run_together(lane, jobs) if len(jobs) > 1 else None
         if outcomes:
             self._loop.call_soon_threadsafe(_deliver, outcomes)
@@ -129,18 +172,19 @@ class Scheduler:
                 self._loop.call_soon_threadsafe(
                     _deliver, [(job, self._run_alone(lane, job))]
                 )
-        with self._wakeup:
-            self._running -= 1
-            del _busy[self, lane]
-        return True
 
     def _may_start(self) -> bool:
-        wanted = sum(_busy.copy().values()) + self._runner.lane_threads
-        return not self._running or wanted <= self._cpus
+        if not self._running:
+            return True
+        return sum(_busy.copy().values()) + self._runner.lane_threads <= self._cpus
 
     def _take(self) -> list[_Job]:
+        most, waiting = self._max_rows, len(self._jobs) * self._jobs[0].rows
+        if waiting * self._seconds_a_row > _WORTH_A_LANE:
+            # Leave each idle lane its share.
+            most = min(most, -(-waiting // (self._runner.lanes - self._running)))
         first = self._jobs.popleft()
-        jobs, room = [first], self._max_rows - first.rows
+        jobs, room = [first], most - first.rows
         if first.key is not None:
             passed = []
             while self._jobs and room > 0:
@@ -191,10 +235,13 @@ class Scheduler:
         return outcomes
 
     def _result(self, job: _Job, answer: Answer, started: float, rows: int) -> Result:
+        seconds = time.monotonic() - started
+        if rows:
+            self._seconds_a_row = seconds / rows
         return Result(
             answer.outputs,
             started - job.queued_at,
-            time.monotonic() - started,
+            seconds,
             self._runner.placement,
             rows,
             answer.diverted,
@@ -209,7 +256,7 @@ def _batch_key(inputs: Tensors) -> tuple[_Shapes | None, int]:
     return {name: array.shape[1:] for name, array in inputs.items()}, counts.pop()
 
 
-def _deliver(outcomes: list[_Outcome]) -> None:
+def _deliver(outcomes: Sequence[_Outcome]) -> None:
     for job, outcome in outcomes:
         if job.future.done():
             continue

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 from typing import Any
 
 from mlserver import MLServer
@@ -19,6 +20,8 @@ from .grpc import replace_grpc_server
 from .registry import Models
 
 _DRAIN_SECONDS = 60
+# More than the requests in flight hold, so that those alone start no collection.
+_ALLOCATIONS_A_COLLECTION = 10_000
 
 
 class Attachment:
@@ -27,6 +30,9 @@ class Attachment:
             max_request_bytes()
         except ValueError as error:
             raise SystemExit(f"error: {error}") from None
+        # A full collection would walk all that has been imported: a pause of 100 ms.
+        gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
         self._server = server
         self._models = Models(server._model_registry, server._data_plane)
         self.site = Site(server._settings, self._models)

@@ -11,7 +11,7 @@ def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     def replace(wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)
 
-        @functools.wraps(original)
+        @functools.wraps(original, updated=())
         def replacement(*arguments: Any, **keywords: Any) -> Any:
             return wrapper(original, *arguments, **keywords)
 

@@ -15,7 +15,7 @@ from mlserver.registry import MultiModelRegistry, SingleModelRegistry
 from ..api.served import ServedModel
 from ..discovery.settings_files import names_our_runtime
 from ..logs import logger
-from ..metrics import families
+from ..metrics import metrics
 from ..versions import version_key
 from .patching import around
 
@@ -83,7 +83,7 @@ class Models:
         key, outcome = (settings.name, settings.version), "failed"
         present = self.find(*key)
         # A series that starts at 1 shows no increase, and so raises no alert.
-        families().reloads.labels(settings.name, outcome)
+        metrics().reloads[settings.name, outcome] += 0
         self._loading += Counter([key])
         try:
             if present and present.version == settings.version:
@@ -93,7 +93,7 @@ class Models:
                 model, outcome = await self._load_aside(settings), "added"
         finally:
             self._loading -= Counter([key])
-            families().reloads.labels(settings.name, outcome).inc()
+            metrics().reloads[settings.name, outcome] += 1
         return model
 
     async def unload(self, name: str, version: str | None) -> None:

@@ -70,8 +70,7 @@ def narrow(wide: Array, dtype: np.dtype[Any]) -> Array:
         return wide
     if dtype.kind == "f":
         try:
-            with np.errstate(over="raise"):
-                return wide.astype(dtype)
+            return _cast_or_raise(wide, dtype)
         except FloatingPointError:
             raise _out_of_range(dtype, np.abs(wide[np.isfinite(wide)]).max()) from None
     if wide.size:
@@ -79,6 +78,11 @@ def narrow(wide: Array, dtype: np.dtype[Any]) -> Array:
         for extreme in (int(wide.min()), int(wide.max())):
             if not bounds.min <= extreme <= bounds.max:
                 raise _out_of_range(dtype, extreme)
+    return wide.astype(dtype)
+
+
+@np.errstate(over="raise")
+def _cast_or_raise(wide: Array, dtype: np.dtype[Any]) -> Array:
     return wide.astype(dtype)
 
 

@@ -128,23 +128,20 @@ def _malformed() -> InvalidRequest:
     return InvalidRequest("data is not valid JSON")
 
 
-def write_numbers(array: Array) -> Any:
-    """The flattened array, in a form that `orjson.dumps` writes exactly."""
-    flat = np.require(array, requirements=["C", "A"]).ravel()
-    if flat.size <= _PIECE_ELEMENTS and _is_finite(flat):
-        return flat
+def write_numbers(array: Array) -> orjson.Fragment:
+    """The flattened array, as JSON that holds each value exactly."""
+    flat = array.ravel() if array.flags.aligned else array.flatten()
+    if flat.size <= _PIECE_ELEMENTS:
+        return orjson.Fragment(_write(flat))
     pieces = (
         flat[at : at + _PIECE_ELEMENTS] for at in range(0, flat.size, _PIECE_ELEMENTS)
     )
     return orjson.Fragment(b"[%b]" % b",".join(_write(piece)[1:-1] for piece in pieces))
 
 
-def _is_finite(array: Array) -> bool:
-    return array.dtype.kind != "f" or bool(np.isfinite(array).all())
-
-
 def _write(piece: Array) -> bytes:
-    if _is_finite(piece):
-        return orjson.dumps(piece, option=orjson.OPT_SERIALIZE_NUMPY)
-    # orjson would write null for NaN and both infinities alike.
+    text = orjson.dumps(piece, option=orjson.OPT_SERIALIZE_NUMPY)
+    if b"n" not in text:
+        return text
+    # orjson has written null, as it does for NaN and both infinities alike.
     return json.dumps(piece.tolist(), separators=(",", ":")).encode()
