@@ -20,7 +20,14 @@ def test_a_request_moves_mlserver_s_metrics_and_ours(server):
         ("rest_server_requests_total", {"path": PATH, "status_code": "200"}, 1),
         ("rest_server_request_duration_seconds_count", {"path": PATH}, 2),
         ("rest_server_requests_in_progress", {}, 0),
-        ("grpc_server_handled_total", {"grpc_method": "ModelInfer"}, 1),
+        ("grpc_server_started_total", {"grpc_method": "ModelInfer"}, 2),
+        (
+            "grpc_server_handled_total",
+            {"grpc_method": "ModelInfer", "grpc_code": "OK"},
+            1,
+        ),
+        ("grpc_server_handled_total", {"grpc_code": "NOT_FOUND"}, 1),
+        ("grpc_server_handling_seconds_count", {"grpc_method": "ModelInfer"}, 2),
         ("openvino_queue_seconds_count", V9, 2),
         ("openvino_inference_seconds_count", V9, 2),
         ("openvino_codec_seconds_count", V9 | {"direction": "encode"}, 2),
@@ -35,6 +42,8 @@ def test_a_request_moves_mlserver_s_metrics_and_ours(server):
     server.post("/v2/models/add/versions/v9/infer", json={})
     with server.channel() as channel:
         v2.stub(channel).ModelInfer(v2.grpc_request("add", "v9", x=X * np.nan))
+        with pytest.raises(grpc.RpcError):
+            v2.stub(channel).ModelInfer(v2.grpc_request("nobody", x=X))
     for (name, labels, rise), start in zip(expected, before, strict=True):
         assert server.metric(name, **labels) - start == rise, name
     provider = V9 | {"provider": "OpenVINOExecutionProvider"}

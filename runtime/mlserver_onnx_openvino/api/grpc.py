@@ -52,6 +52,18 @@ class Servicer(InferenceServicer):
             await context.abort(CODES[404], str(error)[:500])
 
     async def _infer(self, message: bytes, context: Any) -> bytes:
+        started, code = time.monotonic(), grpc.StatusCode.CANCELLED
+        try:
+            reply = await self._answer(message, context)
+            code = grpc.StatusCode.OK
+        except grpc.aio.AbortError:
+            code = context.code()
+            raise
+        finally:
+            self.site.books.grpc(code.name, time.monotonic() - started)
+        return reply
+
+    async def _answer(self, message: bytes, context: Any) -> bytes:
         site, exchange = self.site, _GrpcExchange(context)
         try:
             try:

@@ -5,10 +5,8 @@ import functools
 import re
 import time
 from dataclasses import dataclass
-from typing import Any
 
 from starlette.types import Receive, Scope, Send
-from starlette_exporter import PrometheusMiddleware
 
 from ..errors import Abandoned, InvalidRequest, NotFound, RequestError
 from ..logs import request_id
@@ -55,10 +53,9 @@ class Inference:
 
     def __init__(self, site: Site) -> None:
         self._site, self._watchman = site, Watchman()
-        self._meter = _Meter(site) if site.settings.metrics_endpoint else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        site, meter, target = self._site, self._meter, scope[TARGET]
+        site, target = self._site, scope[TARGET]
         started, watch = time.monotonic(), self._watchman.watch(receive)
         exchange = HttpExchange(
             target.action,
@@ -67,8 +64,7 @@ class Inference:
             watch,
             site.settings.gzip_enabled,
         )
-        if meter:
-            meter.in_progress.inc()
+        site.books.rest_in_progress += 1
         status = Abandoned.status
         try:
             name = target.name or await self._only_model(exchange)
@@ -88,13 +84,11 @@ class Inference:
             headers, body = [(b"connection", b"close")], b""
         finally:
             self._watchman.release(watch)
+            site.books.rest_in_progress -= 1
+            site.books.rest(target.route, status, time.monotonic() - started)
         # For the access log, which is written as the reply is sent.
         request_id.set(exchange.id)
-        try:
-            await send_body(send, status, headers, body)
-        finally:
-            if meter:
-                meter.record(target.route, status, time.monotonic() - started)
+        await send_body(send, status, headers, body)
 
     async def _only_model(self, exchange: HttpExchange) -> str:
         names = self._site.models.names()
@@ -107,29 +101,4 @@ class Inference:
             )
             if names
             else NotFound("the server holds no model"),
-        )
-
-
-class _Meter:
-    """Feeds MLServer's REST metrics, without its middleware's search for the route."""
-
-    def __init__(self, site: Site) -> None:
-        no_app: Any = None
-        self._metrics = PrometheusMiddleware(
-            no_app, prefix=site.settings.metrics_rest_server_prefix
-        )
-        self.in_progress = self._metrics.requests_in_progress.labels("POST", "mlserver")
-        self._series = functools.cache(self._make_series)
-
-    def record(self, route: str, status: int, seconds: float) -> None:
-        self.in_progress.dec()
-        count, duration = self._series(route, status)
-        count.inc()
-        duration.observe(seconds)
-
-    def _make_series(self, route: str, status: int) -> tuple[Any, Any]:
-        labels = ("POST", route, status, "mlserver")
-        return (
-            self._metrics.request_count.labels(*labels),
-            self._metrics.request_time.labels(*labels),
         )

@@ -25,13 +25,24 @@ class Models(Protocol):
 
     def names(self) -> list[str]: ...
 
-    def count(self, name: str, version: str | None, seconds: float, ok: bool) -> None:
-        """Record a request in MLServer's own model metrics."""
+
+class Books(Protocol):
+    """MLServer's own metrics."""
+
+    rest_in_progress: int
+
+    def model(
+        self, name: str, version: str | None, ok: bool, seconds: float
+    ) -> None: ...
+
+    def rest(self, route: str, status: int, seconds: float) -> None: ...
+
+    def grpc(self, code: str, seconds: float) -> None: ...
 
 
 class Site:
-    def __init__(self, settings: Settings, models: Models) -> None:
-        self.settings, self.models = settings, models
+    def __init__(self, settings: Settings, models: Models, books: Books) -> None:
+        self.settings, self.models, self.books = settings, models, books
         self.draining = False
         self._events = CloudEventsMiddleware(settings)
         self._event_headers = weakref.WeakKeyDictionary[MLModel, Events]()
@@ -57,7 +68,7 @@ class Site:
             payload = await model.endpoint.answer(exchange)
             ok = True
         finally:
-            self.models.count(name, version, time.monotonic() - started, ok)
+            self.books.model(name, version, ok, time.monotonic() - started)
         return payload, self._event_headers.get(model) or self._make_event_headers(
             model
         )

@@ -21,6 +21,11 @@ _Shapes = dict[str, tuple[int, ...]]
 _SWEEP = 0.05
 # Work that takes longer than this is worth waking another lane for.
 _WORTH_A_LANE = 0.002
+# A turn of the event loop that is this short had nothing else to do.
+_IDLE_TURN = 0.00005
+_LONGEST_GATHERING = 0.003
+# Requests gather only if two have overlapped this lately: a lone one never waits.
+_CROWD_MEMORY = 0.05
 
 # The threads at work in each busy lane of this process, whatever its model.
 _busy: dict[object, int] = {}
@@ -62,7 +67,8 @@ class Scheduler:
         self._jobs: deque[_Job] = deque()
         self._arrived: list[_Job] = []
         self._sweeper: asyncio.TimerHandle | None = None
-        self._seconds_a_row = 0.0
+        self._seconds_a_row = self._crowded_until = 0.0
+        self._pending = 0
         self._lock = threading.Lock()
         # The bell of each sleeping lane. The last to sleep has the warmest cache.
         self._asleep: list[threading.Lock] = []
@@ -83,16 +89,21 @@ class Scheduler:
         )
         if now >= deadline:
             raise TimedOut.in_queue()
-        # Requests that the event loop reads in one turn reach the lanes together:
-        # waking a lane for each would cost more than a small model's run.
-        if not self._arrived:
-            self._loop.call_soon(self._enqueue)
+        if self._pending:
+            self._crowded_until = now + _CROWD_MEMORY
         self._arrived.append(job)
+        if now > self._crowded_until:
+            self._enqueue()
+        elif len(self._arrived) == 1:
+            self._loop.call_soon(self._collect, now)
+        self._pending += 1
         try:
             return await job.future
         except asyncio.CancelledError:
             self._withdraw(job)
             raise
+        finally:
+            self._pending -= 1
 
     def close(self) -> None:
         """Blocks until the jobs that were accepted have run."""
@@ -102,6 +113,22 @@ class Scheduler:
                 self._wake_one()
         for thread in self._threads:
             thread.join()
+
+    def _collect(self, since: float) -> None:
+        """Waking a lane costs more than a small model's row. So while the event loop
+        is busy with other requests, those for such a model gather for one wake-up.
+        """
+        now, arrived = time.monotonic(), self._arrived
+        if (
+            arrived
+            and now - since > _IDLE_TURN
+            and now - arrived[0].queued_at < _LONGEST_GATHERING
+            and len(arrived) < self._max_rows
+            and len(arrived) * self._seconds_a_row < _WORTH_A_LANE
+        ):
+            self._loop.call_soon(self._collect, now)
+        else:
+            self._enqueue()
 
     def _enqueue(self) -> None:
         jobs, self._arrived = [j for j in self._arrived if not j.future.done()], []

@@ -17,6 +17,7 @@ from ..discovery.rollout import Rollout
 from ..logs import logger
 from . import data_plane
 from .grpc import replace_grpc_server
+from .ledger import Ledger
 from .registry import Models
 
 _DRAIN_SECONDS = 60
@@ -34,8 +35,8 @@ class Attachment:
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
         self._server = server
-        self._models = Models(server._model_registry, server._data_plane)
-        self.site = Site(server._settings, self._models)
+        self._models = Models(server._model_registry)
+        self.site = Site(server._settings, self._models, Ledger(server))
         self._rollout: Rollout | None = None
         self._taking_over: asyncio.Task[None] | None = None
         data_plane.amend(server._data_plane, self.site, self._models, self._is_ready)

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-import mlserver.metrics.prometheus
 from mlserver import MLModel
 from mlserver.cloudevents import CloudEventsMiddleware
 from mlserver.errors import MLServerError, ModelNotFound
@@ -13,7 +12,6 @@ from mlserver.types import MetadataModelResponse, MetadataServerResponse
 
 from ..api.exchange import header_safe
 from ..api.site import Site
-from ..metrics import metrics
 from .patching import around
 from .registry import Models, is_ours
 
@@ -64,12 +62,6 @@ def amend(
 
 
 def install() -> None:
-    # With workers, each scrape makes a registry that knows only their files.
-    @around(mlserver.metrics.prometheus, "MultiProcessCollector")
-    def collect_ours_too(original: Any, registry: Any) -> Any:
-        registry.register(metrics())
-        return original(registry)
-
     @around(CloudEventsMiddleware, "_get_headers")
     def headers(original: Any, *arguments: Any) -> dict[str, str]:
         """A request's id goes into these as it came, and can break the reply."""

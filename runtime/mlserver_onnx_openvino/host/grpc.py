@@ -4,12 +4,13 @@ A server's handlers and message limits are fixed once it exists, and without our
 repository it exists before any code of ours runs.
 """
 
+import functools
 from typing import Any
 
 import grpc
 from mlserver import MLServer
 from mlserver.grpc.dataplane_pb2_grpc import add_GRPCInferenceServiceServicer_to_server
-from mlserver.grpc.interceptors import LoggingInterceptor
+from mlserver.grpc.interceptors import LoggingInterceptor, PromServerInterceptor
 from mlserver.grpc.model_repository_pb2_grpc import (
     add_ModelRepositoryServiceServicer_to_server,
 )
@@ -19,17 +20,18 @@ from ..api.grpc import CODES, SERVICE, Servicer, longest_message
 from ..api.site import Site
 
 _HANDOVER_SECONDS = 60
+_INFER = f"/{SERVICE}/ModelInfer"
 
 
 async def replace_grpc_server(server: MLServer, site: Site) -> None:
     holder, settings = server._grpc_server, site.settings
     STATUS_CODE_MAPPING.update(CODES)
     options = {"grpc.max_receive_message_length": longest_message()}
+    kinds = LoggingInterceptor | PromServerInterceptor
+    replaced = [each for each in holder._interceptors if isinstance(each, kinds)]
+    tracing = [each for each in holder._interceptors if each not in replaced]
     ours = grpc.aio.server(
-        interceptors=[
-            _AccessLog() if isinstance(interceptor, LoggingInterceptor) else interceptor
-            for interceptor in holder._interceptors
-        ],
+        interceptors=[_OtherMethods(replaced), *tracing],
         options=list((options | dict(holder._get_options())).items()),
     )
     servicer = Servicer(server._data_plane, server._model_repository_handlers)
@@ -57,10 +59,19 @@ class _GenericOnly:
         pass
 
 
-class _AccessLog(LoggingInterceptor):
-    """Leaves ModelInfer to our own line, which knows the request's id."""
+class _OtherMethods(grpc.aio.ServerInterceptor):  # type: ignore[misc]
+    """MLServer's access log and metrics, for all but ModelInfer.
+
+    Our handler logs that with the request's id, and counts it at less cost.
+    """
+
+    def __init__(self, interceptors: list[Any]) -> None:
+        self._interceptors = interceptors
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
-        if details.method == f"/{SERVICE}/ModelInfer":
-            return await continuation(details)
-        return await super().intercept_service(continuation, details)
+        if details.method != _INFER:
+            for interceptor in reversed(self._interceptors):
+                continuation = functools.partial(
+                    interceptor.intercept_service, continuation
+                )
+        return await continuation(details)

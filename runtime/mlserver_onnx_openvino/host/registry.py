@@ -1,14 +1,12 @@
 """MLServer's model registry: look-ups, natural order, and loads that disturb no one."""
 
 import asyncio
-import functools
 from collections import Counter
 from typing import Any
 
 import mlserver.registry
 from mlserver import MLModel, ModelSettings
 from mlserver.context import model_context
-from mlserver.handlers import DataPlane
 from mlserver.parallel.model import ParallelModel
 from mlserver.registry import MultiModelRegistry, SingleModelRegistry
 
@@ -43,10 +41,9 @@ def install() -> None:
 
 
 class Models:
-    def __init__(self, registry: MultiModelRegistry, plane: DataPlane) -> None:
-        self._registry, self._plane = registry, plane
+    def __init__(self, registry: MultiModelRegistry) -> None:
+        self._registry = registry
         self._loading: Counter[tuple[str, str | None]] = Counter()
-        self._series = functools.lru_cache(1024)(self._make_series)
         self._load_at_once = registry.load
         around(registry, "load")(lambda _, settings: self.load(settings))
 
@@ -71,11 +68,6 @@ class Models:
     def versions(self, name: str) -> list[str]:
         found = (m.version for m in self.all() if m.name == name and m.ready)
         return sorted(filter(None, found), key=version_key)
-
-    def count(self, name: str, version: str | None, seconds: float, ok: bool) -> None:
-        duration, failures, successes = self._series(name, version)
-        duration.observe(seconds)
-        (successes if ok else failures).inc()
 
     async def load(self, settings: ModelSettings) -> MLModel:
         if not names_our_runtime(settings.implementation_):
@@ -124,11 +116,3 @@ class Models:
             registry._models[settings.name]._register(model)
             logger.info("Loaded model %r successfully.", model.name)
         return model
-
-    def _make_series(self, name: str, version: str | None) -> tuple[Any, Any, Any]:
-        plane = self._plane
-        return (
-            plane._ModelInferRequestDuration.labels(name, version),
-            plane._ModelInferRequestFailure.labels(name, version),
-            plane._ModelInferRequestSuccess.labels(name, version),
-        )
