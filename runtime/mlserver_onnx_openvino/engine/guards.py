@@ -61,7 +61,7 @@ class Guards:
             ):
                 return f"input {name!r} holds integers beyond ±{limit}, which it alters"
         for name in self.float_inputs:
-            if not np.isfinite(inputs[name]).all():
+            if b"\0" in np.isfinite(inputs[name]).tobytes():
                 return f"input {name!r} holds NaN or infinity, which it may drop"
         return None
 
@@ -90,6 +90,6 @@ class Guards:
 def has_nan(outputs: Tensors) -> bool:
     """The providers part ways once a NaN or an infinity arises inside a graph."""
     return any(
-        array.dtype.kind == "f" and array.size and math.isnan(array.max())
+        array.dtype.kind == "f" and array.size and math.isnan(np.maximum.reduce(array, None))
         for array in outputs.values()
     )

@@ -21,8 +21,9 @@ _Shapes = dict[str, tuple[int, ...]]
 _SWEEP = 0.05
 # Work that takes longer than this is worth waking another lane for.
 _WORTH_A_LANE = 0.002
-# A turn of the event loop that is this short had nothing else to do.
+# The event loop has nothing else to do when so many turns in a row are this short.
 _IDLE_TURN = 0.00005
+_IDLE_TURNS = 8
 _LONGEST_GATHERING = 0.003
 # Requests gather only if two have overlapped this lately: a lone one never waits.
 _CROWD_MEMORY = 0.05
@@ -95,7 +96,7 @@ class Scheduler:
         if now > self._crowded_until:
             self._enqueue()
         elif len(self._arrived) == 1:
-            self._loop.call_soon(self._collect, now)
+            self._loop.call_soon(self._collect, now, 0)
         self._pending += 1
         try:
             return await job.future
@@ -114,19 +115,20 @@ class Scheduler:
         for thread in self._threads:
             thread.join()
 
-    def _collect(self, since: float) -> None:
+    def _collect(self, since: float, idle_turns: int) -> None:
         """Waking a lane costs more than a small model's row. So while the event loop
         is busy with other requests, those for such a model gather for one wake-up.
         """
         now, arrived = time.monotonic(), self._arrived
+        idle_turns = idle_turns + 1 if now - since < _IDLE_TURN else 0
         if (
             arrived
-            and now - since > _IDLE_TURN
+            and idle_turns < _IDLE_TURNS
             and now - arrived[0].queued_at < _LONGEST_GATHERING
             and len(arrived) < self._max_rows
             and len(arrived) * self._seconds_a_row < _WORTH_A_LANE
         ):
-            self._loop.call_soon(self._collect, now)
+            self._loop.call_soon(self._collect, now, idle_turns)
         else:
             self._enqueue()
 

@@ -68,6 +68,8 @@ class Session:
             )
         except Exception as error:  # Its errors share no narrower base.
             raise RunFailure(_gist(error)) from None
+        # The public `run` repeats checks of ours, at a fifth of a small model's cost.
+        self._run = self._session._sess.run  # noqa: SLF001
         self._inputs = [tensor.name for tensor in self._session.get_inputs()]
         self._outputs = [tensor.name for tensor in self._session.get_outputs()]
 
@@ -75,7 +77,7 @@ class Session:
         """Inputs that the graph does not have are left out."""
         feed = {name: inputs[name] for name in self._inputs}
         try:
-            outputs = self._session.run(self._outputs, feed, self._run_options)
+            outputs = self._run(self._outputs, feed, self._run_options)
         except Exception as error:
             raise RunFailure(_gist(error)) from None
         return dict(zip(self._outputs, outputs, strict=True))
