@@ -8,7 +8,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: serve test lint bench bench-triton bench-sizes bench-guards bench-overload \
 	conformance soak test-kserve check-deploy digits resnet embeddings summaries \
-	constraints
+	verify-examples constraints
 
 serve: .venv/installed
 	exec $(BIN)/mlserver start .
@@ -41,11 +41,14 @@ check-deploy: .venv/dev-installed
 	$(BIN)/python -m tests.heavy.check_deploy "$(CRDS)"
 
 # Each example puts its model in models/, where `make serve` picks it up.
-digits embeddings: .venv/dev-installed
+digits embeddings summaries: .venv/dev-installed
 	$(BIN)/python examples/$@/prepare.py models
 
-resnet summaries: .venv-export/installed
+resnet: .venv-export/installed
 	.venv-export/bin/python examples/$@/prepare.py models
+
+verify-examples: .venv-export/installed
+	.venv-export/bin/python examples/verify.py
 
 constraints:
 	$(PYTHON) -m venv --clear .venv-constraints

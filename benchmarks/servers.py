@@ -17,8 +17,10 @@ PEERS = Path(__file__).with_name("peers")
 LACKS = {"ours": (), "stock": ("binary",), "Triton": ("np_gzip",)}
 
 
-def start_ours(root: Path, model: str, workers: int = 0) -> Server:
-    graphs.save_settings(root / model, max_batch_size=workload(model).max_batch_size)
+def start_ours(root: Path, model: str, workers: int = 0, **extra: int) -> Server:
+    graphs.save_settings(
+        root / model, extra, max_batch_size=workload(model).max_batch_size
+    )
     (root / model / "model.onnx").write_bytes(workload(model).onnx)
     return Server(root, parallel_workers=workers, openvino_poll_seconds=None)
 

@@ -90,6 +90,8 @@ class Guards:
 def has_nan(outputs: Tensors) -> bool:
     """The providers part ways once a NaN or an infinity arises inside a graph."""
     return any(
-        array.dtype.kind == "f" and array.size and math.isnan(np.maximum.reduce(array, None))
+        array.dtype.kind == "f"
+        and array.size
+        and math.isnan(np.maximum.reduce(array, None))
         for array in outputs.values()
     )

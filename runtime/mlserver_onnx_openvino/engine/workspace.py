@@ -25,8 +25,11 @@ class Workspace:
         # The lock ends with the process, however that ends.
         lock = os.open(self.path, os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_EX)
-        self.close = weakref.finalize(self, _remove, self.path, lock)
+        self._remove = weakref.finalize(self, _remove, self.path, lock)
         _remove_orphans(self.path.parent)
+
+    def close(self) -> None:
+        self._remove()
 
 
 def _make_folder() -> Path:

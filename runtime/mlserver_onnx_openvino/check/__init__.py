@@ -1,0 +1,1 @@
+"""The `check` command: how a model would be served, and how fast."""

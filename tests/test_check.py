@@ -1,0 +1,58 @@
+import json
+import shlex
+import subprocess
+
+import pytest
+
+from mlserver_onnx_openvino.cli import main
+from tests.support import graphs
+from tests.support.graphs import model, node, tensor
+from tests.support.server import MLSERVER, Server
+
+MIXED = model(
+    [node("Neg", "x", "negated"), node("Det", "negated", "y")],
+    [tensor("x", shape=["n", "k", "k"])],
+    [tensor("y")],
+)
+
+
+def test_its_settings_and_its_request_work_on_a_server(tmp_path, capsys):
+    path = graphs.save(tmp_path, MIXED, "it's mine.onnx")
+    assert main(["check", str(path), "--json", "--shape", "x=1x9x9"]) == 0
+    findings = json.loads(capsys.readouterr().out)
+    assert findings["operators_off_openvino"] == {"Det": 1}
+    assert findings["timed_shapes"] == {"x": [1, 9, 9]}
+    assert list(findings["speed"]) == [
+        "OpenVINOExecutionProvider",
+        "CPUExecutionProvider",
+    ]
+    (tmp_path / "model-settings.json").write_text(json.dumps(findings["settings"]))
+    _, url, _, body = shlex.split(findings["curl"])
+    with Server(tmp_path, model_repository_implementation=None) as server:
+        reply = server.wait().post(url.removeprefix("http://127.0.0.1:8080"), data=body)
+    assert reply.json()["outputs"][0]["data"] == [0]
+
+
+def test_the_table_says_why_batching_is_unsafe(tmp_path):
+    graphs.save(tmp_path / "2", graphs.unary("Softmax", shape=["n", 2], axis=0))
+    command = [MLSERVER + "-onnx-openvino", "check", tmp_path]
+    run = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Input      x  FP32 [-1, 2]" in run.stdout
+    assert "not safe: its rows depend on each other" in run.stdout
+    assert "timing" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "message"),
+    [
+        ("absent.onnx", [], "does not exist"),
+        ("junk.onnx", [], "corrupt"),
+        ("model.onnx", ["--shape", "z=1"], "expected an input among ['x']"),
+        ("model.onnx", ["--shape", "x=1"], "expected shape [-1, -1, -1]"),
+    ],
+)
+def test_what_cannot_be_served_exits_with_one(tmp_path, capsys, file, options, message):
+    graphs.save(tmp_path, MIXED)
+    (tmp_path / "junk.onnx").write_bytes(b"junk")
+    assert main(["check", str(tmp_path / file), "--json", *options]) == 1
+    assert message in json.loads(capsys.readouterr().out)["error"]
