@@ -1,7 +1,9 @@
 """The text model at ten times its capacity, with a quiet model and probes beside it."""
 
 import asyncio
+import math
 import re
+import resource
 import tempfile
 import time
 from collections import Counter
@@ -17,8 +19,9 @@ from . import load, servers
 from .workloads import request, workload
 
 SECONDS = 20
-MAX_QUEUE = 128
-MOST_CONNECTIONS = 512
+MAX_QUEUE = 32
+# Ten times what the model can hold, and enough never to run short at a fixed rate.
+EAGER, PLENTY = 340, 3000
 
 
 class Connection(asyncio.Protocol):
@@ -44,13 +47,15 @@ class Connection(asyncio.Protocol):
             self._idle.append(self)
 
 
-async def offer(server: Server, body: bytes, rate: float) -> Counter[int]:
-    """Send at `rate`, whether or not replies keep up."""
+async def offer(
+    server: Server, body: bytes, rate: float, connections: int
+) -> Counter[int]:
+    """Send at `rate`, as far as there are idle connections."""
     head = (
         b"POST /v2/models/text/infer HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
     )
     message, idle, statuses = head % len(body) + body, [], Counter()
-    for _ in range(MOST_CONNECTIONS):
+    for _ in range(connections):
         await asyncio.get_running_loop().create_connection(
             lambda: Connection(idle, statuses), "127.0.0.1", server.port
         )
@@ -60,7 +65,11 @@ async def offer(server: Server, body: bytes, rate: float) -> Counter[int]:
             idle.pop(0).transport.write(message)
             sent += 1
         await asyncio.sleep(0.01)
-    return statuses.copy()
+    counted = statuses.copy()
+    await asyncio.sleep(1)
+    for connection in list(idle):
+        connection.transport.close()
+    return counted
 
 
 def observe(server: Server) -> tuple[float, float, list[int]]:
@@ -77,26 +86,37 @@ def observe(server: Server) -> tuple[float, float, list[int]]:
 
 
 async def main() -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (min(most_files, 2 * PLENTY), most_files)
+    )
     body, headers = request("text", "JSON", workload("text").inputs)
+    print(
+        "| Load | Offered | Answered | Slowest liveness | Slowest quiet request | Memory MB |"
+    )
+    print("|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as root:
         graphs.save(Path(root, "quiet"), graphs.adder(1))
         with servers.start_ours(Path(root), "text", max_queue=MAX_QUEUE) as server:
             url = f"{server.wait().url}/v2/models/text/infer"
-            runs = [load.over_rest(url, body, headers, n, 5) for n in (16, 64)]
-            peak = max(run.answers / run.seconds for run in runs)
-            statuses, (live, quiet, memory) = await asyncio.gather(
-                offer(server, body, 10 * peak), asyncio.to_thread(observe, server)
-            )
-    answered = statuses[200] / SECONDS
-    print(
-        f"peak: {peak:.0f}/s; offered: {statuses.total() / SECONDS / peak:.1f} times that"
-    )
-    print(f"answered: {answered:.0f}/s, {answered / peak:.0%} of the peak")
-    print(f"statuses: {dict(statuses)}")
-    print(
-        f"slowest liveness probe: {live:.0f} ms; slowest quiet request: {quiet:.0f} ms"
-    )
-    print("memory, MB:", *memory[:: len(memory) // 5])
+            for title, factor, connections in [
+                (f"{EAGER} clients that retry at once", math.inf, EAGER),
+                ("a fixed rate", 10, PLENTY),
+            ]:
+                await asyncio.sleep(1)
+                run = load.over_rest(url, body, headers, MAX_QUEUE, 10)
+                peak = run.answers / run.seconds
+                statuses, (live, quiet, memory) = await asyncio.gather(
+                    offer(server, body, factor * peak, connections),
+                    asyncio.to_thread(observe, server),
+                )
+                if statuses.keys() - {200, 429}:
+                    raise RuntimeError(f"unexpected replies: {statuses}")
+                print(
+                    f"| {title} | {statuses.total() / SECONDS / peak:.1f}x "
+                    f"| {statuses[200] / SECONDS / peak:.0%} | {live:.0f} ms "
+                    f"| {quiet:.0f} ms | {memory[len(memory) // 4]} to {memory[-1]} |"
+                )
 
 
 if __name__ == "__main__":

@@ -14,3 +14,10 @@ def test_the_queue_is_bounded_in_bytes_and_gets_them_back():
         gate.enter().charge(1)
     tickets[0].release()
     gate.enter().charge(max_request_bytes())
+
+
+def test_only_a_storm_of_refusals_is_slowed():
+    gate = Gate(max_queue=0, lanes=1)
+    pauses = [gate.pause_before_refusal() for _ in range(20_000)]
+    assert max(pauses[:300]) == 0
+    assert max(pauses) == pytest.approx(0.5)

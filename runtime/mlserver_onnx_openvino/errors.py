@@ -31,7 +31,9 @@ class RequestError(Exception):
     def rebuilt(self, message: str) -> "RequestError":
         # A pipeline's own subclass may have any constructor, and only the process that
         # loaded the pipeline can import it.
-        ours = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)
+        ours = type(self)
+        if ours.__module__ != __name__:
+            ours = next(kind for kind in ours.__mro__ if kind.__module__ == __name__)
         error: RequestError = ours(message, self.detail, self.trace)
         return error
 

@@ -5,7 +5,7 @@ import logging
 import time
 from typing import Any
 
-from ..errors import Abandoned, RequestError, as_request_error
+from ..errors import Abandoned, Overloaded, RequestError, as_request_error
 from ..logs import logger, request_id
 from ..messages import Backend, Call, Result
 from ..metrics import metrics
@@ -70,6 +70,10 @@ class Endpoint:
             request_id.reset(token)
         await exchange.find_id()
         self._report(exchange, error, started)
+        if isinstance(error, Overloaded) and (
+            pause := self._gate.pause_before_refusal()
+        ):
+            await asyncio.sleep(pause)
         # A copy, because this frame and an error that it holds would form a cycle.
         raise error.rebuilt(error.message)
 

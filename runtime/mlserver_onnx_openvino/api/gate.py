@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 from mlserver_np_gzip._limits import SETTING, max_request_bytes
 
@@ -9,6 +10,10 @@ from ..errors import Overloaded
 
 # One request may count three times: on the wire, inflated and decoded.
 LIMITS_HELD = 4
+# Clients that retry at once would spend the CPU on being refused. Past this many
+# refusals in a second, each is held back, for at most the pause below.
+_REFUSALS_A_SECOND = 400
+_LONGEST_PAUSE = 0.5
 
 
 class Gate:
@@ -16,6 +21,7 @@ class Gate:
         self._max_queue, self._places = max_queue, max_queue + lanes
         self._room = LIMITS_HELD * max_request_bytes()
         self._inside = 0
+        self._next_refusal = 0.0
         self._emptied: asyncio.Event | None = None
 
     def enter(self) -> "Ticket":
@@ -26,6 +32,13 @@ class Gate:
             )
         self._inside += 1
         return Ticket(self)
+
+    def pause_before_refusal(self) -> float:
+        """Seconds. None of the first refusals of a burst waits."""
+        now = time.monotonic()
+        due = max(self._next_refusal, now - 1) + 1 / _REFUSALS_A_SECOND
+        self._next_refusal = min(due, now + _LONGEST_PAUSE)
+        return max(0, self._next_refusal - now)
 
     def take(self, size: int) -> None:
         if size > self._room:

@@ -119,13 +119,14 @@ class HttpExchange(Exchange[tuple[HeaderList, bytes]]):
 
     async def find_id(self) -> None:
         """Look for the id in a body that is unread, too large or not valid JSON."""
+        chunks, self._chunks = self._chunks, []  # A refusal holds no body.
         if self._parsed:
             return
-        if not self._chunks and b"expect" not in self._headers:
+        if not chunks and b"expect" not in self._headers:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_PEEK_SECONDS):
-                    self._chunks.append((await self._receive()).get("body", b""))
-        start = b"".join(self._chunks[:1])
+                    chunks.append((await self._receive()).get("body", b""))
+        start = b"".join(chunks[:1])
         ends = start[:_PEEKED_BYTES] + start[-_PEEKED_BYTES:]
         if found := _ID.search(ends):
             with contextlib.suppress(orjson.JSONDecodeError):

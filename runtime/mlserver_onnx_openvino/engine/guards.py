@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..errors import InvalidRequest
-from ..signature import Tensors
+from ..signature import Array, Tensors
 
 DIVISION_TRAP = "integer_division_trap"
+# Python finds the extremes of this many values sooner than numpy sets out to.
+_FEW = 256
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,8 @@ class Guards:
             indices = inputs[bound.input]
             if not indices.size:
                 continue
-            columns = indices.reshape(-1, len(bound.sizes))
             for column, size in enumerate(bound.sizes):
-                low, high = int(columns[:, column].min()), int(columns[:, column].max())
+                low, high = _extremes(indices.ravel()[column :: len(bound.sizes)])
                 if low < -size or high >= size:
                     raise InvalidRequest(
                         f"input {bound.input!r} of model {model!r}: expected indices "
@@ -55,10 +56,8 @@ class Guards:
     def objection(self, inputs: Tensors) -> str | None:
         """Why OpenVINO's answer to these inputs could not be trusted."""
         for name, limit in self.exact_up_to.items():
-            values = inputs[name]
-            if values.size and (
-                int(values.max()) > limit or int(values.min()) < -limit
-            ):
+            low, high = _extremes(inputs[name].ravel())
+            if high > limit or low < -limit:
                 return f"input {name!r} holds integers beyond ±{limit}, which it alters"
         for name in self.float_inputs:
             if b"\0" in np.isfinite(inputs[name]).tobytes():
@@ -85,6 +84,13 @@ class Guards:
         # Whether a size or an axis is valid depends on all dimensions, the first too.
         first = 0 if self.steering_inputs else 1
         return digest.digest(), *(inputs[name].shape[first:] for name in sorted(inputs))
+
+
+def _extremes(flat: Array) -> tuple[int, int]:
+    if flat.size > _FEW:
+        return int(flat.min()), int(flat.max())
+    values = flat.tolist() or [0]
+    return min(values), max(values)
 
 
 def has_nan(outputs: Tensors) -> bool:

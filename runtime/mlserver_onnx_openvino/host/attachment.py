@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import sys
 from typing import Any
 
 from mlserver import MLServer
@@ -23,6 +24,16 @@ from .registry import Models
 _DRAIN_SECONDS = 60
 # More than the requests in flight hold, so that those alone start no collection.
 _ALLOCATIONS_A_COLLECTION = 10_000
+_SWITCH_SECONDS = 0.0005
+
+
+def _tune_interpreter() -> None:
+    # A full collection would walk all that has been imported: a pause of 100 ms.
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
+    # A lane needs the interpreter several times a run, and a busy event loop would
+    # keep it waiting for 5 ms each time.
+    sys.setswitchinterval(_SWITCH_SECONDS)
 
 
 class Attachment:
@@ -31,9 +42,7 @@ class Attachment:
             max_request_bytes()
         except ValueError as error:
             raise SystemExit(f"error: {error}") from None
-        # A full collection would walk all that has been imported: a pause of 100 ms.
-        gc.freeze()
-        gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
+        _tune_interpreter()
         self._server = server
         self._models = Models(server._model_registry)
         self.site = Site(server._settings, self._models, Ledger(server))

@@ -27,6 +27,10 @@ def guard(graph: Graph) -> Findings:
     _guard_inputs(graph, findings)
     _find_steering(graph, findings)
     _Watcher(graph, findings).watch()
+    limits = findings.guards.exact_up_to
+    for bound in findings.guards.index_bounds:
+        if max(bound.sizes) <= limits.get(bound.input, 0):
+            del limits[bound.input]  # The bound is the stricter check.
     return findings
 
 
