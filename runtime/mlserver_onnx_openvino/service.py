@@ -72,9 +72,8 @@ class Service:
             stages,
         )
         self._graph = graph = engine.plan.signature
-        self._has_text = any(
-            s.datatype == "BYTES" for s in graph.inputs + graph.outputs
-        )
+        has_text = any(s.datatype == "BYTES" for s in graph.inputs + graph.outputs)
+        self._run_graph = self._run_on_text if has_text else scheduler.run
         runner = engine.runner
         self._helpers = Helpers(runner.lanes * runner.lane_threads)
         self.description = Description(
@@ -97,22 +96,22 @@ class Service:
         stages = self._stages
         if stages is None or call.raw:
             self._graph.check(call.inputs, self._name)
-            return await self._run_graph(call, call.inputs)
+            return await self._run_graph(call.request_id, call.inputs, call.deadline)
         stages.signature.check(call.inputs, self._name)
         inputs = await self._helpers.start_by(
             call.deadline, stages.preprocess, call.inputs, call.parameters
         )
-        result = await self._run_graph(call, inputs)
+        result = await self._run_graph(call.request_id, inputs, call.deadline)
         result.outputs = await self._helpers.run(
             stages.postprocess, result.outputs, inputs, call.parameters
         )
         return result
 
-    async def _run_graph(self, call: Call, inputs: Tensors) -> Result:
-        if not self._has_text:
-            return await self._scheduler.run(call.request_id, inputs, call.deadline)
+    async def _run_on_text(
+        self, identifier: str, inputs: Tensors, deadline: float
+    ) -> Result:
         inputs = await self._helpers.run(strings.to_text, inputs, self._name)
-        result = await self._scheduler.run(call.request_id, inputs, call.deadline)
+        result = await self._scheduler.run(identifier, inputs, deadline)
         result.outputs = await self._helpers.run(strings.to_bytes, result.outputs)
         return result
 

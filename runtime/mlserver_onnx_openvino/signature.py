@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -52,15 +52,20 @@ class TensorSpec:
             return (
                 f"expected datatype {self.datatype}, got {datatype_name(array.dtype)}"
             )
-        if self.shape is None:
+        if self.shape is None or _fits(self._sizes, array.shape):
             return None
-        if array.ndim == len(self.shape):
-            for wanted, size in zip(self.shape, array.shape, strict=True):
-                if wanted != size and wanted != -1:
-                    break
-            else:
-                return None
         return f"expected shape {list(self.shape)}, got {list(array.shape)}"
+
+    @cached_property
+    def _sizes(self) -> tuple[int, ...]:
+        return tuple(self.shape or ())
+
+
+@lru_cache(256)
+def _fits(declared: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    return len(shape) == len(declared) and all(
+        wanted in (size, -1) for wanted, size in zip(declared, shape, strict=True)
+    )
 
 
 @dataclass(frozen=True)

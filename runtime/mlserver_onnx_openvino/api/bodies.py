@@ -48,7 +48,9 @@ async def read_body(
 
 
 def is_compressed(headers: Headers) -> bool:
-    coding = headers.get(b"content-encoding", b"").strip().lower()
+    if b"content-encoding" not in headers:
+        return False
+    coding = headers[b"content-encoding"].strip().lower()
     if coding in (b"", b"identity"):
         return False
     if coding not in (b"gzip", b"x-gzip", b"deflate"):

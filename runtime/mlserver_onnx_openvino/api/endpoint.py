@@ -88,7 +88,13 @@ class Endpoint:
         try:
             quick = await exchange.receive(ticket)
             deadline = min(time.monotonic() + self._options.timeout, exchange.deadline)
-            request, wishes, raw = await self._decode(exchange, quick, deadline)
+            try:
+                decoded = self._read(exchange, True) if quick else None
+            except NotQuick:
+                decoded = None
+            request, wishes, raw = decoded or await self._helpers.start_by(
+                deadline, self._read, exchange, False
+            )
             request_id.set(exchange.id)
             ticket.charge(exchange.inflated + request.decoded_bytes)
             result = await self._backend.run(
@@ -111,16 +117,6 @@ class Endpoint:
     ) -> None:
         self._metrics.refusals[error.reason] += 1
         exchange.log_failure(self._subject, error, _took(started))
-
-    async def _decode(
-        self, exchange: Exchange[Any], quick: bool, deadline: float
-    ) -> tuple[Request, list[Wish], bool]:
-        if quick:
-            try:
-                return self._read(exchange, True)
-            except NotQuick:
-                pass
-        return await self._helpers.start_by(deadline, self._read, exchange, False)
 
     def _read(
         self, exchange: Exchange[Any], quick: bool

@@ -88,7 +88,8 @@ class HttpExchange(Exchange[tuple[HeaderList, bytes]]):
         self.id, self._parsed = given_id(message) or self.id, True
         self._flat = self._flat and not generate.is_v2(message, signature)
         if not self._flat:
-            rest.attach_binary(message, binary)
+            if self._json_length is not None:
+                rest.attach_binary(message, binary)
             return message
         if signature.input_names & {"inputs", "data"}:
             message = parse_object(body)  # Undo V2's reading of these keys.

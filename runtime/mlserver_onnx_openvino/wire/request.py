@@ -62,14 +62,10 @@ class Request:
 
 
 def given_id(message: Mapping[str, Any]) -> str | None:
-    parameters = message.get("parameters")
-    for found in (
-        message.get("id"),
-        parameters.get("id") if type(parameters) is dict else None,
-    ):
-        if type(found) in (str, int) and found != "":
-            return str(found)
-    return None
+    found = message.get("id")
+    if found in (None, "") and type(parameters := message.get("parameters")) is dict:
+        found = parameters.get("id")
+    return str(found) if type(found) in (str, int) and found != "" else None
 
 
 def read_request(
@@ -173,7 +169,9 @@ def _read_input(
     dtype, data = dtype_of(entry.get("datatype")), entry.get("data")
     shape = reserve(entry.get("shape"), dtype, allowance)
     if data is None:
-        raise InvalidRequest('expected "data", or a binary_data_size')
+        raise InvalidRequest(
+            'expected "data", or binary data and its header Inference-Header-Content-Length'
+        )
     if content_type == NP_GZIP:
         if quick and (dtype.hasobject or allowance.spent > QUICK_BYTES):
             raise NotQuick
