@@ -92,7 +92,7 @@ async def main() -> None:
     )
     body, headers = request("text", "JSON", workload("text").inputs)
     print(
-        "| Load | Offered | Answered | Slowest liveness | Slowest quiet request | Memory MB |"
+        "| Load | Offered | Answered | Slowest liveness | Slowest quiet | Memory MB |"
     )
     print("|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as root:

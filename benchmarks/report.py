@@ -36,7 +36,7 @@ def ratios(results: Results) -> str:
 
 def details(results: Results) -> str:
     lines = [
-        "| Row | Server | Requests/s | p50 ms | p99 ms | CPU ms a request | Memory MB |",
+        "| Row | Server | Requests/s | p50 ms | p99 ms | CPU ms each | Memory MB |",
         "|---|---|--:|--:|--:|--:|--:|",
     ]
     for row, peers in results.items():

@@ -16,7 +16,7 @@ from sentence_transformers import SentenceTransformer
 MODELS = "http://127.0.0.1:8086/v2/models"
 ARTICLE = (
     "The town council voted on Tuesday to rebuild the old stone bridge, which has been "
-    "closed since the spring floods. The work will cost four million euros and take two "
+    "closed since the spring floods. The work will cost 4 million euros and take two "
     "years. Until then, a ferry will carry people and bicycles across the river every "
     "twenty minutes. Shop owners on the east bank say that they have lost a third of "
     "their customers, and have asked the council for help with their rent."

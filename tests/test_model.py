@@ -1,4 +1,4 @@
-"""`OpenVINOModel` called directly, as MLServer's Kafka server and users' own code do."""
+"""`OpenVINOModel` called directly, as MLServer's Kafka server does."""
 
 import numpy as np
 import onnx

@@ -49,10 +49,10 @@ def unpack(
 
 
 def gzip_bytes(chunk: object) -> bytes:
-    if isinstance(chunk, bytearray | memoryview):
-        chunk = bytes(chunk)
     if isinstance(chunk, str):
         return from_base64(chunk)
+    if isinstance(chunk, bytearray | memoryview):
+        chunk = bytes(chunk)
     if not isinstance(chunk, bytes):
         raise FormatError("expected base64 strings as np_gzip data")
     if chunk.startswith(GZIP_MAGIC):

@@ -39,9 +39,11 @@ def dtype_of(datatype: object) -> np.dtype[Any]:
 
 
 def datatype_of(array: Array) -> str:
-    if array.dtype.kind in "OSUT":
+    if name := _DATATYPES.get(array.dtype):
+        return name
+    if array.dtype.kind in "SUT":
         return "BYTES"
-    name = _DATATYPES.get(array.dtype) or _DATATYPES.get(array.dtype.newbyteorder("<"))
+    name = _DATATYPES.get(array.dtype.newbyteorder("<"))
     if name is None:
         raise FormatError(f"V2 has no datatype for {array.dtype}")
     return name
@@ -49,7 +51,7 @@ def datatype_of(array: Array) -> str:
 
 def reserve(shape: object, dtype: np.dtype[Any], allowance: Allowance) -> Sequence[int]:
     """Check a declared shape, and charge for it before anything is allocated."""
-    if not isinstance(shape, list | tuple):
+    if not isinstance(shape, list):
         raise FormatError(f"expected a list for shape, got {shape!r:.40}")
     if len(shape) > MAX_RANK:
         raise FormatError(f"rank {len(shape)} is over the limit of {MAX_RANK}")

@@ -127,6 +127,6 @@ def read_labels(folders: Sequence[Path]) -> tuple[str, ...]:
 
 
 def read_text(path: Path) -> str:
-    """A text file as editors save it: UTF-8 or UTF-16, with a byte-order mark or not."""
+    """A text file as editors save it: UTF-8 or UTF-16, with a BOM or without."""
     data = path.read_bytes()
     return data.decode(json.detect_encoding(data))

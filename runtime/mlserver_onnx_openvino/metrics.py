@@ -69,7 +69,7 @@ class VersionMetrics:
 class Metrics(Collector):
     def __init__(self) -> None:
         self._versions = weakref.WeakValueDictionary[tuple[str, str], VersionMetrics]()
-        # Of requests that reached no model: the name in those is the caller's invention.
+        # Of requests that reached no model, whose names are the callers' inventions.
         self.stray_refusals = Counter[str]()
         # By model and outcome.
         self.reloads = Counter[tuple[str, str]]()

@@ -106,7 +106,8 @@ def describe_invalid(error: ValidationError, place: str) -> str:
     first = max(error.errors(), key=lambda found: len(found["loc"]))
     path = [str(part) for part in first["loc"] if str(part).replace("_", "").islower()]
     problem = first["msg"].removeprefix("Value error, ")
-    return f"{'.'.join(filter(None, [place, *path]))}: {problem}, got {first['input']!r:.80}"
+    key = ".".join(filter(None, [place, *path]))
+    return f"{key}: {problem}, got {first['input']!r:.80}"
 
 
 def unknown_key(place: str, key: str, known: Iterable[str]) -> str:

@@ -14,7 +14,7 @@ def to_text(tensors: Tensors, model: str) -> Tensors:
                 converted[name] = _like(array, [item.decode() for item in array.flat])
             except UnicodeDecodeError:
                 raise InvalidRequest(
-                    f"input {name!r} of model {model!r}: expected UTF-8, as ONNX strings are"
+                    f"input {name!r} of model {model!r}: expected UTF-8 text"
                 ) from None
     return converted
 

@@ -133,7 +133,8 @@ def main():
     for outcome in ("right", "bad, and refused", "dropped", "wrong", "failed"):
         print(f"{outcome}: {counts[outcome]}")
     print(
-        f"version swaps: {len(memory)}; tracebacks: {tracebacks}; left in flight: {left:g}"
+        f"version swaps: {len(memory)}; tracebacks: {tracebacks}; "
+        f"left in flight: {left:g}"
     )
     print("memory in each quarter, MB:", *(round(quarter) for quarter in quarters))
     grew = quarters[3] > GROWTH_ALLOWED * quarters[1]

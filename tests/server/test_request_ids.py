@@ -56,7 +56,8 @@ def test_any_id_is_safe(server, identifier):
         (ADD, '{"id": "ID", "inputs": [31337'),
         (
             ADD,
-            '{"inputs": [{"name":"x","datatype":"INT8","shape":[1],"data":[31337]}], "id": "ID"}',
+            '{"inputs": [{"name":"x","datatype":"INT8","shape":[1],"data":[31337]}], '
+            '"id": "ID"}',
         ),
         ("/v2/models/nobody/infer", '{"id": "ID"}'),
     ],

@@ -1,6 +1,7 @@
 """A real `mlserver start` on free loopback ports."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -21,12 +22,20 @@ PROJECT = Path(__file__).parents[2]
 MLSERVER = str(Path(sys.executable).with_name("mlserver"))
 
 
+# Below the ports that the system hands out, where a client's connection could take one
+# before its server starts. Each process walks a stretch of its own.
+_FIRST_PORT = 10_000 + os.getpid() % 100 * 200
+_CANDIDATES = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 200))
+
+
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for held in sockets:
-            held.bind(("127.0.0.1", 0))
-        return [held.getsockname()[1] for held in sockets]
+    def is_free(port):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return True
+        return False
+
+    return list(itertools.islice(filter(is_free, _CANDIDATES), count))
 
 
 def eventually(condition, seconds=60):

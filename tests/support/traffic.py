@@ -11,7 +11,7 @@ from tests.support import v2
 
 
 def amount(server, path="m"):
-    """What the model adds, which tells its versions apart. None if it does not answer."""
+    """What the model adds, which tells its versions apart. None on an error."""
     reply = server.post(f"/v2/models/{path}/generate", json={"x": 0})
     return reply.json().get("y")
 

@@ -74,7 +74,7 @@ def inflate_body(body: bytes, quick: bool = False) -> bytes:
 
 
 def compress_body(body: bytes, accepted: bytes, headers: HeaderList) -> bytes:
-    """Compress if the client's Accept-Encoding allows it, and note that in `headers`."""
+    """Compress if Accept-Encoding allows it, and note that in `headers`."""
     coding = _preferred_coding(accepted)
     if coding is None or len(body) < _SMALLEST_COMPRESSED:
         return body

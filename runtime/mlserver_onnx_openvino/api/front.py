@@ -1,4 +1,4 @@
-"""The first thing that an HTTP request meets: it picks our application or MLServer's."""
+"""What an HTTP request meets first: it picks our application or MLServer's."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""A request on one of the inference paths: `infer`, `infer:raw`, `generate`, streams."""
+"""A request on an inference path: `infer`, `infer:raw`, `generate`, streams."""
 
 import asyncio
 import contextlib

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import re
 import time
 from dataclasses import dataclass
@@ -74,7 +75,7 @@ class Inference:
             (headers, body), events = await site.answer(name, target.version, exchange)
             status, identifier = 200, header_safe(exchange.id).encode()
             headers += events
-            headers += [(key, identifier) for key in ID_HEADERS]
+            headers += zip(ID_HEADERS, itertools.repeat(identifier))
         except RequestError as error:
             status, (headers, body) = error.status, error_reply(error, id=exchange.id)
             headers.append((b"x-request-id", header_safe(exchange.id).encode()))

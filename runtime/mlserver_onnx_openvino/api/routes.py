@@ -1,4 +1,4 @@
-"""The REST routes, other than inference, that we add to MLServer's or put before them."""
+"""Our REST routes other than inference. They go before MLServer's."""
 
 from fastapi import FastAPI
 from fastapi.exception_handlers import http_exception_handler

@@ -95,7 +95,7 @@ class ServedModel(MLModel):
 
 
 def has_own_predict(model: MLModel) -> bool:
-    """A subclass's `predict` expects MLServer's objects, so it gets MLServer's route."""
+    """A subclass's `predict` expects MLServer's objects, and so its route."""
     return type(model).predict is not ServedModel.predict
 
 

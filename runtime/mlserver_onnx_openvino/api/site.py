@@ -1,10 +1,10 @@
 """What the transports need of the server around them."""
 
+import functools
 import time
-import weakref
 from typing import Any, Protocol
 
-from mlserver import MLModel, Settings
+from mlserver import MLModel, ModelSettings, Settings
 from mlserver.cloudevents import CloudEventsMiddleware
 from mlserver.types import InferenceResponse
 
@@ -45,7 +45,7 @@ class Site:
         self.settings, self.models, self.books = settings, models, books
         self.draining = False
         self._events = CloudEventsMiddleware(settings)
-        self._event_headers = weakref.WeakKeyDictionary[MLModel, Events]()
+        self._event_headers = functools.lru_cache(1024)(self._make_event_headers)
 
     def is_foreign(self, name: str, version: str | None) -> bool:
         """The request is for MLServer's own route to answer."""
@@ -69,9 +69,7 @@ class Site:
             ok = True
         finally:
             self.books.model(name, version, ok, time.monotonic() - started)
-        return payload, self._event_headers.get(model) or self._make_event_headers(
-            model
-        )
+        return payload, self._event_headers(name)
 
     async def refuse(
         self, exchange: Exchange[Any], error: RequestError
@@ -90,12 +88,12 @@ class Site:
             return Unavailable(f"{which} is not ready yet")
         return NotFound(f"{which} not found")
 
-    def _make_event_headers(self, model: MLModel) -> Events:
-        blank = InferenceResponse(model_name=model.name, outputs=[])
-        self._events.response_middleware(blank, model.settings)
+    def _make_event_headers(self, name: str) -> Events:
+        blank = InferenceResponse(model_name=name, outputs=[])
+        named = ModelSettings.model_construct(name=name)
+        self._events.response_middleware(blank, named)
         headers = getattr(blank.parameters, "headers", {})
-        made = tuple(
-            (k.lower().encode(), header_safe(v).encode()) for k, v in headers.items()
+        return tuple(
+            (key.lower().encode(), header_safe(text).encode())
+            for key, text in headers.items()
         )
-        self._event_headers[model] = made
-        return made

@@ -62,7 +62,7 @@ class Catalogue:
         return self._last_good[path]
 
     def _named_by_environment(self, entries: list[Entry]) -> list[Entry]:
-        """KServe names the one model of a folder. It keeps the name when others come."""
+        """KServe names a folder's one model. It keeps the name when others come."""
         name = os.environ.get("MLSERVER_MODEL_NAME")
         names = {entry.name for entry in entries}
         if len(names) == 1 and all(entry.is_ours for entry in entries):

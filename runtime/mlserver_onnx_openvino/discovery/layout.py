@@ -81,7 +81,7 @@ class Survey:
                 self._visit_version(home, folder, base, is_described)
             if (home / "config.pbtxt").exists() and ours:
                 self.notices.append(
-                    f"{home / 'config.pbtxt'} is ignored: settings go in {SETTINGS_FILE}"
+                    f"{home / 'config.pbtxt'} is ignored: use {SETTINGS_FILE}"
                 )
             if is_described or versions:
                 self._claimed.add(place.resolve())

@@ -139,7 +139,7 @@ class Rollout:
                 self._notify([*self._notices, f"cannot look for changes: {error}"])
 
     def _watched(self) -> set[str]:
-        """Other runtimes' models are loaded at the start and by request, as in MLServer."""
+        """Other runtimes' models load at the start and by request, as they did."""
         ours = {n for n, found in self._models.items() if any(e.is_ours for e in found)}
         return {
             name

@@ -49,7 +49,8 @@ class Tolerance:
             return None
         wanted, found = expected[name], got[name]
         if wanted.shape != found.shape:
-            return f"output {name!r} has shape {list(found.shape)}, not {list(wanted.shape)}"
+            shapes = f"{list(found.shape)}, not {list(wanted.shape)}"
+            return f"output {name!r} has shape {shapes}"
         amount = f" by {difference:.2%}" if math.isfinite(difference) else ""
         return f"output {name!r} differs{amount}"
 

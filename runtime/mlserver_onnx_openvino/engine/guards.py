@@ -1,4 +1,4 @@
-"""The checks around each OpenVINO run. `examine.hazards` derives them from the graph."""
+"""The checks around each OpenVINO run. `examine.hazards` derives them."""
 
 import hashlib
 import math
@@ -75,7 +75,7 @@ class Guards:
         return tripped[0] if tripped else None
 
     def situation(self, inputs: Tensors) -> Hashable | None:
-        """What one comparison of the providers vouches for. None: nothing in particular."""
+        """What one comparison of the providers vouches for. None: any request."""
         if not (self.steering_inputs or self.size_sensitive):
             return None
         digest = hashlib.blake2b(digest_size=16)

@@ -1,4 +1,4 @@
-"""One run of a model: on OpenVINO when its answer can be trusted, else on the CPU provider."""
+"""One run of a model: on OpenVINO if it can be trusted, else on the CPU provider."""
 
 import threading
 from collections.abc import Hashable
@@ -144,7 +144,7 @@ class Runner:
             session = self._cpu or self._cpu_session()
         except RunFailure as failure:
             raise RequestError(
-                f"this request needs {CPU}, which cannot load model {self._model!r}: {failure}"
+                f"this request needs {CPU}, which cannot load the model: {failure}"
             ) from None
         try:
             return session.run(inputs)

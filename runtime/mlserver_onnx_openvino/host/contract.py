@@ -1,4 +1,4 @@
-"""The private names of MLServer that this package relies on."""
+"""The private names that we rely on, of MLServer and its metrics libraries."""
 
 import importlib
 import inspect
@@ -16,6 +16,8 @@ PRIVATE_NAMES = {
     "mlserver.grpc.interceptors:_PromServerInterceptor": (
         "_grpc_server_handled_total_counter _metrics"
     ),
+    "prometheus_client:Histogram": "_buckets _sum _upper_bounds",
+    "prometheus_client:Summary": "_count _sum",
     "mlserver.handlers.dataplane:DataPlane": (
         "_ModelInferRequestDuration _ModelInferRequestFailure "
         "_ModelInferRequestSuccess _infer_contextmanager"
@@ -62,5 +64,6 @@ def require_private_names() -> None:
     ]
     if missing:
         raise RuntimeError(
-            f"this MLServer lacks {', '.join(missing)}: install mlserver==1.7.1"
+            f"this installation lacks {', '.join(missing)}: "
+            "install the versions in constraints.txt"
         )

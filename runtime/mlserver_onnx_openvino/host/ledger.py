@@ -4,15 +4,17 @@ Updating those one request at a time would be a tenth of a small request's cost,
 entries wait until there are enough of them, or until the next scrape.
 """
 
+import bisect
+import functools
 import threading
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
 import mlserver.metrics.prometheus
 from mlserver import MLServer
 from mlserver.grpc.interceptors import PromServerInterceptor
-from prometheus_client import REGISTRY
+from prometheus_client import REGISTRY, Summary
 from starlette_exporter import PrometheusMiddleware
 
 from ..api.grpc import SERVICE
@@ -95,5 +97,11 @@ class Ledger:
 
 
 def _observe(series: Any, times: list[float]) -> None:
-    for seconds in times:
-        series.observe(seconds)
+    """As `observe` on a histogram or a summary, for many values at once."""
+    series._sum.inc(sum(times))
+    if isinstance(series, Summary):
+        series._count.inc(len(times))
+        return
+    bucket_of = functools.partial(bisect.bisect_left, series._upper_bounds)
+    for bucket, count in Counter(map(bucket_of, times)).items():
+        series._buckets[bucket].inc(count)

@@ -1,4 +1,4 @@
-"""What the built-in pipelines share: finding the graph's tensors, reading parameters."""
+"""What the built-in pipelines share: choosing an output, reading parameters."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,8 @@ def choose_output(outputs: Sequence[TensorSpec], name: str | None) -> TensorSpec
         if name in (None, spec.name):
             return spec
     raise LoadError(
-        f"pipeline.output: expected one of {listed(s.name for s in outputs)}, got {name!r}"
+        f"pipeline.output: expected one of {listed(s.name for s in outputs)}, "
+        f"got {name!r}"
     )
 
 

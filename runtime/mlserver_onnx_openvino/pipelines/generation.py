@@ -62,7 +62,8 @@ class TextToText(Pipeline):
         limit = self._options.max_tokens_limit
         if whole_number(parameters, "max_tokens", 1) > limit:
             raise InvalidRequest(
-                f"parameter 'max_tokens' is over the limit of {limit} (the pipeline's max_tokens_limit)"
+                f"parameter 'max_tokens' is over the limit of {limit} "
+                "(the pipeline's max_tokens_limit)"
             )
         prefix = self._options.prefix.encode()
         texts = np.array([prefix + text for text in inputs["text_input"]], object)

@@ -72,7 +72,8 @@ class ImageClassification(Pipeline):
             scale != 1 or options.mean or options.std
         ):
             raise LoadError(
-                "image_classification: the graph takes integers; remove scale, mean and std"
+                "image_classification: the graph takes integers; "
+                "remove scale, mean and std"
             )
         self._output = choose_output(self.graph_outputs, options.output).name
         self._labels = read_labels(self.folders)
@@ -94,7 +95,8 @@ class ImageClassification(Pipeline):
             for fixed, wanted in zip(of_graph, size, strict=True)
         ):
             raise LoadError(
-                f"image_classification: the graph takes {list(of_graph)}, not {list(size)}"
+                f"image_classification: the graph takes {list(of_graph)}, "
+                f"not {list(size)}"
             )
         return size
 
@@ -102,7 +104,8 @@ class ImageClassification(Pipeline):
         values = np.array(getattr(self._options, key) or default, np.float32).ravel()
         if len(values) not in (1, len(self._mode)):
             raise LoadError(
-                f"pipeline.{key}: expected {len(self._mode)} value(s), got {len(values)}"
+                f"pipeline.{key}: expected {len(self._mode)} value(s), "
+                f"got {len(values)}"
             )
         return values
 
@@ -155,7 +158,8 @@ class ImageClassification(Pipeline):
         )
         if self._labels and len(self._labels) != scores.shape[1]:
             raise RequestError(
-                f"labels.txt has {len(self._labels)} lines for {scores.shape[1]} classes"
+                f"labels.txt has {len(self._labels)} lines "
+                f"for {scores.shape[1]} classes"
             )
         scores = np.stack([self._probabilities(row) for row in scores])
         top_k = whole_number(parameters, "top_k", self._options.top_k)

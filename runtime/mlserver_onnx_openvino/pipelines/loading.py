@@ -60,7 +60,8 @@ def _built_in(name: str) -> type[Pipeline]:
         )
     except ImportError as error:
         raise LoadError(
-            f"pipeline {name} needs {error.name}: install mlserver-onnx-openvino[{extra}]"
+            f"pipeline {name} needs {error.name}: "
+            f"install mlserver-onnx-openvino[{extra}]"
         ) from None
     return kind
 
@@ -69,7 +70,8 @@ def _users(name: str, files: ModelFiles) -> type[Pipeline]:
     module, _, class_name = name.rpartition(".")
     if not module:
         raise LoadError(
-            f"pipeline.type: expected {', '.join(_BUILT_IN)} or module.Class, got {name!r}"
+            f"pipeline.type: expected {', '.join(_BUILT_IN)} or module.Class, "
+            f"got {name!r}"
         )
     top = module.partition(".")[0]
     folder = next((folder for folder in files.folders if _holds(folder, top)), None)
@@ -88,7 +90,7 @@ def _holds(folder: Path, top: str) -> bool:
 
 
 def _import_privately(module: str, folder: Path) -> ModuleType:
-    """Import afresh, and leave none of the folder's modules for another model to find."""
+    """Import afresh, and leave none of the folder's modules for another model."""
 
     def take_out(names: set[str]) -> dict[str, ModuleType]:
         return {name: sys.modules.pop(name) for name in names}

@@ -19,8 +19,8 @@ def open_picture(data: bytes, mode: str, max_pixels: int) -> Image.Image:
         image: Image.Image = Image.open(io.BytesIO(_file_bytes(data)), formats=_FORMATS)
         if image.width * image.height > max_pixels:
             raise InvalidRequest(
-                f"{image.width}x{image.height} is over the limit of {max_pixels} pixels "
-                "(the pipeline's max_pixels)"
+                f"{image.width}x{image.height} is over the limit of {max_pixels} "
+                "pixels (the pipeline's max_pixels)"
             )
         image.load()
         return _flatten(ImageOps.exif_transpose(image)).convert(mode)

@@ -61,7 +61,7 @@ class Stages:
             if array is None:
                 problem: str | None = "it is missing"
             else:
-                # An exporter's note of an output's shape is often wrong, and binds no one.
+                # An exporter's note of an output's shape is often wrong.
                 problem = spec.mismatch(array) if self._pipeline.outputs else None
             if problem:
                 raise RequestError(

@@ -60,7 +60,8 @@ class Tokens:
         )
         if not fewest <= len(texts) <= most:
             raise InvalidRequest(
-                f"input {input_name!r}: expected {fewest} to {most} texts, got {len(texts)}"
+                f"input {input_name!r}: expected {fewest} to {most} texts, "
+                f"got {len(texts)}"
             )
         try:
             decoded = [

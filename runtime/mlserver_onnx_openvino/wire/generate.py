@@ -62,7 +62,7 @@ def _entry(spec: TensorSpec, value: Any) -> dict[str, Any]:
 
 
 def _fit(count: int, declared: Sequence[int]) -> list[int]:
-    """The innermost free dimension takes what the fixed ones leave; other free ones are 1."""
+    """The innermost free dimension takes what the fixed ones leave; others are 1."""
     shape = [abs(size) for size in declared]
     free = [axis for axis, size in enumerate(declared) if size == -1]
     fixed = math.prod(shape)

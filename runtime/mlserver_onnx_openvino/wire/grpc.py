@@ -101,7 +101,8 @@ def to_v2(request: Any, raws: list[Buffer]) -> dict[str, Any]:
     raws = raws or list(request.raw_input_contents)
     if raws and len(raws) != len(request.inputs):
         raise InvalidRequest(
-            f"expected raw_input_contents for each of {len(request.inputs)} inputs, got {len(raws)}"
+            f"expected raw_input_contents for each of {len(request.inputs)} inputs, "
+            f"got {len(raws)}"
         )
     inputs = [
         {
@@ -158,7 +159,8 @@ def _data(tensor: Any, raw: Buffer | None) -> Any:
         return Raw(chunks[0]) if datatype != "BYTES" and len(chunks) == 1 else chunks
     if filled != [_FIELD_OF[datatype]]:
         raise InvalidRequest(
-            f"{place}: expected {datatype} in {_FIELD_OF[datatype]}, got {' and '.join(filled)}"
+            f"{place}: expected {datatype} in {_FIELD_OF[datatype]}, "
+            f"got {' and '.join(filled)}"
         )
     return _typed(tensor.contents, filled[0])
 

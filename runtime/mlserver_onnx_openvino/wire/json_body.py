@@ -76,7 +76,7 @@ def parse_v2(body: bytes) -> dict[str, Any]:
 
 
 def _end_of_numbers(body: bytes, start: int) -> int:
-    """Just past the array that opens at `start`; 0 if it holds a string or an object."""
+    """Just past the array at `start`; 0 if it holds a string or an object."""
     quote = body.find(b'"', start)
     stop = len(body) if quote < 0 else quote
     if (brace := body.find(b"}", start, stop)) >= 0:

@@ -1,4 +1,4 @@
-"""A JSON array of numbers to a numpy array and back, with no object for each element."""
+"""A JSON array of numbers to a numpy array and back, with no object an element."""
 
 import json
 import math
@@ -27,12 +27,19 @@ _WIDE: dict[str, tuple[Any, np.dtype[Any]]] = {
 _WHITESPACE = b" \t\r\n"
 _VALUES_TO_ZEROS = bytes(c if c in b"[]," else ord("0") for c in range(256))
 _BRACKETS_TO_SPACES = bytes.maketrans(b"[]", b"  ")
-_local = threading.local()
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.parser = simdjson.Parser()
+
+
+_local = _PerThread()
 
 
 @dataclass(slots=True)
 class NumberSpan:
-    """Where in a body an array lies, brackets included. It holds no string or object."""
+    """Where in a body an array lies, brackets included. It holds only numbers."""
 
     body: bytes
     start: int
@@ -95,25 +102,21 @@ def _pieces(body: bytes, start: int, end: int) -> Iterator[bytes]:
 def _parse(text: bytes, dtype: np.dtype[Any]) -> Array:
     if wide := _WIDE.get(dtype.kind):
         # A parser that grew for one odd piece is not worth keeping.
-        parser: Any = _parser() if len(text) < 2 * _PIECE_BYTES else simdjson.Parser()
+        parser: Any = (
+            _local.parser if len(text) < 2 * _PIECE_BYTES else simdjson.Parser()
+        )
         try:
             buffer = parser.parse(text).as_buffer(of_type=wide[0])
         except (TypeError, ValueError, RuntimeError):
             pass
         else:
             return narrow(np.frombuffer(buffer, wide[1]), dtype)
-    # Booleans, NaN and 1.0 as an integer come here, and so does each fault, to be named.
+    # Booleans, NaN and 1.0 as an integer come here, and each fault, to be named.
     try:
         values = json.loads(text.decode(), parse_float=_finite)
     except ValueError:
         raise _malformed() from None
     return to_array(values, dtype)
-
-
-def _parser() -> Any:
-    if not hasattr(_local, "parser"):
-        _local.parser = simdjson.Parser()
-    return _local.parser
 
 
 def _finite(text: str) -> float:

@@ -1,4 +1,4 @@
-"""V2 as MLServer's own request and response objects: Kafka, streams and direct calls."""
+"""V2 as MLServer's own objects: Kafka, streams and direct calls."""
 
 from typing import Any
 

@@ -61,8 +61,9 @@ class Reply:
     outputs: list[Output]
 
     def header(self) -> dict[str, Any]:
-        version = {"model_version": self.version} if self.version else {}
-        return {"model_name": self.model, **version, "id": self.id}
+        if not self.version:
+            return {"model_name": self.model, "id": self.id}
+        return {"model_name": self.model, "model_version": self.version, "id": self.id}
 
 
 def read_wishes(
@@ -113,7 +114,8 @@ def _classify(wish: Wish, scores: Array, labels: Sequence[str]) -> Array:
     """Triton's classification extension: `value:index[:label]`, highest first."""
     if scores.dtype.kind not in "fiu":
         raise InvalidRequest(
-            f"output {wish.name!r}: classification needs numbers, not {datatype_of(scores)}"
+            f"output {wish.name!r}: classification needs numbers, "
+            f"not {datatype_of(scores)}"
         )
     rows = scores.reshape(
         (len(scores), scores[:1].size) if scores.ndim > 1 else (1, -1)

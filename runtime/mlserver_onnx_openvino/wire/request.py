@@ -135,7 +135,8 @@ def parameters_of(holder: Mapping[str, Any]) -> Mapping[str, Any]:
 def check_content_type(content_type: object) -> None:
     if content_type not in CONTENT_TYPES and content_type not in (None, ""):
         raise InvalidRequest(
-            f"expected a content_type among {', '.join(CONTENT_TYPES)}, got {content_type!r:.40}"
+            f"expected a content_type among {', '.join(CONTENT_TYPES)}, "
+            f"got {content_type!r:.40}"
         )
 
 
@@ -170,7 +171,7 @@ def _read_input(
     shape = reserve(entry.get("shape"), dtype, allowance)
     if data is None:
         raise InvalidRequest(
-            'expected "data", or binary data and its header Inference-Header-Content-Length'
+            'expected "data", or binary data and an Inference-Header-Content-Length'
         )
     if content_type == NP_GZIP:
         if quick and (dtype.hasobject or allowance.spent > QUICK_BYTES):

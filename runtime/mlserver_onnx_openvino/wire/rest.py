@@ -72,7 +72,8 @@ def bare_tensor(body: bytes, signature: Signature) -> dict[str, Any]:
     if spec.datatype != "BYTES":
         if declared.count(-1) > 1:
             raise InvalidRequest(
-                f"input {spec.name!r}: a body without JSON cannot give the shape of {declared}"
+                f"input {spec.name!r}: a body without JSON cannot give "
+                f"the shape of {declared}"
             )
         row = abs(math.prod(declared)) * spec.dtype.itemsize
         data, free = Raw(body), max(1, len(body) // max(row, 1))

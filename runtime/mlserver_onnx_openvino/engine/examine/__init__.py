@@ -1,4 +1,4 @@
-"""Runs in a child process at each load: prepares a graph and tries it on both providers.
+"""A child process at each load: prepares a graph and tries it on both providers.
 
 Only this package imports `onnx`, so the server never holds a parsed model.
 """

@@ -1,4 +1,4 @@
-"""Integer division by zero: the CPU provider dies of it, and OpenVINO answers nonsense."""
+"""Integer division by zero: the CPU provider dies, and OpenVINO answers nonsense."""
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper

@@ -63,7 +63,7 @@ def bound_on_input(graph: Graph, node: NodeProto) -> IndexBound | None:
 
 
 def sidestep_out_of_range(node: NodeProto, add: Additions) -> str:
-    """Use 0 for each index out of range. Returns a tensor that is false where it did."""
+    """Use 0 for each index out of range. The tensor returned is false there."""
     table, indices = node.input[:2]
     shape = add.op("Shape", table)
     if _by_coordinates(node):

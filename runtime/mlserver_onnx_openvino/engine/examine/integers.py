@@ -14,7 +14,7 @@ _FLOAT = TensorProto.FLOAT
 
 
 def exact_up_to(graph: Graph, source: str) -> float:
-    """The magnitude up to which OpenVINO keeps this tensor's values exact in all uses."""
+    """The magnitude up to which OpenVINO keeps this tensor exact in all its uses."""
     limit, seen, pending = math.inf, {source}, [source]
     while pending:
         name = pending.pop()
@@ -48,7 +48,7 @@ def oversized_constant(graph: Graph) -> str | None:
         if used and values.size and values.dtype.kind in "iu":
             magnitude = max(int(values.max()), -int(values.min()))
             if magnitude > EXACT_AS_FLOAT and magnitude > exact_up_to(graph, name):
-                return f"constant {name!r} holds integers too large for OpenVINO to keep exact"
+                return f"constant {name!r} holds integers that OpenVINO would alter"
     return None
 
 

@@ -20,7 +20,7 @@ _IR_WITH_PLAIN_INITIALIZERS = 4
 
 
 def unzip_maps(model: onnx.ModelProto) -> tuple[str, ...]:
-    """Turn ZipMap's sequence of maps back into a tensor. Returns its columns' labels."""
+    """Turn ZipMap's maps back into a tensor. Returns its columns' labels."""
     labels: tuple[str, ...] = ()
     outputs = {value.name: value for value in model.graph.output}
     for node in model.graph.node:
@@ -69,7 +69,7 @@ def settle(model: onnx.ModelProto) -> tuple[Signature, list[str]]:
 
 
 def strip_unused(model: onnx.ModelProto) -> None:
-    """OpenVINO drops an input that it does not need, and then binds the rest by position."""
+    """OpenVINO drops an input that it does not need, and binds the rest by position."""
     graph = model.graph
     shapes = {value.name: shape_of(value) for value in graph.input}
     needed, kept = {value.name for value in graph.output}, []

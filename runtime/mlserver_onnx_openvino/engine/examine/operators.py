@@ -26,17 +26,16 @@ DIVIDING = _names("Div Mod")
 COMPARING = _names("Equal Less LessOrEqual Greater GreaterOrEqual")
 # Every operand is plain data, taken element by element.
 ELEMENTWISE = (
-    _names(
-        "Add Sub Mul Pow Neg Abs Sum Min Max Clip Sign Relu PRelu Floor Ceil Cast CastLike"
-    )
-    | _names("BitShift BitwiseAnd BitwiseOr BitwiseXor BitwiseNot")
+    _names("Add Sub Mul Pow Neg Abs Sum Min Max Clip Sign Relu PRelu Floor Ceil")
+    | _names("Cast CastLike BitShift BitwiseAnd BitwiseOr BitwiseXor BitwiseNot")
     | DIVIDING
     | COMPARING
 )
 MEASURING = _names("Shape Size")
 LOCATING = _names("ArgMax ArgMin NonZero")
 RANDOM = _names(
-    "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Multinomial Bernoulli"
+    "RandomNormal RandomNormalLike RandomUniform RandomUniformLike "
+    "Multinomial Bernoulli"
 )
 
 _ALL_DATA = ELEMENTWISE | INDEXING | _names("Concat Where MatMul Gemm Einsum")

@@ -28,7 +28,8 @@ def load(path: Path, folder: Path) -> tuple[onnx.ModelProto, int]:
         model = onnx.ModelProto()
     if not (model.graph.output and model.opset_import):
         raise LoadError(
-            f"{path} is corrupt, cut short or not an ONNX model: copy or export it again"
+            f"{path} is corrupt, cut short or not an ONNX model: "
+            "copy or export it again"
         )
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
