@@ -73,7 +73,10 @@ async def test_a_tensor_s_content_type_beats_the_model_s(tmp_path):
         "parameters": {"content_type": "np"},
     }
     model = make(
-        tmp_path, {"device": "cpu"}, {"content_type": "np_gzip"}, inputs=[plain]
+        tmp_path,
+        {"device": "cpu", "timeout": None},
+        {"content_type": "np_gzip"},
+        inputs=[plain],
     )
     response, _ = await predict(model)
     assert (NumpyGzipCodec.decode_output(response.outputs[0]) == 2).all()

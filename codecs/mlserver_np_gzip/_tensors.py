@@ -55,10 +55,12 @@ def reserve(shape: object, dtype: np.dtype[Any], allowance: Allowance) -> Sequen
         raise FormatError(f"expected a list for shape, got {shape!r:.40}")
     if len(shape) > MAX_RANK:
         raise FormatError(f"rank {len(shape)} is over the limit of {MAX_RANK}")
-    for size in shape:
+    for axis, size in enumerate(shape):
+        if type(size) is float and size.is_integer():
+            size = shape[axis] = int(size)
         if type(size) is not int or size < 0:
             raise FormatError(
-                f"expected a shape of whole numbers from 0 up, got {list(shape)!r:.80}"
+                f"expected a shape of whole numbers from 0 up, got {shape!r:.80}"
             )
     # An empty tensor takes no room, but a model may allocate by its other dimensions.
     charged = math.prod(shape) or math.prod(size for size in shape if size)

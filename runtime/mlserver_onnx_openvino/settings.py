@@ -1,6 +1,7 @@
 """A model's `parameters.extra`, typed and checked."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -41,7 +42,7 @@ class Latest(Options):
 
 
 class ModelOptions(Options):
-    device: Annotated[str, Field(pattern=r"^(CPU|(GPU|NPU)(\.\d+)?)$")] = "CPU"
+    device: str = "CPU"
     precision: Annotated[Literal["f32", "bf16", "f16"], BeforeValidator(_lower)] = "f32"
     optimize_for: Annotated[
         Literal["throughput", "latency"], BeforeValidator(_lower)
@@ -64,8 +65,10 @@ class ModelOptions(Options):
 
     @field_validator("device", mode="before")
     @classmethod
-    def _any_case(cls, value: object) -> object:
-        return value.upper() if isinstance(value, str) else value
+    def _known_device(cls, value: object) -> str:
+        if not re.fullmatch(r"CPU|(GPU|NPU)(\.[0-9]+)?", name := str(value).upper()):
+            raise ValueError("expected CPU, GPU, NPU or a numbered one, such as GPU.1")
+        return name
 
     @field_validator("versions", mode="before")
     @classmethod
@@ -95,8 +98,9 @@ def parse_options(
     for key in values or {}:
         if key not in kind.model_fields:
             raise LoadError(unknown_key(place, key, kind.model_fields))
+    given = {key: value for key, value in (values or {}).items() if value is not None}
     try:
-        return kind.model_validate(values or {})
+        return kind.model_validate(given)
     except ValidationError as error:
         raise LoadError(describe_invalid(error, place)) from None
 

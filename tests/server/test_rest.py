@@ -54,11 +54,12 @@ def test_every_datatype_is_exact(server, request_):
         (BODY, {"Content-Type": "application/x-www-form-urlencoded"}),
         (codecs.BOM_UTF8 + BODY, {}),
         (BODY.replace(b"FP32", b"fp32"), {}),
+        (json.dumps(with_input(shape=[1.0, 3.0])), {}),
         (json.dumps(with_input(data=[[1, 3, 2]], parameters=None) | {"id": None}), {}),
         (gzip.compress(BODY), {"Content-Encoding": "gzip"}),
         (zlib.compress(BODY), {"Content-Encoding": "deflate"}),
     ],
-    ids=["no type", "curl -d", "BOM", "fp32", "nested", "gzip", "deflate"],
+    ids=["no type", "curl -d", "BOM", "fp32", "1.0", "nested", "gzip", "deflate"],
 )
 def test_requests_as_people_send_them(server, body, headers):
     assert_array_equal(

@@ -29,7 +29,8 @@ def read_settings(path: Path) -> Values:
         # Numbers stay as written, because version 1.10 is not version 1.1.
         values = json.loads(read_text(path), parse_float=_Written)
     except json.JSONDecodeError as error:
-        raise LoadError(f"{path}, line {error.lineno}: {error.msg}") from None
+        place = f"{path}, line {error.lineno}, column {error.colno}"
+        raise LoadError(f"{place}: not valid JSON ({error.msg})") from None
     except RecursionError:
         raise LoadError(f"{path}, line 1: it is nested too deeply") from None
     except ValueError:

@@ -1,0 +1,68 @@
+"""The manual stays true to the code."""
+
+import importlib
+import json
+import re
+import shlex
+import shutil
+
+import pytest
+
+from mlserver_onnx_openvino.settings import ModelOptions
+from tests.support.server import PROJECT, Server
+
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+
+
+def table(page, heading):
+    """The first two columns of the rows under a heading."""
+    section = (PROJECT / "docs" / page).read_text().split(f"## {heading}\n")[1]
+    return dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", section.split("\n## ")[0], re.M))
+
+
+def test_every_setting_is_listed_with_its_default():
+    rows = table("settings.md", "`parameters.extra`")
+    listed = {key: json.loads(default.strip("`")) for key, default in rows.items()}
+    assert listed == ModelOptions().model_dump()
+
+
+def test_every_variable_is_listed():
+    sources = [*PROJECT.glob("runtime/**/*.py"), *PROJECT.glob("codecs/**/*.py")]
+    used = re.findall(r"MLSERVER_OPENVINO_\w+", "".join(p.read_text() for p in sources))
+    assert set(table("settings.md", "The server")) == {*used, "TMPDIR"}
+
+
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("image_classification", "image"),
+        ("text_embedding", "embedding"),
+        ("text_to_text", "generation"),
+    ],
+)
+def test_every_pipeline_option_is_listed(name, module):
+    source = importlib.import_module(f"mlserver_onnx_openvino.pipelines.{module}")
+    options = vars(source)["_Options"].model_fields
+    assert set(table("pipelines.md", f"`{name}`")) == set(options)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(
+        r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()
+    ):
+        target = page.parent / path if path else page
+        headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+        anchors = [re.sub(r"[^\w ]", "", text).replace(" ", "-") for text in headings]
+        assert anchor in ["", *anchors]
+
+
+def test_the_readme_s_request_reads_a_seven(tmp_path):
+    shutil.copy(PROJECT / "model-settings.json", tmp_path)
+    example = "models/mnist-onnx-openvino"
+    shutil.copytree(PROJECT / example, tmp_path / example)
+    _, url, _, body = shlex.split(re.search(r"curl [^`]*", PAGES[0].read_text())[0])
+    with Server(tmp_path) as server:
+        reply = server.wait().post(url.removeprefix("http://127.0.0.1:8086"), data=body)
+    assert reply.json()["model_version"] == "v0.1.0"
+    assert reply.json()["outputs"][0]["data"] == ["1.000000:7"]
