@@ -215,6 +215,18 @@ async def test_nan_is_not_dropped(load):
     assert_array_equal(got["y"], [np.nan, 1])
 
 
+async def test_a_nan_made_inside_the_graph_survives(load):
+    logarithm = await load(
+        model(
+            [node("Log", "x", "log"), node("Relu", "log", "y")],
+            [tensor("x")],
+            [tensor("y")],
+        )
+    )
+    assert_array_equal((await logarithm(x=floats(-1, 1)))["y"], [np.nan, 0])
+    assert not (await logarithm.result({"x": floats(1, 2)})).diverted
+
+
 async def test_an_infinity_made_inside_the_graph_survives(load):
     largest = await load(
         model(

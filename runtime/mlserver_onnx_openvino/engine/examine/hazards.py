@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from ..guards import Guards
-from . import division, indices, integers, operators
+from . import division, floats, indices, integers, operators
 from .graph import WIDE_INTEGERS, Additions, Graph, attribute
 
 _FLOATS = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE}
@@ -141,27 +140,14 @@ class _Watcher:
                     division.sidestep_zero(node, kind, add),
                     "an integer is divided by zero",
                 )
-        elif node.output[0] in self._from_values and integers.may_overflow(graph, node):
-            self._note(
-                node,
-                add,
-                integers.watch_overflow(graph, node, add),
-                "an integer grows too large",
-            )
-        elif self._may_lose_infinity(node) and not add.nested:
-            extreme = add.op(node.op_type, *node.input)
-            add.nodes[-1].attribute.extend(node.attribute)
-            largest = add.constant(np.finfo(np.float32).max, TensorProto.FLOAT)
-            watch = add.op("Less", add.op("Abs", extreme), largest)
-            self._note(node, add, watch, "an infinity becomes a finite number")
-
-    def _may_lose_infinity(self, node: NodeProto) -> bool:
-        """OpenVINO's largest of values that are all -inf is the lowest finite float."""
-        return (
-            node.op_type in ("ReduceMax", "ReduceMin")
-            and node.output[0] in self._from_values
-            and self._graph.types.get(node.input[0]) == TensorProto.FLOAT
-        )
+        elif node.output[0] not in self._from_values:
+            return
+        elif integers.may_overflow(graph, node):
+            watch = integers.watch_overflow(graph, node, add)
+            self._note(node, add, watch, "an integer grows too large")
+        elif not add.nested and floats.may_go_astray(graph, node):
+            watch = floats.watch_finite(node, add)
+            self._note(node, add, watch, "a NaN or an infinity arises")
 
     def _note(self, node: NodeProto, add: Additions, watch: str, hazard: str) -> None:
         place = f"{node.op_type} node {node.name or node.output[0]!r}"
