@@ -60,8 +60,9 @@ constraints:
 	$(PYTHON) -m venv $*
 .PRECIOUS: %/bin/python
 
+# `requests` is for trying the server from Python.
 .venv/installed: pyproject.toml constraints.txt | .venv/bin/python
-	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[image,text]'
+	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[image,text]' requests
 	touch $@
 
 .venv/dev-installed: pyproject.toml constraints.txt | .venv/bin/python

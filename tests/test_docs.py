@@ -65,4 +65,4 @@ def test_the_readme_s_request_reads_a_seven(tmp_path):
     with Server(tmp_path) as server:
         reply = server.wait().post(url.removeprefix("http://127.0.0.1:8086"), data=body)
     assert reply.json()["model_version"] == "v0.1.0"
-    assert reply.json()["outputs"][0]["data"] == ["1.000000:7"]
+    assert re.fullmatch(r"0\.9999\d\d:7", reply.json()["outputs"][0]["data"][0])

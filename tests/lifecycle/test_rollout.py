@@ -68,6 +68,7 @@ def test_versions_come_and_go_without_a_failed_request(tmp_path, workers):
         assert faults == []
         assert server.log.count("config.pbtxt is ignored") == 1
         assert "Traceback" not in server.log
+        eventually(lambda: server.metric("openvino_model_provider") == 1)
         assert server.metric("openvino_reloads_total", outcome="failed") == 2
 
 
