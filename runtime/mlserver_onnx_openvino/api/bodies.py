@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 
 import deflate
-from starlette.types import Receive, Send
+from starlette.types import Receive
 
 from mlserver_np_gzip._errors import FormatError
 from mlserver_np_gzip._limits import max_request_bytes, over_limit
@@ -89,12 +89,6 @@ def _preferred_coding(accepted: bytes) -> bytes | None:
     offers = accepted.lower().replace(b" ", b"").split(b",")
     names = {o.partition(b";")[0] for o in offers if not _REFUSED_CODING.search(o)}
     return next((name for name in (b"gzip", b"deflate") if name in names), None)
-
-
-async def send_body(send: Send, status: int, headers: HeaderList, body: bytes) -> None:
-    headers.append((b"content-length", b"%d" % len(body)))
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
 
 
 def error_reply(error: RequestError, **fields: str) -> tuple[HeaderList, bytes]:

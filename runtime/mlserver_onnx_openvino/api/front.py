@@ -12,8 +12,9 @@ from ..errors import RequestError, Unavailable
 from ..logs import logger, printable
 from ..metrics import metrics
 from ..threads import Helpers
-from .bodies import Headers, error_reply, inflate_body, read_body, send_body
+from .bodies import Headers, error_reply, inflate_body, read_body
 from .inference import TARGET, Inference, Target, match
+from .sending import send_body
 from .site import Site
 
 _FRAMING = (b"content-length", b"content-encoding", b"transfer-encoding")

@@ -12,9 +12,10 @@ from starlette.types import Receive, Scope, Send
 from ..errors import Abandoned, InvalidRequest, NotFound, RequestError
 from ..logs import request_id
 from ..signature import listed
-from .bodies import error_reply, send_body
+from .bodies import error_reply
 from .exchange import header_safe
 from .http_exchange import HttpExchange
+from .sending import send_body
 from .site import ID_HEADERS, Site
 from .watchman import Watchman
 

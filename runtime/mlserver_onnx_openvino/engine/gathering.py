@@ -11,8 +11,8 @@ from collections.abc import Callable
 from .jobs import Job
 
 # Seconds of work that are worth a wake-up, and the longest that a job may gather.
-_ENOUGH_WORK = 0.002
-_LONGEST = 0.003
+_ENOUGH_WORK = 0.005
+_LONGEST = 0.005
 # The event loop has nothing else to do when so many turns in a row are this short.
 _IDLE_TURNS, _IDLE_TURN = 8, 0.00005
 # Jobs gather only if two have overlapped this lately.

@@ -16,7 +16,8 @@ from .runner import Runner
 # Seconds between looks for requests whose time is up.
 _SWEEP = 0.05
 # Work that takes longer than this is shared out among the idle lanes.
-_WORTH_SHARING = 0.002
+_WORTH_SHARING = 0.005
+_RISE = 1.1
 
 # The threads at work in each busy lane of this process, whatever its model.
 _busy: dict[object, int] = {}
@@ -70,7 +71,10 @@ class Scheduler:
         finally:
             self._pending -= 1
         if result.batch_rows:
-            self._seconds_a_row = result.run_seconds / result.batch_rows
+            # Quick to fall and slow to rise: a run's time includes its waits for the
+            # interpreter, and smaller batches would only make those worse.
+            seen = result.run_seconds / result.batch_rows
+            self._seconds_a_row = min(seen, self._seconds_a_row * _RISE or seen)
         return result
 
     def close(self) -> None:
