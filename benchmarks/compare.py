@@ -39,6 +39,7 @@ def check_answer(server: Server, row: Row) -> None:
             reply = channel.unary_unary(load.INFER)(body)
         outputs = v2.grpc_read(pb.ModelInferResponse.FromString(reply))
     else:
+        server.http.close()  # The server may be about to close an idle connection.
         path = f"/v2/models/{row.model}/infer"
         outputs = v2.read(server.post(path, data=body, headers=headers))
     session = onnxruntime.InferenceSession(
