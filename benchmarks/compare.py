@@ -99,6 +99,11 @@ def run_model(rows: list[Row], options: argparse.Namespace) -> report.Results:
             key: statistics.median(figures[key] for figures in found)
             for key in found[0]
         }
+        # Ours over this peer's, within each round: the machine's drift cancels there.
+        pairs = list(zip(rounds[row, "ours"], found, strict=True))
+        for key in ("rate", "p50"):
+            ratio = statistics.median(ours[key] / theirs[key] for ours, theirs in pairs)
+            results[str(row)][name][f"{key} ratio"] = ratio
     return results
 
 
@@ -106,8 +111,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--triton", type=Path, help="a venv with nvidia-pytriton")
     parser.add_argument("--only", default="", help="a pattern for the rows' names")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=int, default=3, help="of each measurement")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=int, default=2, help="of each measurement")
     parser.add_argument("--workers", type=int, default=0, help="our parallel_workers")
     parser.add_argument("--chart", type=Path, help="where to write an SVG chart")
     options = parser.parse_args()

@@ -25,9 +25,7 @@ def ratios(results: Results) -> str:
     lines = ["| Row | Over stock | Over Triton |", "|---|--:|--:|"]
     for row, peers in results.items():
         cells = [
-            f"{peers['ours']['rate'] / peers[name]['rate']:.2f}x"
-            if name in peers
-            else "-"
+            f"{peers[name]['rate ratio']:.2f}x" if name in peers else "-"
             for name in ("stock", "Triton")
         ]
         lines.append(f"| {row} | {' | '.join(cells)} |")
@@ -51,13 +49,10 @@ def floors(results: Results) -> str:
     missed = [
         f"{row} under {least}x {peer}"
         for row, peer, least in FLOORS
-        if peer in results.get(row, {})
-        and results[row]["ours"]["rate"] < least * results[row][peer]["rate"]
+        if peer in results.get(row, {}) and results[row][peer]["rate ratio"] < least
     ]
-    if (lone := results.get(LONE)) and (
-        lone["ours"]["p50"] > LONE_P50_CEILING * lone["stock"]["p50"]
-    ):
-        missed.append(f"{LONE}: p50 over {LONE_P50_CEILING}x stock")
+    if (lone := results.get(LONE)) and lone["stock"]["p50 ratio"] > LONE_P50_CEILING:
+        missed.append(f"{LONE}: p50 at {lone['stock']['p50 ratio']:.2f}x stock's")
     return f"Floors missed: {', '.join(missed) or 'none of those measured'}"
 
 
