@@ -111,7 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--triton", type=Path, help="a venv with nvidia-pytriton")
     parser.add_argument("--only", default="", help="a pattern for the rows' names")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=2, help="of each measurement")
     parser.add_argument("--workers", type=int, default=0, help="our parallel_workers")
     parser.add_argument("--chart", type=Path, help="where to write an SVG chart")
