@@ -19,7 +19,7 @@ async def send_body(send: Send, status: int, headers: HeaderList, body: bytes) -
 
 
 def _wrote_head(cycle: Any, headers: HeaderList, body: bytes) -> bool:
-    """uvicorn would search each header twice over, at a tenth of a small request's cost.
+    """uvicorn would search each header twice, at a tenth of a small request's cost.
 
     So in the plain case, with no middleware in between and nothing for uvicorn to
     add, we write the head and tell it so.
