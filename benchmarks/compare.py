@@ -116,8 +116,9 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=0, help="our parallel_workers")
     parser.add_argument("--chart", type=Path, help="where to write an SVG chart")
     options = parser.parse_args()
-    if not shutil.which("wrk"):
-        parser.error("the load generator wrk is missing: apt install wrk")
+    for tool, package in [("wrk", "wrk"), ("h2load", "nghttp2-client")]:
+        if not shutil.which(tool):
+            parser.error(f"the load generator {tool} is missing: apt install {package}")
     rows = [row for row in ROWS if re.search(options.only, str(row))]
     results: report.Results = {}
     for model in dict.fromkeys(row.model for row in rows):

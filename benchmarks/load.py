@@ -1,10 +1,10 @@
-"""Closed-loop load on loopback: `wrk` for REST, Python threads for gRPC."""
+"""Closed-loop load on loopback: `wrk` for REST, `h2load` for gRPC."""
 
 import json
+import re
+import struct
 import subprocess
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +13,9 @@ import numpy as np
 from tests.support.server import Server
 
 INFER = "/inference.GRPCInferenceService/ModelInfer"
+_GRPC_CONNECTIONS = 4
+# What precedes each gRPC message: whether it is compressed, and its length.
+_PREFIX = struct.Struct(">BI")
 _REPORT = """
 function done(summary, latency)
   local e = summary.errors
@@ -53,16 +56,28 @@ def over_rest(
     return Load(answers, micros / 1e6, p50 / 1000, p99 / 1000)
 
 
-def over_grpc(server: Server, message: bytes, connections: int, seconds: int) -> Load:
-    def caller(_: int) -> list[float]:
-        times = []
-        while (before := time.perf_counter()) < started + seconds:
-            call(message)
-            times.append(time.perf_counter() - before)
-        return times
+def over_grpc(server: Server, message: bytes, callers: int, seconds: int) -> Load:
+    """`callers` calls at a time, spread over up to four connections.
 
-    with server.channel() as channel, ThreadPoolExecutor(connections) as pool:
-        call, started = channel.unary_unary(INFER), time.perf_counter()
-        times = np.concatenate(list(pool.map(caller, range(connections))))
-    p50, p99 = np.percentile(times, [50, 99]) * 1000
-    return Load(len(times), time.perf_counter() - started, p50, p99)
+    h2load sees only HTTP statuses, and a failed gRPC call has status 200 too. But such
+    a call has no message, so the bytes received show whether every call got its reply.
+    """
+    with server.channel() as channel:
+        reply_bytes = _PREFIX.size + len(channel.unary_unary(INFER)(message))
+    connections = min(callers, _GRPC_CONNECTIONS)
+    with tempfile.TemporaryDirectory() as folder:
+        data, log = Path(folder, "message"), Path(folder, "log")
+        data.write_bytes(_PREFIX.pack(0, len(message)) + message)
+        command = [
+            *("h2load", f"-D{seconds}", f"-c{connections}"),
+            *(f"-m{callers // connections}", f"--data={data}", f"--log-file={log}"),
+            *("-H", "content-type: application/grpc", "-H", "te: trailers"),
+            f"http://{server.grpc_address}{INFER}",
+        ]
+        output = subprocess.check_output(command, text=True)
+        statuses, micros = np.loadtxt(log, usecols=(1, 2), ndmin=2).T
+    received = int(re.search(r"\((\d+)\) data", output)[1])
+    if (statuses != 200).any() or received < len(micros) * reply_bytes:
+        raise RuntimeError(f"calls to {server.grpc_address} failed:\n{output}")
+    p50, p99 = np.percentile(micros, [50, 99]) / 1000
+    return Load(len(micros), seconds, p50, p99)
