@@ -4,10 +4,10 @@ import math
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mlserver_onnx_openvino.files import ModelFiles
-from mlserver_onnx_openvino.messages import Call
-from mlserver_onnx_openvino.service import Service
-from mlserver_onnx_openvino.settings import ModelOptions, parse_options
+from mlserver_onnx_openvino.core.files import ModelFiles
+from mlserver_onnx_openvino.core.messages import Call
+from mlserver_onnx_openvino.core.settings import ModelOptions, parse_options
+from mlserver_onnx_openvino.serving.local import Service
 from tests.support import graphs
 
 settings.register_profile(

@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from mlserver_onnx_openvino.settings import ModelOptions
+from mlserver_onnx_openvino.core.settings import ModelOptions
 from tests.support.server import PROJECT, Server
 
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]

@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .errors import InvalidRequest
+    from .core.errors import InvalidRequest
+    from .core.tensors import TensorSpec
     from .model import OpenVINOModel
     from .pipelines.base import Pipeline
     from .repository import VersionedRepository
-    from .signature import TensorSpec
 
 __all__ = [
     "InvalidRequest",
@@ -21,10 +21,10 @@ __all__ = [
 # Resolved on first use, so that the process that examines a model at each load starts
 # without MLServer. Nothing is defined here: MLServer reloads this module often.
 _HOMES = {
-    "InvalidRequest": ".errors",
+    "InvalidRequest": ".core.errors",
     "OpenVINOModel": ".model",
     "Pipeline": ".pipelines.base",
-    "TensorSpec": ".signature",
+    "TensorSpec": ".core.tensors",
     "VersionedRepository": ".repository",
 }
 

@@ -7,15 +7,15 @@ from pathlib import Path
 from mlserver import ModelSettings
 from mlserver.utils import to_absolute_path
 
-from .api.served import ServedModel, content_types, loading
-from .errors import LoadError
-from .files import ModelFiles, local_path
-from .host.install import install
-from .host.workers import cpu_share, in_worker
-from .messages import Description
-from .metrics import queue_depth
-from .remote.server import Answerer
-from .service import Service
+from .core.errors import LoadError
+from .core.files import ModelFiles, local_path
+from .core.messages import Description
+from .mlserver_compat.adapter import ServedModel, content_types, loading
+from .mlserver_compat.install import install
+from .mlserver_compat.workers import cpu_share, in_worker
+from .serving.local import Service
+from .serving.metrics import queue_depth
+from .serving.remote.server import Answerer
 
 _closing: set[asyncio.Task[None]] = set()
 

@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx import TensorProto
 
-from mlserver_onnx_openvino.errors import InvalidRequest
-from mlserver_onnx_openvino.messages import CPU, OPENVINO
+from mlserver_onnx_openvino.core.errors import InvalidRequest
+from mlserver_onnx_openvino.core.messages import CPU, OPENVINO
 from tests.support.graphs import binary, graph, model, node, tensor, unary
 
 TIMESTAMP = 1_700_000_000_123

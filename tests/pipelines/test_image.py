@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
 
-from mlserver_onnx_openvino.errors import InvalidRequest
+from mlserver_onnx_openvino.core.errors import InvalidRequest
 from tests.support.graphs import model, node, tensor
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)

@@ -3,7 +3,7 @@ import sys
 import numpy as np
 import pytest
 
-from mlserver_onnx_openvino.errors import LoadError, RequestError
+from mlserver_onnx_openvino.core.errors import LoadError, RequestError
 from tests.support import graphs
 
 SCALE = """

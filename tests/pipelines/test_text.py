@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose
 from onnx import TensorProto
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from mlserver_onnx_openvino.errors import InvalidRequest, LoadError
-from mlserver_onnx_openvino.messages import Call
+from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
+from mlserver_onnx_openvino.core.messages import Call
 from tests.support.graphs import model, node, tensor
 
 WORDS = ["[PAD]", "[UNK]", "a", "b", "c"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..signature import Array, Tensors
+from ..core.tensors import Array, Tensors
 
 # Even an output that is all noise around zero may differ by this much of the tolerance.
 _FLOOR = 0.01

@@ -3,8 +3,8 @@
 import ctypes
 from pathlib import Path
 
-from ..logs import logger, printable
-from .examiner import Order, examine
+from ..core.logs import logger, printable
+from ..verification.launcher import Order, examine
 from .runner import Runner
 from .tuning import Tuning
 from .workspace import Workspace

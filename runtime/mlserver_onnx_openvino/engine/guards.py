@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..errors import InvalidRequest
-from ..signature import Array, Tensors
+from ..core.errors import InvalidRequest
+from ..core.tensors import Array, Tensors
 
 DIVISION_TRAP = "integer_division_trap"
 # Python finds the extremes of this many values sooner than numpy sets out to.

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..signature import Signature, Tensors
+from ..core.tensors import Signature, Tensors
 from .comparison import Tolerance
 from .guards import Guards
 

@@ -5,10 +5,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import InvalidRequest, LoadError, RequestError
-from ..logs import logger, printable
-from ..messages import CPU, OPENVINO, Placement
-from ..signature import Tensors
+from ..core.errors import InvalidRequest, LoadError, RequestError
+from ..core.logs import logger, printable
+from ..core.messages import CPU, OPENVINO, Placement
+from ..core.tensors import Tensors
 from .guards import DIVISION_TRAP, has_nan
 from .plan import CPU_GRAPH, OPENVINO_GRAPH, Plan
 from .sessions import RunFailure, Session, open_cpu, open_openvino

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from ..errors import LoadError
-from ..messages import CPU, OPENVINO
-from ..settings import unknown_key
-from ..signature import Tensors
+from ..core.errors import LoadError
+from ..core.messages import CPU, OPENVINO
+from ..core.settings import unknown_key
+from ..core.tensors import Tensors
 
 ASSIGNMENT_ENTRY = "session.record_ep_graph_assignment_info"
 # The start of the name of each node and tensor that we add to a graph.

@@ -6,10 +6,10 @@ from typing import Any
 
 import onnxruntime
 
-from ..errors import LoadError
-from ..logs import logger
-from ..messages import CPU, OPENVINO
-from ..settings import ModelOptions, parse_options, unknown_key
+from ..core.errors import LoadError
+from ..core.logs import logger
+from ..core.messages import CPU, OPENVINO
+from ..core.settings import ModelOptions, parse_options, unknown_key
 from .sessions import ASSIGNMENT_ENTRY, SessionConfig, check_attributes
 
 _MAX_LANES = 8

@@ -12,7 +12,7 @@ import tempfile
 import weakref
 from pathlib import Path
 
-from ..errors import LoadError
+from ..core.errors import LoadError
 
 _PREFIX = "mlserver-onnx-openvino-"
 # Written once the folder is locked, so it also marks the folder as ours.

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import LoadError
-from ..signature import Tensors, TensorSpec
+from ..core.errors import LoadError
+from ..core.tensors import Tensors, TensorSpec
 
 
 class Pipeline:

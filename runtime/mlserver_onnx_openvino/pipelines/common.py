@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..errors import InvalidRequest, LoadError
-from ..signature import TensorSpec, listed
+from ..core.errors import InvalidRequest, LoadError
+from ..core.tensors import TensorSpec, listed
 
 
 def choose_output(outputs: Sequence[TensorSpec], name: str | None) -> TensorSpec:

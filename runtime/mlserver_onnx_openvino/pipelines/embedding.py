@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..errors import LoadError
-from ..settings import Count, Options, parse_options
-from ..signature import Tensors, TensorSpec
+from ..core.errors import LoadError
+from ..core.settings import Count, Options, parse_options
+from ..core.tensors import Tensors, TensorSpec
 from .base import Pipeline
 from .common import choose_output
 from .tokens import Tokens, other_inputs

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InvalidRequest, LoadError
-from ..settings import Count, Options, parse_options, unknown_key
-from ..signature import Array, Tensors, TensorSpec
+from ..core.errors import InvalidRequest, LoadError
+from ..core.settings import Count, Options, parse_options, unknown_key
+from ..core.tensors import Array, Tensors, TensorSpec
 from .base import Pipeline
 from .common import choose_output, whole_number
 from .tokens import Tokens, other_inputs

@@ -7,10 +7,10 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
-from ..errors import InvalidRequest, LoadError, RequestError
-from ..files import read_labels
-from ..settings import Count, Options, parse_options
-from ..signature import Array, Tensors, TensorSpec
+from ..core.errors import InvalidRequest, LoadError, RequestError
+from ..core.files import read_labels
+from ..core.settings import Count, Options, parse_options
+from ..core.tensors import Array, Tensors, TensorSpec
 from .base import Pipeline
 from .common import choose_output, whole_number
 from .pictures import open_picture

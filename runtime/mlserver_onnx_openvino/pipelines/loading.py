@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..errors import LoadError
-from ..files import ModelFiles
+from ..core.errors import LoadError
+from ..core.files import ModelFiles
 from .base import Pipeline
 
 # For each: its module, its class, and the extra that installs its libraries.

@@ -7,7 +7,7 @@ import numpy as np
 import pybase64
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ..errors import InvalidRequest
+from ..core.errors import InvalidRequest
 
 _FORMATS = ("JPEG", "PNG", "WEBP")
 _MAGIC = (b"\xff\xd8", b"\x89PNG", b"RIFF")

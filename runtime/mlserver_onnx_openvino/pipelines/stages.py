@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import strings
-from ..errors import InvalidRequest, LoadError, RequestError, as_request_error
-from ..files import ModelFiles
-from ..signature import Signature, Tensors, TensorSpec
+from ..core import strings
+from ..core.errors import InvalidRequest, LoadError, RequestError, as_request_error
+from ..core.files import ModelFiles
+from ..core.tensors import Signature, Tensors, TensorSpec
 from .base import Pipeline
 from .loading import blaming
 

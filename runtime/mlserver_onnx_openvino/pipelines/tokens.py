@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from tokenizers import Tokenizer
 
-from ..errors import InvalidRequest, LoadError
-from ..files import read_text, refuse_placeholder
-from ..signature import Array, Tensors, TensorSpec
+from ..core.errors import InvalidRequest, LoadError
+from ..core.files import read_text, refuse_placeholder
+from ..core.tensors import Array, Tensors, TensorSpec
 from .base import Pipeline
 
 _DEFAULT_LENGTH = 512

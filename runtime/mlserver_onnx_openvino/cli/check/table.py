@@ -1,0 +1,80 @@
+"""The findings, for people."""
+
+import json
+from collections.abc import Iterator
+
+from ...core.logs import printable
+from ...core.messages import CPU, OPENVINO
+from .findings import Findings
+
+_CLEARLY_FASTER = 1.25
+
+
+def render(findings: Findings) -> str:
+    lines = [f"{title:<11}{printable(text)}" for title, text in _rows(findings)]
+    lines += ["", f"Suggested {findings['settings_folder']}/model-settings.json:"]
+    lines.append(json.dumps(findings["settings"], indent=2))
+    if findings["curl"]:
+        lines += ["", "With the server running:", findings["curl"]]
+    return "\n".join(lines)
+
+
+def _rows(findings: Findings) -> Iterator[tuple[str, str]]:
+    yield "Model", findings["file"]
+    for side in ("Input", "Output"):
+        for tensor in findings[f"{side.lower()}s"]:
+            shape = "of any rank" if tensor["shape"] is None else list(tensor["shape"])
+            yield side, f"{tensor['name']}  {tensor['datatype']} {shape}"
+    yield "Provider", "{provider} ({device}, {precision})".format_map(findings)
+    if findings["fallback_reason"]:
+        yield "Fallback", findings["fallback_reason"]
+    yield "Nodes", "{openvino_nodes} of {total_nodes} on OpenVINO".format_map(findings)
+    if off := findings["operators_off_openvino"]:
+        yield "Not on it", ", ".join(f"{op} ({n})" for op, n in sorted(off.items()))
+    yield "Agreement", _agreement(findings)
+    yield from _speed(findings)
+    yield "Batching", _batching(findings["batching"])
+    for warning in findings["warnings"]:
+        yield "Warning", warning
+
+
+def _agreement(findings: Findings) -> str:
+    agreement = findings["agreement"]
+    if not agreement["requests"]:
+        if findings["provider"] == CPU:
+            return "not compared"
+        return "not compared yet: the server will compare its first real requests"
+    if agreement["largest_difference"] is None:
+        return "a shape or an integer differs from the CPU provider's"
+    return (
+        "differs from the CPU provider by at most {largest_difference:.1e} on "
+        "{requests} requests; {tolerance:.0e} is allowed"
+    ).format_map(agreement)
+
+
+def _speed(findings: Findings) -> Iterator[tuple[str, str]]:
+    speed = findings["speed"]
+    if not speed:
+        yield "Speed", "not timed: the model took no generated request. Try --shape"
+        return
+    shapes = findings["timed_shapes"].items()
+    yield "Timed on", ", ".join(f"{name} {list(shape)}" for name, shape in shapes)
+    for provider, figures in speed.items():
+        text = "{latency_ms:.2f} ms a request, {requests_a_second:,.0f} requests/s"
+        yield "OpenVINO" if provider == OPENVINO else "CPU", text.format_map(figures)
+    rates = {provider: found["requests_a_second"] for provider, found in speed.items()}
+    if OPENVINO in rates and rates[CPU] > _CLEARLY_FASTER * rates[OPENVINO]:
+        yield (
+            "Note",
+            f'the CPU provider is faster here: "providers": ["{CPU}"] picks it',
+        )
+
+
+def _batching(batching: Findings) -> str:
+    if not batching["safe"]:
+        return f"not safe: {batching['reason']}"
+    if batching["gain"] is None:
+        return "safe"
+    verdict = "and it pays" if batching["pays"] else "but it does not pay"
+    gain = "{gain:.1f}x the throughput with {requests} at once".format_map(batching)
+    return f"safe, {verdict}: {gain}"

@@ -1,0 +1,1 @@
+"""What every layer shares: errors, tensors, settings, files and logs."""

@@ -1,0 +1,34 @@
+"""V2 carries BYTES as bytes; ONNX Runtime wants text, and would take their `repr`."""
+
+import numpy as np
+
+from .errors import InvalidRequest
+from .tensors import Array, Tensors
+
+
+def to_text(tensors: Tensors, model: str) -> Tensors:
+    converted = dict(tensors)
+    for name, array in tensors.items():
+        if array.dtype.hasobject:
+            try:
+                converted[name] = _like(array, [item.decode() for item in array.flat])
+            except UnicodeDecodeError:
+                raise InvalidRequest(
+                    f"input {name!r} of model {model!r}: expected UTF-8 text"
+                ) from None
+    return converted
+
+
+def to_bytes(tensors: Tensors) -> Tensors:
+    return {
+        name: _like(
+            array, [i.encode() if isinstance(i, str) else i for i in array.flat]
+        )
+        if array.dtype.kind in "OSUT"
+        else array
+        for name, array in tensors.items()
+    }
+
+
+def _like(array: Array, items: list[object]) -> Array:
+    return np.fromiter(items, object, len(items)).reshape(array.shape)

@@ -1,0 +1,82 @@
+"""Our REST routes other than inference. They go before MLServer's."""
+
+from fastapi import FastAPI
+from fastapi.exception_handlers import http_exception_handler
+from mlserver.errors import MLServerError
+from mlserver.handlers import DataPlane, ModelRepositoryHandlers
+from mlserver.types import RepositoryIndexRequest
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from ..core.errors import RequestError
+from ..protocols.json_body import parse_object
+from ..protocols.v2_request import flag
+from ..transports.site import Site
+from .adapter import ServedModel
+
+_MODEL_PATHS = (
+    "/v2/models/{model_name}",
+    "/v2/models/{model_name}/versions/{model_version}",
+)
+
+
+def add_routes(
+    app: FastAPI, site: Site, data_plane: DataPlane, repository: ModelRepositoryHandlers
+) -> None:
+    # The `kserve` SDK reads the bodies of health replies, which MLServer leaves empty.
+    async def live(_: Request) -> Response:
+        return JSONResponse({"live": await data_plane.live()})
+
+    async def ready(_: Request) -> Response:
+        return _readiness(await data_plane.ready())
+
+    async def model_ready(request: Request) -> Response:
+        name, version = _model_of(request)
+        return _readiness(await data_plane.model_ready(name, version), name=name)
+
+    async def raw_metadata(request: Request) -> Response:
+        name, version = _model_of(request)
+        usual = await data_plane.model_metadata(name, version)
+        model = site.models.find(name, version)
+        if not isinstance(model, ServedModel):
+            raise MLServerError(f"model {name!r} has no metadata:raw", 404)
+        metadata = await ServedModel.metadata(model, raw=True)
+        metadata.versions = usual.versions
+        return JSONResponse(metadata.model_dump(mode="json", exclude_none=True))
+
+    async def index(request: Request) -> Response:
+        """`tritonclient` sends no body here, which MLServer refuses."""
+        try:
+            only_ready = flag(parse_object(await request.body() or b"{}"), "ready")
+        except RequestError as error:
+            raise MLServerError(str(error), error.status) from None
+        items = await repository.index(RepositoryIndexRequest(ready=only_ready))
+        return JSONResponse(items.model_dump(mode="json", exclude_none=True))
+
+    app.router.routes[:0] = [
+        Route("/v2/health/live", live),
+        Route("/v2/health/ready", ready),
+        *(Route(f"{path}/ready", model_ready) for path in _MODEL_PATHS),
+        *(Route(f"{path}/metadata:raw", raw_metadata) for path in _MODEL_PATHS),
+        Route("/v2/repository/index", index, methods=["POST"]),
+    ]
+    app.add_exception_handler(HTTPException, _no_route)
+
+
+def _model_of(request: Request) -> tuple[str, str | None]:
+    return request.path_params["model_name"], request.path_params.get("model_version")
+
+
+def _readiness(ready: bool, **fields: str) -> Response:
+    return JSONResponse({**fields, "ready": ready}, 200 if ready else 503)
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    if not isinstance(error, HTTPException):
+        raise error
+    if type(error) is not HTTPException:  # Another runtime's handler raised it.
+        return await http_exception_handler(request, error)
+    message = f"{request.method} {request.scope['path']:.200}: {error.detail}"
+    return JSONResponse({"error": message}, error.status_code, error.headers)

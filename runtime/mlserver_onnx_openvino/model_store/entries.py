@@ -1,0 +1,111 @@
+"""One version of one model, as it lies on disk."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from mlserver import ModelSettings
+from mlserver.settings import ModelParameters
+from pydantic import ValidationError
+
+from ..core.errors import LoadError
+from ..core.settings import describe_invalid
+from ..core.versions import is_scratch
+from .settings_files import (
+    OUR_RUNTIME,
+    SETTINGS_FILE,
+    Values,
+    is_for_us,
+    merged,
+    parameter,
+)
+
+_UNREAD_SUFFIXES = (".log", ".out", ".md", ".pyc", ".pbtxt")
+_DEEPEST = 4
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    version: str | None
+    # The file or folder that holds the model, and the folder of its settings.
+    location: Path
+    home: Path
+    values: Values
+    # Why it cannot be loaded, where that shows before any attempt.
+    problem: str | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        return is_for_us(self.values)
+
+    def settings(self) -> ModelSettings:
+        if self.problem:
+            raise LoadError(self.problem)
+        source = self.home / SETTINGS_FILE
+        values = {**self.values, "name": self.name, "_source": str(source)}
+        if self.is_ours:
+            # Whatever is left out here, MLServer fills from the environment, where
+            # KServe has put the root folder as every model's uri.
+            place = {"uri": str(self.location), "version": self.version}
+            values = merged(values, {"implementation": OUR_RUNTIME})
+            values["parameters"] = (values.get("parameters") or {}) | place
+        try:
+            settings = ModelSettings.model_validate(values)
+        except ValidationError as error:
+            raise LoadError(f"{source}: {describe_invalid(error, '')}") from None
+        settings.parameters = settings.parameters or ModelParameters()
+        settings.parameters.uri = settings.parameters.uri or str(self.home)
+        return settings
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """Changes when loading the version again could give another result."""
+        extra = parameter(self.values, "extra") or {}
+        # The policy decides which versions are loaded, not how.
+        values = merged(self.values, {"parameters": {"extra": {"versions": None}}})
+        folder = self.location if self.location.is_dir() else self.location.parent
+        files = set(_files(folder, _DEEPEST if folder.name == self.version else 0))
+        shared = (
+            {self.home, folder.parent}
+            if folder.name in (self.version, "onnx")
+            else {self.home}
+        )
+        for place in shared:
+            files.update(
+                _files(place, 0) if extra.get("pipeline") else [place / "labels.txt"]
+            )
+        text = json.dumps(values, sort_keys=True)
+        return hash((text, self.problem, folder.resolve(), frozenset(_stamps(files))))
+
+
+def _files(folder: Path, depth: int) -> Iterator[Path]:
+    """Beyond `depth`, only `onnx` and Python packages count as part of a folder."""
+    with contextlib.suppress(OSError):
+        for child in folder.iterdir():
+            if is_scratch(child.name) or child.name.endswith(_UNREAD_SUFFIXES):
+                continue
+            if not child.is_dir():
+                if child.name not in (SETTINGS_FILE, "settings.json"):
+                    yield child
+            elif depth > -_DEEPEST and (
+                depth > 0 or child.name == "onnx" or (child / "__init__.py").exists()
+            ):
+                yield from _files(child, depth - 1)
+
+
+def _stamps(files: set[Path]) -> Iterator[tuple[Path, int, int, int]]:
+    # The server's log may lie beside the model, and each load adds to it.
+    logs = []
+    for stream in (1, 2):
+        with contextlib.suppress(OSError):
+            logs.append(os.fstat(stream))
+    for file in files:
+        with contextlib.suppress(OSError):
+            found = file.stat()
+            if not any(os.path.samestat(found, log) for log in logs):
+                yield file, found.st_size, found.st_mtime_ns, found.st_ctime_ns

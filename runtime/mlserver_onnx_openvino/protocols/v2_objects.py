@@ -1,0 +1,63 @@
+"""V2 as MLServer's own objects: Kafka, streams and direct calls."""
+
+from typing import Any
+
+import numpy as np
+from mlserver.types import InferenceRequest, InferenceResponse
+
+from .v2_request import NP_GZIP
+from .v2_response import Output, Reply
+
+
+def to_v2(request: InferenceRequest) -> dict[str, Any]:
+    inputs = [
+        {
+            "name": tensor.name,
+            "datatype": getattr(tensor.datatype, "value", tensor.datatype),
+            "shape": tensor.shape,
+            "parameters": _parameters(tensor),
+            "data": _data(getattr(tensor.data, "root", tensor.data)),
+        }
+        for tensor in request.inputs
+    ]
+    outputs = [
+        # MLServer does not validate on assignment, and clients assign dicts here.
+        tensor
+        if isinstance(tensor, dict)
+        else {"name": tensor.name, "parameters": _parameters(tensor)}
+        for tensor in request.outputs or []
+    ]
+    return {
+        "id": request.id,
+        "inputs": inputs,
+        "outputs": outputs,
+        "parameters": _parameters(request),
+    }
+
+
+def _parameters(holder: Any) -> dict[str, Any]:
+    given = dict(holder.parameters or {})
+    return {
+        key: value
+        for key, value in given.items()
+        if key != "headers" and key[:1] != "_"
+    }
+
+
+def _data(data: Any) -> Any:
+    if isinstance(data, np.ndarray):
+        return data.tolist()
+    return list(data) if isinstance(data, tuple) else data
+
+
+def write_reply(reply: Reply) -> InferenceResponse:
+    outputs = [{**output.header(), "data": _values(output)} for output in reply.outputs]
+    return InferenceResponse.model_validate({**reply.header(), "outputs": outputs})
+
+
+def _values(output: Output) -> Any:
+    return (
+        output.as_chunks()
+        if output.content_type == NP_GZIP
+        else output.array.ravel().tolist()
+    )

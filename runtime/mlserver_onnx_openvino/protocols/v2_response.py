@@ -1,0 +1,134 @@
+"""Which outputs a reply holds, and in what form, whatever the transport."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mlserver_np_gzip._format import pack
+from mlserver_np_gzip._streams import Buffer, to_base64
+from mlserver_np_gzip._tensors import datatype_of, to_bytes
+
+from ..core.errors import InvalidRequest
+from ..core.tensors import Array, Signature, Tensors
+from .v2_request import BASE64, NP_GZIP, ContentTypes, Request, flag
+
+
+@dataclass(slots=True)
+class Wish:
+    """One output as it was asked for."""
+
+    name: str
+    source: str
+    content_type: str | None
+    binary: bool
+    classes: int | None
+
+
+@dataclass(slots=True)
+class Output:
+    name: str
+    array: Array
+    content_type: str | None
+    binary: bool
+
+    def header(self) -> dict[str, Any]:
+        entry: dict[str, Any] = {
+            "name": self.name,
+            "datatype": datatype_of(self.array),
+            "shape": self.array.shape,
+        }
+        if self.content_type:
+            entry["parameters"] = {"content_type": self.content_type}
+        return entry
+
+    def as_bytes(self) -> Buffer:
+        return (
+            pack(self.array) if self.content_type == NP_GZIP else to_bytes(self.array)
+        )
+
+    def as_chunks(self) -> list[str]:
+        """Always one: clients read only the first."""
+        return [to_base64(pack(self.array))]
+
+
+@dataclass(slots=True)
+class Reply:
+    model: str
+    version: str | None
+    id: str
+    outputs: list[Output]
+
+    def header(self) -> dict[str, Any]:
+        if not self.version:
+            return {"model_name": self.model, "id": self.id}
+        return {"model_name": self.model, "model_version": self.version, "id": self.id}
+
+
+def read_wishes(
+    request: Request, signature: Signature, defaults: ContentTypes, model: str
+) -> list[Wish]:
+    all_binary = flag(request.parameters, "binary_data_output")
+    chosen = request.parameters.get("content_type")
+    asked: Sequence[tuple[str, Mapping[str, Any]]] = request.outputs or [
+        (spec.name, {}) for spec in signature.outputs
+    ]
+    wishes: dict[str, Wish] = {}
+    for name, parameters in asked:
+        source = signature.output_named(name, model)
+        if name in wishes:
+            raise InvalidRequest(f"output {name!r}: it is asked for twice")
+        content_type = parameters.get("content_type")
+        if not content_type:
+            inherited = chosen or defaults.outputs.get(source, defaults.model)
+            content_type = NP_GZIP if inherited == NP_GZIP else None
+        classes = parameters.get("classification")
+        if classes is not None and (type(classes) is not int or classes < 0):
+            raise InvalidRequest(
+                f"output {name!r}: expected a number of classes, got {classes!r:.40}"
+            )
+        binary = flag(parameters, "binary_data", all_binary)
+        wishes[name] = Wish(name, source, content_type, binary, classes)
+    return list(wishes.values())
+
+
+def fulfil(wishes: list[Wish], tensors: Tensors, labels: Sequence[str]) -> list[Output]:
+    outputs = []
+    for wish in wishes:
+        array, content_type = tensors[wish.source], wish.content_type
+        if wish.classes:
+            array = _classify(wish, array, labels)
+        if content_type == BASE64 and array.dtype.hasobject:
+            encoded = (to_base64(element).encode() for element in array.flat)
+            array = np.fromiter(encoded, object, array.size).reshape(array.shape)
+        elif content_type == BASE64:
+            raise InvalidRequest(
+                f"output {wish.name!r}: base64 needs BYTES, not {datatype_of(array)}"
+            )
+        outputs.append(Output(wish.name, array, content_type, wish.binary))
+    return outputs
+
+
+def _classify(wish: Wish, scores: Array, labels: Sequence[str]) -> Array:
+    """Triton's classification extension: `value:index[:label]`, highest first."""
+    if scores.dtype.kind not in "fiu":
+        raise InvalidRequest(
+            f"output {wish.name!r}: classification needs numbers, "
+            f"not {datatype_of(scores)}"
+        )
+    rows = scores.reshape(
+        (len(scores), scores[:1].size) if scores.ndim > 1 else (1, -1)
+    )
+    descending = -rows if rows.dtype.kind == "f" else ~rows
+    best = np.argsort(descending, axis=1, kind="stable")[:, : wish.classes]
+    number = "{:.6f}" if rows.dtype.kind == "f" else "{}"
+    classes = np.empty(best.shape, object)
+    for (row, rank), index in np.ndenumerate(best):
+        parts = [
+            number.format(rows[row, index].item()),
+            str(index),
+            *labels[int(index) : int(index) + 1],
+        ]
+        classes[row, rank] = ":".join(parts).encode()
+    return classes if scores.ndim > 1 else classes[0]

@@ -1,0 +1,1 @@
+"""Queues requests for a model's instances, and runs them in batches."""

@@ -1,0 +1,121 @@
+"""A loaded model at work: check, preprocess, queue, run, postprocess."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from ..core import strings
+from ..core.files import ModelFiles, read_labels
+from ..core.logs import logger
+from ..core.messages import Call, Description, Result
+from ..core.settings import ModelOptions
+from ..core.tensors import Tensors
+from ..core.threads import Helpers
+from ..engine.engine import Engine
+from ..engine.tuning import tune
+from ..pipelines.loading import load_pipeline
+from ..pipelines.stages import Stages
+from ..scheduling.scheduler import Scheduler
+
+# Each load starts a process that holds the model twice over.
+_loaders = ThreadPoolExecutor(2, thread_name_prefix="load")
+
+
+class Service:
+    @classmethod
+    async def load(
+        cls,
+        name: str,
+        files: ModelFiles,
+        options: ModelOptions,
+        *,
+        cpus: int,
+        max_batch_size: int,
+        on_depth: Callable[[int], None],
+    ) -> "Service":
+        """`on_depth` is told of each change in the number of waiting requests."""
+
+        def open_all() -> tuple[Engine, Stages | None, tuple[str, ...]]:
+            tuning = tune(options, cpus, max_batch_size)
+            pipeline = (
+                load_pipeline(options.pipeline, files) if options.pipeline else None
+            )
+            engine = Engine(name, files.model, tuning)
+            try:
+                graph = engine.plan.signature
+                stages = Stages(pipeline, name, graph, files) if pipeline else None
+                return engine, stages, read_labels(files.folders) or engine.plan.labels
+            except BaseException:
+                engine.close()
+                raise
+
+        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+        engine, stages, labels = await loop.run_in_executor(
+            _loaders, context.run, open_all
+        )
+        scheduler = Scheduler(engine.runner, engine.max_batch_size, cpus, on_depth)
+        return cls(name, engine, scheduler, stages, labels)
+
+    def __init__(
+        self,
+        name: str,
+        engine: Engine,
+        scheduler: Scheduler,
+        stages: Stages | None,
+        labels: tuple[str, ...],
+    ) -> None:
+        self._name, self._engine, self._scheduler, self._stages = (
+            name,
+            engine,
+            scheduler,
+            stages,
+        )
+        self._graph = graph = engine.plan.signature
+        has_text = any(s.datatype == "BYTES" for s in graph.inputs + graph.outputs)
+        self._run_graph = self._run_on_text if has_text else scheduler.run
+        runner = engine.runner
+        self._helpers = Helpers(runner.lanes * runner.lane_threads)
+        self.description = Description(
+            stages.signature if stages else graph,
+            graph,
+            runner.placement,
+            labels,
+            runner.lanes,
+        )
+        logger.info(
+            "model %r runs on %s in %d lane(s) of %d thread(s), in batches of up to %d",
+            name,
+            runner.placement.provider,
+            runner.lanes,
+            runner.lane_threads,
+            engine.max_batch_size,
+        )
+
+    async def run(self, call: Call) -> Result:
+        stages = self._stages
+        if stages is None or call.raw:
+            self._graph.check(call.inputs, self._name)
+            return await self._run_graph(call.request_id, call.inputs, call.deadline)
+        stages.signature.check(call.inputs, self._name)
+        inputs = await self._helpers.start_by(
+            call.deadline, stages.preprocess, call.inputs, call.parameters
+        )
+        result = await self._run_graph(call.request_id, inputs, call.deadline)
+        result.outputs = await self._helpers.run(
+            stages.postprocess, result.outputs, inputs, call.parameters
+        )
+        return result
+
+    async def _run_on_text(
+        self, identifier: str, inputs: Tensors, deadline: float
+    ) -> Result:
+        inputs = await self._helpers.run(strings.to_text, inputs, self._name)
+        result = await self._scheduler.run(identifier, inputs, deadline)
+        result.outputs = await self._helpers.run(strings.to_bytes, result.outputs)
+        return result
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._scheduler.close)
+        self._helpers.close()
+        await asyncio.to_thread(self._engine.close)

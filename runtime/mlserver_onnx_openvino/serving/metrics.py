@@ -1,0 +1,136 @@
+"""Our Prometheus metrics. Only a loaded model's name and version become labels.
+
+They are plain numbers that are read at each scrape: the library's own classes take a
+lock for every update, which would add a fifth to the cost of a small request.
+"""
+
+import bisect
+import functools
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from prometheus_client import REGISTRY, Gauge
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from ..core.messages import CPU, OPENVINO, Placement
+
+_VERSION = ["model", "version"]
+_SECONDS = (
+    *(0.0002, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
+    *(0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0),
+)
+_ROWS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
+
+
+class Tally:
+    """One histogram."""
+
+    __slots__ = ("_bounds", "_counts", "_sum")
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds, self._counts, self._sum = bounds, [0] * (len(bounds) + 1), 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect.bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def add_to(self, family: HistogramMetricFamily, labels: Sequence[str]) -> None:
+        names = [*map(str, self._bounds), "+Inf"]
+        buckets = zip(names, itertools.accumulate(self._counts), strict=True)
+        family.add_metric(labels, list(buckets), self._sum)
+
+
+class VersionMetrics:
+    """Shared by a version and its replacement, and gone when the last lets go of it."""
+
+    def __init__(self) -> None:
+        self.queue, self.inference = Tally(_SECONDS), Tally(_SECONDS)
+        self.decode, self.encode = Tally(_SECONDS), Tally(_SECONDS)
+        self.batch = Tally(_ROWS)
+        self.in_flight = 0
+        self.provider = OPENVINO
+        self.refusals = Counter[str]()
+        self.fallbacks = Counter[str](request=0, model=0)
+
+    def placed(self, placement: Placement) -> None:
+        self.provider = placement.provider
+        self.fallbacks["model"] += bool(placement.fallback_reason)
+
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self._versions = weakref.WeakValueDictionary[tuple[str, str], VersionMetrics]()
+        # Of requests that reached no model, whose names are the callers' inventions.
+        self.stray_refusals = Counter[str]()
+        # By model and outcome.
+        self.reloads = Counter[tuple[str, str]]()
+
+    def of(self, model: str, version: str | None) -> VersionMetrics:
+        return self._versions.setdefault((model, version or ""), VersionMetrics())
+
+    def collect(self) -> Iterator[Metric]:
+        def family(kind: Any, name: str, meaning: str, *labels: str) -> Any:
+            return kind(f"openvino_{name}", meaning, labels=[*_VERSION, *labels])
+
+        histogram = functools.partial(family, HistogramMetricFamily)
+        gauge = functools.partial(family, GaugeMetricFamily)
+        counter = functools.partial(family, CounterMetricFamily)
+        queue = histogram("queue_seconds", "Time that a request waited for a lane")
+        inference = histogram("inference_seconds", "Time of a request's run")
+        codec = histogram("codec_seconds", "Time to decode or to encode", "direction")
+        batch = histogram("batch_rows", "Rows in a run")
+        in_flight = gauge("requests_in_flight", "Requests admitted and not answered")
+        provider = gauge("model_provider", "1 for the provider in use", "provider")
+        refusals = counter("refusals", "Requests that got no result", "reason")
+        fallbacks = counter("fallbacks", "Hand-overs to the CPU provider", "scope")
+        reloads = CounterMetricFamily(
+            "openvino_reloads",
+            "Attempts to load a version",
+            labels=["model", "outcome"],
+        )
+        for labels, version in list(self._versions.items()):
+            version.queue.add_to(queue, labels)
+            version.inference.add_to(inference, labels)
+            version.decode.add_to(codec, [*labels, "decode"])
+            version.encode.add_to(codec, [*labels, "encode"])
+            version.batch.add_to(batch, labels)
+            in_flight.add_metric(labels, version.in_flight)
+            for name in (OPENVINO, CPU):
+                provider.add_metric([*labels, name], name == version.provider)
+            for reason, count in list(version.refusals.items()):
+                refusals.add_metric([*labels, reason], count)
+            for scope, count in version.fallbacks.items():
+                fallbacks.add_metric([*labels, scope], count)
+        for reason, count in list(self.stray_refusals.items()):
+            refusals.add_metric(["", "", reason], count)
+        for labels, count in list(self.reloads.items()):
+            reloads.add_metric(labels, count)
+        yield from (queue, inference, codec, batch, in_flight, provider)
+        yield from (refusals, fallbacks, reloads)
+
+
+@functools.cache
+def metrics() -> Metrics:
+    collector = Metrics()
+    REGISTRY.register(collector)
+    return collector
+
+
+@functools.cache
+def queue_depth() -> Gauge:
+    """The one metric that workers write, so it is the library's, and made late."""
+    return Gauge(
+        "openvino_queue_depth",
+        "Requests that wait for a lane",
+        _VERSION,
+        multiprocess_mode="livesum",
+    )

@@ -1,0 +1,87 @@
+"""The main process's side: sends each call to the worker with the fewest pending."""
+
+import asyncio
+import itertools
+import socket
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from ...core.errors import RequestError, Unavailable
+from ...core.messages import Call, Description, Result
+from .channel import Channel
+
+
+class _Link:
+    def __init__(self, on_close: Callable[[], None]) -> None:
+        self.pending: dict[int, asyncio.Future[Result]] = {}
+        self.channel = Channel(self._resolve, self._fail_all)
+        self._on_close = on_close
+
+    def _resolve(self, number: int, outcome: Result | RequestError) -> None:
+        future = self.pending.pop(number, None)
+        if future is None or future.done():
+            return
+        if isinstance(outcome, Result):
+            future.set_result(outcome)
+        else:
+            future.set_exception(outcome)
+
+    def _fail_all(self) -> None:
+        for number in list(self.pending):
+            self._resolve(number, Unavailable("the worker that had this request died"))
+        self._on_close()
+
+
+class Remote:
+    description: Description
+
+    def __init__(self, on_loss: Callable[[Hashable], None]) -> None:
+        self._on_loss = on_loss
+        self._links: dict[Hashable, _Link] = {}
+        self._numbers = itertools.count()
+        self._linked = asyncio.Event()
+
+    def reaches(self, worker: Hashable) -> bool:
+        return worker in self._links
+
+    async def add(
+        self, worker: Hashable, end: socket.socket, description: Description
+    ) -> None:
+        link = _Link(lambda: self._remove(worker))
+        await link.channel.open(end)
+        self._links[worker] = link
+        self.description = replace(
+            description, lanes=description.lanes * len(self._links)
+        )
+        self._linked.set()
+
+    async def run(self, call: Call) -> Result:
+        while not self._links:
+            try:
+                await asyncio.wait_for(
+                    self._linked.wait(), call.deadline - time.monotonic()
+                )
+            except TimeoutError:
+                raise Unavailable("the model's worker died, and is not back") from None
+        link = min(self._links.values(), key=lambda link: len(link.pending))
+        number, future = next(self._numbers), asyncio.Future[Result]()
+        link.channel.send(number, call)
+        link.pending[number] = future
+        try:
+            return await future
+        finally:
+            if link.pending.pop(number, None):
+                link.channel.send(number, None)
+
+    def close(self) -> None:
+        links, self._links = self._links, {}
+        self._linked.clear()
+        for link in links.values():
+            link.channel.close()
+
+    def _remove(self, worker: Hashable) -> None:
+        if self._links.pop(worker, None):
+            self._on_loss(worker)
+        if not self._links:
+            self._linked.clear()

@@ -1,0 +1,69 @@
+"""Whether requests may share a run: each row's answer must not depend on the others."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..core.tensors import Tensors
+from ..engine.plan import Plan
+from ..engine.sessions import RunFailure
+from .probes import Prober, Run, Style
+
+
+def batching_objection(plan: Plan, prober: Prober, run: Run) -> str | None:
+    specs = plan.signature.inputs
+    row_names = {name for spec in specs for name in spec.dimension_names[:1] if name}
+    for spec in specs:
+        if not spec.shape or spec.shape[0] != -1:
+            return f"input {spec.name!r} has no free first dimension"
+        if row_names.intersection(spec.dimension_names[1:]):
+            return f"input {spec.name!r} has the batch's dimension on another axis too"
+    if steering := plan.guards.steering_inputs:
+        return f"input {steering[0]!r} holds sizes or axes"
+    if plan.tolerance.random_outputs:
+        return "its outputs are random, so its rows cannot be compared"
+    # Styles differ in scale, which shows a statistic that is taken across the rows.
+    requests = []
+    for style, rows in zip([*Style, *Style], (1, 2, 1, 1, 3, 1, 2, 1), strict=True):
+        shapes = [(rows, *shape[1:]) for shape in prober.shapes(rows, prober.size or 1)]
+        inputs = prober.inputs(shapes, style)
+        try:
+            requests.append((rows, inputs, run(inputs)))
+        except RunFailure:
+            continue
+    if len(requests) < 2 or not specs:
+        return "it accepted too few generated requests to show that batching is safe"
+    for batch in (requests, requests[::-1], requests[:2]):
+        if objection := _differs_in_batch(plan, batch, run):
+            return objection
+    return None
+
+
+def _differs_in_batch(
+    plan: Plan, requests: list[tuple[int, Tensors, Tensors]], run: Run
+) -> str | None:
+    try:
+        together = run(
+            {
+                spec.name: np.concatenate(
+                    [inputs[spec.name] for _, inputs, _ in requests]
+                )
+                for spec in plan.signature.inputs
+            }
+        )
+    except RunFailure:
+        return "it fails on a batch of requests that it accepts one by one"
+    total = sum(rows for rows, _, _ in requests)
+    for name, array in together.items():
+        if array.shape[:1] != (total,):
+            return f"output {name!r} does not have one row for each row of the inputs"
+    # One provider is compared with itself here, so no allowance is made for rounding
+    # in quantised layers: a scale that is taken across the batch must show.
+    tolerance = replace(plan.tolerance, relative=min(plan.tolerance.relative, 2e-3))
+    end = 0
+    for rows, _, alone in requests:
+        start, end = end, end + rows
+        own = {name: array[start:end] for name, array in together.items()}
+        if disagreement := tolerance.disagreement(alone, own):
+            return f"its rows depend on each other: in a batch, {disagreement}"
+    return None

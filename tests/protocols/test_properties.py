@@ -1,0 +1,191 @@
+"""Valid input round-trips, and any other is the caller's error."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from mlserver.grpc import dataplane_pb2 as pb
+from numpy.testing import assert_array_equal
+
+from mlserver_onnx_openvino.core.errors import InvalidRequest, TooLarge
+from mlserver_onnx_openvino.core.tensors import Signature, TensorSpec
+from mlserver_onnx_openvino.protocols import generate
+from mlserver_onnx_openvino.protocols import v2_grpc as grpc
+from mlserver_onnx_openvino.protocols import v2_rest as rest
+from mlserver_onnx_openvino.protocols.json_body import parse_object
+from mlserver_onnx_openvino.protocols.v2_request import ContentTypes, read_request
+from mlserver_onnx_openvino.protocols.v2_response import (
+    Output,
+    Reply,
+    fulfil,
+    read_wishes,
+)
+from tests.support import v2
+from tests.support.strategies import (
+    json_values,
+    tensors,
+    with_bytes_changed,
+    with_one_value_changed,
+)
+
+X = np.arange(6, dtype=np.float32).reshape(3, 2)
+SPEC = TensorSpec("x", "FP32", (-1, 2))
+SIGNATURE = Signature((SPEC,), (SPEC,))
+OUTPUTS = {"outputs": [{"name": "x", "parameters": {"classification": 1}}], "id": "a"}
+NESTED = {"inputs": [v2.head("x", X) | {"data": X.tolist()}]}
+REFUSALS = (InvalidRequest, TooLarge)
+
+
+def read(message):
+    return read_request(message, ContentTypes(), quick=False)
+
+
+def from_rest(body, json_length=None):
+    message, binary = rest.split_body(body, json_length)
+    rest.attach_binary(message, binary)
+    return read(message)
+
+
+def from_grpc(data):
+    head, raws = grpc.split_raw(data)
+    return read(grpc.to_v2(grpc.parse(head), raws))
+
+
+def from_generate(body, signature=SIGNATURE):
+    return read(generate.to_v2(generate.merge(parse_object(body)), signature))
+
+
+def is_answered(decode, *arguments):
+    """Echo the request. False if it is refused; any other exception fails the test."""
+    try:
+        request = decode(*arguments)
+        SIGNATURE.check(request.inputs, "m")
+        wishes = read_wishes(request, SIGNATURE, ContentTypes(), "m")
+        reply = Reply("m", None, "id", fulfil(wishes, request.inputs, ()))
+        return bool(rest.write_reply(reply)[0])
+    except REFUSALS:
+        return False
+
+
+def reply_of(array, content_type=None, binary=False):
+    return Reply("m", None, "id", [Output("x", array, content_type, binary)])
+
+
+@given(tensors(), st.sampled_from([v2.plain, v2.zipped]), st.sampled_from([None, 1]))
+def test_json_requests_are_read_exactly(array, encode, indent):
+    body = json.dumps(encode(x=array), indent=indent).encode()
+    assert_array_equal(from_rest(body).inputs["x"], array, strict=True)
+
+
+@given(tensors().filter(lambda array: array.ndim and not array.dtype.hasobject))
+def test_nested_data_is_read_exactly(array):
+    body = json.dumps({"inputs": [v2.head("x", array) | {"data": array.tolist()}]})
+    assert_array_equal(from_rest(body.encode()).inputs["x"], array, strict=True)
+
+
+@given(tensors(), tensors())
+def test_binary_requests_are_read_exactly(first, second):
+    request = v2.framed(a=first, b=second)
+    inputs = from_rest(
+        request["data"], int(request["headers"][v2.HEADER_LENGTH])
+    ).inputs
+    assert_array_equal(inputs["a"], first, strict=True)
+    assert_array_equal(inputs["b"], second, strict=True)
+
+
+@given(tensors(), st.sampled_from([None, "np_gzip"]), st.booleans())
+def test_rest_replies_are_written_exactly(array, content_type, binary):
+    body = rest.write_reply(reply_of(array, content_type, binary and not content_type))
+    assert_array_equal(v2.read_body(*body)["x"], array, strict=True)
+
+
+@given(tensors(), st.booleans())
+def test_grpc_round_trips(array, raw):
+    response = pb.ModelInferResponse.FromString(grpc.write_reply(reply_of(array), raw))
+    request = pb.ModelInferRequest(raw_input_contents=response.raw_output_contents)
+    request.inputs.add(**v2.head("x", array), contents=response.outputs[0].contents)
+    got = from_grpc(request.SerializeToString()).inputs["x"]
+    assert_array_equal(got, array, strict=True)
+
+
+@given(tensors().filter(lambda array: array.size > 1))
+def test_generate_round_trips(array):
+    spec = TensorSpec("x", v2.datatype_of(array), (-1, *array.shape[1:]))
+    flat = json.loads(generate.write_reply(reply_of(array)))
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        with pytest.raises(InvalidRequest, match=r"NaN|Infinity"):
+            from_generate(json.dumps(flat).encode(), Signature((spec,), ()))
+    else:
+        got = from_generate(json.dumps(flat).encode(), Signature((spec,), ())).inputs
+        assert_array_equal(got["x"], array, strict=True)
+
+
+@given(
+    st.sampled_from([v2.plain(x=X), v2.zipped(x=X), NESTED]).flatmap(
+        lambda message: with_one_value_changed(message | OUTPUTS)
+    )
+)
+def test_any_json_value_anywhere_is_answered_or_refused(message):
+    if is_answered(from_rest, json.dumps(message).encode()):
+        assert [entry["name"] for entry in message["inputs"]] == ["x"]
+
+
+@given(
+    st.sampled_from([v2.plain(x=X), NESTED]).flatmap(
+        lambda message: with_bytes_changed(json.dumps(message).encode())
+    )
+)
+def test_damaged_json_is_refused_or_read_as_python_reads_it(body):
+    if is_answered(from_rest, body):
+        expected = np.array(json.loads(body)["inputs"][0]["data"], np.float32)
+        assert_array_equal(from_rest(body).inputs["x"].ravel(), expected.ravel())
+
+
+@given(with_bytes_changed(v2.framed(x=X)["data"]), st.integers(-2, 2))
+def test_damaged_binary_framing_is_answered_or_refused(body, shift):
+    json_length = int(v2.framed(x=X)["headers"][v2.HEADER_LENGTH]) + shift
+    if is_answered(from_rest, body, json_length):
+        assert from_rest(body, json_length).inputs["x"].tobytes() == body[json_length:]
+
+
+@given(st.sampled_from([3, 10_000]), st.data())
+def test_damaged_grpc_is_refused_or_read_as_protobuf_reads_it(rows, data):
+    whole = v2.grpc_request("m", x=np.ones((rows, 2), np.float32)).SerializeToString()
+    message = data.draw(with_bytes_changed(whole[:50])) + whole[50:]
+    if is_answered(from_grpc, message):
+        (raw,) = pb.ModelInferRequest.FromString(message).raw_input_contents
+        assert from_grpc(message).inputs["x"].tobytes() == raw
+
+
+@given(json_values, json_values)
+def test_any_generate_body_is_answered_or_refused(value, parameters):
+    body = json.dumps({"x": value, "parameters": parameters}).encode()
+    if is_answered(from_generate, body):
+        expected = np.array(value, np.float32).reshape(-1, 2)
+        assert_array_equal(from_generate(body).inputs["x"], expected)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_data_that_is_parsed_in_pieces_is_exact(nested):
+    array = np.random.default_rng(0).normal(size=(300, 300)).astype(np.float32)
+    data = (array if nested else array.ravel()).tolist()
+    body = json.dumps({"inputs": [v2.head("x", array) | {"data": data}]}).encode()
+    assert_array_equal(from_rest(body).inputs["x"], array)
+    assert_array_equal(v2.read_body(*rest.write_reply(reply_of(array)))["x"], array)
+
+
+@pytest.mark.parametrize(
+    ("declared", "value", "shape"),
+    [
+        ((-1, 4), [0] * 8, (2, 4)),
+        ((-1, -1), [0] * 8, (1, 8)),
+        ((-1, -1), [[0] * 2] * 4, (4, 2)),
+        ((), 1, ()),
+    ],
+)
+def test_generate_shapes(declared, value, shape):
+    signature = Signature((TensorSpec("x", "FP32", declared),), ())
+    request = from_generate(json.dumps({"x": value}).encode(), signature)
+    assert request.inputs["x"].shape == shape
