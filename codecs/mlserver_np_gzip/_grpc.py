@@ -11,7 +11,7 @@ from mlserver.grpc.converters import (
     InferOutputTensorConverter,
 )
 
-from ._format import CONTENT_TYPE, gzip_bytes
+from np_gzip_core.format import CONTENT_TYPE, gzip_bytes
 
 
 def extend_converters() -> None:

@@ -8,12 +8,13 @@ from mlserver.codecs.errors import CodecError
 from mlserver.codecs.utils import SingleInputRequestCodec
 from mlserver.types import Parameters, RequestInput, ResponseOutput
 
-from ._errors import FormatError, LimitError
-from ._format import CONTENT_TYPE, pack, unpack
+from np_gzip_core.errors import FormatError, LimitError
+from np_gzip_core.format import CONTENT_TYPE, pack, unpack
+from np_gzip_core.limits import Allowance
+from np_gzip_core.streams import to_base64
+from np_gzip_core.tensors import Array, datatype_of, dtype_of, reserve
+
 from ._grpc import extend_converters
-from ._limits import Allowance
-from ._streams import to_base64
-from ._tensors import Array, datatype_of, dtype_of, reserve
 
 _Tensor = TypeVar("_Tensor", RequestInput, ResponseOutput)
 

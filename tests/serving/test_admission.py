@@ -1,8 +1,8 @@
 import pytest
 
-from mlserver_np_gzip._limits import max_request_bytes
 from mlserver_onnx_openvino.core.errors import Overloaded
 from mlserver_onnx_openvino.serving.admission import LIMITS_HELD, Gate
+from np_gzip_core.limits import max_request_bytes
 
 
 def test_the_queue_is_bounded_in_bytes_and_gets_them_back():

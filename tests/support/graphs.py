@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from onnx import helper, numpy_helper
 
-from mlserver_np_gzip._tensors import DTYPES
+from np_gzip_core.tensors import DTYPES
 
 RUNTIME = "mlserver_onnx_openvino.OpenVINOModel"
 

@@ -8,18 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from np_gzip_core.tensors import DTYPES, datatype_name
+
 from .errors import InvalidRequest
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
-
-_NUMERIC = [f"{kind}{bits}" for kind in ("INT", "UINT") for bits in (8, 16, 32, 64)]
-_DATATYPES = ["BOOL", *_NUMERIC, "FP16", "FP32", "FP64", "BYTES"]
-
-
-def datatype_name(dtype: np.dtype[Any]) -> str:
-    """V2's word for a dtype, or numpy's in capitals where V2 has none."""
-    return "BYTES" if dtype.hasobject else dtype.name.upper().replace("FLOAT", "FP")
 
 
 @dataclass(frozen=True)
@@ -36,16 +30,15 @@ class TensorSpec:
     dimension_names: Sequence[str] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
-        if self.datatype not in _DATATYPES:
+        if self.datatype not in DTYPES:
             raise ValueError(
                 f"tensor {self.name!r}: expected a datatype among "
-                f"{', '.join(_DATATYPES)}, got {self.datatype!r}"
+                f"{', '.join(DTYPES)}, got {self.datatype!r}"
             )
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        name = self.datatype.lower().replace("fp", "float")
-        return np.dtype(object if name == "bytes" else name)
+        return DTYPES[self.datatype]
 
     def mismatch(self, array: Array) -> str | None:
         if array.dtype != self.dtype:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlserver import MLServer
 
-from mlserver_np_gzip._limits import max_request_bytes
+from np_gzip_core.limits import max_request_bytes
 
 from ..core.logs import logger
 from ..model_store.catalogue import Catalogue

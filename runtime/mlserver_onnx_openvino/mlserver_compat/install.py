@@ -10,6 +10,9 @@ from typing import Any
 from mlserver import MLModel, MLServer, ModelSettings
 from mlserver.registry import SingleModelRegistry
 
+# Registers `np_gzip` with MLServer, whose converters carry our models' gRPC streams.
+import mlserver_np_gzip  # noqa: F401
+
 from ..model_store.catalogue import Catalogue
 from . import data_plane, logs, registry, workers
 from .attachment import Attachment

@@ -1,22 +1,23 @@
 """An image file as the pixels that a viewer would show."""
 
-import binascii
 import io
 
 import numpy as np
-import pybase64
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ..core.errors import InvalidRequest
+from np_gzip_core.errors import FormatError
+from np_gzip_core.streams import from_base64
 
-_FORMATS = ("JPEG", "PNG", "WEBP")
-_MAGIC = (b"\xff\xd8", b"\x89PNG", b"RIFF")
+from ..core.errors import InvalidRequest
+from ..core.images import IMAGE_FORMATS, is_image_file
 
 
 def open_picture(data: bytes, mode: str, max_pixels: int) -> Image.Image:
     """`data` is the file, its base64, or a data URL. `mode` is "L" or "RGB"."""
     try:
-        image: Image.Image = Image.open(io.BytesIO(_file_bytes(data)), formats=_FORMATS)
+        image: Image.Image = Image.open(
+            io.BytesIO(_file_bytes(data)), formats=IMAGE_FORMATS
+        )
         if image.width * image.height > max_pixels:
             raise InvalidRequest(
                 f"{image.width}x{image.height} is over the limit of {max_pixels} "
@@ -30,7 +31,7 @@ def open_picture(data: bytes, mode: str, max_pixels: int) -> Image.Image:
         raise InvalidRequest(
             f"over the limit of {max_pixels} pixels (the pipeline's max_pixels)"
         ) from None
-    except (UnidentifiedImageError, binascii.Error):
+    except (UnidentifiedImageError, FormatError):
         raise InvalidRequest(
             "expected a JPEG, PNG or WebP file, as bytes or base64"
         ) from None
@@ -39,13 +40,11 @@ def open_picture(data: bytes, mode: str, max_pixels: int) -> Image.Image:
 
 
 def _file_bytes(data: bytes) -> bytes:
-    if data.startswith(_MAGIC):
+    if is_image_file(data):
         return data
     if data.startswith(b"data:"):
         data = data.partition(b",")[2]
-    return pybase64.b64decode(
-        data + b"==", altchars=b"-_" if b"-" in data or b"_" in data else None
-    )
+    return from_base64(data)
 
 
 def _flatten(image: Image.Image) -> Image.Image:

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from np_gzip_core.tensors import datatype_name
+
 from ..core.errors import InvalidRequest
-from ..core.tensors import Array, datatype_name
+from ..core.tensors import Array
 
 _EXACT_IN_A_DOUBLE = 2**53
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from mlserver_np_gzip._limits import max_request_bytes, over_limit
+from np_gzip_core.limits import max_request_bytes, over_limit
 
 from ..core.errors import InvalidRequest, TooLarge
 from .json_numbers import NumberSpan

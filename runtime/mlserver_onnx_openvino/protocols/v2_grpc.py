@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 from mlserver.grpc import dataplane_pb2 as pb
 
-from mlserver_np_gzip._streams import Buffer
+from np_gzip_core.streams import Buffer
 
 from ..core.errors import InvalidRequest
 from ..core.tensors import Array

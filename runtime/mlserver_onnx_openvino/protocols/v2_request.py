@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from mlserver_np_gzip._errors import FormatError, LimitError
-from mlserver_np_gzip._format import CONTENT_TYPE, unpack
-from mlserver_np_gzip._limits import Allowance
-from mlserver_np_gzip._streams import Buffer, from_base64
-from mlserver_np_gzip._tensors import dtype_of, from_bytes, reserve
+from np_gzip_core.errors import FormatError, LimitError
+from np_gzip_core.format import CONTENT_TYPE, unpack
+from np_gzip_core.limits import Allowance
+from np_gzip_core.streams import Buffer, from_base64
+from np_gzip_core.tensors import dtype_of, from_bytes, reserve
 
 from ..core.errors import InvalidRequest, RequestError, TooLarge
 from ..core.tensors import Array, Tensors

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from mlserver_np_gzip._format import pack
-from mlserver_np_gzip._streams import Buffer, to_base64
-from mlserver_np_gzip._tensors import datatype_of, to_bytes
+from np_gzip_core.format import pack
+from np_gzip_core.streams import Buffer, to_base64
+from np_gzip_core.tensors import datatype_of, to_bytes
 
 from ..core.errors import InvalidRequest
 from ..core.tensors import Array, Signature, Tensors

@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from mlserver_np_gzip._streams import Buffer
+from np_gzip_core.streams import Buffer
 
 from ..core.errors import InvalidRequest
 from ..core.tensors import Signature, listed

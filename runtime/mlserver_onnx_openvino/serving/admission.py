@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 
-from mlserver_np_gzip._limits import SETTING, max_request_bytes
+from np_gzip_core.limits import SETTING, max_request_bytes
 
 from ..core.errors import Overloaded
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 import deflate
 from starlette.types import Receive
 
-from mlserver_np_gzip._errors import FormatError
-from mlserver_np_gzip._limits import max_request_bytes, over_limit
-from mlserver_np_gzip._streams import OverflowingStream, compress, inflate
+from np_gzip_core.errors import FormatError
+from np_gzip_core.limits import max_request_bytes, over_limit
+from np_gzip_core.streams import OverflowingStream, compress, inflate
 
 from ..core.errors import Abandoned, InvalidRequest, RequestError, TooLarge
 from ..protocols.v2_request import QUICK_BYTES, NotQuick

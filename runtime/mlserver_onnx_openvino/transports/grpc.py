@@ -9,7 +9,7 @@ import grpc
 from mlserver.errors import ModelNotFound
 from mlserver.grpc.servicers import InferenceServicer
 
-from mlserver_np_gzip._limits import max_request_bytes, over_limit
+from np_gzip_core.limits import max_request_bytes, over_limit
 
 from ..core.errors import RequestError, TooLarge, Unavailable
 from ..core.messages import Description

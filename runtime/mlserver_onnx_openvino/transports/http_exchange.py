@@ -10,6 +10,7 @@ import orjson
 from starlette.types import Receive
 
 from ..core.errors import InvalidRequest
+from ..core.images import is_image_file
 from ..core.messages import Description
 from ..protocols import generate
 from ..protocols import v2_rest as rest
@@ -30,7 +31,6 @@ from .exchange import Exchange
 from .watchman import Watch
 
 _HEADER_LENGTH = rest.HEADER_LENGTH.lower().encode()
-_PICTURES = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF")
 _ID = re.compile(rb'"id"\s*:\s*("(?:[^"\\]|\\.){1,1024}"|\d{1,18})')
 _PEEKED_BYTES = 4096
 _PEEK_SECONDS = 0.05
@@ -77,7 +77,7 @@ class HttpExchange(Exchange[tuple[HeaderList, bytes]]):
         if self._json_length == 0:
             self._parsed, self._flat = True, False
             return rest.bare_tensor(body, signature)
-        if self._json_length is None and body.startswith(_PICTURES):
+        if self._json_length is None and is_image_file(body):
             if [spec.datatype for spec in signature.inputs] != ["BYTES"]:
                 raise InvalidRequest(
                     "the body is a picture, but the model takes tensors"

@@ -7,12 +7,14 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from ..core.errors import LoadError
-from ..core.tensors import Signature, TensorSpec, datatype_name
-from .graph import INTEGERS, attribute, bodies, graphs, infer, replace_nodes, shape_of
+from np_gzip_core.tensors import DTYPES, datatype_name
 
-_FLOATS = {TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE}
-_CARRIED = INTEGERS | _FLOATS | {TensorProto.BOOL, TensorProto.STRING}
+from ..core.errors import LoadError
+from ..core.tensors import Signature, TensorSpec
+from .graph import attribute, bodies, graphs, infer, replace_nodes, shape_of
+
+# The element types for which V2 has a datatype.
+_CARRIED = {helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES.values()}
 # What converters write for a free dimension that has no name.
 _NAMELESS = {"?", "None", "-1", "unk"}
 # Before this version, each initializer had to be listed among the inputs.

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mlserver_np_gzip._streams import to_base64
-from mlserver_np_gzip._tensors import datatype_of, to_bytes
+from np_gzip_core.streams import to_base64
+from np_gzip_core.tensors import datatype_of, to_bytes
 
 from ...core.errors import RequestError
 from ...core.tensors import Array, Tensors

@@ -7,7 +7,7 @@ import zlib
 import deflate
 import pybase64
 
-from ._errors import FormatError
+from .errors import FormatError
 
 Buffer = bytes | bytearray | memoryview
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ._errors import FormatError, LimitError
-from ._limits import Allowance, over_limit
-from ._streams import (
+from .errors import FormatError, LimitError
+from .limits import Allowance, over_limit
+from .streams import (
     GZIP_MAGIC,
     OverflowingStream,
     compress,
@@ -16,7 +16,7 @@ from ._streams import (
     inflate,
     inflates_to_prefix,
 )
-from ._tensors import Array, from_bytes, to_bytes
+from .tensors import Array, from_bytes, to_bytes
 
 CONTENT_TYPE = "np_gzip"
 _NPY_MAGIC = b"\x93NUMPY"

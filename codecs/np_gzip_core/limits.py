@@ -3,7 +3,7 @@
 import functools
 import os
 
-from ._errors import LimitError
+from .errors import LimitError
 
 SETTING = "MLSERVER_OPENVINO_MAX_REQUEST_BYTES"
 DEFAULT_BYTES = 128 * 1024 * 1024

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._errors import FormatError
-from ._limits import Allowance
-from ._streams import Buffer
+from .errors import FormatError
+from .limits import Allowance
+from .streams import Buffer
 
 Array = NDArray[Any]
 
@@ -38,7 +38,13 @@ def dtype_of(datatype: object) -> np.dtype[Any]:
     return dtype
 
 
+def datatype_name(dtype: np.dtype[Any]) -> str:
+    """V2's name for a dtype. Where V2 has none, numpy's name, for error messages."""
+    return _DATATYPES.get(dtype) or str(dtype)
+
+
 def datatype_of(array: Array) -> str:
+    """The datatype as which an array is sent, whatever its byte order."""
     if name := _DATATYPES.get(array.dtype):
         return name
     if array.dtype.kind in "SUT":
