@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import shutil
 
 import joblib
@@ -8,6 +10,13 @@ from tests.support import graphs, probe, v2
 from tests.support.server import PROJECT, Server
 
 LIMIT = 8 << 20
+SETUPS = {
+    # Changes on disk are not under test here, and several servers run at once.
+    "our repository, no workers": {"openvino_poll_seconds": 0},
+    "mlserver's defaults": dict.fromkeys(
+        ["parallel_workers", "debug", "model_repository_implementation"]
+    ),
+}
 SUBCLASS = """
 from mlserver_onnx_openvino import OpenVINOModel
 
@@ -59,15 +68,22 @@ def model_folder(tmp_path_factory):
     return root
 
 
-@pytest.fixture(
-    scope="session",
-    params=[
-        {},
-        dict.fromkeys(["parallel_workers", "debug", "model_repository_implementation"]),
-    ],
-    ids=["our repository, no workers", "mlserver's defaults"],
-)
-def server(request, model_folder):
-    limit = {"openvino_max_request_bytes": LIMIT}
-    with Server(model_folder, **request.param, **limit) as running:
-        yield running.wait()
+@pytest.fixture(scope="session")
+def started(model_folder):
+    """Starts each kind of server once. pytest would restart it for every test file."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def start(setup):
+            settings = SETUPS[setup] | {"openvino_max_request_bytes": LIMIT}
+            return stack.enter_context(Server(model_folder, **settings)).wait()
+
+        yield start
+
+
+@pytest.fixture(params=SETUPS)
+def server(request, started):
+    running = started(request.param)
+    # The server may be about to close a connection that an earlier test left idle.
+    running.http.close()
+    return running
