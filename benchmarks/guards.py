@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-from mlserver_onnx_openvino.engine.engine import Engine
 from mlserver_onnx_openvino.engine.sessions import open_openvino
 from mlserver_onnx_openvino.engine.tuning import Tuning
+from mlserver_onnx_openvino.verification.launcher import open_engine
 from tests.support.server import PROJECT
 
 from .workloads import DIGITS, MINILM, photo, workload
@@ -25,7 +25,7 @@ SECONDS = 10
 
 def guard_cost(path: Path, inputs: dict[str, np.ndarray]) -> str:
     """Guarded runs in turn with bare runs of the untouched graph."""
-    engine, tuning = Engine("measured", path, Tuning()), Tuning()
+    engine, tuning = open_engine("measured", path, Tuning()), Tuning()
     with tempfile.TemporaryDirectory() as folder:
         bare = open_openvino(Path(shutil.copy(path, folder)), tuning.session, 1)
     ratios, end = [], time.monotonic() + SECONDS
@@ -43,7 +43,7 @@ def guard_cost(path: Path, inputs: dict[str, np.ndarray]) -> str:
 
 def load_cost(path: Path, verify: bool) -> str:
     started = time.monotonic()
-    Engine("measured", path, Tuning(threads=2, verify=verify)).close()
+    open_engine("measured", path, Tuning(threads=2, verify=verify)).close()
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1000
     return f"{time.monotonic() - started:.1f} s, {peak:.0f} MB"
 

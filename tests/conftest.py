@@ -5,9 +5,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from mlserver_onnx_openvino.core.files import ModelFiles
-from mlserver_onnx_openvino.core.messages import Call
+from mlserver_onnx_openvino.core.messages import InferRequest
 from mlserver_onnx_openvino.core.settings import ModelOptions, parse_options
-from mlserver_onnx_openvino.serving.local import Service
+from mlserver_onnx_openvino.serving.local import LocalBackend
 from tests.support import graphs
 
 settings.register_profile(
@@ -26,11 +26,13 @@ class Loaded:
 
     def __init__(self, service):
         self.service = service
-        self.placement = service.description.placement
+        self.placement = service.info.placement
 
     async def result(self, inputs, deadline=math.inf, **parameters):
         deadline = min(deadline, 1e9)
-        return await self.service.run(Call("test", inputs, parameters, False, deadline))
+        return await self.service.run(
+            InferRequest("test", inputs, parameters, False, deadline)
+        )
 
     async def __call__(self, **inputs):
         return (await self.result(inputs)).outputs
@@ -44,7 +46,7 @@ async def load(tmp_path):
         folder = folder or tmp_path / f"model{next(numbers)}"
         if model is not None:
             graphs.save(folder, model)
-        service = await Service.load(
+        service = await LocalBackend.load(
             "m",
             ModelFiles.locate(folder),
             parse_options(ModelOptions, extra),

@@ -1,4 +1,4 @@
-"""Teaches MLServer's gRPC converters where `np_gzip` chunks go.
+"""Makes MLServer's gRPC converters put `np_gzip` chunks in `bytes_contents`.
 
 They choose a field by the datatype, so they would put the chunks among the floats.
 Tensors of any other content type pass through untouched.

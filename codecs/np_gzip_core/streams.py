@@ -44,7 +44,7 @@ def inflate(stream: bytes, at_most: int) -> bytearray:
 
 
 def _inflate_single_member(stream: bytes, at_most: int) -> bytearray | None:
-    """The fast way, for the common case. None leaves the verdict to zlib."""
+    """Inflate the usual single gzip member with libdeflate. None means: try zlib."""
     if len(stream) < _SMALLEST_MEMBER or not stream.startswith(GZIP_MAGIC):
         return None
     trailer = stream[-8:]

@@ -18,9 +18,9 @@ __all__ = [
     "VersionedRepository",
 ]
 
-# Resolved on first use, so that the process that examines a model at each load starts
-# without MLServer. Nothing is defined here: MLServer reloads this module often.
-_HOMES = {
+# The exports are imported on first use, so that the process that verifies a model can
+# start without MLServer. No class is defined here, as MLServer reloads this module.
+_MODULES = {
     "InvalidRequest": ".core.errors",
     "OpenVINOModel": ".model",
     "Pipeline": ".pipelines.base",
@@ -30,6 +30,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return getattr(importlib.import_module(_MODULES[name], __name__), name)

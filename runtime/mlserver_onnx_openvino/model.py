@@ -9,13 +9,13 @@ from mlserver.utils import to_absolute_path
 
 from .core.errors import LoadError
 from .core.files import ModelFiles, local_path
-from .core.messages import Description
+from .core.messages import ModelInfo
 from .mlserver_compat.adapter import ServedModel, content_types, loading
 from .mlserver_compat.install import install
 from .mlserver_compat.workers import cpu_share, in_worker
-from .serving.local import Service
+from .serving.local import LocalBackend
 from .serving.metrics import queue_depth
-from .serving.remote.server import Answerer
+from .serving.remote.server import RpcServer
 
 _closing: set[asyncio.Task[None]] = set()
 
@@ -27,7 +27,7 @@ class OpenVINOModel(ServedModel):
         install()
         # With a `max_batch_time`, MLServer would put its own batcher before ours.
         super().__init__(settings.model_copy(update={"max_batch_time": 0}))
-        self._service: Service | None = None
+        self._service: LocalBackend | None = None
         # In a worker, the main process keeps its connection until it has no more
         # requests for this model, which may be after MLServer has unloaded it here.
         self._users = 0
@@ -41,7 +41,7 @@ class OpenVINOModel(ServedModel):
                     "remove cache_enabled: MLServer's response cache ignores the "
                     "model and version, and so answers one with another's result"
                 )
-            self._service = await Service.load(
+            self._service = await LocalBackend.load(
                 self.name,
                 self._locate(),
                 options,
@@ -69,7 +69,7 @@ class OpenVINOModel(ServedModel):
             path.absolute(), self.version, home if home.is_absolute() else None
         )
 
-    async def _accept(self, end: socket.socket) -> Description:
+    async def _accept(self, end: socket.socket) -> ModelInfo:
         """Called in a worker, by the model's stand-in in the main process."""
         if self._service is None:
             raise LoadError(f"model {self.name!r} is not loaded")
@@ -80,8 +80,8 @@ class OpenVINOModel(ServedModel):
             task.add_done_callback(_closing.discard)
 
         self._users += 1
-        await Answerer(self._service, on_close).open(end)
-        return self._service.description
+        await RpcServer(self._service, on_close).open(end)
+        return self._service.info
 
     async def _release(self) -> None:
         self._users -= 1

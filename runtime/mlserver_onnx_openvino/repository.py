@@ -24,7 +24,7 @@ class VersionedRepository(ModelRepository):
         self.catalogue = Catalogue(Path(os.path.abspath(root)))
 
     async def list(self) -> builtins.list[ModelSettings]:
-        models = await asyncio.to_thread(self.catalogue.look)
+        models = await asyncio.to_thread(self.catalogue.scan)
         if not models and not is_for_us({}):
             # Another runtime's model, described by environment variables alone.
             return await SchemalessModelRepository("").list()

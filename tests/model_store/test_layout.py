@@ -38,7 +38,7 @@ def write(root, files):
 
 def versions(catalogue):
     return {
-        name: [e.version for e in found] for name, found in catalogue.look().items()
+        name: [e.version for e in found] for name, found in catalogue.scan().items()
     }
 
 
@@ -106,7 +106,7 @@ def test_a_version_s_settings_override_the_model_s(root):
             "a/2/model.onnx": 0,
         },
     )
-    extras = [entry.settings().parameters.extra for entry in catalogue.look()["a"]]
+    extras = [entry.settings().parameters.extra for entry in catalogue.scan()["a"]]
     assert extras == [{"threads": 1, "timeout": 9}, {"threads": 1, "timeout": 5}]
 
 
@@ -122,7 +122,7 @@ def test_settings_as_people_save_them(root, encoding):
     [(b'{\n"name": "a",\n}', 3), (b'{\n"parameters": []}', 2), (codecs.BOM_UTF8, 1)],
 )
 def test_malformed_settings_name_file_and_line(root, text, line):
-    (entry,) = write(root, {f"a/{SETTINGS}": text}).look()["a"]
+    (entry,) = write(root, {f"a/{SETTINGS}": text}).scan()["a"]
     with pytest.raises(LoadError, match=f"a/{SETTINGS}, line {line}"):
         entry.settings()
 
@@ -130,7 +130,7 @@ def test_malformed_settings_name_file_and_line(root, text, line):
 @given(with_one_value_changed(FULL) | with_bytes_changed(json.dumps(FULL).encode()))
 def test_no_settings_file_makes_a_model_vanish(tmp_path_factory, content):
     root = tmp_path_factory.mktemp("root")
-    ((entry,),) = write(root, {SETTINGS: content, "model.onnx": 0}).look().values()
+    ((entry,),) = write(root, {SETTINGS: content, "model.onnx": 0}).scan().values()
     assert isinstance(entry.fingerprint, int)
     try:
         assert entry.settings().name == entry.name
@@ -142,10 +142,10 @@ def test_kserve_s_variables_name_one_model_and_leak_no_uri(root, monkeypatch):
     monkeypatch.setenv("MLSERVER_MODEL_NAME", "service")
     monkeypatch.setenv("MLSERVER_MODEL_URI", str(root))
     catalogue = write(root, {f"a/{SETTINGS}": {"name": "own"}, "a/model.onnx": 0})
-    (entry,) = catalogue.look()["service"]
+    (entry,) = catalogue.scan()["service"]
     assert entry.settings().parameters.uri == str(root / "a")
     write(root, ["b/model.onnx"])
-    assert set(catalogue.look()) == {"service", "b"}
+    assert set(catalogue.scan()) == {"service", "b"}
 
 
 @pytest.mark.parametrize(

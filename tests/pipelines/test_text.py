@@ -7,7 +7,7 @@ from onnx import TensorProto
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
-from mlserver_onnx_openvino.core.messages import Call
+from mlserver_onnx_openvino.core.messages import InferRequest
 from tests.support.graphs import model, node, tensor
 
 WORDS = ["[PAD]", "[UNK]", "a", "b", "c"]
@@ -54,7 +54,7 @@ async def test_texts_of_different_lengths_share_batches(load, folder):
     requests = [texts(b"c " * length) for length in range(1, 13)]
     # A large raw request keeps the lane busy while these arrive.
     ids = np.ones((4000, 1000), np.int64)
-    raw = Call("", {"input_ids": ids, "attention_mask": ids}, {}, True, 1e9)
+    raw = InferRequest("", {"input_ids": ids, "attention_mask": ids}, {}, True, 1e9)
     _, *results = await asyncio.gather(
         embed.service.run(raw), *map(embed.result, requests)
     )

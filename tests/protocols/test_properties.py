@@ -18,9 +18,9 @@ from mlserver_onnx_openvino.protocols.json_body import parse_object
 from mlserver_onnx_openvino.protocols.v2_request import ContentTypes, read_request
 from mlserver_onnx_openvino.protocols.v2_response import (
     Output,
-    Reply,
-    fulfil,
-    read_wishes,
+    V2Response,
+    read_requested_outputs,
+    select_outputs,
 )
 from tests.support import v2
 from tests.support.strategies import (
@@ -39,7 +39,7 @@ REFUSALS = (InvalidRequest, TooLarge)
 
 
 def read(message):
-    return read_request(message, ContentTypes(), quick=False)
+    return read_request(message, ContentTypes(), inline=False)
 
 
 def from_rest(body, json_length=None):
@@ -62,15 +62,17 @@ def is_answered(decode, *arguments):
     try:
         request = decode(*arguments)
         SIGNATURE.check(request.inputs, "m")
-        wishes = read_wishes(request, SIGNATURE, ContentTypes(), "m")
-        reply = Reply("m", None, "id", fulfil(wishes, request.inputs, ()))
+        requested = read_requested_outputs(request, SIGNATURE, ContentTypes(), "m")
+        reply = V2Response(
+            "m", None, "id", select_outputs(requested, request.inputs, ())
+        )
         return bool(rest.write_reply(reply)[0])
     except REFUSALS:
         return False
 
 
 def reply_of(array, content_type=None, binary=False):
-    return Reply("m", None, "id", [Output("x", array, content_type, binary)])
+    return V2Response("m", None, "id", [Output("x", array, content_type, binary)])
 
 
 @given(tensors(), st.sampled_from([v2.plain, v2.zipped]), st.sampled_from([None, 1]))

@@ -78,7 +78,7 @@ async def test_a_request_whose_time_is_up_is_not_run(load):
 
 
 @pytest.mark.parametrize(
-    ("threads", "megabytes", "one_lane", "lanes"),
+    ("threads", "megabytes", "one_instance", "instances"),
     [
         (1, 1, False, 1),
         (2, 90, False, 2),
@@ -87,5 +87,10 @@ async def test_a_request_whose_time_is_up_is_not_run(load):
         (8, 1, True, 1),
     ],
 )
-def test_lanes_follow_threads_and_weights(threads, megabytes, one_lane, lanes):
-    assert Tuning(threads=threads, one_lane=one_lane).lanes(megabytes * 10**6) == lanes
+def test_instances_follow_threads_and_weights(
+    threads, megabytes, one_instance, instances
+):
+    assert (
+        Tuning(threads=threads, one_instance=one_instance).instances(megabytes * 10**6)
+        == instances
+    )

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ..core.errors import LoadError, RequestError
 from ..core.logs import logger, printable
-from .check.findings import investigate
-from .check.subject import find_subject
+from .check.findings import check_model
+from .check.subject import find_model
 from .check.table import render
 
 
@@ -21,8 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Whatever a server would warn of is in the report.
     logger.addHandler(logging.NullHandler())
     try:
-        subject = find_subject(Path(os.path.abspath(options.path)))
-        findings = investigate(
+        subject = find_model(Path(os.path.abspath(options.path)))
+        findings = check_model(
             subject,
             dict(options.shape),
             lambda step: print(f"{step} ...", file=sys.stderr, flush=True),

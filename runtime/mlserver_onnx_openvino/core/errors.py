@@ -1,4 +1,4 @@
-"""What can go wrong, with the HTTP status that each fault earns."""
+"""The errors of loading and of requests. Each request error has its HTTP status."""
 
 import traceback
 
@@ -25,10 +25,11 @@ class RequestError(Exception):
         return f"{self.message}, {self.detail}" if self.detail else self.message
 
     def within(self, place: str) -> "RequestError":
-        """The same fault, introduced by where it was found."""
+        """The same error, with `place` (such as an input's name) before its message."""
         return self.rebuilt(f"{place}: {self.message}")
 
     def rebuilt(self, message: str) -> "RequestError":
+        """A copy with another message and no traceback, of one of the classes here."""
         # A pipeline's own subclass may have any constructor, and only the process that
         # loaded the pipeline can import it.
         ours = type(self)
@@ -81,8 +82,8 @@ class TimedOut(Unavailable):
 
 
 def as_request_error(error: BaseException, culprit: str = "the server") -> RequestError:
-    """Any exception in a form that can be answered, logged and pickled."""
-    # The frames hold the request's tensors, often in a cycle with the error.
+    """Convert any exception to one that can be sent as a reply, logged and pickled."""
+    # The traceback's frames would keep the request's tensors alive until the next GC.
     traceback.clear_frames(error.__traceback__)
     if isinstance(error, RequestError):
         return error.rebuilt(error.message)

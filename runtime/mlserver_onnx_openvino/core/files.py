@@ -57,6 +57,7 @@ def find_model_file(path: Path) -> Path:
 
 
 def refuse_placeholder(file: Path) -> None:
+    """Raise if the file is empty, or is a Git LFS pointer in place of its content."""
     with file.open("rb") as stream:
         start = stream.read(len(_LFS_POINTER))
     if start == _LFS_POINTER:

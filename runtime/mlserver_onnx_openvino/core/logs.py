@@ -5,7 +5,7 @@ from contextvars import ContextVar
 
 logger = logging.getLogger("mlserver.onnx_openvino")
 
-# Of a longer id, logs and headers get this many characters.
+# Request ids are cut to this many characters in logs and headers.
 LONGEST_ID = 256
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)

@@ -23,21 +23,21 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Description:
+class ModelInfo:
     """What the transports need to know of a loaded model."""
 
     signature: Signature
     graph_signature: Signature
     placement: Placement
     labels: tuple[str, ...]
-    lanes: int
+    instances: int
 
     def signature_for(self, raw: bool) -> Signature:
         return self.graph_signature if raw else self.signature
 
 
 @dataclass(slots=True)
-class Call:
+class InferRequest:
     request_id: str
     inputs: Tensors
     parameters: Mapping[str, Any]
@@ -48,7 +48,7 @@ class Call:
 
 
 @dataclass(slots=True)
-class Result:
+class InferResult:
     outputs: Tensors
     queued_seconds: float
     run_seconds: float
@@ -62,6 +62,6 @@ class Result:
 class Backend(Protocol):
     """A loaded model, in this process or in workers."""
 
-    description: Description
+    info: ModelInfo
 
-    async def run(self, call: Call) -> Result: ...
+    async def run(self, call: InferRequest) -> InferResult: ...

@@ -106,7 +106,7 @@ def parse_options(
 
 
 def describe_invalid(error: ValidationError, place: str) -> str:
-    # Of a union's complaints, the one that got furthest is the one that applies.
+    # A union reports one error for each alternative. The deepest is the relevant one.
     first = max(error.errors(), key=lambda found: len(found["loc"]))
     path = [str(part) for part in first["loc"] if str(part).replace("_", "").islower()]
     problem = first["msg"].removeprefix("Value error, ")

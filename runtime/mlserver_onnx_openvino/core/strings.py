@@ -1,4 +1,7 @@
-"""V2 carries BYTES as bytes; ONNX Runtime wants text, and would take their `repr`."""
+"""Converts string tensors between V2, which has bytes, and ONNX Runtime, which has str.
+
+Given bytes, ONNX Runtime would silently use their `repr` as the text.
+"""
 
 import numpy as np
 

@@ -109,7 +109,7 @@ class Signature:
                     )
 
     def output_named(self, name: str, model: str) -> str:
-        """The output that a request means. `predict` is mlserver-onnx's first."""
+        """Resolve an output name. As in mlserver-onnx, `predict` means the first."""
         for spec in self.outputs:
             if spec.name == name:
                 return name

@@ -10,13 +10,17 @@ _PRERELEASE = re.compile(r"a|b|rc|alpha|beta|dev|pre")
 
 
 def is_version(name: str, *, among_models: bool = False) -> bool:
-    """Where models lie side by side, `3d-unet` is a model: only numbers count there."""
+    """Whether a folder's name is a version's.
+
+    In a folder that may also hold models (`among_models`), only plain numbers count,
+    so that `3d-unet` is taken for a model.
+    """
     pattern = _NUMBERS if among_models else _VERSION
     return bool(pattern.fullmatch(name)) and not is_scratch(name)
 
 
 def is_scratch(name: str) -> bool:
-    """The name of something hidden, half copied or set aside."""
+    """Whether the name marks a hidden file, an unfinished copy or a backup."""
     return name.startswith(".") or name.endswith(_SCRATCH)
 
 

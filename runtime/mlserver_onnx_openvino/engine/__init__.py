@@ -1,1 +1,1 @@
-"""Arrays in, arrays out: sessions, guards, lanes and batching."""
+"""ONNX Runtime sessions, the guards around them, and a single run of a model."""

@@ -1,4 +1,4 @@
-"""Whether two sets of outputs are the same answer."""
+"""Compares two sets of outputs within a tolerance."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core.tensors import Array, Tensors
 
-# Even an output that is all noise around zero may differ by this much of the tolerance.
+# Added to the denominator of a relative error, so that noise around zero passes.
 _FLOOR = 0.01
 
 
@@ -15,8 +15,8 @@ _FLOOR = 0.01
 class Tolerance:
     # The difference allowed in a float, relative to it and to its tensor's magnitude.
     relative: float = 1e-3
-    # Quantised and low-precision networks round differently at every layer. Single
-    # values then stray far, so only a tensor's overall error means anything.
+    # Judge a tensor by the norm of its error instead of value by value. Quantised and
+    # low-precision networks round at every layer, so single values can differ widely.
     overall: bool = False
     # Outputs of random operators: their values cannot be compared.
     random_outputs: frozenset[str] = frozenset()
@@ -36,7 +36,7 @@ class Tolerance:
             ):
                 difference = self._between_numbers(wanted, found)
             elif self.overall:
-                # Labels flip on near ties. The scores beside them are better evidence.
+                # Labels flip on near ties, so ignore them if there are scores too.
                 difference = 0.0 if has_floats else float(np.mean(wanted != found))
             else:
                 difference = 0.0 if np.array_equal(wanted, found) else math.inf
@@ -55,7 +55,7 @@ class Tolerance:
         return f"output {name!r} differs{amount}"
 
     def _between_numbers(self, expected: Array, got: Array) -> float:
-        # Where the reference has no number, the inputs left the operator's domain.
+        # A NaN or infinity in the reference means that the result is undefined there.
         defined = np.isfinite(expected)
         wanted, found = expected[defined].astype(float), got[defined].astype(float)
         if not np.isfinite(found).all():
@@ -66,6 +66,6 @@ class Tolerance:
             error, size = np.abs(found - wanted), np.abs(wanted)
             if self.overall:
                 return float(np.linalg.norm(error) / (np.linalg.norm(size) + 1e-6))
-            # The median, because one masking value of -1e38 must not excuse the rest.
+            # The median, so that one mask value of -1e38 cannot widen the tolerance.
             typical = np.median(size[size > 0]) if size.any() else 0.0
             return float(np.max(error / (size + typical + _FLOOR)))

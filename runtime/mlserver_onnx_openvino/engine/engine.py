@@ -1,30 +1,29 @@
-"""A model file, examined and opened."""
+"""A verified model with its sessions open."""
 
 import ctypes
-from pathlib import Path
 
 from ..core.logs import logger, printable
-from ..verification.launcher import Order, examine
+from .plan import ExecutionPlan
 from .runner import Runner
 from .tuning import Tuning
 from .workspace import Workspace
 
 
 class Engine:
-    """Making one blocks for as long as the examination and the warm-up take."""
+    """Owns a model's workspace and sessions until `close`.
 
-    def __init__(self, name: str, model: Path, tuning: Tuning) -> None:
-        self._workspace = Workspace()
-        try:
-            self.plan = examine(Order(model, tuning), self._workspace.path)
-            self.runner = Runner(name, self.plan, tuning, self._workspace.path)
-        except BaseException:
-            self._workspace.close()
-            raise
+    The constructor compiles and warms the sessions, so call it off the event loop.
+    """
+
+    def __init__(
+        self, name: str, plan: ExecutionPlan, tuning: Tuning, workspace: Workspace
+    ) -> None:
+        self.plan, self._workspace = plan, workspace
+        self.runner = Runner(name, plan, tuning, workspace.path)
         self.max_batch_size = tuning.max_batch_size
-        for warning in self.plan.warnings:
+        for warning in plan.warnings:
             logger.warning("model %r: %s", name, printable(warning))
-        if self.max_batch_size > 1 and (reason := self.plan.unbatched_reason):
+        if self.max_batch_size > 1 and (reason := plan.unbatched_reason):
             logger.warning("model %r is served unbatched: %s", name, printable(reason))
             self.max_batch_size = 1
         _return_free_memory()
@@ -36,6 +35,6 @@ class Engine:
 
 
 def _return_free_memory() -> None:
-    """Compiling frees about as much as it keeps, and glibc would hold on to it."""
+    """Compiling frees about as much memory as it keeps, and glibc would retain it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -1,4 +1,4 @@
-"""The checks around each OpenVINO run. `examine.hazards` derives them."""
+"""The checks before and after each OpenVINO run. `verification.hazards` sets them."""
 
 import hashlib
 import math
@@ -11,8 +11,8 @@ from ..core.errors import InvalidRequest
 from ..core.tensors import Array, Tensors
 
 DIVISION_TRAP = "integer_division_trap"
-# Python finds the extremes of this many values sooner than numpy sets out to.
-_FEW = 256
+# Up to this many values, Python's min and max are faster than a call into numpy.
+_SMALL_ARRAY = 256
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,17 @@ class IndexBound:
 
 @dataclass
 class Guards:
+    """What to check for one model. It is read-only, and shared by all instances."""
+
     index_bounds: list[IndexBound] = field(default_factory=list)
     # The largest magnitude that OpenVINO handles exactly, for each integer input.
     exact_up_to: dict[str, int] = field(default_factory=dict)
     float_inputs: list[str] = field(default_factory=list)
     resizable_inputs: list[str] = field(default_factory=list)
     # Boolean outputs added to the graph, and what it means when one is not all true.
-    watches: dict[str, str] = field(default_factory=dict)
-    # Inputs that give sizes, axes and the like: each value makes another computation.
-    steering_inputs: list[str] = field(default_factory=list)
+    check_outputs: dict[str, str] = field(default_factory=dict)
+    # Inputs that hold sizes, axes or counts, so that each value changes what is run.
+    control_inputs: list[str] = field(default_factory=list)
     # The graph has operators that OpenVINO gets wrong at some sizes only.
     size_sensitive: bool = False
 
@@ -53,7 +55,7 @@ class Guards:
                         f"got {high if high >= size else low}",
                     )
 
-    def objection(self, inputs: Tensors) -> str | None:
+    def fallback_reason(self, inputs: Tensors) -> str | None:
         """Why OpenVINO's answer to these inputs could not be trusted."""
         for name, limit in self.exact_up_to.items():
             low, high = _extremes(inputs[name].ravel())
@@ -67,34 +69,39 @@ class Guards:
     def has_empty_input(self, inputs: Tensors) -> bool:
         return any(not inputs[name].size for name in self.resizable_inputs)
 
-    def take_alarm(self, outputs: Tensors) -> str | None:
-        """Remove the watches from `outputs`, and say what the first to trip means."""
-        tripped = [
-            why for name, why in self.watches.items() if not outputs.pop(name).all()
+    def pop_failed_check(self, outputs: Tensors) -> str | None:
+        """Remove the added checks from `outputs`, and describe the first to fail."""
+        failed = [
+            why
+            for name, why in self.check_outputs.items()
+            if not outputs.pop(name).all()
         ]
-        return tripped[0] if tripped else None
+        return failed[0] if failed else None
 
-    def situation(self, inputs: Tensors) -> Hashable | None:
-        """What one comparison of the providers vouches for. None: any request."""
-        if not (self.steering_inputs or self.size_sensitive):
+    def cache_key(self, inputs: Tensors) -> Hashable | None:
+        """Requests with the same key need only one comparison of the two providers.
+
+        None means that the comparison at load covers every request.
+        """
+        if not (self.control_inputs or self.size_sensitive):
             return None
         digest = hashlib.blake2b(digest_size=16)
-        for name in self.steering_inputs:
+        for name in self.control_inputs:
             digest.update(inputs[name].tobytes())
         # Whether a size or an axis is valid depends on all dimensions, the first too.
-        first = 0 if self.steering_inputs else 1
+        first = 0 if self.control_inputs else 1
         return digest.digest(), *(inputs[name].shape[first:] for name in sorted(inputs))
 
 
 def _extremes(flat: Array) -> tuple[int, int]:
-    if flat.size > _FEW:
+    if flat.size > _SMALL_ARRAY:
         return int(flat.min()), int(flat.max())
     values = flat.tolist() or [0]
     return min(values), max(values)
 
 
 def has_nan(outputs: Tensors) -> bool:
-    """The providers part ways once a NaN or an infinity arises inside a graph."""
+    """Once a NaN or an infinity arises inside a graph, the providers can disagree."""
     return any(
         array.dtype.kind == "f"
         and array.size

@@ -1,4 +1,4 @@
-"""What the examination of a model found, and so how it is to be served."""
+"""What verification found out about a model, and so how it is to be served."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -20,7 +20,9 @@ class Sample:
 
 
 @dataclass
-class Plan:
+class ExecutionPlan:
+    """Made by the verifying process, and pickled for the process that serves."""
+
     signature: Signature
     guards: Guards
     tolerance: Tolerance
@@ -29,7 +31,7 @@ class Plan:
     # The class of each column of a classifier's probabilities.
     labels: tuple[str, ...] = ()
     warnings: list[str] = field(default_factory=list)
-    # Two of different shapes where the model allows it: they warm and heal sessions.
+    # Two of different shapes where possible. They warm up sessions and recover them.
     samples: list[Sample] = field(default_factory=list)
     # On how many generated requests the providers were compared, and the worst result.
     compared: int = 0
@@ -37,4 +39,4 @@ class Plan:
     on_openvino: Counter[str] = field(default_factory=Counter)
     off_openvino: Counter[str] = field(default_factory=Counter)
     fallback_reason: str | None = None
-    unbatched_reason: str | None = "batching was not examined"
+    unbatched_reason: str | None = "batching was not verified"

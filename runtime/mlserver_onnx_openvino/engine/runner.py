@@ -10,47 +10,54 @@ from ..core.logs import logger, printable
 from ..core.messages import CPU, OPENVINO, Placement
 from ..core.tensors import Tensors
 from .guards import DIVISION_TRAP, has_nan
-from .plan import CPU_GRAPH, OPENVINO_GRAPH, Plan
+from .plan import CPU_GRAPH, OPENVINO_GRAPH, ExecutionPlan
 from .sessions import RunFailure, Session, open_cpu, open_openvino
 from .tuning import Tuning
 
-_SITUATIONS_KEPT = 4096
-# How many real requests stand in for generated ones, when the model accepted none.
+_VERIFIED_KEYS_KEPT = 4096
+# If the model accepted no generated request, this many real ones are compared instead.
 _FIRST_REQUESTS = 8
 
 
-class NotTogether(Exception):
-    """Something in a batch needs attention: run its requests one by one."""
+class SplitBatch(Exception):
+    """A guard fired on a batch, so its requests have to be run one by one."""
 
 
 @dataclass(slots=True)
-class Answer:
+class RunOutput:
     outputs: Tensors
+    # A guard sent this run to the CPU provider.
     diverted: bool = False
 
 
 class Runner:
-    """Holds an OpenVINO session for each lane. A lane runs one thing at a time."""
+    """Runs a model's graph on input arrays, with the guards, and returns the outputs.
 
-    def __init__(self, model: str, plan: Plan, tuning: Tuning, folder: Path) -> None:
+    It holds one OpenVINO session for each instance. `run` blocks, and may be called
+    from several threads at once as long as each uses a different instance.
+    """
+
+    def __init__(
+        self, model: str, plan: ExecutionPlan, tuning: Tuning, folder: Path
+    ) -> None:
         self._model, self._plan, self._tuning, self._folder = (
             model,
             plan,
             tuning,
             folder,
         )
-        self.lanes = tuning.lanes(plan.weight_bytes)
-        self.lane_threads = tuning.threads // self.lanes
+        self.instances = tuning.instances(plan.weight_bytes)
+        self.instance_threads = tuning.threads // self.instances
         self._guards = plan.guards
         self._lock = threading.Lock()
         self._cpu: Session | None = None
         self._sessions: dict[int, Session] = {}
-        self._vouched: dict[Hashable, None] = {}
-        self._comparisons_owed = 0 if plan.compared else _FIRST_REQUESTS
+        self._verified: dict[Hashable, None] = {}
+        self._comparisons_left = 0 if plan.compared else _FIRST_REQUESTS
         self.placement = Placement(CPU, "CPU", "f32", 0, plan.total_nodes)
         reason = plan.fallback_reason
         if tuning.use_openvino and not reason:
-            reason = self._open_lanes()
+            reason = self._open_instances()
         if reason:
             if not tuning.fallback:
                 raise LoadError(f"{reason}. Remove `fallback: false` to use {CPU}")
@@ -63,52 +70,60 @@ class Runner:
                     f"ONNX Runtime cannot run the model: {failure}"
                 ) from None
 
-    def run(self, lane: int, inputs: Tensors, *, together: bool = False) -> Answer:
-        """`together` says that `inputs` holds the rows of several requests."""
+    def run(
+        self, instance: int, inputs: Tensors, *, batched: bool = False
+    ) -> RunOutput:
+        """`batched` says that `inputs` holds the rows of several requests."""
         self._guards.refuse_invalid(inputs, self._model)
-        session = self._sessions.get(lane)
+        session = self._sessions.get(instance)
         if session is None:
-            return Answer(self._on_cpu(inputs))
-        objection = self._guards.objection(inputs)
+            return RunOutput(self._on_cpu(inputs))
+        fallback_reason = self._guards.fallback_reason(inputs)
         if self._tuning.fallback and self._guards.has_empty_input(inputs):
-            objection = "an input is empty"
-        if objection is None:
-            situation = self._guards.situation(inputs)
+            fallback_reason = "an input is empty"
+        if fallback_reason is None:
+            cache_key = self._guards.cache_key(inputs)
             # The CPU provider goes first: it refuses what might crash OpenVINO.
-            reference = self._on_cpu(inputs) if self._in_doubt(situation) else None
+            reference = (
+                self._on_cpu(inputs) if self._needs_comparison(cache_key) else None
+            )
             try:
                 outputs = session.run(inputs)
             except RunFailure as failure:
-                self._heal(lane, session)
+                self._recover(instance, session)
                 if not self._tuning.fallback:
                     raise self._rejected(failure) from None
-                objection = "it failed"
+                fallback_reason = "it failed"
             else:
-                objection = self._guards.take_alarm(outputs)
-                if objection is None and self._tuning.fallback and has_nan(outputs):
-                    objection = "it gave NaN"
-                if objection is None and reference is not None:
-                    objection = self._compare(situation, reference, outputs)
-                if objection is None:
-                    return Answer(outputs)
-        if together:
-            raise NotTogether
+                fallback_reason = self._guards.pop_failed_check(outputs)
+                if (
+                    fallback_reason is None
+                    and self._tuning.fallback
+                    and has_nan(outputs)
+                ):
+                    fallback_reason = "it gave NaN"
+                if fallback_reason is None and reference is not None:
+                    fallback_reason = self._compare(cache_key, reference, outputs)
+                if fallback_reason is None:
+                    return RunOutput(outputs)
+        if batched:
+            raise SplitBatch
         if not self._tuning.fallback:
             raise InvalidRequest(
                 f"model {self._model!r} has `fallback: false`, and OpenVINO cannot "
-                f"answer this request exactly: {objection}"
+                f"answer this request exactly: {fallback_reason}"
             )
-        return Answer(self._on_cpu(inputs), diverted=True)
+        return RunOutput(self._on_cpu(inputs), diverted=True)
 
     def close(self) -> None:
         self._sessions, self._cpu = {}, None
 
-    def _open_lanes(self) -> str | None:
+    def _open_instances(self) -> str | None:
         try:
-            sessions = {lane: self._open() for lane in range(self.lanes)}
+            sessions = {instance: self._open() for instance in range(self.instances)}
         except RunFailure as failure:
             return f"OpenVINO cannot run the model: {failure}"
-        # A clash of libraries in this process may undo what worked in the examination.
+        # Another OpenVINO library in this process can break what was verified.
         on, off = sessions[0].operators()
         if not on:
             return "OpenVINO took none of the model's operators in the serving process"
@@ -121,7 +136,9 @@ class Runner:
 
     def _open(self) -> Session:
         path = self._folder / OPENVINO_GRAPH
-        return self._warm(open_openvino(path, self._tuning.session, self.lane_threads))
+        return self._warm(
+            open_openvino(path, self._tuning.session, self.instance_threads)
+        )
 
     def _warm(self, session: Session) -> Session:
         for sample in self._plan.samples:
@@ -129,11 +146,11 @@ class Runner:
         return session
 
     def _cpu_session(self) -> Session:
-        """One for all lanes, made on first need: most models never have any."""
+        """Shared by all instances, and created lazily as most models never need it."""
         with self._lock:
             if self._cpu is None:
-                # Each lane's own thread joins the session's pool while it runs.
-                threads = self._tuning.threads - self.lanes + 1
+                # Each instance's own thread joins the session's pool while it runs.
+                threads = self._tuning.threads - self.instances + 1
                 self._cpu = open_cpu(
                     self._folder / CPU_GRAPH, self._tuning.session, threads
                 )
@@ -159,35 +176,35 @@ class Runner:
             )
         return InvalidRequest(message, f"because of: {failure}")
 
-    def _heal(self, lane: int, session: Session) -> None:
-        """A failed run leaves nodes set up for shapes that they never finished.
+    def _recover(self, instance: int, session: Session) -> None:
+        """After a failed run, OpenVINO keeps stale shapes and fails valid requests too.
 
-        Good runs of two other shapes set them up afresh. Building a new session does
-        too, but stalls the whole process, so it is the last resort.
+        Successful runs of two different shapes reset them. So does a new session, but
+        creating one holds the GIL, so it is the last resort.
         """
         try:
-            healed = bool(self._plan.samples) and not any(
+            recovered = bool(self._plan.samples) and not any(
                 self._plan.tolerance.disagreement(
                     sample.outputs, session.run(sample.inputs)
                 )
                 for sample in self._plan.samples
             )
         except RunFailure:
-            healed = False
-        if not healed:
+            recovered = False
+        if not recovered:
             fresh = self._open()
             with self._lock:
                 if self._sessions:
-                    self._sessions[lane] = fresh
+                    self._sessions[instance] = fresh
 
-    def _in_doubt(self, situation: Hashable | None) -> bool:
+    def _needs_comparison(self, cache_key: Hashable | None) -> bool:
         if not self._tuning.verify:
             return False
-        known = situation is None or situation in self._vouched
-        return self._comparisons_owed > 0 or not known
+        known = cache_key is None or cache_key in self._verified
+        return self._comparisons_left > 0 or not known
 
     def _compare(
-        self, situation: Hashable | None, reference: Tensors, outputs: Tensors
+        self, cache_key: Hashable | None, reference: Tensors, outputs: Tensors
     ) -> str | None:
         if disagreement := self._plan.tolerance.disagreement(reference, outputs):
             reason = (
@@ -197,10 +214,10 @@ class Runner:
                 self._fall_back(reason)
             return reason
         with self._lock:
-            self._comparisons_owed -= 1
-            self._vouched[situation] = None
-            if len(self._vouched) > _SITUATIONS_KEPT:
-                del self._vouched[next(iter(self._vouched))]
+            self._comparisons_left -= 1
+            self._verified[cache_key] = None
+            if len(self._verified) > _VERIFIED_KEYS_KEPT:
+                del self._verified[next(iter(self._verified))]
         return None
 
     def _fall_back(self, reason: str) -> None:

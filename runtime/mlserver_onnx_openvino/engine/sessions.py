@@ -1,4 +1,4 @@
-"""ONNX Runtime sessions, made so that they fail loudly and run where we asked."""
+"""ONNX Runtime sessions that raise on failure and never switch provider silently."""
 
 import json
 import re
@@ -48,6 +48,8 @@ class RunFailure(Exception):
 
 
 class Session:
+    """One `InferenceSession`. `run` blocks, and releases the GIL while it computes."""
+
     def __init__(
         self, path: Path, config: SessionConfig, options: Any, provider: Any
     ) -> None:
@@ -67,7 +69,7 @@ class Session:
                 path, options, providers=[provider], enable_fallback=False
             )
         except Exception as error:  # Its errors share no narrower base.
-            raise RunFailure(_gist(error)) from None
+            raise RunFailure(_summary(error)) from None
         # The public `run` repeats checks of ours, at a fifth of a small model's cost.
         self._run = self._session._sess.run  # noqa: SLF001
         self._inputs = [tensor.name for tensor in self._session.get_inputs()]
@@ -79,11 +81,11 @@ class Session:
         try:
             outputs = self._run(self._outputs, feed, self._run_options)
         except Exception as error:
-            raise RunFailure(_gist(error)) from None
+            raise RunFailure(_summary(error)) from None
         return dict(zip(self._outputs, outputs, strict=True))
 
     def interrupt(self) -> None:
-        """End the current run and all later ones. Only the CPU provider listens."""
+        """End the current run and all later ones. OpenVINO ignores this."""
         self._run_options.terminate = True
 
     def operators(self) -> tuple[Counter[str], Counter[str]]:
@@ -117,10 +119,10 @@ def open_cpu(path: Path, config: SessionConfig, threads: int) -> Session:
 
 
 def open_openvino(path: Path, config: SessionConfig, threads: int) -> Session:
-    """`path` has the file `CANARY` beside it."""
+    """The file `CANARY` must be in the same folder as `path`."""
     if config.device != "CPU":
         return _open_on(config.device, path, config, {})
-    # Pinned sessions all land on the same core.
+    # With pinning on, OpenVINO would put every session on the same core.
     ours = {"ENABLE_CPU_PINNING": "NO", "CPU_RUNTIME_CACHE_CAPACITY": _KERNELS_KEPT}
     # A stream of one thread swallows errors and hands back the previous output.
     if threads == 1:
@@ -194,7 +196,7 @@ def _assign(target: Any, values: dict[str, Any], place: str) -> None:
             ) from None
 
 
-def _gist(error: Exception) -> str:
+def _summary(error: Exception) -> str:
     """The provider's message on one line, without its source paths and prefixes."""
     text = " ".join(str(error).split())
     text = _NOISE.sub("", text)

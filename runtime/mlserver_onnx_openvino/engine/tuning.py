@@ -1,4 +1,4 @@
-"""From a model's options to the way its sessions are made."""
+"""Turns a model's options into session settings and a number of instances."""
 
 import json
 from dataclasses import dataclass, field, replace
@@ -12,8 +12,8 @@ from ..core.messages import CPU, OPENVINO
 from ..core.settings import ModelOptions, parse_options, unknown_key
 from .sessions import ASSIGNMENT_ENTRY, SessionConfig, check_attributes
 
-_MAX_LANES = 8
-_WEIGHTS_IN_ALL_LANES = 1 << 30
+_MAX_INSTANCES = 8
+_WEIGHT_BYTES_OF_ALL_INSTANCES = 1 << 30
 
 # Provider options that have a setting of ours, so that the guards know of them.
 _ALIASES = {
@@ -24,7 +24,7 @@ _ALIASES = {
 _PRECISIONS = {"FP32": "f32", "FP16": "f16", "BF16": "bf16", "ACCURACY": "f32"}
 _PASSED_ON = {"cache_dir", "model_priority", "enable_opencl_throttling"}
 _REFUSED = {
-    "num_streams": "lanes take the place of streams; set `threads`",
+    "num_streams": "instances take the place of streams; set `threads`",
     "reshape_input": "OpenVINO then ignores the shape of a request",
     "disable_dynamic_shapes": "OpenVINO then compiles the model again for each shape",
     "NUM_STREAMS": "one stream on one thread answers a failed run with the last output",
@@ -39,19 +39,19 @@ _REFUSED = {
 class Tuning:
     session: SessionConfig = field(default_factory=SessionConfig)
     threads: int = 1
-    one_lane: bool = False
+    one_instance: bool = False
     use_openvino: bool = True
     fallback: bool = True
     verify: bool = True
     max_batch_size: int = 1
 
-    def lanes(self, weight_bytes: int) -> int:
-        """Each lane holds compiled weights of its own, so large models get few."""
-        if self.one_lane:
+    def instances(self, weight_bytes: int) -> int:
+        """Each instance holds compiled weights of its own, so large models get few."""
+        if self.one_instance:
             return 1
-        room = _WEIGHTS_IN_ALL_LANES // max(weight_bytes, 1)
-        most = max(1, min(self.threads, _MAX_LANES, room))
-        # Lanes are all of one width. Leave as few threads over as possible.
+        room = _WEIGHT_BYTES_OF_ALL_INSTANCES // max(weight_bytes, 1)
+        most = max(1, min(self.threads, _MAX_INSTANCES, room))
+        # All instances get equally many threads, so pick the count that wastes fewest.
         return max(
             range(1, most + 1)[most // 2 :], key=lambda n: (-(self.threads % n), n)
         )
@@ -86,7 +86,7 @@ def tune(options: ModelOptions, cpus: int, max_batch_size: int) -> Tuning:
     tuning = Tuning(
         session=session,
         threads=options.threads or cpus,
-        one_lane=options.optimize_for == "latency",
+        one_instance=options.optimize_for == "latency",
         fallback=options.fallback,
         verify=options.verify,
         max_batch_size=max(1, max_batch_size),

@@ -1,6 +1,6 @@
 """A private folder for one loaded model's prepared graphs and weights.
 
-Sessions map the weights from here, so all lanes share one copy of them, and nothing
+Sessions map the weights from here, so all instances share one copy of them, and nothing
 that happens to the user's files can reach a version that is serving.
 """
 
@@ -15,8 +15,8 @@ from pathlib import Path
 from ..core.errors import LoadError
 
 _PREFIX = "mlserver-onnx-openvino-"
-# Written once the folder is locked, so it also marks the folder as ours.
-ORDER_FILE = "order.pickle"
+# Created once the folder is locked. A folder without it may still be getting set up.
+_MARKER = "locked"
 
 
 class Workspace:
@@ -26,6 +26,7 @@ class Workspace:
         lock = os.open(self.path, os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_EX)
         self._remove = weakref.finalize(self, _remove, self.path, lock)
+        (self.path / _MARKER).touch()
         _remove_orphans(self.path.parent)
 
     def close(self) -> None:
@@ -49,7 +50,7 @@ def _remove_orphans(parent: Path) -> None:
     """Clear up after killed processes."""
     for path in parent.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError):
-            if not (path / ORDER_FILE).exists():
+            if not (path / _MARKER).exists():
                 continue
             lock = os.open(path, os.O_RDONLY)
             try:

@@ -17,13 +17,13 @@ from mlserver.types import (
 
 from ..core.errors import InvalidRequest, LoadError, RequestError
 from ..core.logs import printable
-from ..core.messages import Backend, Description
+from ..core.messages import Backend, ModelInfo
 from ..core.settings import ModelOptions, parse_options
 from ..core.tensors import TensorSpec
 from ..protocols import v2_objects as objects
 from ..protocols.v2_request import ContentTypes, check_content_type, given_id
-from ..protocols.v2_response import Reply
-from ..serving.admission import Ticket
+from ..protocols.v2_response import V2Response
+from ..serving.admission import Permit
 from ..transports.endpoint import Endpoint
 from ..transports.exchange import Exchange
 
@@ -81,7 +81,7 @@ class ServedModel(MLModel):
 
     async def metadata(self, raw: bool = False) -> MetadataModelResponse:
         endpoint, settings = self.open_endpoint(), self.settings
-        signature = endpoint.description.signature_for(raw)
+        signature = endpoint.info.signature_for(raw)
         chosen = content_types(settings)
         facts = {"content_type": chosen.model, **asdict(endpoint.placement)}
         return MetadataModelResponse(
@@ -138,11 +138,11 @@ class _ObjectExchange(Exchange[InferenceResponse]):
         )
         self._request = request
 
-    async def receive(self, ticket: Ticket) -> bool:
+    async def receive(self, ticket: Permit) -> bool:
         return False
 
-    def read(self, model: Description, quick: bool) -> Mapping[str, Any]:
+    def read(self, model: ModelInfo, inline: bool) -> Mapping[str, Any]:
         return objects.to_v2(self._request)
 
-    def write(self, reply: Reply) -> InferenceResponse:
+    def write(self, reply: V2Response) -> InferenceResponse:
         return objects.write_reply(reply)

@@ -17,8 +17,8 @@ from ..transports.front import Front
 from ..transports.site import Site
 from . import data_plane
 from .grpc import replace_grpc_server
-from .ledger import Ledger
-from .registry import Models
+from .metrics_buffer import MetricsBuffer
+from .registry import ModelRegistry
 from .routes import add_routes
 
 _DRAIN_SECONDS = 60
@@ -31,7 +31,7 @@ def _tune_interpreter() -> None:
     # A full collection would walk all that has been imported: a pause of 100 ms.
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
-    # A lane needs the interpreter several times a run, and a busy event loop would
+    # An instance needs the interpreter several times a run, and a busy event loop would
     # keep it waiting for 5 ms each time.
     sys.setswitchinterval(_SWITCH_SECONDS)
 
@@ -44,8 +44,8 @@ class Attachment:
             raise SystemExit(f"error: {error}") from None
         _tune_interpreter()
         self._server = server
-        self._models = Models(server._model_registry)
-        self.site = Site(server._settings, self._models, Ledger(server))
+        self._models = ModelRegistry(server._model_registry)
+        self.site = Site(server._settings, self._models, MetricsBuffer(server))
         self._rollout: Rollout | None = None
         self._taking_over: asyncio.Task[None] | None = None
         data_plane.amend(server._data_plane, self.site, self._models, self._is_ready)

@@ -13,13 +13,13 @@ from mlserver.types import MetadataModelResponse, MetadataServerResponse
 from ..transports.exchange import header_safe
 from ..transports.site import Site
 from .patching import around
-from .registry import Models, is_ours
+from .registry import ModelRegistry, is_ours
 
 _EXTENSIONS = ("binary_tensor_data", "classification")
 
 
 def amend(
-    plane: DataPlane, site: Site, models: Models, is_ready: Callable[[], bool]
+    plane: DataPlane, site: Site, models: ModelRegistry, is_ready: Callable[[], bool]
 ) -> None:
     @around(plane, "ready")
     async def ready(_: Any) -> bool:

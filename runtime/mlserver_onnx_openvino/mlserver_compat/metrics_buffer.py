@@ -25,7 +25,7 @@ _MOST_WAITING = 128
 _Post = Callable[[Any, list[float]], None]
 
 
-class Ledger:
+class MetricsBuffer:
     def __init__(self, server: MLServer) -> None:
         self._server = server
         self._waiting: deque[tuple[_Post, Any, float]] = deque()

@@ -40,7 +40,7 @@ def install() -> None:
         original(versions, model)
 
 
-class Models:
+class ModelRegistry:
     def __init__(self, registry: MultiModelRegistry) -> None:
         self._registry = registry
         self._loading: Counter[tuple[str, str | None]] = Counter()

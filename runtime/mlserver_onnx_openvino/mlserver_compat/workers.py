@@ -20,7 +20,7 @@ from mlserver.parallel.worker import Worker
 
 from ..core.logs import logger
 from ..core.resources import available_cpus
-from ..serving.remote.client import Remote
+from ..serving.remote.client import RemoteBackend
 from .adapter import LoadFailure, ServedModel, has_own_predict
 from .patching import around
 
@@ -46,7 +46,7 @@ class Proxy(ServedModel, ParallelModel):
     def __init__(self, model: MLModel, pool: InferencePool) -> None:
         ParallelModel.__init__(self, model, pool._dispatcher)
         self.pool = pool
-        self._remote = Remote(self._revive_soon)
+        self._remote = RemoteBackend(self._revive_soon)
 
     async def load(self) -> bool:
         _proxies.add(self)

@@ -64,7 +64,7 @@ class Entry:
 
     @cached_property
     def fingerprint(self) -> int:
-        """Changes when loading the version again could give another result."""
+        """A hash of the settings and file stamps. When it changes, a reload is due."""
         extra = parameter(self.values, "extra") or {}
         # The policy decides which versions are loaded, not how.
         values = merged(self.values, {"parameters": {"extra": {"versions": None}}})
@@ -99,7 +99,8 @@ def _files(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _stamps(files: set[Path]) -> Iterator[tuple[Path, int, int, int]]:
-    # The server's log may lie beside the model, and each load adds to it.
+    # Skip the server's own log. If it lay beside the model, each load would change the
+    # fingerprint and so cause the next.
     logs = []
     for stream in (1, 2):
         with contextlib.suppress(OSError):

@@ -104,7 +104,7 @@ class Rollout:
         return True
 
     async def index(self, request: RepositoryIndexRequest) -> RepositoryIndexResponse:
-        found = await asyncio.to_thread(self._catalogue.look)
+        found = await asyncio.to_thread(self._catalogue.scan)
         ready = {(m.name, m.version) for m in self._registry.all() if m.ready}
         keys = {(e.name, e.version) for entries in found.values() for e in entries}
         items = []
@@ -149,7 +149,7 @@ class Rollout:
 
     async def _look(self) -> None:
         def look() -> tuple[dict[str, list[Entry]], dict[_Key, int]]:
-            models = self._catalogue.look()
+            models = self._catalogue.scan()
             entries = (entry for found in models.values() for entry in found)
             return models, {(e.name, e.version): e.fingerprint for e in entries}
 

@@ -14,12 +14,15 @@ _SKIPPED = ("__pycache__", "node_modules", "site-packages", "lost+found")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
-class Survey:
-    """One look at the root. `read` gives the contents of a settings file."""
+class FolderScan:
+    """One scan of the root, which fills `entries` and `notices`.
+
+    `read` returns the contents of a settings file.
+    """
 
     def __init__(self, root: Path, read: Callable[[Path], Values]) -> None:
         self._root, self._read = root, read
-        self._shelves = (root, root / "models")
+        self._model_parents = (root, root / "models")
         self._claimed: set[Path] = set()
         self.entries: list[Entry] = []
         self.notices: list[str] = []
@@ -30,7 +33,11 @@ class Survey:
             return
         # Models with settings go first: their `uri` may claim a folder without any.
         described = [self._home_of(folder) for folder in _with_settings(root)]
-        bare = [self._home_of(f) for shelf in self._shelves for f in _children(shelf)]
+        bare = [
+            self._home_of(f)
+            for parent in self._model_parents
+            for f in _children(parent)
+        ]
         for home in dict.fromkeys([*described, root, *bare]):
             if home in described or home.resolve() not in self._claimed:
                 self._visit(home)
@@ -43,7 +50,7 @@ class Survey:
             ]
 
     def _home_of(self, folder: Path) -> Path:
-        among_models = folder.parent in self._shelves
+        among_models = folder.parent in self._model_parents
         if folder != self._root and is_version(folder.name, among_models=among_models):
             return folder if self._versions(folder) else folder.parent
         return folder
@@ -53,7 +60,9 @@ class Survey:
             return []
         return [
             folder
-            for folder in version_folders(place, among_models=place in self._shelves)
+            for folder in version_folders(
+                place, among_models=place in self._model_parents
+            )
             if _holds_model(folder) or (folder / SETTINGS_FILE).exists()
         ]
 

@@ -1,4 +1,4 @@
-"""Reading model-settings.json as people save it."""
+"""Reads and merges model-settings.json files, in any encoding that editors use."""
 
 import json
 import os
@@ -69,6 +69,8 @@ def parameter(values: Values, key: str) -> Any:
 
 
 class _Written(float):
+    """A JSON number that remembers how it was written."""
+
     def __init__(self, text: str) -> None:
         self.text = text
 

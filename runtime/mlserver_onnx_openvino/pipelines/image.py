@@ -17,7 +17,7 @@ from .pictures import open_picture
 
 _Size = Count | tuple[Count, Count]
 _Positive = Annotated[float, Field(gt=0)]
-# A tiny file makes a full-sized tensor, so the size limit does not bound these.
+# A tiny file becomes a full-sized tensor, so the request size limit is no bound here.
 _MOST_IMAGES = 256
 _LONGEST_ASPECT = 100
 

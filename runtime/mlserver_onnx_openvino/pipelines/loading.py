@@ -26,7 +26,7 @@ _import_lock = threading.Lock()
 def load_pipeline(setting: Mapping[str, Any], files: ModelFiles) -> Pipeline:
     options = dict(setting)
     name = options.pop("type")
-    with blaming(name):
+    with as_load_error(name):
         kind = _built_in(name) if name in _BUILT_IN else _users(name, files)
         pipeline = kind(**options)
     pipeline.options = getattr(pipeline, "options", options)
@@ -34,7 +34,7 @@ def load_pipeline(setting: Mapping[str, Any], files: ModelFiles) -> Pipeline:
 
 
 @contextmanager
-def blaming(pipeline: str) -> Iterator[None]:
+def as_load_error(pipeline: str) -> Iterator[None]:
     """Turn whatever a pipeline raises while it loads into a load error."""
     try:
         yield
@@ -90,14 +90,17 @@ def _holds(folder: Path, top: str) -> bool:
 
 
 def _import_privately(module: str, folder: Path) -> ModuleType:
-    """Import afresh, and leave none of the folder's modules for another model."""
+    """Import a fresh copy, and keep the folder's modules out of `sys.modules`.
 
-    def take_out(names: set[str]) -> dict[str, ModuleType]:
+    Another model or version may have a module of the same name.
+    """
+
+    def pop_modules(names: set[str]) -> dict[str, ModuleType]:
         return {name: sys.modules.pop(name) for name in names}
 
     with _import_lock:
         top = module.partition(".")[0]
-        namesakes = take_out(
+        shadowed = pop_modules(
             {name for name in list(sys.modules) if name.partition(".")[0] == top}
         )
         before, bytecode = set(sys.modules), sys.dont_write_bytecode
@@ -111,5 +114,7 @@ def _import_privately(module: str, folder: Path) -> ModuleType:
             sys.path.remove(str(folder))
             sys.dont_write_bytecode = bytecode
             added = set(sys.modules) - before
-            take_out({name for name in added if _holds(folder, name.partition(".")[0])})
-            sys.modules.update(namesakes)
+            pop_modules(
+                {name for name in added if _holds(folder, name.partition(".")[0])}
+            )
+            sys.modules.update(shadowed)

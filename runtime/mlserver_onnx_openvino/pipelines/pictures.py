@@ -54,5 +54,5 @@ def _flatten(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image
     # `convert` would show whatever colour the transparent pixels happen to hold.
-    paper = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(paper, image.convert("RGBA"))
+    background = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(background, image.convert("RGBA"))

@@ -1,4 +1,4 @@
-"""Runs a pipeline's steps, and holds what they return to the signatures."""
+"""Runs a pipeline's steps, and checks what they return against the signatures."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,10 +10,12 @@ from ..core.errors import InvalidRequest, LoadError, RequestError, as_request_er
 from ..core.files import ModelFiles
 from ..core.tensors import Signature, Tensors, TensorSpec
 from .base import Pipeline
-from .loading import blaming
+from .loading import as_load_error
 
 
-class Stages:
+class PipelineRunner:
+    """Wraps a loaded `Pipeline`. Its steps block, so worker threads call them."""
+
     def __init__(
         self, pipeline: Pipeline, model: str, graph: Signature, files: ModelFiles
     ) -> None:
@@ -21,7 +23,7 @@ class Stages:
         self._name = type(pipeline).__name__
         pipeline.graph_inputs, pipeline.graph_outputs = graph.inputs, graph.outputs
         pipeline.folders = files.folders
-        with blaming(self._name):
+        with as_load_error(self._name):
             pipeline.load()
             self.signature = Signature(
                 self._specs("inputs", pipeline.inputs, graph.inputs),
@@ -61,7 +63,7 @@ class Stages:
             if array is None:
                 problem: str | None = "it is missing"
             else:
-                # An exporter's note of an output's shape is often wrong.
+                # Only declared outputs are checked: a graph's shapes may be wrong.
                 problem = spec.mismatch(array) if self._pipeline.outputs else None
             if problem:
                 raise RequestError(

@@ -1,4 +1,4 @@
-"""Python values to a flat array, refusing whatever would change on the way."""
+"""Converts Python values to a flat array, refusing any that the cast would alter."""
 
 import math
 from collections.abc import Sequence

@@ -10,7 +10,7 @@ from ..core.errors import InvalidRequest, RequestError
 from ..core.tensors import Signature, TensorSpec
 from .elements import flatten
 from .v2_request import parameters_of
-from .v2_response import Reply
+from .v2_response import V2Response
 from .v2_rest import dumps, json_data
 
 
@@ -73,7 +73,7 @@ def _fit(count: int, declared: Sequence[int]) -> list[int]:
     return shape
 
 
-def write_reply(reply: Reply) -> bytes:
+def write_reply(reply: V2Response) -> bytes:
     message = reply.header()
     for output in reply.outputs:
         if output.name in message:

@@ -71,12 +71,13 @@ def parse_v2(body: bytes) -> dict[str, Any]:
             and data in spans
         ):
             entry["data"] = spans.pop(data)
-    # What is left was under a key "data" somewhere else, and has to be put back.
+    # A span that is left over came from a "data" key outside the inputs. Parsing the
+    # whole body again restores it.
     return parse_object(body) if spans else message
 
 
 def _end_of_numbers(body: bytes, start: int) -> int:
-    """Just past the array at `start`; 0 if it holds a string or an object."""
+    """The index after the array at `start`, or 0 if it is not all numbers."""
     quote = body.find(b'"', start)
     stop = len(body) if quote < 0 else quote
     if (brace := body.find(b"}", start, stop)) >= 0:

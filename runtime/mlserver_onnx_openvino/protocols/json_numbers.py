@@ -1,4 +1,4 @@
-"""A JSON array of numbers to a numpy array and back, with no object an element."""
+"""A JSON array of numbers to a numpy array and back, without Python objects."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from ..core.tensors import Array
 from .elements import check_nesting, narrow, to_array
 
 # Parsing in pieces keeps the parser's memory small and in cache, and lets other
-# threads have the interpreter in between.
+# threads take the GIL in between.
 _PIECE_BYTES = 256 * 1024
 _PIECE_ELEMENTS = 64 * 1024
 _WIDE: dict[str, tuple[Any, np.dtype[Any]]] = {
@@ -101,7 +101,7 @@ def _pieces(body: bytes, start: int, end: int) -> Iterator[bytes]:
 
 def _parse(text: bytes, dtype: np.dtype[Any]) -> Array:
     if wide := _WIDE.get(dtype.kind):
-        # A parser that grew for one odd piece is not worth keeping.
+        # A parser keeps its buffers, so an unusually large piece gets a temporary one.
         parser: Any = (
             _local.parser if len(text) < 2 * _PIECE_BYTES else simdjson.Parser()
         )
@@ -111,7 +111,7 @@ def _parse(text: bytes, dtype: np.dtype[Any]) -> Array:
             pass
         else:
             return narrow(np.frombuffer(buffer, wide[1]), dtype)
-    # Booleans, NaN and 1.0 as an integer come here, and each fault, to be named.
+    # The slow path reads booleans, NaN and 1.0 as an integer, and explains any error.
     try:
         values = json.loads(text.decode(), parse_float=_finite)
     except ValueError:

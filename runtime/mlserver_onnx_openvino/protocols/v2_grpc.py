@@ -13,8 +13,8 @@ from np_gzip_core.streams import Buffer
 
 from ..core.errors import InvalidRequest
 from ..core.tensors import Array
-from .v2_request import MAX_TENSORS, NP_GZIP, QUICK_BYTES, Raw
-from .v2_response import Reply
+from .v2_request import INLINE_BYTES, MAX_TENSORS, NP_GZIP, Raw
+from .v2_response import V2Response
 
 _FIELD_OF = {
     "BOOL": "bool_contents",
@@ -46,8 +46,8 @@ _DOUBLE_PARAM, _UINT64_PARAM = 4, 5
 
 
 def split_raw(wire: bytes) -> tuple[bytes, list[Buffer]]:
-    """A request without its raw contents, and views of those, which protobuf copies."""
-    if len(wire) <= QUICK_BYTES:
+    """Split off a request's raw contents as views, because protobuf would copy them."""
+    if len(wire) <= INLINE_BYTES:
         return wire, []
     return _without(wire, _RAW_INPUT_TAG)
 
@@ -58,7 +58,7 @@ def envelope(wire: bytes) -> bytes:
 
 
 def _without(wire: bytes, unwanted: int) -> tuple[bytes, list[Buffer]]:
-    """Take one field out of a message. An odd message is left whole, for protobuf."""
+    """Take one field out of a message. An unusual message is left to protobuf."""
     view, kept, taken, at = memoryview(wire), list[Buffer](), list[Buffer](), 0
     for _ in range(_MOST_FIELDS):
         if at == len(wire):
@@ -177,7 +177,7 @@ def _typed(contents: Any, field: str) -> Array:
     )
 
 
-def write_reply(reply: Reply, raw: bool) -> bytes:
+def write_reply(reply: V2Response, raw: bool) -> bytes:
     response = pb.ModelInferResponse(
         model_name=reply.model, model_version=reply.version or "", id=reply.id
     )

@@ -6,7 +6,7 @@ import numpy as np
 from mlserver.types import InferenceRequest, InferenceResponse
 
 from .v2_request import NP_GZIP
-from .v2_response import Output, Reply
+from .v2_response import Output, V2Response
 
 
 def to_v2(request: InferenceRequest) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def _data(data: Any) -> Any:
     return list(data) if isinstance(data, tuple) else data
 
 
-def write_reply(reply: Reply) -> InferenceResponse:
+def write_reply(reply: V2Response) -> InferenceResponse:
     outputs = [{**output.header(), "data": _values(output)} for output in reply.outputs]
     return InferenceResponse.model_validate({**reply.header(), "outputs": outputs})
 

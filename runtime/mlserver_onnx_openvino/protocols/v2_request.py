@@ -28,12 +28,12 @@ BASE64, NP_GZIP = "base64", CONTENT_TYPE
 # MLServer's clients mark plain data with the first three.
 CONTENT_TYPES = ("np", "str", "pd", BASE64, NP_GZIP)
 # Decoding or encoding up to this much costs less than a hand-over to a thread.
-QUICK_BYTES = 64 * 1024
+INLINE_BYTES = 64 * 1024
 _NO_PARAMETERS: Mapping[str, Any] = {}
 
 
-class NotQuick(Exception):
-    """The request is too much work for the event loop: decode it in a thread."""
+class NeedsThread(Exception):
+    """The request is too much work for the event loop, so a thread must decode it."""
 
 
 @dataclass(slots=True)
@@ -53,7 +53,7 @@ class ContentTypes:
 
 
 @dataclass(slots=True)
-class Request:
+class V2Request:
     inputs: Tensors
     parameters: Mapping[str, Any]
     # The name and parameters of each output asked for. Empty: all of them.
@@ -69,8 +69,8 @@ def given_id(message: Mapping[str, Any]) -> str | None:
 
 
 def read_request(
-    message: Mapping[str, Any], defaults: ContentTypes, quick: bool
-) -> Request:
+    message: Mapping[str, Any], defaults: ContentTypes, inline: bool
+) -> V2Request:
     if type(message.get("id")) not in (str, int, type(None)):
         raise InvalidRequest("expected a string as the request's id")
     parameters = parameters_of(message)
@@ -88,14 +88,14 @@ def read_request(
                 or chosen
                 or defaults.inputs.get(name, defaults.model)
             )
-            inputs[name] = _read_input(entry, content_type, allowance, quick)
+            inputs[name] = _read_input(entry, content_type, allowance, inline)
         except (FormatError, RequestError) as error:
-            raise located(error, f"input {name!r:.100}") from None
+            raise _located(error, f"input {name!r:.100}") from None
     outputs = [(e["name"], parameters_of(e)) for e in named_entries(message, "outputs")]
-    return Request(inputs, parameters, outputs, allowance.spent)
+    return V2Request(inputs, parameters, outputs, allowance.spent)
 
 
-def located(error: FormatError | RequestError, place: str) -> RequestError:
+def _located(error: FormatError | RequestError, place: str) -> RequestError:
     if isinstance(error, FormatError):
         error = (TooLarge if isinstance(error, LimitError) else InvalidRequest)(
             str(error)
@@ -165,7 +165,7 @@ def _read_input(
     entry: Mapping[str, Any],
     content_type: str | None,
     allowance: Allowance,
-    quick: bool,
+    inline: bool,
 ) -> Array:
     dtype, data = dtype_of(entry.get("datatype")), entry.get("data")
     shape = reserve(entry.get("shape"), dtype, allowance)
@@ -174,16 +174,16 @@ def _read_input(
             'expected "data", or binary data and an Inference-Header-Content-Length'
         )
     if content_type == NP_GZIP:
-        if quick and (dtype.hasobject or allowance.spent > QUICK_BYTES):
-            raise NotQuick
+        if inline and (dtype.hasobject or allowance.spent > INLINE_BYTES):
+            raise NeedsThread
         if type(data) is NumberSpan and not math.prod(shape):
             return data.read(dtype, shape)
         return unpack(
             data.buffer if type(data) is Raw else data, dtype, shape, allowance
         )
     if type(data) is Raw:
-        if quick and dtype.hasobject and len(data.buffer) > QUICK_BYTES:
-            raise NotQuick
+        if inline and dtype.hasobject and len(data.buffer) > INLINE_BYTES:
+            raise NeedsThread
         array = from_bytes(data.buffer, dtype, shape, allowance)
     elif type(data) is NumberSpan:
         array = data.read(dtype, shape)

@@ -12,11 +12,11 @@ from np_gzip_core.tensors import datatype_of, to_bytes
 
 from ..core.errors import InvalidRequest
 from ..core.tensors import Array, Signature, Tensors
-from .v2_request import BASE64, NP_GZIP, ContentTypes, Request, flag
+from .v2_request import BASE64, NP_GZIP, ContentTypes, V2Request, flag
 
 
 @dataclass(slots=True)
-class Wish:
+class RequestedOutput:
     """One output as it was asked for."""
 
     name: str
@@ -54,7 +54,7 @@ class Output:
 
 
 @dataclass(slots=True)
-class Reply:
+class V2Response:
     model: str
     version: str | None
     id: str
@@ -66,18 +66,18 @@ class Reply:
         return {"model_name": self.model, "model_version": self.version, "id": self.id}
 
 
-def read_wishes(
-    request: Request, signature: Signature, defaults: ContentTypes, model: str
-) -> list[Wish]:
+def read_requested_outputs(
+    request: V2Request, signature: Signature, defaults: ContentTypes, model: str
+) -> list[RequestedOutput]:
     all_binary = flag(request.parameters, "binary_data_output")
     chosen = request.parameters.get("content_type")
     asked: Sequence[tuple[str, Mapping[str, Any]]] = request.outputs or [
         (spec.name, {}) for spec in signature.outputs
     ]
-    wishes: dict[str, Wish] = {}
+    requested: dict[str, RequestedOutput] = {}
     for name, parameters in asked:
         source = signature.output_named(name, model)
-        if name in wishes:
+        if name in requested:
             raise InvalidRequest(f"output {name!r}: it is asked for twice")
         content_type = parameters.get("content_type")
         if not content_type:
@@ -89,39 +89,41 @@ def read_wishes(
                 f"output {name!r}: expected a number of classes, got {classes!r:.40}"
             )
         binary = flag(parameters, "binary_data", all_binary)
-        wishes[name] = Wish(name, source, content_type, binary, classes)
-    return list(wishes.values())
+        requested[name] = RequestedOutput(name, source, content_type, binary, classes)
+    return list(requested.values())
 
 
-def fulfil(wishes: list[Wish], tensors: Tensors, labels: Sequence[str]) -> list[Output]:
+def select_outputs(
+    requested: list[RequestedOutput], tensors: Tensors, labels: Sequence[str]
+) -> list[Output]:
     outputs = []
-    for wish in wishes:
-        array, content_type = tensors[wish.source], wish.content_type
-        if wish.classes:
-            array = _classify(wish, array, labels)
+    for wanted in requested:
+        array, content_type = tensors[wanted.source], wanted.content_type
+        if wanted.classes:
+            array = _classify(wanted, array, labels)
         if content_type == BASE64 and array.dtype.hasobject:
             encoded = (to_base64(element).encode() for element in array.flat)
             array = np.fromiter(encoded, object, array.size).reshape(array.shape)
         elif content_type == BASE64:
             raise InvalidRequest(
-                f"output {wish.name!r}: base64 needs BYTES, not {datatype_of(array)}"
+                f"output {wanted.name!r}: base64 needs BYTES, not {datatype_of(array)}"
             )
-        outputs.append(Output(wish.name, array, content_type, wish.binary))
+        outputs.append(Output(wanted.name, array, content_type, wanted.binary))
     return outputs
 
 
-def _classify(wish: Wish, scores: Array, labels: Sequence[str]) -> Array:
+def _classify(wanted: RequestedOutput, scores: Array, labels: Sequence[str]) -> Array:
     """Triton's classification extension: `value:index[:label]`, highest first."""
     if scores.dtype.kind not in "fiu":
         raise InvalidRequest(
-            f"output {wish.name!r}: classification needs numbers, "
+            f"output {wanted.name!r}: classification needs numbers, "
             f"not {datatype_of(scores)}"
         )
     rows = scores.reshape(
         (len(scores), scores[:1].size) if scores.ndim > 1 else (1, -1)
     )
     descending = -rows if rows.dtype.kind == "f" else ~rows
-    best = np.argsort(descending, axis=1, kind="stable")[:, : wish.classes]
+    best = np.argsort(descending, axis=1, kind="stable")[:, : wanted.classes]
     number = "{:.6f}" if rows.dtype.kind == "f" else "{}"
     classes = np.empty(best.shape, object)
     for (row, rank), index in np.ndenumerate(best):

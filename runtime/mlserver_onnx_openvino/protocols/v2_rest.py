@@ -12,7 +12,7 @@ from ..core.tensors import Signature, listed
 from .json_body import parse_v2
 from .json_numbers import write_numbers
 from .v2_request import NP_GZIP, Raw, named_entries, parameters_of
-from .v2_response import Output, Reply
+from .v2_response import Output, V2Response
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 
@@ -82,7 +82,7 @@ def bare_tensor(body: bytes, signature: Signature) -> dict[str, Any]:
     return {"inputs": [entry], "parameters": {"binary_data_output": True}}
 
 
-def write_reply(reply: Reply) -> tuple[bytes, int | None]:
+def write_reply(reply: V2Response) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if binary tensors follow that."""
     entries, binaries = [], list[Buffer]()
     for output in reply.outputs:

@@ -1,7 +1,7 @@
-"""Hands jobs from the event loop to the lanes in groups.
+"""Hands jobs from the event loop to the instances in groups.
 
-Waking a lane costs more than a small model's row. So while the event loop is busy with
-other requests, jobs for such a model gather for one wake-up. A lone job never does.
+Waking an instance costs more than a small model's row. So while the event loop is busy
+with other requests, jobs for such a model share one wake-up. A lone job never waits.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ _IDLE_TURNS, _IDLE_TURN = 8, 0.00005
 _CROWD_MEMORY = 0.05
 
 
-class Gathering:
+class Coalescer:
     def __init__(self, most: int, hand_over: Callable[[list[Job]], None]) -> None:
         self._most, self._hand_over = most, hand_over
         self._loop = asyncio.get_running_loop()

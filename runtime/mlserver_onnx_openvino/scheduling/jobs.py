@@ -9,9 +9,9 @@ import numpy as np
 
 from ..core.errors import RequestError, as_request_error
 from ..core.logs import request_id
-from ..core.messages import Result
+from ..core.messages import InferResult
 from ..core.tensors import Tensors
-from ..engine.runner import Answer, Runner
+from ..engine.runner import Runner, RunOutput
 
 _Shapes = dict[str, tuple[int, ...]]
 
@@ -25,11 +25,11 @@ class Job:
     rows: int
     queued_at: float
     deadline: float
-    future: asyncio.Future[Result]
+    future: asyncio.Future[InferResult]
     waiting: bool = False
 
 
-Outcome = tuple[Job, Result | RequestError]
+Outcome = tuple[Job, InferResult | RequestError]
 
 
 def batch_key(inputs: Tensors) -> tuple[_Shapes | None, int]:
@@ -43,30 +43,30 @@ def batch_key(inputs: Tensors) -> tuple[_Shapes | None, int]:
     return (key, rows) if rows else (None, 1)
 
 
-def run_jobs(runner: Runner, lane: int, jobs: list[Job]) -> Iterator[list[Outcome]]:
+def run_jobs(runner: Runner, instance: int, jobs: list[Job]) -> Iterator[list[Outcome]]:
     """Yields the outcomes of each run: one for all jobs, or else one for each."""
-    if len(jobs) > 1 and (outcomes := _run_together(runner, lane, jobs)):
+    if len(jobs) > 1 and (outcomes := _run_together(runner, instance, jobs)):
         yield outcomes
     else:
         for job in jobs:
-            yield [(job, _run_alone(runner, lane, job))]
+            yield [(job, _run_alone(runner, instance, job))]
 
 
 def deliver(outcomes: Sequence[Outcome]) -> None:
     for job, outcome in outcomes:
         if job.future.done():
             continue
-        if isinstance(outcome, Result):
+        if isinstance(outcome, InferResult):
             job.future.set_result(outcome)
         else:
             job.future.set_exception(outcome)
 
 
-def _run_alone(runner: Runner, lane: int, job: Job) -> Result | RequestError:
+def _run_alone(runner: Runner, instance: int, job: Job) -> InferResult | RequestError:
     token = request_id.set(job.request_id)
     started = time.monotonic()
     try:
-        answer = runner.run(lane, job.inputs)
+        answer = runner.run(instance, job.inputs)
     except Exception as error:
         return as_request_error(error)
     finally:
@@ -74,7 +74,9 @@ def _run_alone(runner: Runner, lane: int, job: Job) -> Result | RequestError:
     return _result(runner, job, answer, started, job.rows)
 
 
-def _run_together(runner: Runner, lane: int, jobs: list[Job]) -> list[Outcome] | None:
+def _run_together(
+    runner: Runner, instance: int, jobs: list[Job]
+) -> list[Outcome] | None:
     """None if anything goes wrong: alone, each job gets its own answer or error."""
     started, rows = time.monotonic(), sum(job.rows for job in jobs)
     try:
@@ -82,7 +84,7 @@ def _run_together(runner: Runner, lane: int, jobs: list[Job]) -> list[Outcome] |
             name: np.concatenate([job.inputs[name] for job in jobs])
             for name in jobs[0].inputs
         }
-        outputs = runner.run(lane, inputs, together=True).outputs
+        outputs = runner.run(instance, inputs, batched=True).outputs
     except Exception:
         return None
     if any(array.shape[:1] != (rows,) for array in outputs.values()):
@@ -91,13 +93,15 @@ def _run_together(runner: Runner, lane: int, jobs: list[Job]) -> list[Outcome] |
     end = 0
     for job in jobs:
         start, end = end, end + job.rows
-        own = Answer({name: array[start:end] for name, array in outputs.items()})
+        own = RunOutput({name: array[start:end] for name, array in outputs.items()})
         outcomes.append((job, _result(runner, job, own, started, 0 if start else rows)))
     return outcomes
 
 
 def _result(
-    runner: Runner, job: Job, answer: Answer, started: float, rows: int
-) -> Result:
+    runner: Runner, job: Job, answer: RunOutput, started: float, rows: int
+) -> InferResult:
     queued, ran = started - job.queued_at, time.monotonic() - started
-    return Result(answer.outputs, queued, ran, runner.placement, rows, answer.diverted)
+    return InferResult(
+        answer.outputs, queued, ran, runner.placement, rows, answer.diverted
+    )

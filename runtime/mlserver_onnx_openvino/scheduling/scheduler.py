@@ -1,4 +1,4 @@
-"""The queue of one model, and the lanes that empty it in batches."""
+"""The queue of one model, and the instances that empty it in batches."""
 
 import asyncio
 import threading
@@ -7,26 +7,26 @@ from collections import deque
 from collections.abc import Callable
 
 from ..core.errors import TimedOut, Unavailable
-from ..core.messages import Result
+from ..core.messages import InferResult
 from ..core.tensors import Tensors
 from ..engine.runner import Runner
-from .gathering import Gathering
+from .coalescer import Coalescer
 from .jobs import Job, batch_key, deliver, run_jobs
 
 # Seconds between looks for requests whose time is up.
 _SWEEP = 0.05
-# Work that takes longer than this is shared out among the idle lanes.
+# Work that takes longer than this is shared out among the idle instances.
 _WORTH_SHARING = 0.005
 _RISE = 1.1
 
-# The threads at work in each busy lane of this process, whatever its model.
+# The threads at work in each busy instance of this process, whatever its model.
 _busy: dict[object, int] = {}
 
 
 class Scheduler:
-    """A batch forms only when a lane is free, from the jobs that are waiting then.
+    """A batch forms only when an instance is free, from the waiting jobs.
 
-    Every model may always use one lane, so a busy model cannot starve a quiet one. It
+    Every model may always use one instance, so a busy model cannot starve a quiet one. It
     gets more only while all models together stay within `cpus` threads.
     """
 
@@ -38,33 +38,37 @@ class Scheduler:
         on_depth: Callable[[int], None],
     ) -> None:
         self._runner, self._max_rows, self._on_depth = runner, max_batch_size, on_depth
-        self._cpus = max(cpus, runner.lanes * runner.lane_threads)
+        self._cpus = max(cpus, runner.instances * runner.instance_threads)
         # The event loop's own.
         self._loop = asyncio.get_running_loop()
-        self._gathering = Gathering(max_batch_size, self._enqueue)
+        self._gathering = Coalescer(max_batch_size, self._enqueue)
         self._sweeper: asyncio.TimerHandle | None = None
         self._pending = 0
-        # Shared with the lanes.
+        # Shared with the instances.
         self._lock = threading.Lock()
         self._jobs: deque[Job] = deque()
-        # The bell of each sleeping lane. The last to sleep has the warmest cache.
+        # The bell of each sleeping instance. The last to sleep has the warmest cache.
         self._asleep: list[threading.Lock] = []
         self._running, self._seconds_a_row, self._closed = 0, 0.0, False
         self._threads = [
-            threading.Thread(target=self._work, args=[lane], name="lane", daemon=True)
-            for lane in range(runner.lanes)
+            threading.Thread(
+                target=self._work, args=[instance], name="instance", daemon=True
+            )
+            for instance in range(runner.instances)
         ]
         for thread in self._threads:
             thread.start()
 
-    async def run(self, identifier: str, inputs: Tensors, deadline: float) -> Result:
+    async def run(
+        self, identifier: str, inputs: Tensors, deadline: float
+    ) -> InferResult:
         key, rows = batch_key(inputs)
         future = self._loop.create_future()
         job = Job(identifier, inputs, key, rows, time.monotonic(), deadline, future)
         self._gathering.add(job, self._pending > 0, self._seconds_a_row)
         self._pending += 1
         try:
-            result: Result = await future
+            result: InferResult = await future
         except asyncio.CancelledError:
             self._withdraw(job)
             raise
@@ -119,7 +123,7 @@ class Scheduler:
         if self._asleep:
             self._asleep.pop().release()
 
-    def _work(self, lane: int) -> None:
+    def _work(self, instance: int) -> None:
         bell = threading.Lock()
         bell.acquire()
         while True:
@@ -129,27 +133,27 @@ class Scheduler:
                 jobs = self._take() if self._jobs and self._may_start() else None
                 if jobs:
                     self._running += 1
-                    _busy[bell] = self._runner.lane_threads
+                    _busy[bell] = self._runner.instance_threads
                     if self._jobs:
                         self._wake_one()
                 elif self._closed:
-                    return  # A lane that is still running takes what is left.
+                    return  # An instance that is still running takes what is left.
                 else:
                     self._asleep.append(bell)
             if jobs:
-                self._answer(lane, jobs)
+                self._answer(instance, jobs)
             else:
                 bell.acquire()
 
     def _may_start(self) -> bool:
         if not self._running:
             return True
-        return sum(_busy.copy().values()) + self._runner.lane_threads <= self._cpus
+        return sum(_busy.copy().values()) + self._runner.instance_threads <= self._cpus
 
     def _take(self) -> list[Job]:
         most, waiting = self._max_rows, len(self._jobs) * self._jobs[0].rows
         if waiting * self._seconds_a_row > _WORTH_SHARING:
-            most = min(most, -(-waiting // (self._runner.lanes - self._running)))
+            most = min(most, -(-waiting // (self._runner.instances - self._running)))
         first = self._jobs.popleft()
         jobs, room = [first], most - first.rows
         if first.key is not None:
@@ -167,10 +171,10 @@ class Scheduler:
         self._on_depth(-len(jobs))
         return jobs
 
-    def _answer(self, lane: int, jobs: list[Job]) -> None:
+    def _answer(self, instance: int, jobs: list[Job]) -> None:
         now = time.monotonic()
         if late := [(job, TimedOut.in_queue()) for job in jobs if job.deadline <= now]:
             self._loop.call_soon_threadsafe(deliver, late)
             jobs = [job for job in jobs if job.deadline > now]
-        for outcomes in run_jobs(self._runner, lane, jobs):
+        for outcomes in run_jobs(self._runner, instance, jobs):
             self._loop.call_soon_threadsafe(deliver, outcomes)

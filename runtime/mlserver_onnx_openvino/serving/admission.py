@@ -16,22 +16,22 @@ _REFUSALS_A_SECOND = 400
 _LONGEST_PAUSE = 0.5
 
 
-class Gate:
-    def __init__(self, max_queue: int, lanes: int) -> None:
-        self._max_queue, self._places = max_queue, max_queue + lanes
+class AdmissionController:
+    def __init__(self, max_queue: int, instances: int) -> None:
+        self._max_queue, self._places = max_queue, max_queue + instances
         self._room = LIMITS_HELD * max_request_bytes()
         self._inside = 0
         self._next_refusal = 0.0
         self._emptied: asyncio.Event | None = None
 
-    def enter(self) -> "Ticket":
+    def enter(self) -> "Permit":
         if self._inside >= self._places:
             raise Overloaded(
                 f"the queue is full at {self._max_queue} requests "
                 "(the model's `max_queue`)"
             )
         self._inside += 1
-        return Ticket(self)
+        return Permit(self)
 
     def pause_before_refusal(self) -> float:
         """Seconds. None of the first refusals of a burst waits."""
@@ -61,10 +61,10 @@ class Gate:
                 await asyncio.wait_for(self._emptied.wait(), patience)
 
 
-class Ticket:
+class Permit:
     __slots__ = ("_gate", "_size")
 
-    def __init__(self, gate: Gate) -> None:
+    def __init__(self, gate: AdmissionController) -> None:
         self._gate, self._size = gate, 0
 
     def charge(self, size: int) -> None:

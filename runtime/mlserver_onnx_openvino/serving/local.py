@@ -8,21 +8,22 @@ from concurrent.futures import ThreadPoolExecutor
 from ..core import strings
 from ..core.files import ModelFiles, read_labels
 from ..core.logs import logger
-from ..core.messages import Call, Description, Result
+from ..core.messages import InferRequest, InferResult, ModelInfo
 from ..core.settings import ModelOptions
 from ..core.tensors import Tensors
-from ..core.threads import Helpers
 from ..engine.engine import Engine
 from ..engine.tuning import tune
 from ..pipelines.loading import load_pipeline
-from ..pipelines.stages import Stages
+from ..pipelines.runner import PipelineRunner
 from ..scheduling.scheduler import Scheduler
+from ..verification.launcher import open_engine
+from .threads import WorkerThreads
 
 # Each load starts a process that holds the model twice over.
 _loaders = ThreadPoolExecutor(2, thread_name_prefix="load")
 
 
-class Service:
+class LocalBackend:
     @classmethod
     async def load(
         cls,
@@ -33,18 +34,20 @@ class Service:
         cpus: int,
         max_batch_size: int,
         on_depth: Callable[[int], None],
-    ) -> "Service":
+    ) -> "LocalBackend":
         """`on_depth` is told of each change in the number of waiting requests."""
 
-        def open_all() -> tuple[Engine, Stages | None, tuple[str, ...]]:
+        def open_all() -> tuple[Engine, PipelineRunner | None, tuple[str, ...]]:
             tuning = tune(options, cpus, max_batch_size)
             pipeline = (
                 load_pipeline(options.pipeline, files) if options.pipeline else None
             )
-            engine = Engine(name, files.model, tuning)
+            engine = open_engine(name, files.model, tuning)
             try:
                 graph = engine.plan.signature
-                stages = Stages(pipeline, name, graph, files) if pipeline else None
+                stages = (
+                    PipelineRunner(pipeline, name, graph, files) if pipeline else None
+                )
                 return engine, stages, read_labels(files.folders) or engine.plan.labels
             except BaseException:
                 engine.close()
@@ -62,7 +65,7 @@ class Service:
         name: str,
         engine: Engine,
         scheduler: Scheduler,
-        stages: Stages | None,
+        stages: PipelineRunner | None,
         labels: tuple[str, ...],
     ) -> None:
         self._name, self._engine, self._scheduler, self._stages = (
@@ -75,24 +78,25 @@ class Service:
         has_text = any(s.datatype == "BYTES" for s in graph.inputs + graph.outputs)
         self._run_graph = self._run_on_text if has_text else scheduler.run
         runner = engine.runner
-        self._helpers = Helpers(runner.lanes * runner.lane_threads)
-        self.description = Description(
+        self._helpers = WorkerThreads(runner.instances * runner.instance_threads)
+        self.info = ModelInfo(
             stages.signature if stages else graph,
             graph,
             runner.placement,
             labels,
-            runner.lanes,
+            runner.instances,
         )
         logger.info(
-            "model %r runs on %s in %d lane(s) of %d thread(s), in batches of up to %d",
+            "model %r runs on %s in %d instance(s) of %d thread(s), "
+            "in batches of up to %d",
             name,
             runner.placement.provider,
-            runner.lanes,
-            runner.lane_threads,
+            runner.instances,
+            runner.instance_threads,
             engine.max_batch_size,
         )
 
-    async def run(self, call: Call) -> Result:
+    async def run(self, call: InferRequest) -> InferResult:
         stages = self._stages
         if stages is None or call.raw:
             self._graph.check(call.inputs, self._name)
@@ -109,7 +113,7 @@ class Service:
 
     async def _run_on_text(
         self, identifier: str, inputs: Tensors, deadline: float
-    ) -> Result:
+    ) -> InferResult:
         inputs = await self._helpers.run(strings.to_text, inputs, self._name)
         result = await self._scheduler.run(identifier, inputs, deadline)
         result.outputs = await self._helpers.run(strings.to_bytes, result.outputs)

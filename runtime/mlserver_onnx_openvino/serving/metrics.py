@@ -31,7 +31,7 @@ _SECONDS = (
 _ROWS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
 
 
-class Tally:
+class Histogram:
     """One histogram."""
 
     __slots__ = ("_bounds", "_counts", "_sum")
@@ -53,9 +53,9 @@ class VersionMetrics:
     """Shared by a version and its replacement, and gone when the last lets go of it."""
 
     def __init__(self) -> None:
-        self.queue, self.inference = Tally(_SECONDS), Tally(_SECONDS)
-        self.decode, self.encode = Tally(_SECONDS), Tally(_SECONDS)
-        self.batch = Tally(_ROWS)
+        self.queue, self.inference = Histogram(_SECONDS), Histogram(_SECONDS)
+        self.decode, self.encode = Histogram(_SECONDS), Histogram(_SECONDS)
+        self.batch = Histogram(_ROWS)
         self.in_flight = 0
         self.provider = OPENVINO
         self.refusals = Counter[str]()
@@ -70,7 +70,7 @@ class Metrics(Collector):
     def __init__(self) -> None:
         self._versions = weakref.WeakValueDictionary[tuple[str, str], VersionMetrics]()
         # Of requests that reached no model, whose names are the callers' inventions.
-        self.stray_refusals = Counter[str]()
+        self.unrouted_refusals = Counter[str]()
         # By model and outcome.
         self.reloads = Counter[tuple[str, str]]()
 
@@ -84,7 +84,7 @@ class Metrics(Collector):
         histogram = functools.partial(family, HistogramMetricFamily)
         gauge = functools.partial(family, GaugeMetricFamily)
         counter = functools.partial(family, CounterMetricFamily)
-        queue = histogram("queue_seconds", "Time that a request waited for a lane")
+        queue = histogram("queue_seconds", "Time that a request waited for an instance")
         inference = histogram("inference_seconds", "Time of a request's run")
         codec = histogram("codec_seconds", "Time to decode or to encode", "direction")
         batch = histogram("batch_rows", "Rows in a run")
@@ -110,7 +110,7 @@ class Metrics(Collector):
                 refusals.add_metric([*labels, reason], count)
             for scope, count in version.fallbacks.items():
                 fallbacks.add_metric([*labels, scope], count)
-        for reason, count in list(self.stray_refusals.items()):
+        for reason, count in list(self.unrouted_refusals.items()):
             refusals.add_metric(["", "", reason], count)
         for labels, count in list(self.reloads.items()):
             reloads.add_metric(labels, count)
@@ -130,7 +130,7 @@ def queue_depth() -> Gauge:
     """The one metric that workers write, so it is the library's, and made late."""
     return Gauge(
         "openvino_queue_depth",
-        "Requests that wait for a lane",
+        "Requests that wait for an instance",
         _VERSION,
         multiprocess_mode="livesum",
     )

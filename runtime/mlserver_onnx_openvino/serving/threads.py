@@ -7,12 +7,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from .errors import TimedOut, Unavailable
+from ..core.errors import TimedOut, Unavailable
 
 _Value = TypeVar("_Value")
 
 
-class Helpers:
+class WorkerThreads:
     """Each model has its own, so that one's backlog does not delay another."""
 
     def __init__(self, count: int) -> None:

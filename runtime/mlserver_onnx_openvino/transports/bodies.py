@@ -12,7 +12,7 @@ from np_gzip_core.limits import max_request_bytes, over_limit
 from np_gzip_core.streams import OverflowingStream, compress, inflate
 
 from ..core.errors import Abandoned, InvalidRequest, RequestError, TooLarge
-from ..protocols.v2_request import QUICK_BYTES, NotQuick
+from ..protocols.v2_request import INLINE_BYTES, NeedsThread
 from ..protocols.v2_rest import dumps
 
 Headers = Mapping[bytes, bytes]
@@ -61,13 +61,13 @@ def is_compressed(headers: Headers) -> bool:
     return True
 
 
-def inflate_body(body: bytes, quick: bool = False) -> bytes:
+def inflate_body(body: bytes, inline: bool = False) -> bytes:
     limit = max_request_bytes()
     try:
-        return bytes(inflate(body, min(limit, QUICK_BYTES) if quick else limit))
+        return bytes(inflate(body, min(limit, INLINE_BYTES) if inline else limit))
     except OverflowingStream:
-        if quick:
-            raise NotQuick from None
+        if inline:
+            raise NeedsThread from None
         raise TooLarge(over_limit("the request's inflated body")) from None
     except FormatError as error:
         raise InvalidRequest(f"the body has a Content-Encoding, but {error}") from None

@@ -7,22 +7,27 @@ from typing import Any
 
 from ..core.errors import Abandoned, Overloaded, RequestError, as_request_error
 from ..core.logs import logger, request_id
-from ..core.messages import Backend, Call, Result
+from ..core.messages import Backend, InferRequest, InferResult
 from ..core.resources import available_cpus
 from ..core.settings import ModelOptions
 from ..core.tensors import Tensors
-from ..core.threads import Helpers
 from ..protocols.v2_request import (
-    QUICK_BYTES,
+    INLINE_BYTES,
     ContentTypes,
-    NotQuick,
-    Request,
+    NeedsThread,
+    V2Request,
     flag,
     read_request,
 )
-from ..protocols.v2_response import Reply, Wish, fulfil, read_wishes
-from ..serving.admission import Gate
+from ..protocols.v2_response import (
+    RequestedOutput,
+    V2Response,
+    read_requested_outputs,
+    select_outputs,
+)
+from ..serving.admission import AdmissionController
 from ..serving.metrics import metrics
+from ..serving.threads import WorkerThreads
 from .exchange import Exchange, Payload
 
 _MOST_HELPERS = 4
@@ -43,13 +48,13 @@ class Endpoint:
     ) -> None:
         self._name, self._version, self._backend = name, version, backend
         self._options, self._content_types = options, content_types
-        self.description = backend.description
-        self.placement = self.description.placement
+        self.info = backend.info
+        self.placement = self.info.placement
         self._subject = f"model={name!r} version={version or '-'}"
         self._log_all = options.log_requests or logger.isEnabledFor(logging.DEBUG)
-        self._gate = Gate(options.max_queue, self.description.lanes)
-        self._helpers = Helpers(min(available_cpus(), _MOST_HELPERS))
-        self._usual_wishes = self._wishes(Request({}, {}, [], 0), raw=False)
+        self._gate = AdmissionController(options.max_queue, self.info.instances)
+        self._helpers = WorkerThreads(min(available_cpus(), _MOST_HELPERS))
+        self._usual_wishes = self._wishes(V2Request({}, {}, [], 0), raw=False)
         self._metrics = metrics().of(name, version)
         self._metrics.placed(self.placement)
 
@@ -86,25 +91,27 @@ class Endpoint:
         ticket = self._gate.enter()
         self._metrics.in_flight += 1
         try:
-            quick = await exchange.receive(ticket)
+            inline = await exchange.receive(ticket)
             deadline = min(time.monotonic() + self._options.timeout, exchange.deadline)
             try:
-                decoded = self._read(exchange, True) if quick else None
-            except NotQuick:
+                decoded = self._read(exchange, True) if inline else None
+            except NeedsThread:
                 decoded = None
-            request, wishes, raw = decoded or await self._helpers.start_by(
+            request, requested, raw = decoded or await self._helpers.start_by(
                 deadline, self._read, exchange, False
             )
             request_id.set(exchange.id)
             ticket.charge(exchange.inflated + request.decoded_bytes)
             result = await self._backend.run(
-                Call(exchange.id, request.inputs, request.parameters, raw, deadline)
+                InferRequest(
+                    exchange.id, request.inputs, request.parameters, raw, deadline
+                )
             )
             if _is_quick_to_write(result.outputs):
-                payload = self._encode(exchange, wishes, result)
+                payload = self._encode(exchange, requested, result)
             else:
                 payload = await self._helpers.run(
-                    self._encode, exchange, wishes, result
+                    self._encode, exchange, requested, result
                 )
         finally:
             ticket.release()
@@ -119,33 +126,40 @@ class Endpoint:
         exchange.log_failure(self._subject, error, _took(started))
 
     def _read(
-        self, exchange: Exchange[Any], quick: bool
-    ) -> tuple[Request, list[Wish], bool]:
+        self, exchange: Exchange[Any], inline: bool
+    ) -> tuple[V2Request, list[RequestedOutput], bool]:
         started = time.monotonic()
-        message = exchange.read(self.description, quick)
-        request = read_request(message, self._content_types, quick)
+        message = exchange.read(self.info, inline)
+        request = read_request(message, self._content_types, inline)
         raw = exchange.raw or flag(request.parameters, "raw")
         if request.outputs or request.parameters or raw:
-            wishes = self._wishes(request, raw)
+            requested = self._wishes(request, raw)
         else:
-            wishes = self._usual_wishes
+            requested = self._usual_wishes
         self._metrics.decode.observe(time.monotonic() - started)
-        return request, wishes, raw
+        return request, requested, raw
 
-    def _wishes(self, request: Request, raw: bool) -> list[Wish]:
-        signature = self.description.signature_for(raw)
-        return read_wishes(request, signature, self._content_types, self._name)
+    def _wishes(self, request: V2Request, raw: bool) -> list[RequestedOutput]:
+        signature = self.info.signature_for(raw)
+        return read_requested_outputs(
+            request, signature, self._content_types, self._name
+        )
 
     def _encode(
-        self, exchange: Exchange[Payload], wishes: list[Wish], result: Result
+        self,
+        exchange: Exchange[Payload],
+        requested: list[RequestedOutput],
+        result: InferResult,
     ) -> Payload:
         started = time.monotonic()
-        outputs = fulfil(wishes, result.outputs, self.description.labels)
-        payload = exchange.write(Reply(self._name, self._version, exchange.id, outputs))
+        outputs = select_outputs(requested, result.outputs, self.info.labels)
+        payload = exchange.write(
+            V2Response(self._name, self._version, exchange.id, outputs)
+        )
         self._metrics.encode.observe(time.monotonic() - started)
         return payload
 
-    def _account(self, result: Result, started: float) -> None:
+    def _account(self, result: InferResult, started: float) -> None:
         series = self._metrics
         series.queue.observe(result.queued_seconds)
         series.inference.observe(result.run_seconds)
@@ -174,6 +188,6 @@ def _is_quick_to_write(outputs: Tensors) -> bool:
     size = 0
     for array in outputs.values():
         size += array.nbytes * (_TEXT_FACTOR if array.dtype.hasobject else 1)
-        if array.dtype.hasobject and size <= QUICK_BYTES:
+        if array.dtype.hasobject and size <= INLINE_BYTES:
             size += sum(map(len, array.flat))
-    return size <= QUICK_BYTES
+    return size <= INLINE_BYTES

@@ -9,9 +9,9 @@ from typing import Any, Generic, TypeVar
 
 from ..core.errors import RequestError
 from ..core.logs import LONGEST_ID, logger, printable, request_id
-from ..core.messages import Description
-from ..protocols.v2_response import Reply
-from ..serving.admission import Ticket
+from ..core.messages import ModelInfo
+from ..protocols.v2_response import V2Response
+from ..serving.admission import Permit
 
 Payload = TypeVar("Payload")
 
@@ -33,15 +33,15 @@ class Exchange(abc.ABC, Generic[Payload]):
         self.id = identifier or f"{_random.getrandbits(128):032x}"
 
     @abc.abstractmethod
-    async def receive(self, ticket: Ticket) -> bool:
+    async def receive(self, ticket: Permit) -> bool:
         """Take in the request's bytes. True if they are quick to read."""
 
     @abc.abstractmethod
-    def read(self, model: Description, quick: bool) -> Mapping[str, Any]:
-        """The request in V2's JSON layout. With `quick`, this may raise `NotQuick`."""
+    def read(self, model: ModelInfo, inline: bool) -> Mapping[str, Any]:
+        """The request in V2's JSON layout. With `inline`, may raise `NeedsThread`."""
 
     @abc.abstractmethod
-    def write(self, reply: Reply) -> Payload: ...
+    def write(self, reply: V2Response) -> Payload: ...
 
     async def find_id(self) -> None:
         """Called when the request fails, perhaps before it was read."""

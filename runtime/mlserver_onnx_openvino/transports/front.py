@@ -10,8 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..core.errors import RequestError, Unavailable
 from ..core.logs import logger, printable
-from ..core.threads import Helpers
 from ..serving.metrics import metrics
+from ..serving.threads import WorkerThreads
 from .bodies import Headers, error_reply, inflate_body, read_body
 from .inference import TARGET, Inference, Target, match
 from .sending import send_body
@@ -26,7 +26,7 @@ class Front:
         self._stock = app.build_middleware_stack()
         self._ours = _with_middleware(Inference(site), app, site)
         # One at a time, so that many small bombs take no more memory than one.
-        self._inflater = Helpers(1)
+        self._inflater = WorkerThreads(1)
         self.in_flight = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -64,7 +64,7 @@ class Front:
             if any(name in headers for name in _FRAMING):
                 receive = await self._bounded(scope, headers, receive)
         except RequestError as error:
-            metrics().stray_refusals[error.reason] += 1
+            metrics().unrouted_refusals[error.reason] += 1
             path = printable(scope["path"][:200])
             logger.warning("%s status=%d error=%s", path, error.status, error.message)
             await send_body(send, error.status, *error_reply(error))

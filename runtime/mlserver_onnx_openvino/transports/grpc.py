@@ -12,11 +12,11 @@ from mlserver.grpc.servicers import InferenceServicer
 from np_gzip_core.limits import max_request_bytes, over_limit
 
 from ..core.errors import RequestError, TooLarge, Unavailable
-from ..core.messages import Description
+from ..core.messages import ModelInfo
 from ..protocols import v2_grpc as wire
-from ..protocols.v2_request import QUICK_BYTES, given_id
-from ..protocols.v2_response import Reply
-from ..serving.admission import Ticket
+from ..protocols.v2_request import INLINE_BYTES, given_id
+from ..protocols.v2_response import V2Response
+from ..serving.admission import Permit
 from .exchange import Exchange, header_safe
 from .site import ID_HEADERS, Events, Site
 
@@ -106,7 +106,7 @@ class _GrpcExchange(Exchange[bytes]):
         self._size = len(message)
         self._head, self._raws = wire.split_raw(message)
         # A large message of typed contents is parsed in full later, in a thread.
-        is_small = len(self._head) <= QUICK_BYTES
+        is_small = len(self._head) <= INLINE_BYTES
         request = wire.parse(self._head if is_small else wire.envelope(self._head))
         self._request = request if is_small else None
         parameters = None if request.id else wire.read_parameters(request.parameters)
@@ -115,14 +115,14 @@ class _GrpcExchange(Exchange[bytes]):
             raise TooLarge(over_limit("the request's message"))
         return request.model_name, request.model_version
 
-    async def receive(self, ticket: Ticket) -> bool:
+    async def receive(self, ticket: Permit) -> bool:
         ticket.charge(self._size)
         return self._request is not None
 
-    def read(self, model: Description, quick: bool) -> Mapping[str, Any]:
+    def read(self, model: ModelInfo, inline: bool) -> Mapping[str, Any]:
         request = wire.parse(self._head) if self._request is None else self._request
         self._reply_raw = bool(self._raws or request.raw_input_contents)
         return wire.to_v2(request, self._raws)
 
-    def write(self, reply: Reply) -> bytes:
+    def write(self, reply: V2Response) -> bytes:
         return wire.write_reply(reply, self._reply_raw)

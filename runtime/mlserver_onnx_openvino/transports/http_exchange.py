@@ -11,13 +11,13 @@ from starlette.types import Receive
 
 from ..core.errors import InvalidRequest
 from ..core.images import is_image_file
-from ..core.messages import Description
+from ..core.messages import ModelInfo
 from ..protocols import generate
 from ..protocols import v2_rest as rest
 from ..protocols.json_body import parse_object
-from ..protocols.v2_request import QUICK_BYTES, flag, given_id
-from ..protocols.v2_response import Reply
-from ..serving.admission import Ticket
+from ..protocols.v2_request import INLINE_BYTES, flag, given_id
+from ..protocols.v2_response import V2Response
+from ..serving.admission import Permit
 from .bodies import (
     JSON,
     HeaderList,
@@ -55,7 +55,7 @@ class HttpExchange(Exchange[tuple[HeaderList, bytes]]):
         self._parsed = False
         self._watch = watch
 
-    async def receive(self, ticket: Ticket) -> bool:
+    async def receive(self, ticket: Permit) -> bool:
         self._compressed = is_compressed(self._headers)
         self._json_length = self._read_json_length()
 
@@ -66,12 +66,12 @@ class HttpExchange(Exchange[tuple[HeaderList, bytes]]):
         body = await read_body(self._receive, self._headers, self._chunks, on_chunk)
         self._watch.has_body = True
         is_plain = self._json_length is None or self._compressed
-        return (len(body) if is_plain else self._json_length or 0) <= QUICK_BYTES
+        return (len(body) if is_plain else self._json_length or 0) <= INLINE_BYTES
 
-    def read(self, model: Description, quick: bool) -> Mapping[str, Any]:
+    def read(self, model: ModelInfo, inline: bool) -> Mapping[str, Any]:
         (body,) = self._chunks
         if self._compressed:
-            body = inflate_body(body, quick)
+            body = inflate_body(body, inline)
             self.inflated = len(body)
         signature = model.signature_for(self.raw)
         if self._json_length == 0:
@@ -98,7 +98,7 @@ class HttpExchange(Exchange[tuple[HeaderList, bytes]]):
         raw = "raw" not in signature.input_names and flag(members, "raw")
         return generate.to_v2(members, model.signature_for(raw))
 
-    def write(self, reply: Reply) -> tuple[HeaderList, bytes]:
+    def write(self, reply: V2Response) -> tuple[HeaderList, bytes]:
         headers, json_length = [JSON], None
         if self._streamed:
             for output in reply.outputs:

@@ -75,7 +75,7 @@ class Site:
         self, exchange: Exchange[Any], error: RequestError
     ) -> RequestError:
         """Account for a request that reaches no model."""
-        metrics().stray_refusals[error.reason] += 1
+        metrics().unrouted_refusals[error.reason] += 1
         await exchange.find_id()
         exchange.log_failure("model=-", error)
         return error

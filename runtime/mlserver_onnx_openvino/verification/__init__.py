@@ -1,4 +1,5 @@
-"""A child process at each load: prepares a graph and tries it on both providers.
+"""Prepares a model's graph and compares both providers on it, in a child process.
 
-Only this package imports `onnx`, so the server never holds a parsed model.
+The server imports only `launcher`. The other modules import `onnx` and run in the
+child, so the server never holds a parsed model.
 """

@@ -1,4 +1,4 @@
-"""The child's course of action. Its one argument is the workspace."""
+"""The verifying process. Its one argument is the path of the workspace."""
 
 import copy
 import pickle
@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..core.errors import LoadError
-from ..engine.plan import CPU_GRAPH, OPENVINO_GRAPH, Plan
+from ..engine.plan import CPU_GRAPH, OPENVINO_GRAPH, ExecutionPlan
 from ..engine.sessions import (
     RunFailure,
     has_openvino,
@@ -16,65 +16,66 @@ from ..engine.sessions import (
     open_openvino,
     openvino_devices,
 )
-from ..engine.workspace import ORDER_FILE
 from . import division, hazards, interface, storage
-from .batching import batching_objection
+from .batching import unbatched_reason
 from .graph import Graph
-from .launcher import VERDICT_FILE, Order
+from .launcher import REQUEST_FILE, RESULT_FILE, VerifyRequest
 from .precision import tolerance_for
-from .probes import Prober
-from .trials import choose_samples, compare, run_guarded, run_patiently
+from .probes import ProbeGenerator
+from .trials import choose_samples, compare, run_guarded, run_with_timeout
 
 
-class Examination:
-    def __init__(self, order: Order, folder: Path) -> None:
-        self._order, self._folder, self._tuning = order, folder, order.tuning
+class Verification:
+    """Reads a `VerifyRequest`, and writes the graphs and the result to `folder`."""
 
-    def record(self, verdict: Plan | LoadError) -> None:
+    def __init__(self, request: VerifyRequest, folder: Path) -> None:
+        self._request, self._folder, self._tuning = request, folder, request.tuning
+
+    def record(self, result: ExecutionPlan | LoadError) -> None:
         draft = self._folder / "draft"
-        draft.write_bytes(pickle.dumps(verdict))
-        draft.replace(self._folder / VERDICT_FILE)
+        draft.write_bytes(pickle.dumps(result))
+        draft.replace(self._folder / RESULT_FILE)
 
-    def run(self) -> Plan:
+    def run(self) -> ExecutionPlan:
         tuning = self._tuning
         self._require_device()
-        plan, prober = self._prepare()
+        plan, generator = self._prepare()
         cpu, references = None, []
         if tuning.verify or plan.fallback_reason or not tuning.use_openvino:
-            self._in_case_of_crash(plan, "the CPU provider crashed on generated inputs")
+            self._record_for_crash(plan, "the CPU provider crashed on generated inputs")
             try:
                 session = open_cpu(
                     self._folder / CPU_GRAPH, tuning.session, tuning.threads
                 )
             except RunFailure as failure:
                 raise LoadError(
-                    f"ONNX Runtime cannot load {self._order.model}: {failure}"
+                    f"ONNX Runtime cannot load {self._request.model}: {failure}"
                 ) from None
-            cpu = run_patiently(session)
-            references = prober.accepted_by(cpu)
+            cpu = run_with_timeout(session)
+            references = generator.accepted_by(cpu)
         serving = cpu
         plan.samples = choose_samples(references)
         if tuning.use_openvino and not plan.fallback_reason:
-            self._in_case_of_crash(plan, "OpenVINO crashed on the model")
+            self._record_for_crash(plan, "OpenVINO crashed on the model")
             try:
-                threads = tuning.threads // tuning.lanes(plan.weight_bytes)
+                threads = tuning.threads // tuning.instances(plan.weight_bytes)
                 session = open_openvino(
                     self._folder / OPENVINO_GRAPH, tuning.session, threads
                 )
                 plan.on_openvino, plan.off_openvino = session.operators()
                 openvino = run_guarded(session, plan.guards)
-                plan.fallback_reason = self._misplacement(plan)
+                plan.fallback_reason = self._placement_problem(plan)
                 if not plan.fallback_reason and cpu:
                     compare(plan, references, cpu, openvino)
                 elif not plan.fallback_reason:
-                    plan.samples = choose_samples(prober.accepted_by(openvino))
+                    plan.samples = choose_samples(generator.accepted_by(openvino))
                 if not plan.fallback_reason:
                     serving = openvino
             except RunFailure as failure:
                 plan.fallback_reason = f"OpenVINO cannot run the model: {failure}"
         if tuning.max_batch_size > 1 and serving:
             self.record(replace(plan, unbatched_reason="a batch crashed its provider"))
-            plan.unbatched_reason = batching_objection(plan, prober, serving)
+            plan.unbatched_reason = unbatched_reason(plan, generator, serving)
         return plan
 
     def _require_device(self) -> None:
@@ -88,10 +89,10 @@ class Examination:
                 f"device {wanted} is not on this machine; OpenVINO has {devices}"
             )
 
-    def _prepare(self) -> tuple[Plan, Prober]:
-        model, weight_bytes = storage.load(self._order.model, self._folder)
-        labels = interface.unzip_maps(model)
-        signature, warnings = interface.settle(model)
+    def _prepare(self) -> tuple[ExecutionPlan, ProbeGenerator]:
+        model, weight_bytes = storage.load(self._request.model, self._folder)
+        labels = interface.replace_zipmaps(model)
+        signature, warnings = interface.read_signature(model)
         total_nodes = len(model.graph.node)
 
         for_cpu = Graph(copy.deepcopy(model))
@@ -105,7 +106,7 @@ class Examination:
         storage.save(graph.model, self._folder / OPENVINO_GRAPH)
         storage.save_canary(self._folder)
 
-        plan = Plan(
+        plan = ExecutionPlan(
             signature,
             findings.guards,
             tolerance,
@@ -116,13 +117,16 @@ class Examination:
         )
         if self._tuning.use_openvino:
             missing = "this installation of ONNX Runtime has no OpenVINO provider"
-            plan.fallback_reason = findings.obstacle if has_openvino() else missing
-        return plan, Prober(signature, findings, self._order.shapes)
+            plan.fallback_reason = (
+                findings.fallback_reason if has_openvino() else missing
+            )
+        return plan, ProbeGenerator(signature, findings, self._request.shapes)
 
-    def _in_case_of_crash(self, plan: Plan, reason: str) -> None:
+    def _record_for_crash(self, plan: ExecutionPlan, reason: str) -> None:
+        """Write the result that the server should use if the next step kills us."""
         self.record(replace(plan, fallback_reason=plan.fallback_reason or reason))
 
-    def _misplacement(self, plan: Plan) -> str | None:
+    def _placement_problem(self, plan: ExecutionPlan) -> str | None:
         if plan.on_openvino and (self._tuning.fallback or not plan.off_openvino):
             return None
         if not plan.off_openvino:
@@ -134,18 +138,18 @@ class Examination:
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     folder = Path(sys.argv[1])
-    order: Order = pickle.loads((folder / ORDER_FILE).read_bytes())
-    examination = Examination(order, folder)
+    request: VerifyRequest = pickle.loads((folder / REQUEST_FILE).read_bytes())
+    verification = Verification(request, folder)
     try:
-        examination.record(examination.run())
+        verification.record(verification.run())
     except LoadError as error:
-        examination.record(error)
+        verification.record(error)
     except OSError as error:
-        examination.record(
-            LoadError(f"cannot prepare {order.model} in {folder}: {error}")
+        verification.record(
+            LoadError(f"cannot prepare {request.model} in {folder}: {error}")
         )
     except Exception as error:
-        examination.record(LoadError(f"cannot examine {order.model}: {error!r:.500}"))
+        verification.record(LoadError(f"cannot verify {request.model}: {error!r:.500}"))
 
 
 if __name__ == "__main__":

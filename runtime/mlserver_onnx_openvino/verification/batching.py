@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.tensors import Tensors
-from ..engine.plan import Plan
+from ..engine.plan import ExecutionPlan
 from ..engine.sessions import RunFailure
-from .probes import Prober, Run, Style
+from .probes import ProbeGenerator, Run, Style
 
 
-def batching_objection(plan: Plan, prober: Prober, run: Run) -> str | None:
+def unbatched_reason(
+    plan: ExecutionPlan, generator: ProbeGenerator, run: Run
+) -> str | None:
     specs = plan.signature.inputs
     row_names = {name for spec in specs for name in spec.dimension_names[:1] if name}
     for spec in specs:
@@ -18,15 +20,17 @@ def batching_objection(plan: Plan, prober: Prober, run: Run) -> str | None:
             return f"input {spec.name!r} has no free first dimension"
         if row_names.intersection(spec.dimension_names[1:]):
             return f"input {spec.name!r} has the batch's dimension on another axis too"
-    if steering := plan.guards.steering_inputs:
-        return f"input {steering[0]!r} holds sizes or axes"
+    if controls := plan.guards.control_inputs:
+        return f"input {controls[0]!r} holds sizes or axes"
     if plan.tolerance.random_outputs:
         return "its outputs are random, so its rows cannot be compared"
-    # Styles differ in scale, which shows a statistic that is taken across the rows.
+    # The styles differ in scale, which exposes any statistic taken across rows.
     requests = []
     for style, rows in zip([*Style, *Style], (1, 2, 1, 1, 3, 1, 2, 1), strict=True):
-        shapes = [(rows, *shape[1:]) for shape in prober.shapes(rows, prober.size or 1)]
-        inputs = prober.inputs(shapes, style)
+        shapes = [
+            (rows, *shape[1:]) for shape in generator.shapes(rows, generator.size or 1)
+        ]
+        inputs = generator.inputs(shapes, style)
         try:
             requests.append((rows, inputs, run(inputs)))
         except RunFailure:
@@ -34,13 +38,13 @@ def batching_objection(plan: Plan, prober: Prober, run: Run) -> str | None:
     if len(requests) < 2 or not specs:
         return "it accepted too few generated requests to show that batching is safe"
     for batch in (requests, requests[::-1], requests[:2]):
-        if objection := _differs_in_batch(plan, batch, run):
-            return objection
+        if reason := _differs_in_batch(plan, batch, run):
+            return reason
     return None
 
 
 def _differs_in_batch(
-    plan: Plan, requests: list[tuple[int, Tensors, Tensors]], run: Run
+    plan: ExecutionPlan, requests: list[tuple[int, Tensors, Tensors]], run: Run
 ) -> str | None:
     try:
         together = run(

@@ -1,4 +1,4 @@
-"""Integer division by zero: the CPU provider dies, and OpenVINO answers nonsense."""
+"""Guards integer division by zero, which kills the process on the CPU provider."""
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
@@ -51,8 +51,8 @@ def trap_faults(graph: Graph) -> None:
     graph.rewrite(edit)
 
 
-def sidestep_zero(node: NodeProto, kind: int, add: Additions) -> str:
-    """Divide by one instead of zero. Returns a tensor that is false where it did."""
-    sound = add.cast(node.input[1], _BOOL)
-    node.input[1] = add.op("Add", node.input[1], add.cast(add.op("Not", sound), kind))
-    return sound
+def add_zero_check(node: NodeProto, kind: int, add: Additions) -> str:
+    """Replace zero divisors by one. Returns a tensor that is false at those places."""
+    valid = add.cast(node.input[1], _BOOL)
+    node.input[1] = add.op("Add", node.input[1], add.cast(add.op("Not", valid), kind))
+    return valid

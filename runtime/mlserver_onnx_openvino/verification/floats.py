@@ -9,11 +9,12 @@ _FLOAT = TensorProto.FLOAT
 _EXTREMES = ("ReduceMax", "ReduceMin")
 _DROPPING_NAN = {"Relu", "Max", "Min", "Clip", "MaxPool", "HardSigmoid", *_EXTREMES}
 _NEVER_NEGATIVE = {"Abs", "Exp", "Relu", "Sigmoid", "Softmax", "Softplus"}
-# The root of one of these is a norm. A watch would keep OpenVINO from fusing it.
+# The square root of one of these is a norm, which OpenVINO cannot fuse with a check.
 _SUMS = {"ReduceMean", "ReduceSum", "ReduceSumSquare"}
 
 
-def may_go_astray(graph: Graph, node: NodeProto) -> bool:
+def may_hide_non_finite(graph: Graph, node: NodeProto) -> bool:
+    """Whether the node can give a NaN or infinity that OpenVINO would make finite."""
     op = node.op_type
     if (
         op not in ("Log", "Sqrt", *_EXTREMES)
@@ -23,7 +24,7 @@ def may_go_astray(graph: Graph, node: NodeProto) -> bool:
     if op in _EXTREMES:
         return True
     source = graph.producers.get(node.input[0])
-    if source and source.op_type == "Add":  # Of an epsilon, as a rule.
+    if source and source.op_type == "Add":  # Usually this adds an epsilon.
         source = graph.producers.get(source.input[0], source)
     if source and source.op_type in _NEVER_NEGATIVE | _SUMS:
         return False
@@ -34,8 +35,8 @@ def may_go_astray(graph: Graph, node: NodeProto) -> bool:
     )
 
 
-def watch_finite(node: NodeProto, add: Additions) -> str:
-    """Returns a tensor that is false where the node leaves the finite numbers."""
+def add_finite_check(node: NodeProto, add: Additions) -> str:
+    """Returns a tensor that is false where the node's result is not finite."""
     if node.op_type not in _EXTREMES:
         return add.op("Not", add.op("Less", node.input[0], add.constant(0, _FLOAT)))
     # OpenVINO's largest of values that are all -inf is the lowest finite float.

@@ -67,7 +67,7 @@ def infer(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 class Graph:
-    """Describes the model as it was when this was made; added nodes do not show."""
+    """An index of a model's nodes, types and shapes. It omits nodes added later."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.model = model
@@ -179,6 +179,8 @@ def replace_nodes(graph: GraphProto, nodes: list[NodeProto]) -> None:
 
 
 class Additions:
+    """Collects the nodes to insert before one node, and gives them unique names."""
+
     def __init__(self, numbers: Iterator[int], nested: bool) -> None:
         self._numbers = numbers
         self.nested = nested

@@ -1,4 +1,4 @@
-"""Finds where a request could lead OpenVINO astray, and sets a guard there."""
+"""Finds where a request could make OpenVINO compute wrongly, and guards it."""
 
 from dataclasses import dataclass, field
 
@@ -15,17 +15,17 @@ _FLOATS = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE}
 class Findings:
     guards: Guards = field(default_factory=Guards)
     # A hazard that cannot be guarded: the model belongs on the CPU provider.
-    obstacle: str | None = None
+    fallback_reason: str | None = None
     # Integer inputs that are only converted to floats or booleans, as masks are.
     flag_inputs: set[str] = field(default_factory=set)
 
 
 def guard(graph: Graph) -> Findings:
-    """Adds watches to the graph."""
-    findings = Findings(obstacle=integers.oversized_constant(graph))
+    """Derive the guards, and add the check outputs that they need to the graph."""
+    findings = Findings(fallback_reason=integers.oversized_constant(graph))
     _guard_inputs(graph, findings)
-    _find_steering(graph, findings)
-    _Watcher(graph, findings).watch()
+    _find_control_inputs(graph, findings)
+    _CheckInserter(graph, findings).insert()
     limits = findings.guards.exact_up_to
     for bound in findings.guards.index_bounds:
         if max(bound.sizes) <= limits.get(bound.input, 0):
@@ -59,27 +59,29 @@ def _guard_inputs(graph: Graph, findings: Findings) -> None:
     )
 
 
-def _find_steering(graph: Graph, findings: Findings) -> None:
+def _find_control_inputs(graph: Graph, findings: Findings) -> None:
     for source in graph.inputs:
-        if user := _steered_by(graph, source):
-            findings.guards.steering_inputs.append(source)
+        if user := _controlled_node(graph, source):
+            findings.guards.control_inputs.append(source)
             # Each new value is run on both providers, which only pays for a few values.
             if (
                 len(graph.shapes.get(source, ())) > 1
                 and None in graph.shapes[source][1:]
             ):
-                findings.obstacle = (
+                findings.fallback_reason = (
                     f"input {source!r} feeds {user.op_type}, and no guard knows which "
                     "values are safe there"
                 )
 
 
-def _steered_by(graph: Graph, source: str) -> NodeProto | None:
+def _controlled_node(graph: Graph, source: str) -> NodeProto | None:
     seen, pending = {source}, [source]
     while pending:
         name = pending.pop()
         for node, slot in graph.consumers.get(name, []):
-            if operators.steers(node, slot, graph.types.get(name) in WIDE_INTEGERS):
+            if operators.is_control_operand(
+                node, slot, graph.types.get(name) in WIDE_INTEGERS
+            ):
                 return node
             carries = node.op_type in operators.ELEMENTWISE - operators.COMPARING
             if carries or operators.moves(node, slot):
@@ -88,7 +90,7 @@ def _steered_by(graph: Graph, source: str) -> NodeProto | None:
     return None
 
 
-class _Watcher:
+class _CheckInserter:
     """Adds a boolean output for each hazard that shows only while the graph runs."""
 
     def __init__(self, graph: Graph, findings: Findings) -> None:
@@ -107,11 +109,11 @@ class _Watcher:
             ),
         )
 
-    def watch(self) -> None:
+    def insert(self) -> None:
         self._graph.rewrite(self._edit)
         self._graph.model.graph.output.extend(
             helper.make_tensor_value_info(name, TensorProto.BOOL, None)
-            for name in self._findings.guards.watches
+            for name in self._findings.guards.check_outputs
         )
 
     def _edit(self, node: NodeProto, add: Additions) -> None:
@@ -127,7 +129,7 @@ class _Watcher:
                 self._note(
                     node,
                     add,
-                    indices.sidestep_out_of_range(node, add),
+                    indices.add_range_check(node, add),
                     "an index is out of range",
                 )
             elif bound not in self._findings.guards.index_bounds:
@@ -137,23 +139,23 @@ class _Watcher:
                 self._note(
                     node,
                     add,
-                    division.sidestep_zero(node, kind, add),
+                    division.add_zero_check(node, kind, add),
                     "an integer is divided by zero",
                 )
         elif node.output[0] not in self._from_values:
             return
         elif integers.may_overflow(graph, node):
-            watch = integers.watch_overflow(graph, node, add)
-            self._note(node, add, watch, "an integer grows too large")
-        elif not add.nested and floats.may_go_astray(graph, node):
-            watch = floats.watch_finite(node, add)
-            self._note(node, add, watch, "a NaN or an infinity arises")
+            check = integers.add_overflow_check(graph, node, add)
+            self._note(node, add, check, "an integer grows too large")
+        elif not add.nested and floats.may_hide_non_finite(graph, node):
+            check = floats.add_finite_check(node, add)
+            self._note(node, add, check, "a NaN or an infinity arises")
 
-    def _note(self, node: NodeProto, add: Additions, watch: str, hazard: str) -> None:
+    def _note(self, node: NodeProto, add: Additions, check: str, hazard: str) -> None:
         place = f"{node.op_type} node {node.name or node.output[0]!r}"
         if add.nested:
-            self._findings.obstacle = (
+            self._findings.fallback_reason = (
                 f"no guard can see inside a loop or branch whether {hazard} at {place}"
             )
         else:
-            self._findings.guards.watches[watch] = f"{hazard} at {place}"
+            self._findings.guards.check_outputs[check] = f"{hazard} at {place}"

@@ -62,7 +62,7 @@ def bound_on_input(graph: Graph, node: NodeProto) -> IndexBound | None:
     return None
 
 
-def sidestep_out_of_range(node: NodeProto, add: Additions) -> str:
+def add_range_check(node: NodeProto, add: Additions) -> str:
     """Use 0 for each index out of range. The tensor returned is false there."""
     table, indices = node.input[:2]
     shape = add.op("Shape", table)
@@ -76,6 +76,6 @@ def sidestep_out_of_range(node: NodeProto, add: Additions) -> str:
         )
     sizes, values = add.cast(sizes, _FLOAT), add.cast(indices, _FLOAT)
     too_low = add.op("Less", values, add.op("Neg", sizes))
-    sound = add.op("And", add.op("Less", values, sizes), add.op("Not", too_low))
-    node.input[1] = add.op("Mul", add.cast(indices, _INT64), add.cast(sound, _INT64))
-    return sound
+    valid = add.op("And", add.op("Less", values, sizes), add.op("Not", too_low))
+    node.input[1] = add.op("Mul", add.cast(indices, _INT64), add.cast(valid, _INT64))
+    return valid

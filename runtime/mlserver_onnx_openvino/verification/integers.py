@@ -1,4 +1,4 @@
-"""OpenVINO holds integers in 32 bits and computes on many of them as floats."""
+"""Guards large integers. OpenVINO stores 32 bits, and often computes in floats."""
 
 import math
 
@@ -67,7 +67,7 @@ def may_overflow(graph: Graph, node: NodeProto) -> bool:
     return node.op_type in operators.GROWING or node.op_type == "BitShift"
 
 
-def watch_overflow(graph: Graph, node: NodeProto, add: Additions) -> str:
+def add_overflow_check(graph: Graph, node: NodeProto, add: Additions) -> str:
     """Repeat the node in floats, which do not wrap. Returns whether the result fits."""
     op = node.op_type
     if op in ("Cast", "CastLike"):
@@ -79,7 +79,7 @@ def watch_overflow(graph: Graph, node: NodeProto, add: Additions) -> str:
     else:
         operands = [
             name
-            if not name or operators.steers(node, slot, True)
+            if not name or operators.is_control_operand(node, slot, True)
             else add.cast(name, _FLOAT)
             for slot, name in enumerate(node.input)
         ]

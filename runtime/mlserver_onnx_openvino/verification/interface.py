@@ -21,7 +21,7 @@ _NAMELESS = {"?", "None", "-1", "unk"}
 _IR_WITH_PLAIN_INITIALIZERS = 4
 
 
-def unzip_maps(model: onnx.ModelProto) -> tuple[str, ...]:
+def replace_zipmaps(model: onnx.ModelProto) -> tuple[str, ...]:
     """Turn ZipMap's maps back into a tensor. Returns its columns' labels."""
     labels: tuple[str, ...] = ()
     outputs = {value.name: value for value in model.graph.output}
@@ -45,8 +45,11 @@ def unzip_maps(model: onnx.ModelProto) -> tuple[str, ...]:
     return labels
 
 
-def settle(model: onnx.ModelProto) -> tuple[Signature, list[str]]:
-    """Drop what a request can neither give nor get. Returns the rest, and warnings."""
+def read_signature(model: onnx.ModelProto) -> tuple[Signature, list[str]]:
+    """Returns the signature and any warnings.
+
+    Initializers are removed from the inputs, and types that V2 lacks from the outputs.
+    """
     graph = model.graph
     initializers = {tensor.name for tensor in graph.initializer}
     _keep(

@@ -47,7 +47,7 @@ _FIRST_IS_DATA = (
     | LOCATING
     | _names("ReduceMax ReduceMin TopK Unique Pad EyeLike Resize")
 )
-_FLOAT_STEERING = {
+_FLOAT_CONTROL_OPERANDS = {
     "Resize": (1, 2),
     "Upsample": (1,),
     "Range": (0, 1, 2),
@@ -78,13 +78,13 @@ def saturates(node: NodeProto, slot: int) -> bool:
     return (node.op_type, slot) in {("Slice", 1), ("Slice", 2), ("Loop", 0)}
 
 
-def steers(node: NodeProto, slot: int, is_wide_integer: bool) -> bool:
+def is_control_operand(node: NodeProto, slot: int, is_wide_integer: bool) -> bool:
     """The operand is a size, an axis, a count or an index that no guard covers.
 
     An integer operand counts as one unless it is known to be data.
     """
     op = node.op_type
-    if slot in _FLOAT_STEERING.get(op, ()):
+    if slot in _FLOAT_CONTROL_OPERANDS.get(op, ()):
         return True
     is_data = op in _ALL_DATA or (op in _FIRST_IS_DATA and slot == 0)
     return is_wide_integer and not (is_data or converts_to_float(node, slot))

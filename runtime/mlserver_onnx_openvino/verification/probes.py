@@ -1,4 +1,4 @@
-"""Generated requests: seeded, varied, and as valid as the graph lets us make them."""
+"""Probes: seeded random requests within the limits that the graph shows."""
 
 import contextlib
 import enum
@@ -24,6 +24,8 @@ _WORDS = np.array(["a", "the cat", "Été", "1", "2.5"], object)
 
 
 class Style(enum.IntEnum):
+    """The distribution that a probe's values are drawn from."""
+
     POSITIVE = 0
     SIGNED = 1
     # Halves and repeats, which show how ties are broken.
@@ -37,7 +39,7 @@ class Probe(Sample):
     style: Style
 
 
-class Prober:
+class ProbeGenerator:
     def __init__(
         self,
         signature: Signature,
@@ -141,7 +143,7 @@ class Prober:
         random, kind = self._random, spec.dtype.kind
         if kind == "O":
             return _WORDS[random.integers(len(_WORDS), size=shape)]
-        if spec.name in self._findings.guards.steering_inputs:
+        if spec.name in self._findings.guards.control_inputs:
             # Small, since they may be sizes. Real requests are compared one by one.
             return np.full(shape, (1, 2, 0, 1)[style])
         if (table := self._tables.get(spec.name)) is not None:

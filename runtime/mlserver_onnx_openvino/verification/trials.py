@@ -1,4 +1,4 @@
-"""Running generated requests on both providers, and judging the outcome."""
+"""Runs the probes on both providers, and compares their outputs."""
 
 import threading
 from collections.abc import Sequence
@@ -7,22 +7,22 @@ import numpy as np
 
 from ..core.tensors import Tensors
 from ..engine.guards import Guards
-from ..engine.plan import Plan, Sample
+from ..engine.plan import ExecutionPlan, Sample
 from ..engine.sessions import RunFailure, Session
 from .probes import Probe, Run, Style
 
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 
 
 class Diverted(RunFailure):
     """A guard would have sent this request to the CPU provider."""
 
 
-def run_patiently(session: Session) -> Run:
+def run_with_timeout(session: Session) -> Run:
     """Generated inputs may keep a loop in the graph from ever ending."""
 
     def run(inputs: Tensors) -> Tensors:
-        timer = threading.Timer(_PATIENCE_SECONDS, session.interrupt)
+        timer = threading.Timer(_TIMEOUT_SECONDS, session.interrupt)
         timer.start()
         try:
             return session.run(inputs)
@@ -35,8 +35,8 @@ def run_patiently(session: Session) -> Run:
 def run_guarded(session: Session, guards: Guards) -> Run:
     def run(inputs: Tensors) -> Tensors:
         outputs = session.run(inputs)
-        if alarm := guards.take_alarm(outputs):
-            raise Diverted(alarm)
+        if failed := guards.pop_failed_check(outputs):
+            raise Diverted(failed)
         return outputs
 
     return run
@@ -51,19 +51,21 @@ def choose_samples(probes: Sequence[Probe]) -> list[Sample]:
     return list(chosen.values())[::-1]
 
 
-def compare(plan: Plan, probes: Sequence[Probe], cpu: Run, openvino: Run) -> None:
-    """Notes the outcome in `plan`."""
+def compare(
+    plan: ExecutionPlan, probes: Sequence[Probe], cpu: Run, openvino: Run
+) -> None:
+    """Records in `plan` how far the providers differ, and any reason to fall back."""
     agreed = []
     for probe in probes:
         try:
             outputs = openvino(probe.inputs)
         except RunFailure as failure:
             # Generated sizes and axes may be ones that no real request will have.
-            if isinstance(failure, Diverted) or plan.guards.steering_inputs:
+            if isinstance(failure, Diverted) or plan.guards.control_inputs:
                 continue
             raise
         disagreement = plan.tolerance.disagreement(probe.outputs, outputs)
-        if disagreement and _is_on_a_knife_edge(plan, probe, cpu):
+        if disagreement and _is_ill_conditioned(plan, probe, cpu):
             continue
         disagreement = disagreement or _frozen_randomness(
             plan, probe, outputs, cpu, openvino
@@ -80,13 +82,13 @@ def compare(plan: Plan, probes: Sequence[Probe], cpu: Run, openvino: Run) -> Non
     plan.samples = choose_samples(agreed)
 
 
-def _is_on_a_knife_edge(plan: Plan, probe: Probe, cpu: Run) -> bool:
-    """The CPU provider's own answer moves as far when the inputs' last bits change."""
+def _is_ill_conditioned(plan: ExecutionPlan, probe: Probe, cpu: Run) -> bool:
+    """Whether a change in the inputs' last bits changes the reference answer too."""
     if probe.style == Style.TIED:
         return False
     random = np.random.default_rng(0)
     nudged = dict(probe.inputs)
-    for name in set(plan.guards.float_inputs) - set(plan.guards.steering_inputs):
+    for name in set(plan.guards.float_inputs) - set(plan.guards.control_inputs):
         array = nudged[name]
         noise = random.uniform(-8, 8, array.shape) * np.finfo(array.dtype).eps
         nudged[name] = np.asarray(array * (1 + noise), array.dtype)
@@ -97,7 +99,7 @@ def _is_on_a_knife_edge(plan: Plan, probe: Probe, cpu: Run) -> bool:
 
 
 def _frozen_randomness(
-    plan: Plan, probe: Probe, outputs: Tensors, cpu: Run, openvino: Run
+    plan: ExecutionPlan, probe: Probe, outputs: Tensors, cpu: Run, openvino: Run
 ) -> str | None:
     for name in sorted(plan.tolerance.random_outputs):
         varies = np.count_nonzero(cpu(probe.inputs)[name] != probe.outputs[name]) > 2

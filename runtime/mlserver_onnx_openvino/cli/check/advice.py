@@ -15,18 +15,18 @@ from ...core.errors import RequestError
 from ...core.tensors import Array, Tensors
 from ...engine.runner import Runner
 from ...model_store.settings_files import OUR_RUNTIME
-from .subject import Subject
+from .subject import CheckedModel
 
 _LONGEST_PLAIN = 64
 
 
-def suggested_settings(subject: Subject, max_batch_size: int) -> dict[str, Any]:
+def suggested_settings(subject: CheckedModel, max_batch_size: int) -> dict[str, Any]:
     values = {"name": subject.name, "implementation": OUR_RUNTIME, **subject.values}
     values.pop("max_batch_size", None)
     return values | ({"max_batch_size": max_batch_size} if max_batch_size else {})
 
 
-def curl_command(subject: Subject, runner: Runner, sample: Tensors) -> str:
+def curl_command(subject: CheckedModel, runner: Runner, sample: Tensors) -> str:
     # Random floats would make the command as long as the tensor.
     inputs = {
         name: np.ones_like(array)
@@ -54,7 +54,7 @@ def _entry(name: str, array: Array) -> dict[str, Any]:
     return entry | {"parameters": {"content_type": "np_gzip"}, "data": [chunk]}
 
 
-def _port(subject: Subject) -> int:
+def _port(subject: CheckedModel) -> int:
     try:
         return int(
             json.loads((subject.home / "settings.json").read_bytes())["http_port"]

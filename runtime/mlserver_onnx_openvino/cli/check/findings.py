@@ -1,4 +1,4 @@
-"""Examines and times a model. The result is what `--json` prints."""
+"""Verifies and times a model. The result is what `--json` prints."""
 
 import contextlib
 from collections.abc import Callable
@@ -8,15 +8,15 @@ from typing import Any
 from ...core.messages import CPU, OPENVINO
 from ...core.resources import available_cpus
 from ...core.tensors import TensorSpec
-from ...engine.plan import Plan
+from ...engine.plan import ExecutionPlan
 from ...engine.runner import Runner
 from ...engine.tuning import tune
 from ...engine.workspace import Workspace
 from ...pipelines.loading import load_pipeline
-from ...pipelines.stages import Stages
-from ...verification.launcher import Order, examine
+from ...pipelines.runner import PipelineRunner
+from ...verification.launcher import VerifyRequest, verify
 from .advice import curl_command, suggested_settings
-from .subject import Subject
+from .subject import CheckedModel
 from .timing import latency_ms, requests_a_second
 
 Findings = dict[str, Any]
@@ -26,17 +26,19 @@ _SUGGESTED_BATCH = 32
 _GAIN_THAT_PAYS = 1.15
 
 
-def investigate(
-    subject: Subject, shapes: dict[str, tuple[int, ...]], say: Callable[[str], None]
+def check_model(
+    subject: CheckedModel,
+    shapes: dict[str, tuple[int, ...]],
+    say: Callable[[str], None],
 ) -> Findings:
     options, files = subject.options, subject.files
     tuning = replace(tune(options, available_cpus(), _TRIED_BATCH), verify=True)
     with contextlib.closing(Workspace()) as workspace:
         say("comparing OpenVINO with the CPU provider")
-        plan = examine(Order(files.model, tuning, shapes), workspace.path)
+        plan = verify(VerifyRequest(files.model, tuning, shapes), workspace.path)
         if options.pipeline:
             pipeline = load_pipeline(options.pipeline, files)
-            Stages(pipeline, subject.name, plan.signature, files)
+            PipelineRunner(pipeline, subject.name, plan.signature, files)
         say("compiling")
         serving = Runner(subject.name, plan, tuning, workspace.path)
         findings = _describe(subject, plan, serving)
@@ -65,7 +67,7 @@ def investigate(
     return findings | {"settings": suggested_settings(subject, batch)}
 
 
-def _describe(subject: Subject, plan: Plan, serving: Runner) -> Findings:
+def _describe(subject: CheckedModel, plan: ExecutionPlan, serving: Runner) -> Findings:
     def tensors(specs: tuple[TensorSpec, ...]) -> list[dict[str, Any]]:
         return [
             {"name": s.name, "datatype": s.datatype, "shape": s.shape} for s in specs

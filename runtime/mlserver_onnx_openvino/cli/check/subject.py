@@ -9,12 +9,12 @@ from ...core.files import ModelFiles
 from ...core.settings import ModelOptions, parse_options
 from ...core.tensors import listed
 from ...core.versions import version_key
-from ...model_store.layout import Survey
+from ...model_store.scan import FolderScan
 from ...model_store.settings_files import parameter, read_settings
 
 
 @dataclass(frozen=True)
-class Subject:
+class CheckedModel:
     name: str
     files: ModelFiles
     # Where its model-settings.json lies or belongs, and what that says today.
@@ -23,13 +23,13 @@ class Subject:
     options: ModelOptions
 
 
-def find_subject(path: Path) -> Subject:
-    """Of a folder with versions, the newest."""
-    entries = [e for e in Survey(path, read_settings).entries if e.is_ours]
+def find_model(path: Path) -> CheckedModel:
+    """If the folder has several versions, this picks the newest."""
+    entries = [e for e in FolderScan(path, read_settings).entries if e.is_ours]
     if not entries:
         # This raises, and says what is wrong with the path.
         files = ModelFiles.locate(path)
-        return Subject(path.name, files, path, {}, ModelOptions())
+        return CheckedModel(path.name, files, path, {}, ModelOptions())
     if len(names := sorted({entry.name for entry in entries})) > 1:
         raise LoadError(f"{path} holds the models {listed(names)}: name one's folder")
     entry = max(entries, key=lambda found: version_key(found.version))
@@ -39,4 +39,4 @@ def find_subject(path: Path) -> Subject:
     values = entry.values
     if path.is_file():
         values = {"parameters": {"uri": path.name}}
-    return Subject(entry.name, files, entry.home, values, options)
+    return CheckedModel(entry.name, files, entry.home, values, options)

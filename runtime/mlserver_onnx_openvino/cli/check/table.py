@@ -1,4 +1,4 @@
-"""The findings, for people."""
+"""Formats the findings as a table for the terminal."""
 
 import json
 from collections.abc import Iterator

@@ -18,18 +18,20 @@ def latency_ms(runner: Runner, inputs: Tensors) -> float:
 
 
 def requests_a_second(runner: Runner, inputs: Tensors, stacked: int = 1) -> float:
-    """With every lane at work, on `stacked` requests at a time."""
+    """With every instance at work, on `stacked` requests at a time."""
     if stacked > 1:
         inputs = {name: np.concatenate([a] * stacked) for name, a in inputs.items()}
-    with ThreadPoolExecutor(runner.lanes) as pool:
-        lanes = pool.map(lambda lane: _times(runner, lane, inputs), range(runner.lanes))
-        return stacked * sum(len(times) / sum(times) for times in lanes)
+    with ThreadPoolExecutor(runner.instances) as pool:
+        instances = pool.map(
+            lambda instance: _times(runner, instance, inputs), range(runner.instances)
+        )
+        return stacked * sum(len(times) / sum(times) for times in instances)
 
 
-def _times(runner: Runner, lane: int, inputs: Tensors) -> list[float]:
-    runner.run(lane, inputs)  # A new shape is slow the first time.
+def _times(runner: Runner, instance: int, inputs: Tensors) -> list[float]:
+    runner.run(instance, inputs)  # A new shape is slow the first time.
     times, end = list[float](), time.perf_counter() + _SECONDS
     while (started := time.perf_counter()) < end or len(times) < _FEWEST_RUNS:
-        runner.run(lane, inputs)
+        runner.run(instance, inputs)
         times.append(time.perf_counter() - started)
     return times

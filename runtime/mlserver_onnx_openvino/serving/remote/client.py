@@ -8,21 +8,21 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from ...core.errors import RequestError, Unavailable
-from ...core.messages import Call, Description, Result
+from ...core.messages import InferRequest, InferResult, ModelInfo
 from .channel import Channel
 
 
 class _Link:
     def __init__(self, on_close: Callable[[], None]) -> None:
-        self.pending: dict[int, asyncio.Future[Result]] = {}
+        self.pending: dict[int, asyncio.Future[InferResult]] = {}
         self.channel = Channel(self._resolve, self._fail_all)
         self._on_close = on_close
 
-    def _resolve(self, number: int, outcome: Result | RequestError) -> None:
+    def _resolve(self, number: int, outcome: InferResult | RequestError) -> None:
         future = self.pending.pop(number, None)
         if future is None or future.done():
             return
-        if isinstance(outcome, Result):
+        if isinstance(outcome, InferResult):
             future.set_result(outcome)
         else:
             future.set_exception(outcome)
@@ -33,8 +33,8 @@ class _Link:
         self._on_close()
 
 
-class Remote:
-    description: Description
+class RemoteBackend:
+    info: ModelInfo
 
     def __init__(self, on_loss: Callable[[Hashable], None]) -> None:
         self._on_loss = on_loss
@@ -45,18 +45,14 @@ class Remote:
     def reaches(self, worker: Hashable) -> bool:
         return worker in self._links
 
-    async def add(
-        self, worker: Hashable, end: socket.socket, description: Description
-    ) -> None:
+    async def add(self, worker: Hashable, end: socket.socket, info: ModelInfo) -> None:
         link = _Link(lambda: self._remove(worker))
         await link.channel.open(end)
         self._links[worker] = link
-        self.description = replace(
-            description, lanes=description.lanes * len(self._links)
-        )
+        self.info = replace(info, instances=info.instances * len(self._links))
         self._linked.set()
 
-    async def run(self, call: Call) -> Result:
+    async def run(self, call: InferRequest) -> InferResult:
         while not self._links:
             try:
                 await asyncio.wait_for(
@@ -65,7 +61,7 @@ class Remote:
             except TimeoutError:
                 raise Unavailable("the model's worker died, and is not back") from None
         link = min(self._links.values(), key=lambda link: len(link.pending))
-        number, future = next(self._numbers), asyncio.Future[Result]()
+        number, future = next(self._numbers), asyncio.Future[InferResult]()
         link.channel.send(number, call)
         link.pending[number] = future
         try:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from ...core.errors import RequestError, as_request_error
 from ...core.logs import request_id
-from ...core.messages import Backend, Call, Result
+from ...core.messages import Backend, InferRequest, InferResult
 from .channel import Channel
 
 
-class Answerer:
+class RpcServer:
     def __init__(self, backend: Backend, on_close: Callable[[], None]) -> None:
         self._backend = backend
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -19,15 +19,15 @@ class Answerer:
     async def open(self, end: socket.socket) -> None:
         await self._channel.open(end)
 
-    def _receive(self, number: int, call: Call | None) -> None:
+    def _receive(self, number: int, call: InferRequest | None) -> None:
         if call is not None:
             self._tasks[number] = asyncio.create_task(self._answer(number, call))
         elif task := self._tasks.pop(number, None):
             task.cancel()
 
-    async def _answer(self, number: int, call: Call) -> None:
+    async def _answer(self, number: int, call: InferRequest) -> None:
         request_id.set(call.request_id)
-        outcome: Result | RequestError
+        outcome: InferResult | RequestError
         try:
             outcome = await self._backend.run(call)
         except Exception as error:
