@@ -2,106 +2,91 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from ..core.errors import RequestError, as_request_error
 from ..core.logs import request_id
 from ..core.messages import InferResult
 from ..core.tensors import Tensors
-from ..engine.runner import Runner, RunOutput
+from ..engine.runner import Runner
+from .policy import BatchPolicy
 
-_Shapes = dict[str, tuple[int, ...]]
+# Work of this many seconds is worth waking another thread for.
+WORTH_A_THREAD = 0.005
 
 
 @dataclass(slots=True, eq=False)
 class Job:
     request_id: str
     inputs: Tensors
-    # Jobs with equal keys may share a run. None: this one runs alone.
-    key: _Shapes | None
-    rows: int
+    # As the model's `BatchPolicy` gives them.
+    key: Hashable | None
+    cost: int
     queued_at: float
     deadline: float
     future: asyncio.Future[InferResult]
-    waiting: bool = False
+    # True while the job is in the queue, from which it can still be withdrawn.
+    queued: bool = False
 
 
-Outcome = tuple[Job, InferResult | RequestError]
+Completion = tuple[Job, InferResult | RequestError]
 
 
-def batch_key(inputs: Tensors) -> tuple[_Shapes | None, int]:
-    """What must match for requests to be stacked, and this request's rows."""
-    key, rows = {}, 0
-    for name, array in inputs.items():
-        shape = array.shape
-        if not (shape and shape[0] and rows in (0, shape[0])):
-            return None, 1
-        key[name], rows = shape[1:], shape[0]
-    return (key, rows) if rows else (None, 1)
+def run_jobs(
+    runner: Runner, policy: BatchPolicy, instance: int, jobs: list[Job]
+) -> Iterator[list[Completion]]:
+    """Run the jobs as one batch or, if that fails, one by one. Yields after each run.
 
-
-def run_jobs(runner: Runner, instance: int, jobs: list[Job]) -> Iterator[list[Outcome]]:
-    """Yields the outcomes of each run: one for all jobs, or else one for each."""
-    if len(jobs) > 1 and (outcomes := _run_together(runner, instance, jobs)):
-        yield outcomes
+    Alone, each job gets its own result or error, so a bad request harms no other.
+    """
+    if len(jobs) > 1 and (batch := _run_batch(runner, policy, instance, jobs)):
+        yield batch
     else:
         for job in jobs:
             yield [(job, _run_alone(runner, instance, job))]
 
 
-def deliver(outcomes: Sequence[Outcome]) -> None:
-    for job, outcome in outcomes:
+def complete(completions: Sequence[Completion]) -> None:
+    """Resolve the futures of the jobs. Call this on the event loop."""
+    for job, result in completions:
         if job.future.done():
             continue
-        if isinstance(outcome, InferResult):
-            job.future.set_result(outcome)
+        if isinstance(result, InferResult):
+            job.future.set_result(result)
         else:
-            job.future.set_exception(outcome)
+            job.future.set_exception(result)
 
 
 def _run_alone(runner: Runner, instance: int, job: Job) -> InferResult | RequestError:
     token = request_id.set(job.request_id)
     started = time.monotonic()
     try:
-        answer = runner.run(instance, job.inputs)
+        run = runner.run(instance, job.inputs)
     except Exception as error:
         return as_request_error(error)
     finally:
         request_id.reset(token)
-    return _result(runner, job, answer, started, job.rows)
+    waited, ran = started - job.queued_at, time.monotonic() - started
+    return InferResult(
+        run.outputs, waited, ran, runner.placement, job.cost, run.diverted
+    )
 
 
-def _run_together(
-    runner: Runner, instance: int, jobs: list[Job]
-) -> list[Outcome] | None:
-    """None if anything goes wrong: alone, each job gets its own answer or error."""
-    started, rows = time.monotonic(), sum(job.rows for job in jobs)
+def _run_batch(
+    runner: Runner, policy: BatchPolicy, instance: int, jobs: list[Job]
+) -> list[Completion] | None:
+    started, costs = time.monotonic(), [job.cost for job in jobs]
     try:
-        inputs = {
-            name: np.concatenate([job.inputs[name] for job in jobs])
-            for name in jobs[0].inputs
-        }
+        inputs = policy.collate([job.inputs for job in jobs])
         outputs = runner.run(instance, inputs, batched=True).outputs
+        parts = policy.split(outputs, costs)
     except Exception:
         return None
-    if any(array.shape[:1] != (rows,) for array in outputs.values()):
-        return None
-    outcomes: list[Outcome] = []
-    end = 0
-    for job in jobs:
-        start, end = end, end + job.rows
-        own = RunOutput({name: array[start:end] for name, array in outputs.items()})
-        outcomes.append((job, _result(runner, job, own, started, 0 if start else rows)))
-    return outcomes
-
-
-def _result(
-    runner: Runner, job: Job, answer: RunOutput, started: float, rows: int
-) -> InferResult:
-    queued, ran = started - job.queued_at, time.monotonic() - started
-    return InferResult(
-        answer.outputs, queued, ran, runner.placement, rows, answer.diverted
-    )
+    ran, placement = time.monotonic() - started, runner.placement
+    results = [
+        InferResult(part, started - job.queued_at, ran, placement)
+        for job, part in zip(jobs, parts, strict=True)
+    ]
+    results[0].batch_rows = sum(costs)
+    return list(zip(jobs, results, strict=True))

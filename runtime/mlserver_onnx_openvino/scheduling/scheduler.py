@@ -1,4 +1,4 @@
-"""The queue of one model, and the instances that empty it in batches."""
+"""The queue of one model, and the threads that run its jobs in batches."""
 
 import asyncio
 import threading
@@ -11,61 +11,65 @@ from ..core.messages import InferResult
 from ..core.tensors import Tensors
 from ..engine.runner import Runner
 from .coalescer import Coalescer
-from .jobs import Job, batch_key, deliver, run_jobs
+from .jobs import WORTH_A_THREAD, Job, complete, run_jobs
+from .policy import BatchPolicy
 
-# Seconds between looks for requests whose time is up.
-_SWEEP = 0.05
-# Work that takes longer than this is shared out among the idle instances.
-_WORTH_SHARING = 0.005
-_RISE = 1.1
+# How often the queue is searched for jobs that have passed their deadline.
+_EXPIRY_INTERVAL_SECONDS = 0.05
+# The estimate of a model's speed may rise by this factor with each run.
+_LARGEST_RISE = 1.1
 
-# The threads at work in each busy instance of this process, whatever its model.
-_busy: dict[object, int] = {}
+# For each busy instance in this process, of any model: how many threads it uses.
+_busy_threads: dict[object, int] = {}
 
 
 class Scheduler:
-    """A batch forms only when an instance is free, from the waiting jobs.
+    """Takes a graph's inputs on the event loop, and returns its outputs there.
 
-    Every model may always use one instance, so a busy model cannot starve a quiet one. It
-    gets more only while all models together stay within `cpus` threads.
+    Each instance of the model has a thread. When one is free, it forms a batch from the
+    jobs that are queued at that moment, so the size of batches follows the load.
+
+    A model may always use one instance, so a busy model cannot starve a quiet one. It
+    uses more only while all models together stay within `cpus` threads.
+
+    `on_depth` is called, from any thread, with each change in the queue's length.
     """
 
     def __init__(
         self,
         runner: Runner,
-        max_batch_size: int,
+        policy: BatchPolicy,
         cpus: int,
         on_depth: Callable[[int], None],
     ) -> None:
-        self._runner, self._max_rows, self._on_depth = runner, max_batch_size, on_depth
+        self._runner, self._policy, self._on_depth = runner, policy, on_depth
         self._cpus = max(cpus, runner.instances * runner.instance_threads)
-        # The event loop's own.
+        # These are changed only on the event loop's thread, so they need no lock.
         self._loop = asyncio.get_running_loop()
-        self._gathering = Coalescer(max_batch_size, self._enqueue)
-        self._sweeper: asyncio.TimerHandle | None = None
-        self._pending = 0
-        # Shared with the instances.
+        self._coalescer = Coalescer(policy.capacity, self._enqueue)
+        self._expiry_timer: asyncio.TimerHandle | None = None
+        self._pending, self._seconds_per_cost = 0, 0.0
+        # These are shared with the instances' threads, under the lock.
         self._lock = threading.Lock()
-        self._jobs: deque[Job] = deque()
-        # The bell of each sleeping instance. The last to sleep has the warmest cache.
-        self._asleep: list[threading.Lock] = []
-        self._running, self._seconds_a_row, self._closed = 0, 0.0, False
+        self._queue: deque[Job] = deque()
+        self._running, self._closed = 0, False
+        # One wake-up lock for each idle thread. The last has the warmest CPU cache.
+        self._idle: list[threading.Lock] = []
         self._threads = [
-            threading.Thread(
-                target=self._work, args=[instance], name="instance", daemon=True
-            )
-            for instance in range(runner.instances)
+            threading.Thread(target=self._work, args=[n], name="instance", daemon=True)
+            for n in range(runner.instances)
         ]
         for thread in self._threads:
             thread.start()
 
     async def run(
-        self, identifier: str, inputs: Tensors, deadline: float
+        self, request_id: str, inputs: Tensors, deadline: float
     ) -> InferResult:
-        key, rows = batch_key(inputs)
+        """A job that is cancelled or passes its deadline while queued is not run."""
+        key, cost = self._policy.key(inputs), self._policy.cost(inputs)
         future = self._loop.create_future()
-        job = Job(identifier, inputs, key, rows, time.monotonic(), deadline, future)
-        self._gathering.add(job, self._pending > 0, self._seconds_a_row)
+        job = Job(request_id, inputs, key, cost, time.monotonic(), deadline, future)
+        self._coalescer.add(job, self._pending > 0, self._seconds_per_cost)
         self._pending += 1
         try:
             result: InferResult = await future
@@ -75,17 +79,20 @@ class Scheduler:
         finally:
             self._pending -= 1
         if result.batch_rows:
-            # Quick to fall and slow to rise: a run's time includes its waits for the
-            # interpreter, and smaller batches would only make those worse.
-            seen = result.run_seconds / result.batch_rows
-            self._seconds_a_row = min(seen, self._seconds_a_row * _RISE or seen)
+            # The estimate falls at once but rises slowly. A run's time includes its
+            # waits for the GIL, and smaller batches would only add to those.
+            seen, before = (
+                result.run_seconds / result.batch_rows,
+                self._seconds_per_cost,
+            )
+            self._seconds_per_cost = min(seen, before * _LARGEST_RISE or seen)
         return result
 
     def close(self) -> None:
         """Blocks until the jobs that were accepted have run."""
         with self._lock:
             self._closed = True
-            while self._asleep:
+            while self._idle:
                 self._wake_one()
         for thread in self._threads:
             thread.join()
@@ -93,88 +100,101 @@ class Scheduler:
     def _enqueue(self, jobs: list[Job]) -> None:
         with self._lock:
             if self._closed:
-                deliver([(job, Unavailable("the model was unloaded")) for job in jobs])
+                complete([(job, Unavailable("the model was unloaded")) for job in jobs])
                 return
             for job in jobs:
-                job.waiting = True
-            self._jobs += jobs
+                job.queued = True
+            self._queue += jobs
             self._on_depth(len(jobs))
             self._wake_one()
-        self._sweeper = self._sweeper or self._loop.call_later(_SWEEP, self._sweep)
+        if self._expiry_timer is None:
+            self._schedule_expiry()
 
-    def _sweep(self) -> None:
-        """OpenVINO cannot be interrupted, so only a job that still waits times out."""
+    def _schedule_expiry(self) -> None:
+        self._expiry_timer = self._loop.call_later(
+            _EXPIRY_INTERVAL_SECONDS, self._expire
+        )
+
+    def _expire(self) -> None:
+        """OpenVINO cannot be interrupted, so only a queued job can time out."""
         with self._lock:
-            now, jobs = time.monotonic(), list(self._jobs)
+            now, jobs = time.monotonic(), list(self._queue)
         late = [job for job in jobs if job.deadline <= now and self._withdraw(job)]
-        deliver([(job, TimedOut.in_queue()) for job in late])
-        self._sweeper = self._loop.call_later(_SWEEP, self._sweep) if jobs else None
+        complete([(job, TimedOut.in_queue()) for job in late])
+        self._expiry_timer = None
+        if jobs:
+            self._schedule_expiry()
 
     def _withdraw(self, job: Job) -> bool:
         with self._lock:
-            if not job.waiting:
+            if not job.queued:
                 return False
-            job.waiting = False
-            self._jobs.remove(job)
+            job.queued = False
+            self._queue.remove(job)
             self._on_depth(-1)
             return True
 
     def _wake_one(self) -> None:
-        if self._asleep:
-            self._asleep.pop().release()
+        if self._idle:
+            self._idle.pop().release()
 
     def _work(self, instance: int) -> None:
-        bell = threading.Lock()
-        bell.acquire()
+        wakeup = threading.Lock()
+        wakeup.acquire()
         while True:
             with self._lock:
-                if _busy.pop(bell, None):
+                if _busy_threads.pop(wakeup, None):
                     self._running -= 1
-                jobs = self._take() if self._jobs and self._may_start() else None
+                jobs = self._take_batch() if self._queue and self._may_start() else None
                 if jobs:
                     self._running += 1
-                    _busy[bell] = self._runner.instance_threads
-                    if self._jobs:
+                    _busy_threads[wakeup] = self._runner.instance_threads
+                    if self._queue:
                         self._wake_one()
                 elif self._closed:
                     return  # An instance that is still running takes what is left.
                 else:
-                    self._asleep.append(bell)
+                    self._idle.append(wakeup)
             if jobs:
-                self._answer(instance, jobs)
+                self._run_on_thread(instance, jobs)
             else:
-                bell.acquire()
+                wakeup.acquire()
 
     def _may_start(self) -> bool:
         if not self._running:
             return True
-        return sum(_busy.copy().values()) + self._runner.instance_threads <= self._cpus
+        in_use = sum(_busy_threads.copy().values())
+        return in_use + self._runner.instance_threads <= self._cpus
 
-    def _take(self) -> list[Job]:
-        most, waiting = self._max_rows, len(self._jobs) * self._jobs[0].rows
-        if waiting * self._seconds_a_row > _WORTH_SHARING:
-            most = min(most, -(-waiting // (self._runner.instances - self._running)))
-        first = self._jobs.popleft()
-        jobs, room = [first], most - first.rows
+    def _take_batch(self) -> list[Job]:
+        """The oldest job, and as many with its key as fit. Others keep their order."""
+        queue, capacity = self._queue, self._policy.capacity
+        backlog = len(queue) * queue[0].cost
+        if backlog * self._seconds_per_cost > WORTH_A_THREAD:
+            # Leave a fair share for each of the other idle instances.
+            idle_instances = self._runner.instances - self._running
+            capacity = min(capacity, -(-backlog // idle_instances))
+        first = queue.popleft()
+        jobs, room = [first], capacity - first.cost
         if first.key is not None:
-            passed = []
-            while self._jobs and room > 0:
-                job = self._jobs.popleft()
-                if job.key == first.key and job.rows <= room:
+            skipped = []
+            while queue and room > 0:
+                job = queue.popleft()
+                if job.key == first.key and job.cost <= room:
                     jobs.append(job)
-                    room -= job.rows
+                    room -= job.cost
                 else:
-                    passed.append(job)
-            self._jobs.extendleft(reversed(passed))
+                    skipped.append(job)
+            queue.extendleft(reversed(skipped))
         for job in jobs:
-            job.waiting = False
+            job.queued = False
         self._on_depth(-len(jobs))
         return jobs
 
-    def _answer(self, instance: int, jobs: list[Job]) -> None:
+    def _run_on_thread(self, instance: int, jobs: list[Job]) -> None:
         now = time.monotonic()
         if late := [(job, TimedOut.in_queue()) for job in jobs if job.deadline <= now]:
-            self._loop.call_soon_threadsafe(deliver, late)
+            self._loop.call_soon_threadsafe(complete, late)
             jobs = [job for job in jobs if job.deadline > now]
-        for outcomes in run_jobs(self._runner, instance, jobs):
-            self._loop.call_soon_threadsafe(deliver, outcomes)
+        for completions in run_jobs(self._runner, self._policy, instance, jobs):
+            self._loop.call_soon_threadsafe(complete, completions)

@@ -15,6 +15,7 @@ from ..engine.engine import Engine
 from ..engine.tuning import tune
 from ..pipelines.loading import load_pipeline
 from ..pipelines.runner import PipelineRunner
+from ..scheduling.policy import RowBatching
 from ..scheduling.scheduler import Scheduler
 from ..verification.launcher import open_engine
 from .threads import WorkerThreads
@@ -57,7 +58,8 @@ class LocalBackend:
         engine, stages, labels = await loop.run_in_executor(
             _loaders, context.run, open_all
         )
-        scheduler = Scheduler(engine.runner, engine.max_batch_size, cpus, on_depth)
+        policy = RowBatching(engine.max_batch_size)
+        scheduler = Scheduler(engine.runner, policy, cpus, on_depth)
         return cls(name, engine, scheduler, stages, labels)
 
     def __init__(
