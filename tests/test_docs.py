@@ -8,7 +8,9 @@ import shutil
 
 import pytest
 
+from mlserver_onnx_openvino.core.server_settings import ServerSettings
 from mlserver_onnx_openvino.core.settings import ModelOptions
+from np_gzip_core.limits import SETTING as SIZE_LIMIT
 from tests.support.server import PROJECT, Server
 
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
@@ -27,9 +29,8 @@ def test_every_setting_is_listed_with_its_default():
 
 
 def test_every_variable_is_listed():
-    sources = [*PROJECT.glob("runtime/**/*.py"), *PROJECT.glob("codecs/**/*.py")]
-    used = re.findall(r"MLSERVER_OPENVINO_\w+", "".join(p.read_text() for p in sources))
-    assert set(table("settings.md", "The server")) == {*used, "TMPDIR"}
+    used = [f"MLSERVER_OPENVINO_{key.upper()}" for key in ServerSettings.model_fields]
+    assert set(table("settings.md", "The server")) == {*used, SIZE_LIMIT, "TMPDIR"}
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,10 @@ from mlserver.utils import to_absolute_path
 from .core.errors import LoadError
 from .core.files import ModelFiles, local_path
 from .core.messages import ModelInfo
-from .mlserver_compat.adapter import ServedModel, content_types, loading
+from .mlserver_compat.adapter import ServedModel, content_types
 from .mlserver_compat.install import install
 from .mlserver_compat.workers import cpu_share, in_worker
+from .model_store.failures import loading
 from .serving.local import LocalBackend
 from .serving.metrics import queue_depth
 from .serving.remote.server import RpcServer

@@ -1,7 +1,6 @@
 """What our models show to MLServer, whether they run in this process or in workers."""
 
-import contextlib
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -16,7 +15,6 @@ from mlserver.types import (
 )
 
 from ..core.errors import InvalidRequest, LoadError, RequestError
-from ..core.logs import printable
 from ..core.messages import Backend, ModelInfo
 from ..core.settings import ModelOptions, parse_options
 from ..core.tensors import TensorSpec
@@ -26,19 +24,6 @@ from ..protocols.v2_response import V2Response
 from ..serving.admission import Permit
 from ..transports.endpoint import Endpoint
 from ..transports.exchange import Exchange
-
-
-class LoadFailure(MLServerError):
-    """A `LoadError` in the form that MLServer's routes can answer with."""
-
-
-@contextlib.contextmanager
-def loading(name: str, version: str | None) -> Iterator[None]:
-    try:
-        yield
-    except LoadError as error:
-        which = f"model {name!r}" + (f" version {version}" if version else "")
-        raise LoadFailure(printable(f"cannot load {which}: {error}")) from None
 
 
 class ServedModel(MLModel):

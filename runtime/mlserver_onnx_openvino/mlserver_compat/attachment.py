@@ -8,9 +8,8 @@ from typing import Any
 
 from mlserver import MLServer
 
-from np_gzip_core.limits import max_request_bytes
-
 from ..core.logs import logger
+from ..core.server_settings import read_server_settings
 from ..model_store.catalogue import Catalogue
 from ..model_store.rollout import Rollout
 from ..transports.front import Front
@@ -39,7 +38,7 @@ def _tune_interpreter() -> None:
 class Attachment:
     def __init__(self, server: MLServer) -> None:
         try:
-            max_request_bytes()
+            self.settings = read_server_settings()
         except ValueError as error:
             raise SystemExit(f"error: {error}") from None
         _tune_interpreter()

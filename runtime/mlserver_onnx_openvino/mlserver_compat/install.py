@@ -64,7 +64,8 @@ async def _start(
     rollout = attachment.manage(catalogue)
     serving = asyncio.create_task(original(server, []))
     attachment.take_over_soon()
-    starting = asyncio.create_task(rollout.start(models_settings))
+    poll_seconds = attachment.settings.poll_seconds
+    starting = asyncio.create_task(rollout.start(models_settings, poll_seconds))
     await asyncio.wait([serving, starting], return_when=asyncio.FIRST_COMPLETED)
     try:
         if starting.done():

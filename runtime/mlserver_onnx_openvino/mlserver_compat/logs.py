@@ -9,7 +9,7 @@ from mlserver.errors import ModelNotFound
 from mlserver.logging import ModelLoggerFormatter
 
 from ..core.logs import LONGEST_ID, printable, request_id
-from .adapter import LoadFailure
+from ..model_store.failures import LoadFailure
 from .patching import around
 
 

@@ -90,7 +90,7 @@ class ModelRegistry:
 
     async def unload(self, name: str, version: str | None) -> None:
         present = self.find(name, version)
-        if present and present.version == version:
+        if present and (present.version or None) == version:
             await self._registry.unload_version(name, version)
 
     async def close_ours(self) -> None:

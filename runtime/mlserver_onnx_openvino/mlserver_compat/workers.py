@@ -20,8 +20,9 @@ from mlserver.parallel.worker import Worker
 
 from ..core.logs import logger
 from ..core.resources import available_cpus
+from ..model_store.failures import LoadFailure
 from ..serving.remote.client import RemoteBackend
-from .adapter import LoadFailure, ServedModel, has_own_predict
+from .adapter import ServedModel, has_own_predict
 from .patching import around
 
 # How long MLServer gets to notice by itself that a worker has died.

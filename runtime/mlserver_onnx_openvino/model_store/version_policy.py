@@ -1,0 +1,25 @@
+"""Which of a model's versions its `versions` setting allows."""
+
+import math
+
+from mlserver.settings import ModelParameters
+
+from ..core.errors import LoadError
+from ..core.settings import Latest, ModelOptions, parse_options
+from .entries import Entry
+from .settings_files import parameter
+
+
+def allowed_versions(entries: list[Entry]) -> tuple[list[Entry], float]:
+    """The versions that may be loaded, newest first, and how many of them at most."""
+    if not entries or not entries[0].is_ours:
+        return entries, math.inf
+    extra = parameter(entries[0].values, "extra") or ModelParameters().extra or {}
+    try:
+        chosen = {"versions": extra.get("versions", "all")}
+        policy = parse_options(ModelOptions, chosen).versions
+    except LoadError:
+        return entries, math.inf  # The load of each version reports the bad setting.
+    if isinstance(policy, list):
+        return [entry for entry in entries if entry.version in policy], math.inf
+    return entries, policy.latest if isinstance(policy, Latest) else math.inf
