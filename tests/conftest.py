@@ -24,13 +24,13 @@ settings.load_profile("seeded")
 class Loaded:
     """A model on real sessions, without a server around it."""
 
-    def __init__(self, service):
-        self.service = service
-        self.placement = service.info.placement
+    def __init__(self, backend):
+        self.backend = backend
+        self.placement = backend.info.placement
 
     async def result(self, inputs, deadline=math.inf, **parameters):
         deadline = min(deadline, 1e9)
-        return await self.service.run(
+        return await self.backend.infer(
             InferRequest("test", inputs, parameters, False, deadline)
         )
 
@@ -40,13 +40,13 @@ class Loaded:
 
 @pytest.fixture
 async def load(tmp_path):
-    services, numbers = [], itertools.count()
+    backends, numbers = [], itertools.count()
 
     async def load_model(model, folder=None, max_batch_size=0, **extra):
         folder = folder or tmp_path / f"model{next(numbers)}"
         if model is not None:
             graphs.save(folder, model)
-        service = await LocalBackend.load(
+        backend = await LocalBackend.load(
             "m",
             ModelFiles.locate(folder),
             parse_options(ModelOptions, extra),
@@ -54,9 +54,9 @@ async def load(tmp_path):
             max_batch_size=max_batch_size,
             on_depth=lambda _: None,
         )
-        services.append(service)
-        return Loaded(service)
+        backends.append(backend)
+        return Loaded(backend)
 
     yield load_model
-    for service in services:
-        await service.close()
+    for backend in backends:
+        await backend.close()

@@ -28,9 +28,9 @@ class OpenVINOModel(ServedModel):
         install()
         # With a `max_batch_time`, MLServer would put its own batcher before ours.
         super().__init__(settings.model_copy(update={"max_batch_time": 0}))
-        self._service: LocalBackend | None = None
-        # In a worker, the main process keeps its connection until it has no more
-        # requests for this model, which may be after MLServer has unloaded it here.
+        self._local: LocalBackend | None = None
+        # A reference count for the backend: MLServer, and each connection from the main
+        # process. That one may still have requests after MLServer has unloaded us here.
         self._users = 0
 
     async def load(self) -> bool:
@@ -42,7 +42,7 @@ class OpenVINOModel(ServedModel):
                     "remove cache_enabled: MLServer's response cache ignores the "
                     "model and version, and so answers one with another's result"
                 )
-            self._service = await LocalBackend.load(
+            self._local = await LocalBackend.load(
                 self.name,
                 self._locate(),
                 options,
@@ -50,14 +50,14 @@ class OpenVINOModel(ServedModel):
                 max_batch_size=self.settings.max_batch_size,
                 on_depth=queue_depth().labels(self.name, self.version or "").inc,
             )
-        self.backend, self._users = self._service, 1
+        self.backend, self._users = self._local, 1
         if not in_worker():
-            self.open_endpoint()
+            self.open_handle()
         return True
 
     async def unload(self) -> bool:
         if self.backend:
-            await self.close_endpoint()
+            await self.close_handle()
             await self._release()
         return True
 
@@ -71,8 +71,8 @@ class OpenVINOModel(ServedModel):
         )
 
     async def _accept(self, end: socket.socket) -> ModelInfo:
-        """Called in a worker, by the model's stand-in in the main process."""
-        if self._service is None:
+        """Called in a worker, by the model's `Proxy` in the main process."""
+        if self._local is None:
             raise LoadError(f"model {self.name!r} is not loaded")
 
         def on_close() -> None:
@@ -81,11 +81,11 @@ class OpenVINOModel(ServedModel):
             task.add_done_callback(_closing.discard)
 
         self._users += 1
-        await RpcServer(self._service, on_close).open(end)
-        return self._service.info
+        await RpcServer(self._local, on_close).open(end)
+        return self._local.info
 
     async def _release(self) -> None:
         self._users -= 1
-        if self._service and not self._users:
-            service, self._service = self._service, None
-            await service.close()
+        if self._local and not self._users:
+            local, self._local = self._local, None
+            await local.close()

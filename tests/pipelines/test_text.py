@@ -56,7 +56,7 @@ async def test_texts_of_different_lengths_share_batches(load, folder):
     ids = np.ones((4000, 1000), np.int64)
     raw = InferRequest("", {"input_ids": ids, "attention_mask": ids}, {}, True, 1e9)
     _, *results = await asyncio.gather(
-        embed.service.run(raw), *map(embed.result, requests)
+        embed.backend.infer(raw), *map(embed.result, requests)
     )
     for result in results:
         assert_allclose(result.outputs["embedding"], [[0, 0, 0, 0, 1]])

@@ -66,7 +66,7 @@ def is_answered(decode, *arguments):
         reply = V2Response(
             "m", None, "id", select_outputs(requested, request.inputs, ())
         )
-        return bool(rest.write_reply(reply)[0])
+        return bool(rest.write_response(reply)[0])
     except REFUSALS:
         return False
 
@@ -99,13 +99,17 @@ def test_binary_requests_are_read_exactly(first, second):
 
 @given(tensors(), st.sampled_from([None, "np_gzip"]), st.booleans())
 def test_rest_replies_are_written_exactly(array, content_type, binary):
-    body = rest.write_reply(reply_of(array, content_type, binary and not content_type))
+    body = rest.write_response(
+        reply_of(array, content_type, binary and not content_type)
+    )
     assert_array_equal(v2.read_body(*body)["x"], array, strict=True)
 
 
 @given(tensors(), st.booleans())
 def test_grpc_round_trips(array, raw):
-    response = pb.ModelInferResponse.FromString(grpc.write_reply(reply_of(array), raw))
+    response = pb.ModelInferResponse.FromString(
+        grpc.write_response(reply_of(array), raw)
+    )
     request = pb.ModelInferRequest(raw_input_contents=response.raw_output_contents)
     request.inputs.add(**v2.head("x", array), contents=response.outputs[0].contents)
     got = from_grpc(request.SerializeToString()).inputs["x"]
@@ -115,7 +119,7 @@ def test_grpc_round_trips(array, raw):
 @given(tensors().filter(lambda array: array.size > 1))
 def test_generate_round_trips(array):
     spec = TensorSpec("x", v2.datatype_of(array), (-1, *array.shape[1:]))
-    flat = json.loads(generate.write_reply(reply_of(array)))
+    flat = json.loads(generate.write_response(reply_of(array)))
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         with pytest.raises(InvalidRequest, match=r"NaN|Infinity"):
             from_generate(json.dumps(flat).encode(), Signature((spec,), ()))
@@ -175,7 +179,7 @@ def test_data_that_is_parsed_in_pieces_is_exact(nested):
     data = (array if nested else array.ravel()).tolist()
     body = json.dumps({"inputs": [v2.head("x", array) | {"data": data}]}).encode()
     assert_array_equal(from_rest(body).inputs["x"], array)
-    assert_array_equal(v2.read_body(*rest.write_reply(reply_of(array)))["x"], array)
+    assert_array_equal(v2.read_body(*rest.write_response(reply_of(array)))["x"], array)
 
 
 @pytest.mark.parametrize(

@@ -109,4 +109,4 @@ async def test_default_scikit_learn_exports_serve(load, estimator):
     assert_array_equal(labels, [name.encode() for name in estimator.predict(x[::25])])
     if hasattr(estimator, "predict_proba"):
         assert_allclose(scores, estimator.predict_proba(x[::25]), atol=1e-4)
-        assert served.service.info.labels == tuple(iris.target_names)
+        assert served.backend.info.labels == tuple(iris.target_names)

@@ -67,6 +67,10 @@ class Abandoned(RequestError):
     status = 499
     reason = "abandoned"
 
+    @classmethod
+    def by_caller(cls) -> "Abandoned":
+        return cls("the caller hung up or fell silent, or its deadline passed")
+
 
 class Unavailable(RequestError):
     status = 503

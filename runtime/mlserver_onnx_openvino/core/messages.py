@@ -1,8 +1,9 @@
-"""What passes between the transports and a loaded model, in or across processes."""
+"""What passes between a model's handle and its backend, in or across processes."""
 
-from collections.abc import Mapping
+import abc
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from .tensors import Signature, Tensors
 
@@ -24,8 +25,9 @@ class Placement:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What the transports need to know of a loaded model."""
+    """The facts about a loaded model that are fixed at its load."""
 
+    # That of the pipeline, if the model has one.
     signature: Signature
     graph_signature: Signature
     placement: Placement
@@ -38,17 +40,23 @@ class ModelInfo:
 
 @dataclass(slots=True)
 class InferRequest:
-    request_id: str
+    """A decoded request, the same for every protocol and transport."""
+
+    id: str
     inputs: Tensors
     parameters: Mapping[str, Any]
     # Skip the pipeline.
     raw: bool
-    # On `time.monotonic`, which all processes of a machine share.
+    # The run does not start after this `time.monotonic`, which all processes share.
     deadline: float
+    # The memory that the inputs take once decoded.
+    size: int = 0
 
 
 @dataclass(slots=True)
 class InferResult:
+    """All outputs of a request, or of one part of a stream, and how they were run."""
+
     outputs: Tensors
     queued_seconds: float
     run_seconds: float
@@ -59,9 +67,18 @@ class InferResult:
     diverted: bool = False
 
 
-class Backend(Protocol):
-    """A loaded model, in this process or in workers."""
+class Backend(abc.ABC):
+    """Runs requests on a loaded model, in this process or in workers.
+
+    Its methods are called on the event loop. Cancelling one withdraws the request, if
+    its run has not started.
+    """
 
     info: ModelInfo
 
-    async def run(self, call: InferRequest) -> InferResult: ...
+    @abc.abstractmethod
+    async def infer(self, request: InferRequest) -> InferResult: ...
+
+    async def stream(self, request: InferRequest) -> AsyncGenerator[InferResult, None]:
+        """The result in parts, as they are made. A single run is a single part."""
+        yield await self.infer(request)

@@ -1,11 +1,14 @@
-"""What our models show to MLServer, whether they run in this process or in workers."""
+"""Our models as MLServer's `MLModel`, in this process or in workers."""
 
+import asyncio
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from mlserver import MLModel, ModelSettings
 from mlserver.errors import MLServerError
+from mlserver.parallel.model import ParallelModel
 from mlserver.types import (
     InferenceRequest,
     InferenceResponse,
@@ -14,49 +17,65 @@ from mlserver.types import (
     Parameters,
 )
 
-from ..core.errors import InvalidRequest, LoadError, RequestError
-from ..core.messages import Backend, ModelInfo
+from ..core.errors import Abandoned, InvalidRequest, LoadError
+from ..core.logs import request_id
+from ..core.messages import Backend
 from ..core.settings import ModelOptions, parse_options
 from ..core.tensors import TensorSpec
-from ..protocols import v2_objects as objects
-from ..protocols.v2_request import ContentTypes, check_content_type, given_id
-from ..protocols.v2_response import V2Response
-from ..serving.admission import Permit
-from ..transports.endpoint import Endpoint
-from ..transports.exchange import Exchange
+from ..protocols.codec import ModelInterface
+from ..protocols.v2_objects import ObjectCodec
+from ..protocols.v2_request import ContentTypes, check_content_type
+from ..serving.handle import ModelHandle
+from ..transports.steps import delay_refusal, report_failure, respond
 
 
 class ServedModel(MLModel):
-    # Set while the model is loaded.
+    """Gives MLServer's own callers (Kafka, gRPC streams, subclasses) a `ModelHandle`.
+
+    Our REST and gRPC routes take the handle from here, and skip `predict`.
+    """
+
+    # Both are set while the model is loaded. In a worker, the handle is made only if
+    # `predict` or `metadata` is called there.
     backend: Backend | None = None
-    endpoint: Endpoint | None = None
+    handle: ModelHandle | None = None
 
     def options(self) -> ModelOptions:
         parameters = self.settings.parameters
         return parse_options(ModelOptions, parameters.extra if parameters else None)
 
-    def open_endpoint(self) -> Endpoint:
+    def open_handle(self) -> ModelHandle:
         if self.backend is None:
             raise MLServerError(f"model {self.name!r} is not loaded", 503)
-        self.endpoint = self.endpoint or Endpoint(
-            self.name,
-            self.version,
-            self.backend,
-            self.options(),
-            content_types(self.settings),
-        )
-        return self.endpoint
+        if self.handle is None:
+            chosen = content_types(self.settings)
+            interface = ModelInterface(
+                self.name, self.version, self.backend.info, chosen
+            )
+            self.handle = ModelHandle(interface, self.backend, self.options())
+        return self.handle
 
-    async def close_endpoint(self) -> None:
-        endpoint, self.endpoint, self.backend = self.endpoint, None, None
-        if endpoint:
-            await endpoint.retire()
+    async def close_handle(self) -> None:
+        handle, self.handle, self.backend = self.handle, None, None
+        if handle:
+            await handle.close()
 
     async def predict(self, payload: InferenceRequest) -> InferenceResponse:
+        handle, codec = self.open_handle(), ObjectCodec(payload)
+        # The caller's task may go on to other requests, so the id is reset afterwards.
+        started, token = time.monotonic(), request_id.set(codec.id)
         try:
-            return await self.open_endpoint().answer(_ObjectExchange(payload))
-        except RequestError as error:
-            raise MLServerError(str(error), error.status) from None
+            with handle.acquire() as permit:
+                return await respond(handle, codec, permit)
+        except asyncio.CancelledError:
+            report_failure(handle, codec.id, Abandoned.by_caller(), started)
+            raise
+        except Exception as fault:
+            error = report_failure(handle, codec.id, fault, started)
+        finally:
+            request_id.reset(token)
+        await delay_refusal(handle, error)
+        raise MLServerError(str(error), error.status)
 
     async def predict_stream(
         self, payloads: AsyncIterator[InferenceRequest]
@@ -65,10 +84,10 @@ class ServedModel(MLModel):
             yield await self.predict(payload)
 
     async def metadata(self, raw: bool = False) -> MetadataModelResponse:
-        endpoint, settings = self.open_endpoint(), self.settings
-        signature = endpoint.info.signature_for(raw)
-        chosen = content_types(settings)
-        facts = {"content_type": chosen.model, **asdict(endpoint.placement)}
+        handle, settings = self.open_handle(), self.settings
+        signature = handle.interface.info.signature_for(raw)
+        chosen = handle.interface.content_types
+        facts = {"content_type": chosen.model, **asdict(handle.placement)}
         return MetadataModelResponse(
             name=self.name,
             platform=settings.platform or "onnx_onnxv1",
@@ -79,8 +98,17 @@ class ServedModel(MLModel):
         )
 
 
+def is_ours(model: MLModel) -> bool:
+    """Whether the model is an `OpenVINOModel` or a subclass, here or in workers."""
+    inner = model._model if isinstance(model, ParallelModel) else model
+    return isinstance(inner, ServedModel)
+
+
 def has_own_predict(model: MLModel) -> bool:
-    """A subclass's `predict` expects MLServer's objects, and so its route."""
+    """True for other runtimes and for subclasses of ours that override `predict`.
+
+    Their requests have to take MLServer's route, which calls that method.
+    """
     return type(model).predict is not ServedModel.predict
 
 
@@ -111,23 +139,3 @@ def _tensors(
             fields["parameters"] = Parameters(content_type=chosen[spec.name])
         tensors.append(MetadataTensor(name=spec.name, **fields))
     return tensors
-
-
-class _ObjectExchange(Exchange[InferenceResponse]):
-    def __init__(self, request: InferenceRequest) -> None:
-        parameters = dict(request.parameters or {})
-        headers = parameters.get("headers") or {}
-        super().__init__(
-            given_id({"id": request.id, "parameters": parameters})
-            or headers.get("x-request-id")
-        )
-        self._request = request
-
-    async def receive(self, ticket: Permit) -> bool:
-        return False
-
-    def read(self, model: ModelInfo, inline: bool) -> Mapping[str, Any]:
-        return objects.to_v2(self._request)
-
-    def write(self, reply: V2Response) -> InferenceResponse:
-        return objects.write_reply(reply)

@@ -12,13 +12,12 @@ from ..core.logs import logger
 from ..core.server_settings import read_server_settings
 from ..model_store.catalogue import Catalogue
 from ..model_store.rollout import Rollout
-from ..transports.front import Front
-from ..transports.site import Site
+from ..transports.context import ServerContext
 from . import data_plane
 from .grpc import replace_grpc_server
 from .metrics_buffer import MetricsBuffer
 from .registry import ModelRegistry
-from .routes import add_routes
+from .rest_app import install_rest_app
 
 _DRAIN_SECONDS = 60
 # More than the requests in flight hold, so that those alone start no collection.
@@ -44,21 +43,21 @@ class Attachment:
         _tune_interpreter()
         self._server = server
         self._models = ModelRegistry(server._model_registry)
-        self.site = Site(server._settings, self._models, MetricsBuffer(server))
+        self.context = ServerContext(
+            self._models,
+            MetricsBuffer(server),
+            data_plane.event_headers(server._settings),
+        )
         self._rollout: Rollout | None = None
         self._taking_over: asyncio.Task[None] | None = None
-        data_plane.amend(server._data_plane, self.site, self._models, self._is_ready)
-        app = server._rest_server._app
-        add_routes(
-            app, self.site, server._data_plane, server._model_repository_handlers
-        )
-        app.middleware_stack = self._front = Front(app, self.site)
+        data_plane.amend(server._data_plane, self.context, self._models, self._is_ready)
+        self._dispatcher = install_rest_app(server, self.context, self._models)
 
     def manage(self, catalogue: Catalogue) -> Rollout:
         """Put the loading and unloading of models in the hands of a rollout."""
         handlers: Any = self._server._model_repository_handlers
         self._rollout = rollout = Rollout(
-            catalogue, self._models, self.site.settings.load_models_at_startup
+            catalogue, self._models, self._server._settings.load_models_at_startup
         )
         handlers.index = rollout.index
         handlers.load, handlers.unload = rollout.load, rollout.unload
@@ -70,7 +69,7 @@ class Attachment:
 
     async def drain(self) -> None:
         """Take no new requests, and finish those that are in flight."""
-        self.site.draining = True
+        self.context.draining = True
         logger.info("finishing the requests in flight")
         if self._rollout:
             self._rollout.stop()
@@ -80,7 +79,7 @@ class Attachment:
             async with asyncio.timeout(_DRAIN_SECONDS):
                 await asyncio.gather(
                     self._server._grpc_server._server.stop(_DRAIN_SECONDS),
-                    self._front.emptied(),
+                    self._dispatcher.wait_until_idle(),
                 )
                 await self._models.close_ours()
 
@@ -90,14 +89,14 @@ class Attachment:
         # uvicorn has put its own handlers over MLServer's by now, and with those it
         # would close its port at the signal, before the drain.
         self._server._add_signal_handlers()
-        await replace_grpc_server(self._server, self.site)
+        await replace_grpc_server(self._server, self.context)
 
     def _is_ready(self) -> bool:
         models = self._models.all()
         return (
             bool(models)
             and all(model.ready for model in models)
-            and not self.site.draining
+            and not self.context.draining
             and (self._taking_over is None or self._taking_over.done())
             and (self._rollout is None or self._rollout.started)
         )

@@ -1,25 +1,34 @@
-"""Makes the data plane's answers about health, versions and extensions true."""
+"""Corrects what MLServer's data plane says about health, versions and extensions."""
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from mlserver import MLModel
+from mlserver import MLModel, ModelSettings, Settings
 from mlserver.cloudevents import CloudEventsMiddleware
 from mlserver.errors import MLServerError, ModelNotFound
 from mlserver.handlers import DataPlane
-from mlserver.types import MetadataModelResponse, MetadataServerResponse
+from mlserver.types import (
+    InferenceResponse,
+    MetadataModelResponse,
+    MetadataServerResponse,
+)
 
-from ..transports.exchange import header_safe
-from ..transports.site import Site
+from ..transports.context import EventHeaders, ServerContext
+from ..transports.headers import header_safe
+from .adapter import is_ours
 from .patching import around
-from .registry import ModelRegistry, is_ours
+from .registry import ModelRegistry
 
 _EXTENSIONS = ("binary_tensor_data", "classification")
 
 
 def amend(
-    plane: DataPlane, site: Site, models: ModelRegistry, is_ready: Callable[[], bool]
+    plane: DataPlane,
+    context: ServerContext,
+    models: ModelRegistry,
+    is_ready: Callable[[], bool],
 ) -> None:
     @around(plane, "ready")
     async def ready(_: Any) -> bool:
@@ -29,7 +38,7 @@ def amend(
     async def model_ready(original: Any, name: str, version: str | None = None) -> bool:
         if not models.find(name, version) and models.is_loading(name, version):
             return False
-        return await original(name, version) and not site.draining
+        return await original(name, version) and not context.draining
 
     @around(plane, "metadata")
     async def metadata(original: Any) -> MetadataServerResponse:
@@ -43,7 +52,7 @@ def amend(
     ) -> MetadataModelResponse:
         model = models.find(name, version)
         if model is None and models.is_loading(name, version):
-            raise MLServerError(str(site.absence(name, version)), 503)
+            raise MLServerError(str(models.why_unavailable(name, version)), 503)
         response: MetadataModelResponse = await original(name, version)
         if model and is_ours(model):
             response.versions = models.versions(name)
@@ -61,8 +70,24 @@ def amend(
             yield model
 
 
+def event_headers(settings: Settings) -> Callable[[str], EventHeaders]:
+    """A function from a model's name to the headers that MLServer would send for it."""
+    middleware = CloudEventsMiddleware(settings)
+
+    @functools.lru_cache(1024)
+    def for_model(name: str) -> EventHeaders:
+        response = InferenceResponse(model_name=name, outputs=[])
+        middleware.response_middleware(
+            response, ModelSettings.model_construct(name=name)
+        )
+        headers = getattr(response.parameters, "headers", {})
+        return tuple((key.lower(), value) for key, value in headers.items())
+
+    return for_model
+
+
 def install() -> None:
     @around(CloudEventsMiddleware, "_get_headers")
     def headers(original: Any, *arguments: Any) -> dict[str, str]:
-        """A request's id goes into these as it came, and can break the reply."""
+        """The original copies a request's id into headers, where it may be invalid."""
         return {key: header_safe(value) for key, value in original(*arguments).items()}

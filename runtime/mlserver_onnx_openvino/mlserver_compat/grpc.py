@@ -9,24 +9,32 @@ from typing import Any
 
 import grpc
 from mlserver import MLServer
+from mlserver.errors import ModelNotFound
 from mlserver.grpc.dataplane_pb2_grpc import add_GRPCInferenceServiceServicer_to_server
 from mlserver.grpc.interceptors import LoggingInterceptor, PromServerInterceptor
 from mlserver.grpc.model_repository_pb2_grpc import (
     add_ModelRepositoryServiceServicer_to_server,
 )
+from mlserver.grpc.servicers import InferenceServicer
 from mlserver.grpc.utils import STATUS_CODE_MAPPING
 
-from ..transports.grpc import CODES, SERVICE, Servicer, longest_message
-from ..transports.site import Site
+from np_gzip_core.limits import max_request_bytes
+
+from ..transports.context import ServerContext
+from ..transports.grpc.inference import METHOD, SERVICE, ModelInfer
+from ..transports.grpc.status import CODES, status_details
 
 _HANDOVER_SECONDS = 60
-_INFER = f"/{SERVICE}/ModelInfer"
 
 
-async def replace_grpc_server(server: MLServer, site: Site) -> None:
-    holder, settings = server._grpc_server, site.settings
+async def replace_grpc_server(server: MLServer, context: ServerContext) -> None:
+    holder, settings = server._grpc_server, server._settings
     STATUS_CODE_MAPPING.update(CODES)
-    options = {"grpc.max_receive_message_length": longest_message()}
+    options = {
+        "grpc.max_receive_message_length": min(
+            max(2 * max_request_bytes(), 32 << 20), 2**31 - 1
+        )
+    }
     kinds = LoggingInterceptor | PromServerInterceptor
     replaced = [each for each in holder._interceptors if isinstance(each, kinds)]
     tracing = [each for each in holder._interceptors if each not in replaced]
@@ -34,10 +42,14 @@ async def replace_grpc_server(server: MLServer, site: Site) -> None:
         interceptors=[_OtherMethods(replaced), *tracing],
         options=list((options | dict(holder._get_options())).items()),
     )
-    servicer = Servicer(server._data_plane, server._model_repository_handlers)
-    servicer.site = site
+    servicer = _Servicer(server._data_plane, server._model_repository_handlers)
+    infer = grpc.unary_unary_rpc_method_handler(
+        ModelInfer(context, servicer.ModelInfer).call
+    )
     # Of two handlers for a method, the first wins.
-    ours.add_generic_rpc_handlers([servicer.infer_handler()])
+    ours.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(SERVICE, {"ModelInfer": infer})]
+    )
     add_GRPCInferenceServiceServicer_to_server(servicer, _GenericOnly(ours))
     add_ModelRepositoryServiceServicer_to_server(
         holder._model_repository_servicer, ours
@@ -47,6 +59,15 @@ async def replace_grpc_server(server: MLServer, site: Site) -> None:
     await ours.start()
     theirs, holder._server = holder._server, ours
     await theirs.stop(_HANDOVER_SECONDS)
+
+
+class _Servicer(InferenceServicer):
+    async def ModelReady(self, request: Any, context: Any) -> Any:
+        """The original lets this error escape, and the client sees UNKNOWN."""
+        try:
+            return await super().ModelReady(request, context)
+        except ModelNotFound as error:
+            await context.abort(CODES[404], status_details(str(error)))
 
 
 class _GenericOnly:
@@ -69,7 +90,7 @@ class _OtherMethods(grpc.aio.ServerInterceptor):  # type: ignore[misc]
         self._interceptors = interceptors
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
-        if details.method != _INFER:
+        if details.method != METHOD:
             for interceptor in reversed(self._interceptors):
                 continuation = functools.partial(
                     interceptor.intercept_service, continuation

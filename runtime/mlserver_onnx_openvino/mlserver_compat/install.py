@@ -15,6 +15,7 @@ import mlserver_np_gzip  # noqa: F401
 
 from ..model_store.catalogue import Catalogue
 from . import data_plane, logs, registry, workers
+from .adapter import is_ours
 from .attachment import Attachment
 from .contract import require_private_names
 from .patching import around
@@ -48,7 +49,7 @@ async def _attach_first(
 ) -> None:
     owners = (getattr(hook, "__self__", None) for hook in versions._on_model_load)
     server = next((owner for owner in owners if isinstance(owner, MLServer)), None)
-    if server and server not in _attachments and registry.is_ours(models[-1]):
+    if server and server not in _attachments and is_ours(models[-1]):
         _attachment(server).take_over_soon()
     await original(versions, *models)
 
@@ -83,7 +84,7 @@ async def _stop(original: Any, server: MLServer, sig: int | None = None) -> None
     attachment = _attachments.get(server)
     if attachment is None:
         await original(server, sig)
-    elif not attachment.site.draining:
+    elif not attachment.context.draining:
         await attachment.drain()
         await original(server, sig)
         if isinstance(failure, Exception):

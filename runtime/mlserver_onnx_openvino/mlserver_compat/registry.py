@@ -1,4 +1,4 @@
-"""MLServer's model registry: look-ups, natural order, and loads that disturb no one."""
+"""Wraps MLServer's model registry: look-ups, the order of versions, and safe loads."""
 
 import asyncio
 from collections import Counter
@@ -7,20 +7,16 @@ from typing import Any
 import mlserver.registry
 from mlserver import MLModel, ModelSettings
 from mlserver.context import model_context
-from mlserver.parallel.model import ParallelModel
 from mlserver.registry import MultiModelRegistry, SingleModelRegistry
 
+from ..core.errors import NotFound, RequestError, Unavailable
 from ..core.logs import logger
 from ..core.versions import version_key
 from ..model_store.settings_files import names_our_runtime
+from ..serving.handle import ModelHandle
 from ..serving.metrics import metrics
-from .adapter import ServedModel
+from .adapter import ServedModel, has_own_predict, is_ours
 from .patching import around
-
-
-def is_ours(model: MLModel) -> bool:
-    inner = model._model if isinstance(model, ParallelModel) else model
-    return isinstance(inner, ServedModel)
 
 
 def install() -> None:
@@ -33,23 +29,41 @@ def install() -> None:
 
     @around(SingleModelRegistry, "_register")
     def register(original: Any, versions: SingleModelRegistry, model: MLModel) -> None:
-        # After an unload the default is unset until someone asks, and the original
-        # would give the place to any version that comes first.
+        # After an unload, the default version is unset until it is next read. The
+        # original would then make this model the default, even if it is not the newest.
         if is_ours(model):
             _ = versions.default
         original(versions, model)
 
 
 class ModelRegistry:
+    """The server's loaded models. It also replaces the registry's own `load`."""
+
     def __init__(self, registry: MultiModelRegistry) -> None:
         self._registry = registry
         self._loading: Counter[tuple[str, str | None]] = Counter()
-        self._load_at_once = registry.load
+        self._original_load = registry.load
         around(registry, "load")(lambda _, settings: self.load(settings))
 
     def find(self, name: str, version: str | None) -> MLModel | None:
         versions = self._registry._models.get(name)
         return versions._find_model(version) if versions else None
+
+    def handle_for(self, name: str, version: str | None) -> ModelHandle | None:
+        model = self.find(name, version)
+        if model is not None and has_own_predict(model):
+            return None
+        if not (isinstance(model, ServedModel) and model.handle):
+            raise self.why_unavailable(name, version)
+        return model.handle
+
+    def why_unavailable(self, name: str, version: str | None) -> RequestError:
+        which = f"Model {name:.200}" + (
+            f" with version {version:.200}" if version else ""
+        )
+        if self.find(name, version) or self.is_loading(name, version):
+            return Unavailable(f"{which} is not ready yet")
+        return NotFound(f"{which} not found")
 
     def is_loading(self, name: str, version: str | None) -> bool:
         return any(n == name and version in (v, None, "") for n, v in self._loading)
@@ -71,7 +85,7 @@ class ModelRegistry:
 
     async def load(self, settings: ModelSettings) -> MLModel:
         if not names_our_runtime(settings.implementation_):
-            return await self._load_at_once(settings)
+            return await self._original_load(settings)
         key, outcome = (settings.name, settings.version), "failed"
         present = self.find(*key)
         # A series that starts at 1 shows no increase, and so raises no alert.
@@ -80,9 +94,9 @@ class ModelRegistry:
         try:
             if present and present.version == settings.version:
                 # MLServer's own reload does keep the old model until the new is ready.
-                model, outcome = await self._load_at_once(settings), "replaced"
+                model, outcome = await self._original_load(settings), "replaced"
             else:
-                model, outcome = await self._load_aside(settings), "added"
+                model, outcome = await self._load_then_register(settings), "added"
         finally:
             self._loading -= Counter([key])
             metrics().reloads[settings.name, outcome] += 1
@@ -97,7 +111,7 @@ class ModelRegistry:
         ours = (model for model in self.all() if isinstance(model, ServedModel))
         await asyncio.gather(*(model.unload() for model in ours))
 
-    async def _load_aside(self, settings: ModelSettings) -> MLModel:
+    async def _load_then_register(self, settings: ModelSettings) -> MLModel:
         """MLServer would make a new version the default first, and load it second."""
         registry = self._registry
         model = registry._model_initialiser(settings)

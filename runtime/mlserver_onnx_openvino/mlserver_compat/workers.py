@@ -54,12 +54,12 @@ class Proxy(ServedModel, ParallelModel):
         for worker in list(self.pool._workers.values()):
             await self.connect(worker)
         self.backend = self._remote
-        self.open_endpoint()
+        self.open_handle()
         return True
 
     async def unload(self) -> bool:
         _proxies.discard(self)
-        await self.close_endpoint()
+        await self.close_handle()
         self._remote.close()
         return True
 

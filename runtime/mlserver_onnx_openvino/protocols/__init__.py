@@ -1,1 +1,1 @@
-"""Bytes and V2 messages to arrays, and back. No I/O."""
+"""Wire messages to arrays and back, with no I/O."""

@@ -73,9 +73,9 @@ def _fit(count: int, declared: Sequence[int]) -> list[int]:
     return shape
 
 
-def write_reply(reply: V2Response) -> bytes:
-    message = reply.header()
-    for output in reply.outputs:
+def write_response(response: V2Response) -> bytes:
+    message = response.header()
+    for output in response.outputs:
         if output.name in message:
             raise InvalidRequest(
                 f"output {output.name!r} has no place in a flat reply: use /infer"

@@ -45,19 +45,19 @@ _RAW_INPUT_TAG = 7 << 3 | _LENGTH_DELIMITED
 _DOUBLE_PARAM, _UINT64_PARAM = 4, 5
 
 
-def split_raw(wire: bytes) -> tuple[bytes, list[Buffer]]:
+def split_raw(wire: Buffer) -> tuple[Buffer, list[Buffer]]:
     """Split off a request's raw contents as views, because protobuf would copy them."""
     if len(wire) <= INLINE_BYTES:
         return wire, []
     return _without(wire, _RAW_INPUT_TAG)
 
 
-def envelope(wire: bytes) -> bytes:
+def envelope(wire: Buffer) -> Buffer:
     """A request without its inputs."""
     return _without(wire, _INPUT_TAG)[0]
 
 
-def _without(wire: bytes, unwanted: int) -> tuple[bytes, list[Buffer]]:
+def _without(wire: Buffer, unwanted: int) -> tuple[Buffer, list[Buffer]]:
     """Take one field out of a message. An unusual message is left to protobuf."""
     view, kept, taken, at = memoryview(wire), list[Buffer](), list[Buffer](), 0
     for _ in range(_MOST_FIELDS):
@@ -77,7 +77,7 @@ def _without(wire: bytes, unwanted: int) -> tuple[bytes, list[Buffer]]:
     )
 
 
-def _varint(wire: bytes, at: int) -> tuple[int, int]:
+def _varint(wire: Buffer, at: int) -> tuple[int, int]:
     value = 0
     for index, byte in enumerate(wire[at : at + 5]):
         value |= (byte & 0x7F) << 7 * index
@@ -86,7 +86,7 @@ def _varint(wire: bytes, at: int) -> tuple[int, int]:
     return len(wire), at
 
 
-def parse(wire: bytes) -> Any:
+def parse(wire: Buffer) -> Any:
     try:
         return pb.ModelInferRequest.FromString(wire)
     except DecodeError:
@@ -177,26 +177,27 @@ def _typed(contents: Any, field: str) -> Array:
     )
 
 
-def write_reply(reply: V2Response, raw: bool) -> bytes:
-    response = pb.ModelInferResponse(
-        model_name=reply.model, model_version=reply.version or "", id=reply.id
+def write_response(response: V2Response, raw: bool) -> bytes:
+    message = pb.ModelInferResponse(
+        model_name=response.model, model_version=response.version or "", id=response.id
     )
     # A reply is all raw or all typed, and no typed field holds FP16.
     raw = raw or any(
-        o.array.dtype == np.float16 and o.content_type != NP_GZIP for o in reply.outputs
+        o.array.dtype == np.float16 and o.content_type != NP_GZIP
+        for o in response.outputs
     )
-    for output in reply.outputs:
+    for output in response.outputs:
         header = output.header()
-        tensor = response.outputs.add(
+        tensor = message.outputs.add(
             name=output.name, datatype=header["datatype"], shape=header["shape"]
         )
         if output.content_type:
             tensor.parameters["content_type"].string_param = output.content_type
         if raw:
-            response.raw_output_contents.append(bytes(output.as_bytes()))
+            message.raw_output_contents.append(bytes(output.as_bytes()))
         elif output.content_type == NP_GZIP:
             tensor.contents.bytes_contents.append(output.as_bytes())
         else:
             field = getattr(tensor.contents, _FIELD_OF[header["datatype"]])
             field.extend(output.array.ravel().tolist())
-    return bytes(response.SerializeToString())
+    return bytes(message.SerializeToString())

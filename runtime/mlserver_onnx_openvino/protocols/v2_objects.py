@@ -1,15 +1,37 @@
 """V2 as MLServer's own objects: Kafka, streams and direct calls."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from mlserver.types import InferenceRequest, InferenceResponse
 
-from .v2_request import NP_GZIP
+from ..core.messages import ModelInfo
+from .codec import V2Codec
+from .v2_request import NP_GZIP, given_id
 from .v2_response import Output, V2Response
 
 
-def to_v2(request: InferenceRequest) -> dict[str, Any]:
+class ObjectCodec(V2Codec[InferenceResponse]):
+    def __init__(self, request: InferenceRequest) -> None:
+        parameters = dict(request.parameters or {})
+        headers = parameters.get("headers") or {}
+        super().__init__(
+            given_id({"id": request.id, "parameters": parameters})
+            or headers.get("x-request-id")
+        )
+        self._request = request
+
+    def _read(self, info: ModelInfo) -> Mapping[str, Any]:
+        return _to_v2(self._request)
+
+    def _write(self, response: V2Response) -> InferenceResponse:
+        outputs = [{**o.header(), "data": _values(o)} for o in response.outputs]
+        fields = {**response.header(), "outputs": outputs}
+        return InferenceResponse.model_validate(fields)
+
+
+def _to_v2(request: InferenceRequest) -> dict[str, Any]:
     inputs = [
         {
             "name": tensor.name,
@@ -48,11 +70,6 @@ def _data(data: Any) -> Any:
     if isinstance(data, np.ndarray):
         return data.tolist()
     return list(data) if isinstance(data, tuple) else data
-
-
-def write_reply(reply: V2Response) -> InferenceResponse:
-    outputs = [{**output.header(), "data": _values(output)} for output in reply.outputs]
-    return InferenceResponse.model_validate({**reply.header(), "outputs": outputs})
 
 
 def _values(output: Output) -> Any:

@@ -82,10 +82,10 @@ def bare_tensor(body: bytes, signature: Signature) -> dict[str, Any]:
     return {"inputs": [entry], "parameters": {"binary_data_output": True}}
 
 
-def write_reply(reply: V2Response) -> tuple[bytes, int | None]:
+def write_response(response: V2Response) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if binary tensors follow that."""
     entries, binaries = [], list[Buffer]()
-    for output in reply.outputs:
+    for output in response.outputs:
         entry = output.header()
         if output.binary:
             binaries.append(output.as_bytes())
@@ -93,7 +93,7 @@ def write_reply(reply: V2Response) -> tuple[bytes, int | None]:
         else:
             entry["data"] = json_data(output)
         entries.append(entry)
-    head = dumps({**reply.header(), "outputs": entries})
+    head = dumps({**response.header(), "outputs": entries})
     return (b"".join([head, *binaries]), len(head)) if binaries else (head, None)
 
 

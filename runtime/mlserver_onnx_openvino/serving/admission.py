@@ -8,68 +8,79 @@ from np_gzip_core.limits import SETTING, max_request_bytes
 
 from ..core.errors import Overloaded
 
-# One request may count three times: on the wire, inflated and decoded.
-LIMITS_HELD = 4
+# The memory budget, as a multiple of the request size limit. One request may count
+# three times: on the wire, inflated and decoded.
+BUDGET_IN_SIZE_LIMITS = 4
 # Clients that retry at once would spend the CPU on being refused. Past this many
-# refusals in a second, each is held back, for at most the pause below.
+# refusals in a second, each is delayed, by at most the pause below.
 _REFUSALS_A_SECOND = 400
-_LONGEST_PAUSE = 0.5
+_LONGEST_PAUSE_SECONDS = 0.5
 
 
 class AdmissionController:
+    """Counts the requests of one model version. Only the event loop uses it."""
+
     def __init__(self, max_queue: int, instances: int) -> None:
-        self._max_queue, self._places = max_queue, max_queue + instances
-        self._room = LIMITS_HELD * max_request_bytes()
-        self._inside = 0
+        self._max_queue, self._max_requests = max_queue, max_queue + instances
+        self._budget = self._free_bytes = BUDGET_IN_SIZE_LIMITS * max_request_bytes()
         self._next_refusal = 0.0
         self._emptied: asyncio.Event | None = None
+        self.in_flight = 0
 
-    def enter(self) -> "Permit":
-        if self._inside >= self._places:
+    def admit(self, size: int) -> "Permit":
+        if self.in_flight >= self._max_requests:
             raise Overloaded(
                 f"the queue is full at {self._max_queue} requests "
                 "(the model's `max_queue`)"
             )
-        self._inside += 1
-        return Permit(self)
+        self.reserve(size)
+        self.in_flight += 1
+        return Permit(self, size)
 
-    def pause_before_refusal(self) -> float:
-        """Seconds. None of the first refusals of a burst waits."""
-        now = time.monotonic()
-        due = max(self._next_refusal, now - 1) + 1 / _REFUSALS_A_SECOND
-        self._next_refusal = min(due, now + _LONGEST_PAUSE)
-        return max(0, self._next_refusal - now)
-
-    def take(self, size: int) -> None:
-        if size > self._room:
+    def reserve(self, size: int) -> None:
+        if size > self._free_bytes:
             raise Overloaded(
-                f"the queue is full at {LIMITS_HELD * max_request_bytes()} bytes "
-                f"({LIMITS_HELD} times {SETTING})"
+                f"the queue is full at {self._budget} bytes "
+                f"({BUDGET_IN_SIZE_LIMITS} times {SETTING})"
             )
-        self._room -= size
+        self._free_bytes -= size
 
-    def leave(self, size: int) -> None:
-        self._room += size
-        self._inside -= 1
-        if self._emptied and not self._inside:
+    def release(self, size: int) -> None:
+        self._free_bytes += size
+        self.in_flight -= 1
+        if self._emptied and not self.in_flight:
             self._emptied.set()
 
-    async def emptied(self, patience: float) -> None:
-        if self._inside:
+    def refusal_delay(self) -> float:
+        """How many seconds to hold back a 429. The first ones of a burst get 0."""
+        now = time.monotonic()
+        due = max(self._next_refusal, now - 1) + 1 / _REFUSALS_A_SECOND
+        self._next_refusal = min(due, now + _LONGEST_PAUSE_SECONDS)
+        return max(0, self._next_refusal - now)
+
+    async def wait_until_empty(self, timeout: float) -> None:
+        if self.in_flight:
             self._emptied = self._emptied or asyncio.Event()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._emptied.wait(), patience)
+                await asyncio.wait_for(self._emptied.wait(), timeout)
 
 
 class Permit:
-    __slots__ = ("_gate", "_size")
+    """One request's place in the queue and its bytes, until its `with` block ends."""
 
-    def __init__(self, gate: AdmissionController) -> None:
-        self._gate, self._size = gate, 0
+    __slots__ = ("_controller", "_size", "acquired_at")
+
+    def __init__(self, controller: AdmissionController, size: int) -> None:
+        self._controller, self._size = controller, size
+        self.acquired_at = time.monotonic()
 
     def charge(self, size: int) -> None:
-        self._gate.take(size)
+        """Count more bytes against the memory budget, or raise `Overloaded`."""
+        self._controller.reserve(size)
         self._size += size
 
-    def release(self) -> None:
-        self._gate.leave(self._size)
+    def __enter__(self) -> "Permit":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._controller.release(self._size)

@@ -1,4 +1,4 @@
-"""A loaded model at work: check, preprocess, queue, run, postprocess."""
+"""A model that is loaded in this process."""
 
 import asyncio
 import contextvars
@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ..core import strings
 from ..core.files import ModelFiles, read_labels
 from ..core.logs import logger
-from ..core.messages import InferRequest, InferResult, ModelInfo
+from ..core.messages import Backend, InferRequest, InferResult, ModelInfo
 from ..core.settings import ModelOptions
 from ..core.tensors import Tensors
 from ..engine.engine import Engine
@@ -20,11 +20,13 @@ from ..scheduling.scheduler import Scheduler
 from ..verification.launcher import open_engine
 from .threads import WorkerThreads
 
-# Each load starts a process that holds the model twice over.
+# At most two loads run at a time, as each starts a process with two copies of a model.
 _loaders = ThreadPoolExecutor(2, thread_name_prefix="load")
 
 
-class LocalBackend:
+class LocalBackend(Backend):
+    """Checks a request, preprocesses it, has it scheduled, and postprocesses it."""
+
     @classmethod
     async def load(
         cls,
@@ -40,49 +42,45 @@ class LocalBackend:
 
         def open_all() -> tuple[Engine, PipelineRunner | None, tuple[str, ...]]:
             tuning = tune(options, cpus, max_batch_size)
-            pipeline = (
-                load_pipeline(options.pipeline, files) if options.pipeline else None
-            )
+            steps = load_pipeline(options.pipeline, files) if options.pipeline else None
             engine = open_engine(name, files.model, tuning)
             try:
                 graph = engine.plan.signature
-                stages = (
-                    PipelineRunner(pipeline, name, graph, files) if pipeline else None
+                pipeline = PipelineRunner(steps, name, graph, files) if steps else None
+                return (
+                    engine,
+                    pipeline,
+                    read_labels(files.folders) or engine.plan.labels,
                 )
-                return engine, stages, read_labels(files.folders) or engine.plan.labels
             except BaseException:
                 engine.close()
                 raise
 
         loop, context = asyncio.get_running_loop(), contextvars.copy_context()
-        engine, stages, labels = await loop.run_in_executor(
+        engine, pipeline, labels = await loop.run_in_executor(
             _loaders, context.run, open_all
         )
         policy = RowBatching(engine.max_batch_size)
         scheduler = Scheduler(engine.runner, policy, cpus, on_depth)
-        return cls(name, engine, scheduler, stages, labels)
+        return cls(name, engine, scheduler, pipeline, labels)
 
     def __init__(
         self,
         name: str,
         engine: Engine,
         scheduler: Scheduler,
-        stages: PipelineRunner | None,
+        pipeline: PipelineRunner | None,
         labels: tuple[str, ...],
     ) -> None:
-        self._name, self._engine, self._scheduler, self._stages = (
-            name,
-            engine,
-            scheduler,
-            stages,
-        )
+        self._name, self._engine = name, engine
+        self._scheduler, self._pipeline = scheduler, pipeline
         self._graph = graph = engine.plan.signature
         has_text = any(s.datatype == "BYTES" for s in graph.inputs + graph.outputs)
         self._run_graph = self._run_on_text if has_text else scheduler.run
         runner = engine.runner
-        self._helpers = WorkerThreads(runner.instances * runner.instance_threads)
+        self._threads = WorkerThreads(runner.instances * runner.instance_threads)
         self.info = ModelInfo(
-            stages.signature if stages else graph,
+            pipeline.signature if pipeline else graph,
             graph,
             runner.placement,
             labels,
@@ -98,30 +96,30 @@ class LocalBackend:
             engine.max_batch_size,
         )
 
-    async def run(self, call: InferRequest) -> InferResult:
-        stages = self._stages
-        if stages is None or call.raw:
-            self._graph.check(call.inputs, self._name)
-            return await self._run_graph(call.request_id, call.inputs, call.deadline)
-        stages.signature.check(call.inputs, self._name)
-        inputs = await self._helpers.start_by(
-            call.deadline, stages.preprocess, call.inputs, call.parameters
+    async def infer(self, request: InferRequest) -> InferResult:
+        pipeline = self._pipeline
+        if pipeline is None or request.raw:
+            self._graph.check(request.inputs, self._name)
+            return await self._run_graph(request.id, request.inputs, request.deadline)
+        pipeline.signature.check(request.inputs, self._name)
+        inputs = await self._threads.start_by(
+            request.deadline, pipeline.preprocess, request.inputs, request.parameters
         )
-        result = await self._run_graph(call.request_id, inputs, call.deadline)
-        result.outputs = await self._helpers.run(
-            stages.postprocess, result.outputs, inputs, call.parameters
+        result = await self._run_graph(request.id, inputs, request.deadline)
+        result.outputs = await self._threads.run(
+            pipeline.postprocess, result.outputs, inputs, request.parameters
         )
         return result
 
     async def _run_on_text(
         self, identifier: str, inputs: Tensors, deadline: float
     ) -> InferResult:
-        inputs = await self._helpers.run(strings.to_text, inputs, self._name)
+        inputs = await self._threads.run(strings.to_text, inputs, self._name)
         result = await self._scheduler.run(identifier, inputs, deadline)
-        result.outputs = await self._helpers.run(strings.to_bytes, result.outputs)
+        result.outputs = await self._threads.run(strings.to_bytes, result.outputs)
         return result
 
     async def close(self) -> None:
         await asyncio.to_thread(self._scheduler.close)
-        self._helpers.close()
+        self._threads.close()
         await asyncio.to_thread(self._engine.close)

@@ -22,6 +22,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from ..core.messages import CPU, OPENVINO, Placement
+from .admission import AdmissionController
 
 _VERSION = ["model", "version"]
 _SECONDS = (
@@ -32,7 +33,7 @@ _ROWS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
 
 
 class Histogram:
-    """One histogram."""
+    """A histogram without locks."""
 
     __slots__ = ("_bounds", "_counts", "_sum")
 
@@ -50,18 +51,22 @@ class Histogram:
 
 
 class VersionMetrics:
-    """Shared by a version and its replacement, and gone when the last lets go of it."""
+    """The series of one model version.
+
+    A reload keeps them, and they disappear when no handle refers to them any more.
+    """
 
     def __init__(self) -> None:
         self.queue, self.inference = Histogram(_SECONDS), Histogram(_SECONDS)
         self.decode, self.encode = Histogram(_SECONDS), Histogram(_SECONDS)
         self.batch = Histogram(_ROWS)
-        self.in_flight = 0
+        # There are two while a replaced handle finishes its requests.
+        self.admissions = weakref.WeakSet[AdmissionController]()
         self.provider = OPENVINO
         self.refusals = Counter[str]()
         self.fallbacks = Counter[str](request=0, model=0)
 
-    def placed(self, placement: Placement) -> None:
+    def set_placement(self, placement: Placement) -> None:
         self.provider = placement.provider
         self.fallbacks["model"] += bool(placement.fallback_reason)
 
@@ -69,7 +74,7 @@ class VersionMetrics:
 class Metrics(Collector):
     def __init__(self) -> None:
         self._versions = weakref.WeakValueDictionary[tuple[str, str], VersionMetrics]()
-        # Of requests that reached no model, whose names are the callers' inventions.
+        # For requests that reached no model. The names in them must not become labels.
         self.unrouted_refusals = Counter[str]()
         # By model and outcome.
         self.reloads = Counter[tuple[str, str]]()
@@ -103,7 +108,7 @@ class Metrics(Collector):
             version.decode.add_to(codec, [*labels, "decode"])
             version.encode.add_to(codec, [*labels, "encode"])
             version.batch.add_to(batch, labels)
-            in_flight.add_metric(labels, version.in_flight)
+            in_flight.add_metric(labels, sum(a.in_flight for a in version.admissions))
             for name in (OPENVINO, CPU):
                 provider.add_metric([*labels, name], name == version.provider)
             for reason, count in list(version.refusals.items()):
@@ -127,7 +132,10 @@ def metrics() -> Metrics:
 
 @functools.cache
 def queue_depth() -> Gauge:
-    """The one metric that workers write, so it is the library's, and made late."""
+    """The one metric that workers write, so it uses the library's multiprocess mode.
+
+    It is created on first use, after MLServer has switched that mode on.
+    """
     return Gauge(
         "openvino_queue_depth",
         "Requests that wait for an instance",

@@ -13,10 +13,10 @@ _Value = TypeVar("_Value")
 
 
 class WorkerThreads:
-    """Each model has its own, so that one's backlog does not delay another."""
+    """A thread pool. Each model has its own, so that its backlog delays no other."""
 
     def __init__(self, count: int) -> None:
-        self._pool = ThreadPoolExecutor(count, thread_name_prefix="helper")
+        self._pool = ThreadPoolExecutor(count, thread_name_prefix="worker")
 
     async def run(self, work: Callable[..., _Value], *arguments: Any) -> _Value:
         return await asyncio.wrap_future(self._submit(work, arguments))

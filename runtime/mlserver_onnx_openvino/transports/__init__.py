@@ -1,1 +1,1 @@
-"""The transports, and the one path that all their requests take to a model."""
+"""HTTP and gRPC: read bytes, call a protocol and a model's handle, write bytes."""

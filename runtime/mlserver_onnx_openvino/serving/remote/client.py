@@ -8,24 +8,26 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from ...core.errors import RequestError, Unavailable
-from ...core.messages import InferRequest, InferResult, ModelInfo
+from ...core.messages import Backend, InferRequest, InferResult, ModelInfo
 from .channel import Channel
 
 
 class _Link:
+    """The connection to one worker, and the calls that await its reply."""
+
     def __init__(self, on_close: Callable[[], None]) -> None:
         self.pending: dict[int, asyncio.Future[InferResult]] = {}
         self.channel = Channel(self._resolve, self._fail_all)
         self._on_close = on_close
 
-    def _resolve(self, number: int, outcome: InferResult | RequestError) -> None:
+    def _resolve(self, number: int, result: InferResult | RequestError) -> None:
         future = self.pending.pop(number, None)
         if future is None or future.done():
             return
-        if isinstance(outcome, InferResult):
-            future.set_result(outcome)
+        if isinstance(result, InferResult):
+            future.set_result(result)
         else:
-            future.set_exception(outcome)
+            future.set_exception(result)
 
     def _fail_all(self) -> None:
         for number in list(self.pending):
@@ -33,8 +35,8 @@ class _Link:
         self._on_close()
 
 
-class RemoteBackend:
-    info: ModelInfo
+class RemoteBackend(Backend):
+    """`on_loss` is called with a worker's key when its connection closes."""
 
     def __init__(self, on_loss: Callable[[Hashable], None]) -> None:
         self._on_loss = on_loss
@@ -52,23 +54,23 @@ class RemoteBackend:
         self.info = replace(info, instances=info.instances * len(self._links))
         self._linked.set()
 
-    async def run(self, call: InferRequest) -> InferResult:
+    async def infer(self, request: InferRequest) -> InferResult:
         while not self._links:
             try:
                 await asyncio.wait_for(
-                    self._linked.wait(), call.deadline - time.monotonic()
+                    self._linked.wait(), request.deadline - time.monotonic()
                 )
             except TimeoutError:
                 raise Unavailable("the model's worker died, and is not back") from None
         link = min(self._links.values(), key=lambda link: len(link.pending))
         number, future = next(self._numbers), asyncio.Future[InferResult]()
-        link.channel.send(number, call)
+        link.channel.send(number, request)
         link.pending[number] = future
         try:
             return await future
         finally:
             if link.pending.pop(number, None):
-                link.channel.send(number, None)
+                link.channel.send(number, None)  # This withdraws the call.
 
     def close(self) -> None:
         links, self._links = self._links, {}

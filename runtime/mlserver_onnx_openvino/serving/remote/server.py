@@ -11,6 +11,8 @@ from .channel import Channel
 
 
 class RpcServer:
+    """Serves one model over one connection. A call of None withdraws its number."""
+
     def __init__(self, backend: Backend, on_close: Callable[[], None]) -> None:
         self._backend = backend
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -19,21 +21,21 @@ class RpcServer:
     async def open(self, end: socket.socket) -> None:
         await self._channel.open(end)
 
-    def _receive(self, number: int, call: InferRequest | None) -> None:
-        if call is not None:
-            self._tasks[number] = asyncio.create_task(self._answer(number, call))
+    def _receive(self, number: int, request: InferRequest | None) -> None:
+        if request is not None:
+            self._tasks[number] = asyncio.create_task(self._answer(number, request))
         elif task := self._tasks.pop(number, None):
             task.cancel()
 
-    async def _answer(self, number: int, call: InferRequest) -> None:
-        request_id.set(call.request_id)
-        outcome: InferResult | RequestError
+    async def _answer(self, number: int, request: InferRequest) -> None:
+        request_id.set(request.id)
+        result: InferResult | RequestError
         try:
-            outcome = await self._backend.run(call)
+            result = await self._backend.infer(request)
         except Exception as error:
-            outcome = as_request_error(error)
+            result = as_request_error(error)
         self._tasks.pop(number, None)
         try:
-            self._channel.send(number, outcome)
+            self._channel.send(number, result)
         except Exception as error:  # A pipeline's output that cannot be pickled.
             self._channel.send(number, as_request_error(error))

@@ -1,20 +1,28 @@
-"""Our REST routes other than inference. They go before MLServer's."""
+"""Adds our routes to MLServer's FastAPI application."""
 
 from fastapi import FastAPI
 from fastapi.exception_handlers import http_exception_handler
+from mlserver import MLServer
 from mlserver.errors import MLServerError
 from mlserver.handlers import DataPlane, ModelRepositoryHandlers
+from mlserver.tracing import get_tracer_provider
 from mlserver.types import RepositoryIndexRequest
+from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from ..core.errors import RequestError
 from ..protocols.json_body import parse_object
 from ..protocols.v2_request import flag
-from ..transports.site import Site
+from ..transports.context import ServerContext
+from ..transports.http.dispatch import DispatchMiddleware
+from ..transports.http.inference import ROUTE, InferenceApp
 from .adapter import ServedModel
+from .registry import ModelRegistry
 
 _MODEL_PATHS = (
     "/v2/models/{model_name}",
@@ -22,8 +30,36 @@ _MODEL_PATHS = (
 )
 
 
-def add_routes(
-    app: FastAPI, site: Site, data_plane: DataPlane, repository: ModelRepositoryHandlers
+def install_rest_app(
+    server: MLServer, context: ServerContext, models: ModelRegistry
+) -> DispatchMiddleware:
+    """Put our dispatcher in front of the application's own middleware."""
+    app, settings = server._rest_server._app, server._settings
+    _add_routes(app, models, server._data_plane, server._model_repository_handlers)
+    # Inference gets MLServer's CORS and tracing. It does its own gzip and metrics.
+    inference: ASGIApp = InferenceApp(context, settings.gzip_enabled)
+    for kind, arguments, options in app.user_middleware:
+        if kind is CORSMiddleware:
+            inference = kind(inference, *arguments, **options)
+    if settings.tracing_server:
+        inference = OpenTelemetryMiddleware(
+            inference,
+            default_span_details=lambda scope: (
+                f"POST {scope[ROUTE].template}",
+                {"http.route": scope[ROUTE].template},
+            ),
+            tracer_provider=get_tracer_provider(settings),
+        )
+    dispatcher = DispatchMiddleware(context, inference, app.build_middleware_stack())
+    app.middleware_stack = dispatcher
+    return dispatcher
+
+
+def _add_routes(
+    app: FastAPI,
+    models: ModelRegistry,
+    data_plane: DataPlane,
+    repository: ModelRepositoryHandlers,
 ) -> None:
     # The `kserve` SDK reads the bodies of health replies, which MLServer leaves empty.
     async def live(_: Request) -> Response:
@@ -39,7 +75,7 @@ def add_routes(
     async def raw_metadata(request: Request) -> Response:
         name, version = _model_of(request)
         usual = await data_plane.model_metadata(name, version)
-        model = site.models.find(name, version)
+        model = models.find(name, version)
         if not isinstance(model, ServedModel):
             raise MLServerError(f"model {name!r} has no metadata:raw", 404)
         metadata = await ServedModel.metadata(model, raw=True)

@@ -1,0 +1,96 @@
+"""The one way from any transport to a loaded model."""
+
+import contextlib
+import logging
+import time
+from collections.abc import AsyncGenerator
+
+from ..core.logs import logger
+from ..core.messages import Backend, InferRequest, InferResult
+from ..core.resources import available_cpus
+from ..core.settings import ModelOptions
+from ..protocols.codec import ModelInterface
+from .admission import AdmissionController, Permit
+from .metrics import metrics
+from .threads import WorkerThreads
+
+_MAX_CODEC_THREADS = 4
+# An unloaded version waits this long, plus its `timeout`, for its last requests.
+_CLOSE_SECONDS = 60
+
+
+class ModelHandle:
+    """One loaded version of a model. It takes decoded requests and returns arrays.
+
+    All its methods are called on the event loop:
+
+        with handle.acquire(size) as permit:
+            result = await handle.infer(request, permit)
+
+    The handle admits the request, passes it to the backend, and records its metrics.
+    It knows nothing of the transport, which decodes before and encodes after.
+    """
+
+    def __init__(
+        self, interface: ModelInterface, backend: Backend, options: ModelOptions
+    ) -> None:
+        self.interface, self._backend = interface, backend
+        self.timeout = options.timeout
+        self.placement = backend.info.placement
+        # How log lines name this version.
+        self.label = f"model={interface.name!r} version={interface.version or '-'}"
+        self._log_all = options.log_requests or logger.isEnabledFor(logging.DEBUG)
+        self.admission = AdmissionController(options.max_queue, backend.info.instances)
+        # For transports, to decode and encode what is too large for the event loop.
+        self.threads = WorkerThreads(min(available_cpus(), _MAX_CODEC_THREADS))
+        self.metrics = metrics().of(interface.name, interface.version)
+        self.metrics.admissions.add(self.admission)
+        self.metrics.set_placement(self.placement)
+
+    def acquire(self, size: int = 0) -> Permit:
+        """Admit a request that holds `size` bytes so far, or raise `Overloaded`."""
+        return self.admission.admit(size)
+
+    async def infer(self, request: InferRequest, permit: Permit) -> InferResult:
+        permit.charge(request.size)
+        result = await self._backend.infer(request)
+        self._record(result)
+        return result
+
+    async def stream(
+        self, request: InferRequest, permit: Permit
+    ) -> AsyncGenerator[InferResult, None]:
+        """As `infer`, but yields each part of the result as soon as it is made."""
+        permit.charge(request.size)
+        async with contextlib.aclosing(self._backend.stream(request)) as parts:
+            async for part in parts:
+                self._record(part)
+                yield part
+
+    def log_success(self, result: InferResult, permit: Permit) -> None:
+        """Call this once the reply is encoded, with the last part of a stream."""
+        if self._log_all:
+            logger.info(
+                "%s status=200 queued=%.1fms run=%.1fms total=%.1fms",
+                self.label,
+                result.queued_seconds * 1000,
+                result.run_seconds * 1000,
+                (time.monotonic() - permit.acquired_at) * 1000,
+            )
+
+    async def close(self) -> None:
+        """Wait for the requests that were admitted."""
+        await self.admission.wait_until_empty(self.timeout + _CLOSE_SECONDS)
+        self.threads.close()
+
+    def _record(self, result: InferResult) -> None:
+        series = self.metrics
+        series.queue.observe(result.queued_seconds)
+        series.inference.observe(result.run_seconds)
+        if result.batch_rows:
+            series.batch.observe(result.batch_rows)
+        if result.diverted:
+            series.fallbacks["request"] += 1
+        if result.placement.fallback_reason and not self.placement.fallback_reason:
+            self.placement = result.placement
+            series.set_placement(result.placement)

@@ -1,0 +1,44 @@
+"""Inflates a compressed HTTP body or gRPC message, within the size limit."""
+
+import functools
+
+from np_gzip_core.errors import FormatError
+from np_gzip_core.limits import max_request_bytes, over_limit
+from np_gzip_core.streams import Buffer, OverflowingStream, inflate
+
+from ..core.errors import InvalidRequest, TooLarge
+from ..protocols.v2_request import INLINE_BYTES
+from ..serving.threads import WorkerThreads
+
+
+async def inflate_request(
+    data: Buffer, what: str, threads: WorkerThreads | None = None
+) -> bytes:
+    """`data` is gzip or zlib, and `what` names it in errors.
+
+    Large data is inflated in `threads`. The default is one thread for the whole server,
+    so that many small compression bombs take no more memory than one.
+    """
+    limit = max_request_bytes()
+    try:
+        if len(data) <= INLINE_BYTES:
+            try:
+                return _inflate(data, min(limit, INLINE_BYTES))
+            except OverflowingStream:
+                pass
+        return await (threads or _shared_thread()).run(_inflate, data, limit)
+    except OverflowingStream:
+        raise TooLarge(over_limit(f"the request's inflated {what}")) from None
+    except FormatError as error:
+        raise InvalidRequest(
+            f"the {what} is marked as compressed, but {error}"
+        ) from None
+
+
+def _inflate(data: Buffer, limit: int) -> bytes:
+    return bytes(inflate(bytes(data), limit))
+
+
+@functools.cache
+def _shared_thread() -> WorkerThreads:
+    return WorkerThreads(1)

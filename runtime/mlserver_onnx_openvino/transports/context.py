@@ -1,0 +1,50 @@
+"""What the transports need from the server around them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..core.errors import Unavailable
+from ..serving.handle import ModelHandle
+
+# The CloudEvents headers that are the same in all replies of one model.
+EventHeaders = tuple[tuple[str, str], ...]
+
+
+class ModelDirectory(Protocol):
+    def handle_for(self, name: str, version: str | None) -> ModelHandle | None:
+        """None means that MLServer's own route answers for this model.
+
+        Raises a `RequestError` if there is no such model, or if it is not ready.
+        """
+
+    def names(self) -> list[str]: ...
+
+
+class ServerMetrics(Protocol):
+    """MLServer's own metrics, which it cannot keep for requests that bypass it."""
+
+    rest_in_progress: int
+
+    def model(
+        self, name: str, version: str | None, ok: bool, seconds: float
+    ) -> None: ...
+
+    def rest(self, route: str, status: int, seconds: float) -> None: ...
+
+    def grpc(self, code: str, seconds: float) -> None: ...
+
+
+@dataclass
+class ServerContext:
+    """Shared by both transports, and used only on the event loop."""
+
+    models: ModelDirectory
+    metrics: ServerMetrics
+    # By a model's name.
+    event_headers: Callable[[str], EventHeaders]
+    draining: bool = False
+
+    def refuse_if_draining(self) -> None:
+        if self.draining:
+            raise Unavailable("the server is shutting down")

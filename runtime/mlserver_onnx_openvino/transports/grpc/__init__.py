@@ -1,0 +1,1 @@
+"""Our part of MLServer's gRPC port."""

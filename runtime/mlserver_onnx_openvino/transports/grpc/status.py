@@ -1,0 +1,23 @@
+"""Our errors as gRPC statuses."""
+
+import grpc
+
+from ...core.errors import RequestError
+
+# By HTTP status.
+CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    404: grpc.StatusCode.NOT_FOUND,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    499: grpc.StatusCode.CANCELLED,
+    500: grpc.StatusCode.INTERNAL,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+# The text travels percent-encoded in a header, and clients take 8 KB of headers.
+_LONGEST_DETAILS_BYTES = 2000
+
+
+def status_details(error: RequestError | str) -> str:
+    text = str(error).encode(errors="replace")
+    return text[:_LONGEST_DETAILS_BYTES].decode(errors="ignore")

@@ -1,0 +1,1 @@
+"""Our ASGI applications on MLServer's REST port."""

@@ -1,0 +1,84 @@
+"""Cancels the requests of HTTP clients that have hung up or stopped sending.
+
+ASGI reports a disconnect only to a task that waits in `receive`. Such a task for every
+request would cost too much, so only requests that outlast a tick get one.
+"""
+
+import asyncio
+from typing import Any
+
+from starlette.types import Receive
+
+_TICK_SECONDS = 0.05
+# The longest pause that a client may make while it sends a body.
+SILENCE_SECONDS = 60
+
+
+class MonitoredRequest:
+    """Create it in the request's task, which is cancelled if the client is gone."""
+
+    __slots__ = (
+        "_listener",
+        "_receive",
+        "_task",
+        "has_body",
+        "is_gone",
+        "silent_ticks",
+    )
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive, self._task = receive, asyncio.current_task()
+        self._listener: asyncio.Task[Any] | None = None
+        # The request's task sets `has_body`, and resets `silent_ticks` with each chunk.
+        self.has_body = self.is_gone = False
+        self.silent_ticks = 0
+
+    def tick(self) -> None:
+        self.silent_ticks += 1
+        if not self.has_body:
+            if self.silent_ticks * _TICK_SECONDS > SILENCE_SECONDS:
+                self._cancel()
+        elif self._listener is None:
+            self._listener = asyncio.create_task(self._listen())
+
+    def stop(self) -> None:
+        if self._listener:
+            self._listener.cancel()
+
+    async def _listen(self) -> None:
+        await self._receive()  # After the body, only a disconnect can come.
+        self._cancel()
+
+    def _cancel(self) -> None:
+        if self._task and not self.is_gone:
+            self.is_gone = True
+            self._task.cancel()
+
+
+class DisconnectMonitor:
+    """Ticks all requests in flight from one timer. Only the event loop uses it."""
+
+    def __init__(self) -> None:
+        self._requests: set[MonitoredRequest] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, receive: Receive) -> MonitoredRequest:
+        request = MonitoredRequest(receive)
+        self._requests.add(request)
+        if self._timer is None:
+            self._set_timer()
+        return request
+
+    def remove(self, request: MonitoredRequest) -> None:
+        self._requests.discard(request)
+        request.stop()
+
+    def _set_timer(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        self._timer = None
+        for request in self._requests:
+            request.tick()
+        if self._requests:
+            self._set_timer()

@@ -1,0 +1,59 @@
+"""The paths of the inference routes, and the model that each one is for."""
+
+import functools
+import re
+from dataclasses import dataclass
+
+from ...core.errors import InvalidRequest, NotFound
+from ...core.tensors import listed
+from ...serving.handle import ModelHandle
+from ..context import ModelDirectory
+
+_RAW = "infer:raw"
+_PATH = re.compile(
+    r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
+    r"/(infer|infer:raw|infer_stream|generate|generate_stream)"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    # None stands for the server's only model.
+    name: str | None
+    version: str | None
+    action: str
+    # The path with placeholders, as MLServer's metrics and traces name it.
+    template: str
+
+    def find_handle(self, models: ModelDirectory) -> ModelHandle | None:
+        """As `ModelDirectory.handle_for`."""
+        name = self.name or _only_model(models)
+        handle = models.handle_for(name, self.version)
+        if handle is None and self.action == _RAW:
+            raise NotFound(f"model {name!r} has no {_RAW}: use infer")
+        return handle
+
+
+@functools.lru_cache(256)
+def match(path: str) -> Route | None:
+    if path == f"/{_RAW}":
+        return Route(None, None, _RAW, path)
+    found = _PATH.fullmatch(path)
+    if found is None:
+        return None
+    name, version, action = found.groups()
+    versioned = "/versions/{model_version}" if version else ""
+    return Route(
+        name, version, action, f"/v2/models/{{model_name}}{versioned}/{action}"
+    )
+
+
+def _only_model(models: ModelDirectory) -> str:
+    names = models.names()
+    if not names:
+        raise NotFound("the server holds no model")
+    if len(names) > 1:
+        raise InvalidRequest(
+            f"the server holds {listed(names)}: use /v2/models/NAME/{_RAW}"
+        )
+    return names[0]

@@ -1,0 +1,127 @@
+"""The steps of a request that every transport shares: decode, infer, encode, report."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import AsyncGenerator
+
+from ..core.errors import Overloaded, RequestError, as_request_error
+from ..core.logs import logger, printable, request_id
+from ..core.messages import InferRequest, InferResult
+from ..core.tensors import Tensors
+from ..protocols.codec import Encoded, MessageCodec
+from ..protocols.v2_request import INLINE_BYTES, NeedsThread
+from ..serving.admission import Permit
+from ..serving.handle import ModelHandle
+from ..serving.metrics import metrics
+
+# A string costs about this many times more to encode than its pointer's size suggests.
+_TEXT_FACTOR = 32
+
+
+async def respond(
+    handle: ModelHandle,
+    codec: MessageCodec[Encoded],
+    permit: Permit,
+    deadline: float = math.inf,
+) -> Encoded:
+    """`deadline` is the `time.monotonic` at which the caller stops waiting."""
+    request = await _decode(handle, codec, deadline)
+    result = await handle.infer(request, permit)
+    encoded = await _encode(handle, codec, result)
+    handle.log_success(result, permit)
+    return encoded
+
+
+async def respond_in_parts(
+    handle: ModelHandle, codec: MessageCodec[Encoded], permit: Permit
+) -> AsyncGenerator[Encoded, None]:
+    request, part = await _decode(handle, codec, math.inf), None
+    async with contextlib.aclosing(handle.stream(request, permit)) as parts:
+        async for part in parts:
+            yield await _encode(handle, codec, part)
+    if part:
+        handle.log_success(part, permit)
+
+
+def report_failure(
+    handle: ModelHandle | None, identifier: str, fault: Exception, started: float
+) -> RequestError:
+    """Count and log a failed request, and return the error that its caller gets.
+
+    `handle` is None if the request reached no model.
+    """
+    error = as_request_error(fault)
+    if handle:
+        handle.metrics.refusals[error.reason] += 1
+        took = (time.monotonic() - started) * 1000
+        summary = f"{handle.label} status={error.status} total={took:.1f}ms"
+    else:
+        metrics().unrouted_refusals[error.reason] += 1
+        summary = f"model=- status={error.status}"
+    lines = [f"{summary} error={error.message}", *error.trace.splitlines()]
+    log = logger.error if error.status == 500 else logger.warning
+    token = request_id.set(identifier)
+    log("%s", "\n".join(map(printable, lines)))
+    request_id.reset(token)
+    return error
+
+
+async def delay_refusal(handle: ModelHandle | None, error: RequestError) -> None:
+    """Slow down a storm of 429s, from clients that retry without backing off."""
+    is_overloaded = isinstance(error, Overloaded)
+    if handle and is_overloaded and (delay := handle.admission.refusal_delay()):
+        await asyncio.sleep(delay)
+
+
+async def _decode(
+    handle: ModelHandle, codec: MessageCodec[Encoded], deadline: float
+) -> InferRequest:
+    deadline = min(deadline, time.monotonic() + handle.timeout)
+    try:
+        request = _decode_now(handle, codec, deadline, True) if codec.is_small else None
+    except NeedsThread:
+        request = None
+    if request is None:
+        request = await handle.threads.start_by(
+            deadline, _decode_now, handle, codec, deadline, False
+        )
+    # From here on, every log line of this task carries the request's id.
+    request_id.set(request.id)
+    return request
+
+
+def _decode_now(
+    handle: ModelHandle, codec: MessageCodec[Encoded], deadline: float, inline: bool
+) -> InferRequest:
+    started = time.monotonic()
+    request = codec.decode(handle.interface, deadline, inline)
+    handle.metrics.decode.observe(time.monotonic() - started)
+    return request
+
+
+async def _encode(
+    handle: ModelHandle, codec: MessageCodec[Encoded], result: InferResult
+) -> Encoded:
+    if _is_small(result.outputs):
+        return _encode_now(handle, codec, result)
+    return await handle.threads.run(_encode_now, handle, codec, result)
+
+
+def _encode_now(
+    handle: ModelHandle, codec: MessageCodec[Encoded], result: InferResult
+) -> Encoded:
+    started = time.monotonic()
+    encoded = codec.encode(handle.interface, result)
+    handle.metrics.encode.observe(time.monotonic() - started)
+    return encoded
+
+
+def _is_small(outputs: Tensors) -> bool:
+    size = 0
+    for array in outputs.values():
+        size += array.nbytes * (_TEXT_FACTOR if array.dtype.hasobject else 1)
+        if array.dtype.hasobject and size <= INLINE_BYTES:
+            size += sum(map(len, array.flat))
+    return size <= INLINE_BYTES
