@@ -20,6 +20,7 @@ lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # The heavier checks take options in ARGS, such as ARGS=--help.
 bench: .venv/dev-installed
