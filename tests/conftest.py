@@ -21,6 +21,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="module", params=["fast", "stock"])
+def mode(request):
+    """The value of MLSERVER_OPENVINO_SERVER."""
+    return request.param
+
+
 class Loaded:
     """A model on real sessions, without a server around it."""
 

@@ -74,16 +74,17 @@ def started(model_folder):
     with contextlib.ExitStack() as stack:
 
         @functools.cache
-        def start(setup):
-            settings = SETUPS[setup] | {"openvino_max_request_bytes": LIMIT}
-            return stack.enter_context(Server(model_folder, **settings)).wait()
+        def start(setup, mode):
+            ours = {"openvino_max_request_bytes": LIMIT, "openvino_server": mode}
+            server = Server(model_folder, **SETUPS[setup], **ours)
+            return stack.enter_context(server).wait()
 
         yield start
 
 
 @pytest.fixture(params=SETUPS)
-def server(request, started):
-    running = started(request.param)
+def server(request, mode, started):
+    running = started(request.param, mode)
     # The server may be about to close a connection that an earlier test left idle.
     running.http.close()
     return running

@@ -1,6 +1,6 @@
 """The server's own settings, which come from environment variables."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -20,6 +20,7 @@ class ServerSettings(BaseSettings):
         env_prefix=_PREFIX, frozen=True, allow_inf_nan=False
     )
 
+    server: Literal["fast", "stock"] = "fast"
     poll_seconds: Annotated[float, Field(ge=0)] = 2
 
     @field_validator("*", mode="before")

@@ -8,7 +8,10 @@ PRIVATE_NAMES = {
         "_add_signal_handlers _data_plane _grpc_server _model_registry "
         "_model_repository _model_repository_handlers _rest_server _settings"
     ),
-    "mlserver.rest.server:RESTServer": "_app",
+    "mlserver.rest.server:RESTServer": "_app _server",
+    "mlserver.settings:Settings": (
+        "_custom_grpc_server_settings _custom_rest_server_settings"
+    ),
     "mlserver.grpc.server:GRPCServer": (
         "_get_options _interceptors _model_repository_servicer _server"
     ),

@@ -50,7 +50,7 @@ async def _attach_first(
     owners = (getattr(hook, "__self__", None) for hook in versions._on_model_load)
     server = next((owner for owner in owners if isinstance(owner, MLServer)), None)
     if server and server not in _attachments and is_ours(models[-1]):
-        _attachment(server).take_over_soon()
+        _attachment(server)
     await original(versions, *models)
 
 
@@ -64,7 +64,6 @@ async def _start(
     attachment = _attachment(server)
     rollout = attachment.manage(catalogue)
     serving = asyncio.create_task(original(server, []))
-    attachment.take_over_soon()
     poll_seconds = attachment.settings.poll_seconds
     starting = asyncio.create_task(rollout.start(models_settings, poll_seconds))
     await asyncio.wait([serving, starting], return_when=asyncio.FIRST_COMPLETED)

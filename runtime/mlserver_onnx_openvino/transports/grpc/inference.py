@@ -11,7 +11,7 @@ import grpc
 from np_gzip_core.limits import max_request_bytes, over_limit
 from np_gzip_core.streams import Buffer
 
-from ...core.errors import Abandoned, TooLarge
+from ...core.errors import Abandoned, RequestError, TooLarge
 from ...protocols import v2_grpc
 from ...protocols.grpc_codec import GrpcCodec
 from ...serving.handle import ModelHandle
@@ -73,6 +73,14 @@ class ModelInfer:
             if handle:
                 ok = code is grpc.StatusCode.OK
                 server.metrics.model(name, version, ok, seconds)
+
+    def report_refusal(self, context: Any, error: RequestError) -> None:
+        """Account for a call that the server refused before it had read the message."""
+        identifier = GrpcCodec(_request_id(context)).id
+        report_failure(None, identifier, error, time.monotonic())
+        context.set_trailing_metadata(((REQUEST_ID, header_safe(identifier)),))
+        if context.method == METHOD:
+            self._server.metrics.grpc(CODES[error.status].name, 0)
 
     async def _answer(
         self, handle: ModelHandle, codec: GrpcCodec, size: int, context: Any

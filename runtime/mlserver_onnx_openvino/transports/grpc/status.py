@@ -18,6 +18,14 @@ CODES = {
 _LONGEST_DETAILS_BYTES = 2000
 
 
+class CallError(Exception):
+    """Ends a gRPC call with this status."""
+
+    def __init__(self, code: grpc.StatusCode, details: str) -> None:
+        super().__init__(details)
+        self.code = code
+
+
 def status_details(error: RequestError | str) -> str:
     text = str(error).encode(errors="replace")
     return text[:_LONGEST_DETAILS_BYTES].decode(errors="ignore")

@@ -1,0 +1,83 @@
+"""The gRPC services and interceptors of a server: MLServer's, with ours laid over."""
+
+import functools
+from typing import Any
+
+import grpc
+from mlserver import MLServer
+from mlserver.errors import ModelNotFound
+from mlserver.grpc.dataplane_pb2_grpc import add_GRPCInferenceServiceServicer_to_server
+from mlserver.grpc.interceptors import LoggingInterceptor, PromServerInterceptor
+from mlserver.grpc.model_repository_pb2_grpc import (
+    add_ModelRepositoryServiceServicer_to_server,
+)
+from mlserver.grpc.servicers import InferenceServicer
+from mlserver.grpc.utils import STATUS_CODE_MAPPING
+
+from ..transports.context import ServerContext
+from ..transports.grpc.inference import METHOD, SERVICE, ModelInfer
+from ..transports.grpc.standard_services import standard_services
+from ..transports.grpc.status import CODES, status_details
+
+_REPOSITORY_SERVICE = "inference.model_repository.ModelRepositoryService"
+
+
+class GrpcServices:
+    """`handlers` and `interceptors` suit both grpcio's server and our `GrpcApp`."""
+
+    def __init__(self, server: MLServer, context: ServerContext) -> None:
+        STATUS_CODE_MAPPING.update(CODES)
+        stock = server._grpc_server
+        servicer = _Servicer(server._data_plane, server._model_repository_handlers)
+        self.infer = ModelInfer(context, servicer.ModelInfer)
+        method = grpc.unary_unary_rpc_method_handler(self.infer.call)
+        # Of two handlers for a method, the first wins.
+        self.handlers = [
+            grpc.method_handlers_generic_handler(SERVICE, {"ModelInfer": method})
+        ]
+        add_GRPCInferenceServiceServicer_to_server(servicer, self)
+        add_ModelRepositoryServiceServicer_to_server(
+            stock._model_repository_servicer, self
+        )
+        self.handlers += standard_services(
+            context, [SERVICE, _REPOSITORY_SERVICE], server._data_plane.ready
+        )
+        self.interceptors = [_Interceptors(stock._interceptors)]
+
+    # The generated `add_..._to_server` functions call these two.
+    def add_generic_rpc_handlers(self, handlers: Any) -> None:
+        self.handlers += handlers
+
+    def add_registered_method_handlers(self, *_: Any) -> None:
+        """These repeat the generic handlers, and would outrank our ModelInfer."""
+
+
+class _Servicer(InferenceServicer):
+    async def ModelReady(self, request: Any, context: Any) -> Any:
+        """The original lets this error escape, and the client sees UNKNOWN."""
+        try:
+            return await super().ModelReady(request, context)
+        except ModelNotFound as error:
+            await context.abort(CODES[404], status_details(str(error)))
+
+
+class _Interceptors(grpc.aio.ServerInterceptor):  # type: ignore[misc]
+    """Applies MLServer's access log, metrics and tracing where they are needed.
+
+    ModelInfer gets only tracing: it logs with the request's id, and counts at less
+    cost. Health checks and reflection get none, as the REST health routes do not.
+    """
+
+    def __init__(self, interceptors: list[Any]) -> None:
+        self._all = interceptors
+        kinds = LoggingInterceptor | PromServerInterceptor
+        self._tracing = [each for each in interceptors if not isinstance(each, kinds)]
+
+    async def intercept_service(self, continuation: Any, details: Any) -> Any:
+        if not details.method.startswith("/grpc."):
+            chosen = self._tracing if details.method == METHOD else self._all
+            for interceptor in reversed(chosen):
+                continuation = functools.partial(
+                    interceptor.intercept_service, continuation
+                )
+        return await continuation(details)

@@ -1,0 +1,147 @@
+"""Puts our servers on MLServer's REST and gRPC ports, in fast or in stock mode.
+
+Without our repository, MLServer has started its servers before any code of ours runs.
+So we always take over from running servers. uvicorn keeps its listening socket, and
+hands new connections to a class of our choice. The gRPC server is replaced, because
+its handlers and limits are fixed once it exists.
+"""
+
+import asyncio
+import importlib
+from typing import Any
+
+import grpc
+from mlserver import MLServer
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from np_gzip_core.limits import max_request_bytes
+
+from ..core.logs import logger
+from ..transports.context import ServerContext
+from ..transports.grpc.app import GrpcApp
+from .grpc_services import GrpcServices
+from .startup import binding, require_free_port
+
+# How long the calls on MLServer's own gRPC server get to finish.
+_HANDOVER_SECONDS = 60
+# gRPC takes each of these to mean all addresses, of both IPv4 and IPv6.
+_WILDCARDS = ("", "0.0.0.0", "::")
+
+
+class Servers:
+    def __init__(self, server: MLServer, context: ServerContext, mode: str) -> None:
+        self._server, self._context, self._settings = server, context, server._settings
+        self._is_fast = mode == "fast" and self._can_be_fast()
+        self._rest: Any = None
+        # True if one of our models is loaded into a server that has clients already.
+        uvicorn = getattr(server._rest_server, "_server", None)
+        self._is_late = uvicorn is not None and uvicorn.started
+        self.is_listening = False
+        if not self._is_late:
+            require_free_port(self._settings, "http_port")
+            if self._settings.metrics_endpoint:
+                require_free_port(self._settings, "metrics_port")
+            if uvicorn is None:
+                require_free_port(self._settings, "grpc_port")
+
+    async def take_over(self) -> None:
+        """Call this when the tasks of MLServer's servers exist, or are about to."""
+        holder = self._server._grpc_server
+        while not hasattr(holder, "_server"):
+            await asyncio.sleep(0)
+        # uvicorn has put its own handlers over MLServer's by now, and with those it
+        # would close its port at the signal, before the drain.
+        self._server._add_signal_handlers()
+        uvicorn = self._server._rest_server._server
+        self._take_over_rest(uvicorn.config)
+        while not uvicorn.started:
+            await asyncio.sleep(0.001)
+        stock = holder._server
+        # gRPC shares its port with any process that asks, and each would get some of
+        # the calls. We share it only when clients would notice a moment's gap.
+        if not self._is_late:
+            await stock.stop(0)
+            require_free_port(self._settings, "grpc_port")
+        services = GrpcServices(self._server, self._context)
+        start = self._start_fast_grpc if self._is_fast else self._start_stock_grpc
+        holder._server = await start(services)
+        self.is_listening = True
+        mode = "fast" if self._is_fast else "stock"
+        logger.info("REST and gRPC are served in %s mode", mode)
+        await stock.stop(_HANDOVER_SECONDS)
+
+    async def stop_grpc(self, grace: float) -> None:
+        await self._server._grpc_server._server.stop(grace)
+
+    async def stop_rest(self, grace: float) -> None:
+        """uvicorn closes its own connections, when MLServer stops it."""
+        if self._rest:
+            await self._rest.stop(grace)
+
+    def _can_be_fast(self) -> bool:
+        settings = self._settings
+        if (
+            settings._custom_rest_server_settings
+            or settings._custom_grpc_server_settings
+        ):
+            logger.warning("using stock mode, for the custom uvicorn or gRPC settings")
+            return False
+        try:
+            importlib.import_module("..transports.server.server", __package__)
+        except ImportError as error:
+            logger.warning("using stock mode, as the fast server is missing: %s", error)
+            return False
+        return True
+
+    def _take_over_rest(self, config: Any) -> None:
+        if not self._is_fast:
+            # This is what MLServer runs by itself. Given httptools, uvicorn would use
+            # that, and drop the body of a request with an Upgrade header.
+            config.http_protocol_class = H11Protocol
+            return
+        from ..transports.server.server import AsgiServer
+
+        self._rest = AsgiServer(
+            config.loaded_app, root_path=config.root_path, access_log=config.access_log
+        )
+        config.http_protocol_class = lambda **_: self._rest.new_connection()
+
+    async def _start_fast_grpc(self, services: GrpcServices) -> Any:
+        from ..transports.server.server import AsgiServer
+
+        settings = self._settings
+        # To gRPC, a negative length means that there is no limit.
+        longest = max(settings.grpc_max_message_length or 0, 0) or None
+        refused = services.infer.report_refusal
+        app = GrpcApp(services.handlers, services.interceptors, longest, refused)
+        server, host = (
+            AsgiServer(app, cancel_on_disconnect=True),
+            settings.host.strip("[]"),
+        )
+        with binding(settings, "grpc_port"):
+            await server.listen(
+                None if host in _WILDCARDS else host, settings.grpc_port, self._is_late
+            )
+        return server
+
+    async def _start_stock_grpc(self, services: GrpcServices) -> Any:
+        # Above our size limit, so that most refusals are ours, which name the setting.
+        longest = min(max(2 * max_request_bytes(), 32 << 20), 2**31 - 1)
+        options = {
+            "grpc.max_receive_message_length": longest,
+            "grpc.so_reuseport": int(self._is_late),
+            **dict(self._server._grpc_server._get_options()),
+        }
+        server = grpc.aio.server(
+            handlers=services.handlers,
+            interceptors=services.interceptors,
+            options=list(options.items()),
+        )
+        address = f"{self._settings.host}:{self._settings.grpc_port}"
+        with binding(self._settings, "grpc_port"):
+            try:
+                server.add_insecure_port(address)
+            except RuntimeError as error:
+                raise OSError(None, str(error)) from None
+        await server.start()
+        return server

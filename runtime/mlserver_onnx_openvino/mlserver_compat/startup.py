@@ -1,0 +1,45 @@
+"""Ends a start that cannot succeed, with one line that says why."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from typing import NoReturn
+
+from mlserver import Settings
+
+
+def abort_start(message: str) -> NoReturn:
+    # The half-started servers would each log a traceback as they are cancelled.
+    logging.disable()
+    # The workers ignore SIGTERM, and Python would wait for them at exit. MLServer
+    # would replace any whose death it noticed.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for worker in multiprocessing.active_children():
+        worker.kill()
+    raise SystemExit(f"error: {message}")
+
+
+@contextlib.contextmanager
+def binding(settings: Settings, port_setting: str) -> Iterator[None]:
+    """Aborts the start if the block fails to bind the port that the setting names."""
+    try:
+        yield
+    except OSError as error:
+        is_system_error = error.errno is not None and error.errno > 0
+        cause = os.strerror(error.errno or 0) if is_system_error else error.strerror
+        address = f"{settings.host}:{getattr(settings, port_setting)}"
+        abort_start(f"cannot listen on {address} ({port_setting}): {cause}")
+
+
+def require_free_port(settings: Settings, port_setting: str) -> None:
+    """uvicorn would exit with the workers still running, and gRPC with a traceback."""
+    host, port = settings.host.strip("[]") or None, getattr(settings, port_setting)
+    with binding(settings, port_setting):
+        family, *_, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )[0]
+        socket.create_server(address, family=family).close()

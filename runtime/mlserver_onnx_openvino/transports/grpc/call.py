@@ -1,0 +1,167 @@
+"""One gRPC call over ASGI, which is also the `context` that its method receives."""
+
+import time
+from collections.abc import Iterable
+from typing import NoReturn
+
+import grpc
+from starlette.types import Receive, Scope, Send
+
+from np_gzip_core.limits import max_request_bytes, over_limit
+from np_gzip_core.streams import Buffer
+
+from ...core.errors import Abandoned, InvalidRequest, TooLarge
+from ..compression import inflate_request
+from . import wire
+from .status import CallError
+
+_Metadata = Iterable[tuple[str, str | bytes]]
+
+_HEADERS = [
+    (b"content-type", b"application/grpc"),
+    (b"grpc-accept-encoding", b"identity,deflate,gzip"),
+]
+
+
+class Call:
+    """Reads the request's messages, and writes the response's messages and status.
+
+    The methods from `invocation_metadata` on are those of `grpc.aio.ServicerContext`
+    that MLServer's servicers and interceptors use. `max_message_bytes` is MLServer's
+    `grpc_max_message_length`, which applies in both directions, besides our size limit.
+    """
+
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, max_message_bytes: int | None
+    ) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        self.method: str = scope["path"]
+        self._max_message_bytes = max_message_bytes
+        self._limit = min(max_request_bytes(), max_message_bytes or max_request_bytes())
+        self._reader = wire.MessageReader(self._limit)
+        self._is_request_complete = self._is_head_sent = False
+        self._code: grpc.StatusCode | None = None
+        self._details = ""
+        self._metadata: tuple[wire.Metadatum, ...] = ()
+        self._trailing_metadata: _Metadata = ()
+        # On `time.monotonic`.
+        self._deadline: float | None = None
+
+    def read_headers(self, headers: dict[bytes, bytes]) -> None:
+        self._metadata = wire.read_metadata(self._scope["headers"])
+        self._encoding = headers.get(b"grpc-encoding", b"identity")
+        if (timeout := headers.get(b"grpc-timeout")) is not None:
+            self._deadline = time.monotonic() + wire.parse_timeout(timeout)
+
+    async def read_message(self) -> Buffer | None:
+        """The next message, inflated if need be, or None after the last."""
+        try:
+            while (found := self._reader.next_message()) is None:
+                if self._is_request_complete:
+                    if self._reader.buffered_bytes:
+                        details = "the request ends in the middle of a message"
+                        raise CallError(grpc.StatusCode.INTERNAL, details)
+                    return None
+                event = await self._receive()
+                if event["type"] != "http.request":
+                    raise Abandoned.by_caller()
+                self._reader.feed(event.get("body", b""))
+                self._is_request_complete = not event.get("more_body")
+        except wire.MessageTooLong:
+            raise self._too_large() from None
+        message, is_compressed = found
+        return await self._inflate(message) if is_compressed else message
+
+    async def write_message(self, message: bytes) -> None:
+        if self._max_message_bytes and len(message) > self._max_message_bytes:
+            details = self._over_mlserver_limit("the response's message")
+            raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
+        if not self._is_head_sent:
+            self._is_head_sent = True
+            await self._send(
+                {
+                    "type": "http.response.start",
+                    "status": 200,
+                    "headers": _HEADERS,
+                    "trailers": True,
+                }
+            )
+        body = wire.with_prefix(message)
+        await self._send(
+            {"type": "http.response.body", "body": body, "more_body": True}
+        )
+
+    async def finish(self) -> None:
+        """Send the status. Without any message, it goes into the headers."""
+        status = wire.write_status(self._code or grpc.StatusCode.OK, self._details)
+        status += wire.write_metadata(self._trailing_metadata)
+        if self._is_head_sent:
+            await self._send({"type": "http.response.body"})
+            await self._send({"type": "http.response.trailers", "headers": status})
+        else:
+            headers = _HEADERS + status
+            await self._send(
+                {"type": "http.response.start", "status": 200, "headers": headers}
+            )
+            await self._send({"type": "http.response.body"})
+
+    async def _inflate(self, message: Buffer) -> bytes:
+        if self._encoding == b"identity":
+            details = "a message is compressed, but the call has no grpc-encoding"
+            raise CallError(grpc.StatusCode.INTERNAL, details)
+        if self._encoding not in (b"gzip", b"deflate"):
+            got = self._encoding.decode("latin-1")
+            details = f"expected gzip or deflate as grpc-encoding, got {got!r:.40}"
+            raise CallError(grpc.StatusCode.UNIMPLEMENTED, details)
+        try:
+            inflated = await inflate_request(message, "message")
+        except InvalidRequest as error:
+            raise CallError(grpc.StatusCode.INTERNAL, str(error)) from None
+        if len(inflated) > self._limit:
+            raise self._too_large()
+        return inflated
+
+    def _too_large(self) -> TooLarge:
+        is_ours = self._limit == max_request_bytes()
+        describe = over_limit if is_ours else self._over_mlserver_limit
+        return TooLarge(describe("the request's message"))
+
+    def _over_mlserver_limit(self, what: str) -> str:
+        limit = f"{self._max_message_bytes} bytes (grpc_max_message_length)"
+        return f"{what} is over the limit of {limit}"
+
+    def invocation_metadata(self) -> tuple[wire.Metadatum, ...]:
+        return self._metadata
+
+    def time_remaining(self) -> float | None:
+        if self._deadline is None:
+            return None
+        return max(0, self._deadline - time.monotonic())
+
+    def peer(self) -> str:
+        host, port = self._scope["client"] or ("", 0)
+        return f"ipv6:[{host}]:{port}" if ":" in host else f"ipv4:{host}:{port}"
+
+    def trailing_metadata(self) -> _Metadata:
+        return tuple(wire.Metadatum(*pair) for pair in self._trailing_metadata)
+
+    def set_trailing_metadata(self, metadata: _Metadata) -> None:
+        self._trailing_metadata = metadata
+
+    def code(self) -> grpc.StatusCode | None:
+        return self._code
+
+    def set_status(self, code: grpc.StatusCode, details: str) -> None:
+        """The first status stands: it is the cause, and any later one a consequence."""
+        if self._code is None:
+            self._code, self._details = code, details
+
+    async def abort(
+        self,
+        code: grpc.StatusCode,
+        details: str = "",
+        trailing_metadata: _Metadata = (),
+    ) -> NoReturn:
+        self.set_status(code, details)
+        self._trailing_metadata = trailing_metadata or self._trailing_metadata
+        raise grpc.aio.AbortError(details)

@@ -1,0 +1,132 @@
+"""What HTTP/1.1 and HTTP/2 connections have in common."""
+
+import abc
+import asyncio
+import urllib.parse
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from starlette.types import ASGIApp, Scope
+
+HeaderList = list[tuple[bytes, bytes]]
+
+# Longer than the minute after which load balancers usually drop an idle connection.
+IDLE_SECONDS = 75
+# How long a client gets to close its side, once it has been sent everything.
+_LINGER_SECONDS = 2
+_READ_BYTES = 256 * 1024
+_ASGI = {"version": "3.0", "spec_version": "2.3"}
+
+
+@dataclass
+class ServerState:
+    """Shared by all connections of one port."""
+
+    app: ASGIApp
+    root_path: str = ""
+    access_log: bool = False
+    # Cancel a request's task when its client leaves, besides telling it in `receive`.
+    cancel_on_disconnect: bool = False
+    is_stopping: bool = False
+    # The value of the Date header.
+    date: bytes = b""
+    connections: set["Connection"] = field(default_factory=set)
+    # The event loop keeps only weak references to tasks, so these are held here.
+    tasks: set[asyncio.Task[None]] = field(default_factory=set)
+    # Every read is parsed before the next one starts, so one buffer serves them all.
+    buffer: memoryview = field(
+        default_factory=lambda: memoryview(bytearray(_READ_BYTES))
+    )
+
+
+class Connection(asyncio.BufferedProtocol, abc.ABC):
+    """One client's socket. Everything here runs on the event loop."""
+
+    def __init__(self, state: ServerState) -> None:
+        self.state, self.loop = state, asyncio.get_running_loop()
+        self.is_write_paused = self.is_closing = False
+        self._idle_seconds = 0
+
+    @abc.abstractmethod
+    def feed(self, data: bytes | memoryview) -> None:
+        """Handle bytes from the client. They are valid only during the call."""
+
+    @abc.abstractmethod
+    def is_idle(self) -> bool:
+        """Whether the connection may be closed if it stays silent."""
+
+    @abc.abstractmethod
+    def shutdown(self) -> None:
+        """Take no new requests, and close once those in flight are answered."""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.state.connections.add(self)
+        client, server = map(transport.get_extra_info, ("peername", "sockname"))
+        self._scope: dict[str, Any] = {
+            "type": "http",
+            "asgi": _ASGI,
+            "scheme": "https" if transport.get_extra_info("sslcontext") else "http",
+            "client": client and client[:2],
+            "server": server and server[:2],
+            "root_path": self.state.root_path,
+        }
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.is_closing = True
+        self.state.connections.discard(self)
+
+    def get_buffer(self, size_hint: int) -> memoryview:
+        return self.state.buffer
+
+    def buffer_updated(self, size: int) -> None:
+        if not self.is_closing:
+            self._idle_seconds = 0
+            self.feed(self.state.buffer[:size])
+
+    def pause_writing(self) -> None:
+        self.is_write_paused = True
+
+    def resume_writing(self) -> None:
+        self.is_write_paused = False
+
+    def tick(self) -> None:
+        """Called once a second."""
+        if self.transport.get_write_buffer_size() or not (
+            self.is_closing or self.is_idle()
+        ):
+            self._idle_seconds = 0
+            return
+        self._idle_seconds += 1
+        if self._idle_seconds >= (_LINGER_SECONDS if self.is_closing else IDLE_SECONDS):
+            self.transport.close()
+
+    def close_gracefully(self) -> None:
+        """Send what is buffered, and discard whatever the client still sends.
+
+        Closing a socket that has unread input resets the connection, and the client
+        may then lose the end of its reply.
+        """
+        if self.is_closing or self.transport.is_closing():
+            return
+        self.is_closing, self._idle_seconds = True, 0
+        if self.transport.can_write_eof():
+            self.transport.resume_reading()
+            self.transport.write_eof()
+        else:
+            self.transport.close()
+
+    def make_scope(
+        self, version: str, method: bytes, target: bytes, headers: HeaderList
+    ) -> Scope:
+        raw_path, _, query = target.partition(b"?")
+        if root_path := self.state.root_path:
+            # A proxy has removed this prefix. ASGI wants it back in the path.
+            raw_path = root_path.encode() + raw_path
+        path = raw_path.decode(errors="replace")
+        scope = self._scope.copy()
+        scope["http_version"], scope["method"] = version, method.decode()
+        scope["path"] = urllib.parse.unquote(path) if "%" in path else path
+        scope["raw_path"], scope["query_string"] = raw_path, query
+        scope["headers"] = headers
+        return scope

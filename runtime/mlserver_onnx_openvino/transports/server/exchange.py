@@ -1,0 +1,126 @@
+"""One request and its response, as an ASGI application sees them."""
+
+import abc
+import asyncio
+import contextvars
+import logging
+import urllib.parse
+
+from starlette.types import Message, Scope
+
+from ...core.logs import logger, printable
+from .connection import Connection
+
+# The same logger and format as in stock mode, so that logging settings apply to both.
+_access_logger = logging.getLogger("uvicorn.access")
+_FAILURE = b'{"error":"the server failed; the log has the traceback"}'
+
+
+class Exchange(abc.ABC):
+    """Buffers the request's body for `receive`, and runs the application in a task.
+
+    A subclass implements `send` for its version of HTTP. Once the client has left,
+    `send` does nothing and `receive` reports the disconnect.
+    """
+
+    def __init__(self, connection: Connection, scope: Scope) -> None:
+        self.scope, self._state, self._loop = scope, connection.state, connection.loop
+        self._chunks: list[bytes] = []
+        self.buffered_bytes = 0
+        self.has_whole_body = self._is_body_delivered = False
+        # The response is complete, or the client has left.
+        self.is_finished = False
+        # The "http.response.start" message is held until the first part of the body.
+        self._start: Message = {}
+        self.is_head_sent = False
+        self._changed: asyncio.Event | None = None
+
+    @abc.abstractmethod
+    async def send(self, message: Message) -> None: ...
+
+    @abc.abstractmethod
+    def _on_consumed(self, size: int) -> None:
+        """The application has taken `size` bytes, or is about to wait if that is 0."""
+
+    @abc.abstractmethod
+    def _abort(self) -> None:
+        """Show the client that the response is incomplete."""
+
+    def start(self) -> None:
+        # An empty context, so that no request inherits the id of an earlier one.
+        self._task = self._loop.create_task(self._run(), context=contextvars.Context())
+
+    def add_body(self, data: bytes) -> None:
+        self._chunks.append(data)
+        self.buffered_bytes += len(data)
+        self.wake()
+
+    def end_body(self) -> None:
+        self.has_whole_body = True
+        self.wake()
+
+    def disconnect(self) -> None:
+        if not self.is_finished:
+            self._finish()
+            if self._state.cancel_on_disconnect and hasattr(self, "_task"):
+                self._task.cancel()
+
+    def wake(self) -> None:
+        """Let a waiting `receive` or `send` look at the state again."""
+        if changed := self._changed:
+            self._changed = None
+            changed.set()
+
+    async def receive(self) -> Message:
+        while not self.is_finished:
+            if self._chunks or (self.has_whole_body and not self._is_body_delivered):
+                body = b"".join(self._chunks)
+                self._chunks, self.buffered_bytes = [], 0
+                self._is_body_delivered = is_last = self.has_whole_body
+                self._on_consumed(len(body))
+                return {"type": "http.request", "body": body, "more_body": not is_last}
+            self._on_consumed(0)
+            await self._wait()
+        return {"type": "http.disconnect"}
+
+    async def _wait(self) -> None:
+        self._changed = self._changed or asyncio.Event()
+        await self._changed.wait()
+
+    def _finish(self) -> None:
+        self.is_finished, self._chunks = True, []
+        self.wake()
+
+    def _log_access(self) -> None:
+        scope = self.scope
+        target = urllib.parse.quote(scope["path"], errors="replace")
+        if query := scope["query_string"]:
+            target += "?" + printable(query.decode(errors="replace"))
+        _access_logger.info(
+            '%s - "%s %s HTTP/%s" %d',
+            "{}:{}".format(*scope["client"]) if scope["client"] else "",
+            *(scope["method"], target, scope["http_version"], self._start["status"]),
+        )
+
+    async def _run(self) -> None:
+        self._state.tasks.add(self._task)
+        try:
+            try:
+                await self._state.app(self.scope, self.receive, self.send)
+            except Exception:
+                logger.exception("the request failed with an unexpected error")
+            if not (self.is_finished or self.is_head_sent):
+                await self._send_failure()
+        finally:
+            self._state.tasks.discard(self._task)
+            if not self.is_finished:
+                self._finish()
+                self._abort()
+
+    async def _send_failure(self) -> None:
+        headers = [(b"content-type", b"application/json")]
+        headers.append((b"content-length", b"%d" % len(_FAILURE)))
+        await self.send(
+            {"type": "http.response.start", "status": 500, "headers": headers}
+        )
+        await self.send({"type": "http.response.body", "body": _FAILURE})

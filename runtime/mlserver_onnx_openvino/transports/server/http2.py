@@ -1,0 +1,246 @@
+"""HTTP/2 connections. ngh2 does the framing, HPACK and flow control."""
+
+import contextlib
+from collections.abc import Iterable
+
+import ngh2
+from starlette.types import Message, Scope
+
+from .connection import Connection, HeaderList, ServerState
+from .exchange import Exchange
+
+# How much of its body each request may send before the application has read it.
+_STREAM_WINDOW_BYTES = 4 * 1024 * 1024
+# The connection's window is wide open, so that no stalled stream can block the others.
+_CONNECTION_WINDOW_BYTES = 2**31 - 1
+_SETTINGS = {
+    ngh2.Setting.INITIAL_WINDOW_SIZE: _STREAM_WINDOW_BYTES,
+    ngh2.Setting.MAX_FRAME_SIZE: 256 * 1024,
+    # Well above the default `max_queue`, so that one channel can fill a model's queue.
+    ngh2.Setting.MAX_CONCURRENT_STREAMS: 4096,
+}
+# A proxy puts many callers on one connection, and each missed deadline resets a stream.
+# By default, the library would drop them all beyond 33 resets a second.
+_BURST_AND_RATE = (100_000, 10_000)
+_CONFIGURATION = ngh2.Configuration(
+    auto_window_update=False,
+    stream_reset_rate_limit=_BURST_AND_RATE,
+    glitch_rate_limit=_BURST_AND_RATE,
+)
+# `send` waits while this much of a response has not reached the socket's buffer.
+_UNSENT_BYTES = 256 * 1024
+# How long a client gets to confirm that it has seen the first GOAWAY.
+_GOAWAY_SECONDS = 1
+_HTTP1_ONLY = {b"connection", b"keep-alive", b"transfer-encoding", b"upgrade"}
+_EXTENSIONS: dict[str, object] = {"http.response.trailers": {}}
+
+
+class Http2Connection(Connection):
+    """Gives each stream a task of its own."""
+
+    def __init__(self, state: ServerState) -> None:
+        super().__init__(state)
+        self.h2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
+        self.h2.initiate_connection(_SETTINGS)
+        self.h2.set_local_window_size(_CONNECTION_WINDOW_BYTES)
+        self._streams: dict[int, Http2Exchange] = {}
+        # Those whose `send` waits for the client to read.
+        self.blocked: set[Http2Exchange] = set()
+        self._is_flush_due = self._is_going_away = False
+
+    def feed(self, data: bytes | memoryview) -> None:
+        try:
+            self.h2.receive_data(data)
+        except ngh2.NGH2Error:
+            self.transport.close()
+            return
+        self._handle(self.h2.events())
+        if self.h2.want_write:
+            self._flush()
+
+    def flush_soon(self) -> None:
+        """All responses of one iteration of the event loop then share one write."""
+        if not self._is_flush_due:
+            self._is_flush_due = True
+            self.loop.call_soon(self._flush)
+
+    def acknowledge(self, stream_id: int, size: int) -> None:
+        """Let the client send `size` more bytes."""
+        try:
+            self.h2.acknowledge_received_data(size, stream_id)
+        except ngh2.NGH2Error:
+            return  # The connection has failed, and is about to be closed.
+        if self.h2.want_write:
+            self.flush_soon()
+
+    def is_idle(self) -> bool:
+        return False  # gRPC clients keep their channels open for good.
+
+    def shutdown(self) -> None:
+        """Send GOAWAY twice, as RFC 9113 advises, so that no request is lost.
+
+        The first tells the client to start no more streams. The second follows after a
+        round trip, and names the last stream that will be answered.
+        """
+        with contextlib.suppress(ngh2.NGH2Error):
+            self._is_going_away = True
+            self.h2.send_shutdown_notice()
+            self._flush()
+            self.h2.ping()
+            self._flush()
+        self.loop.call_later(_GOAWAY_SECONDS, self._send_last_goaway)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self.flush_soon()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        self._disconnect_all()
+
+    def _send_last_goaway(self) -> None:
+        if self._is_going_away:
+            self._is_going_away = False
+            with contextlib.suppress(ngh2.NGH2Error):
+                self.h2.send_goaway()
+            self.flush_soon()
+
+    def _flush(self) -> None:
+        self._is_flush_due = False
+        if self.is_closing or self.transport.is_closing():
+            return
+        try:
+            while not self.is_write_paused and (
+                data := self.h2.data_to_send(_UNSENT_BYTES)
+            ):
+                self.transport.write(data)
+        except ngh2.NGH2Error:
+            self.transport.close()
+            return
+        self._handle(self.h2.events())
+        while self.blocked:
+            self.blocked.pop().wake()
+
+    def _handle(self, events: Iterable[ngh2.Event]) -> None:
+        for event in events:
+            if type(event) is ngh2.DataReceived:
+                self._on_data(event)
+            elif type(event) is ngh2.RequestReceived:
+                self._on_request(event)
+            elif type(event) is ngh2.StreamClosed:
+                if stream := self._streams.pop(event.stream_id, None):
+                    stream.disconnect()
+            elif type(event) is ngh2.TrailersReceived:
+                self._streams[event.stream_id].end_body()
+            elif type(event) is ngh2.PingAcknowledged:
+                self._send_last_goaway()
+            elif type(event) is ngh2.ConnectionClosed:
+                self.close_gracefully()
+                self._disconnect_all()
+
+    def _on_request(self, event: ngh2.RequestReceived) -> None:
+        # The library has checked that the pseudo-headers are valid, and come first.
+        pseudo, headers = {}, []
+        for pair in event.headers:
+            if pair[0][:1] == b":":
+                pseudo[pair[0]] = pair[1]
+            else:
+                headers.append(pair)
+        if authority := pseudo.get(b":authority"):
+            headers.append((b"host", authority))
+        method, target = pseudo[b":method"], pseudo.get(b":path", b"")
+        scope = self.make_scope("2", method, target, headers)
+        scope["extensions"] = _EXTENSIONS
+        stream = Http2Exchange(self, scope, event.stream_id)
+        self._streams[event.stream_id] = stream
+        stream.has_whole_body = event.end_stream
+        stream.start()
+
+    def _on_data(self, event: ngh2.DataReceived) -> None:
+        stream = self._streams.get(event.stream_id)
+        if stream is None or stream.is_finished:
+            self.acknowledge(event.stream_id, len(event.data))
+            return
+        if event.data:
+            stream.add_body(event.data)
+        if event.end_stream:
+            stream.end_body()
+
+    def _disconnect_all(self) -> None:
+        while self._streams:
+            self._streams.popitem()[1].disconnect()
+
+
+class Http2Exchange(Exchange):
+    def __init__(
+        self, connection: Http2Connection, scope: Scope, stream_id: int
+    ) -> None:
+        super().__init__(connection, scope)
+        self._connection, self._id = connection, stream_id
+        self._trailers: HeaderList = []
+
+    async def send(self, message: Message) -> None:
+        kind, connection = message["type"], self._connection
+        if kind == "http.response.start":
+            self._start = message
+            return
+        try:
+            if kind == "http.response.trailers":
+                self._send_trailers(message)
+            else:
+                while self.is_head_sent and self._is_congested():
+                    connection.blocked.add(self)
+                    await self._wait()
+                self._send_body(message)
+        except ngh2.NGH2Error:
+            # The stream or the connection has failed, and its event has yet to come.
+            self.disconnect()
+        connection.flush_soon()
+
+    def _is_congested(self) -> bool:
+        unsent = self._connection.h2.queued_body_size(self._id)
+        return unsent > _UNSENT_BYTES and not self.is_finished
+
+    def _send_body(self, message: Message) -> None:
+        if self.is_finished:
+            return
+        h2, start = self._connection.h2, self._start
+        body = b"" if self.scope["method"] == "HEAD" else message.get("body", b"")
+        is_last = not (message.get("more_body") or start.get("trailers"))
+        # A response without a body is a single frame. gRPC requires that of its errors.
+        ends_with_head = is_last and not (body or self.is_head_sent)
+        if not self.is_head_sent:
+            headers = [
+                (b":status", b"%d" % start["status"]),
+                (b"date", self._state.date),
+            ]
+            headers += [h for h in start.get("headers", ()) if h[0] not in _HTTP1_ONLY]
+            h2.send_response(self._id, headers, end_stream=ends_with_head)
+            self.is_head_sent = True
+            if self._state.access_log:
+                self._log_access()
+        if not ends_with_head:
+            h2.send_data(self._id, body, end_stream=is_last)
+        if is_last:
+            self._finish()
+
+    def _send_trailers(self, message: Message) -> None:
+        self._trailers += message.get("headers", ())
+        if not (self.is_finished or message.get("more_trailers")):
+            self._connection.h2.send_trailers(self._id, self._trailers)
+            self._finish()
+
+    def _finish(self) -> None:
+        super()._finish()
+        # What the application never read would otherwise narrow the window for good.
+        self._on_consumed(self.buffered_bytes)
+        self.buffered_bytes = 0
+
+    def _on_consumed(self, size: int) -> None:
+        if size:
+            self._connection.acknowledge(self._id, size)
+
+    def _abort(self) -> None:
+        with contextlib.suppress(ngh2.NGH2Error):
+            self._connection.h2.reset_stream(self._id, ngh2.ErrorCode.INTERNAL_ERROR)
+        self._connection.flush_soon()

@@ -1,0 +1,94 @@
+"""Serves one ASGI application on the connections of one port."""
+
+import asyncio
+import contextlib
+import email.utils
+
+from starlette.types import ASGIApp
+
+from .connection import Connection, ServerState
+from .http1 import Http1Connection
+from .http2 import Http2Connection
+
+# The start of what an HTTP/2 client sends first. No HTTP/1.1 request begins like this.
+_HTTP2_PREFACE = b"PRI "
+
+
+class AsgiServer:
+    """Pass `new_connection` to a listener as its protocol factory.
+
+    A connection speaks HTTP/2 if its client starts with that, and otherwise HTTP/1.1.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        *,
+        root_path: str = "",
+        access_log: bool = False,
+        cancel_on_disconnect: bool = False,
+    ) -> None:
+        self._state = ServerState(app, root_path, access_log, cancel_on_disconnect)
+        self._listener: asyncio.Server | None = None
+        self._tick()
+
+    def new_connection(self) -> Connection:
+        return _NewConnection(self._state)
+
+    async def listen(
+        self, host: str | None, port: int, reuse_port: bool = False
+    ) -> None:
+        """None as `host` means every address, IPv4 and IPv6."""
+        self._listener = await asyncio.get_running_loop().create_server(
+            self.new_connection, host, port, reuse_port=reuse_port, backlog=2048
+        )
+
+    async def stop(self, grace: float) -> None:
+        """Let the requests in flight finish, for up to `grace` seconds."""
+        self._state.is_stopping, connections = True, self._state.connections
+        if self._listener:
+            self._listener.close()
+        for connection in list(connections):
+            connection.shutdown()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(grace):
+                while connections:
+                    await asyncio.sleep(0.01)
+        for connection in list(connections):
+            connection.transport.abort()
+        self._timer.cancel()
+
+    def _tick(self) -> None:
+        self._state.date = email.utils.formatdate(usegmt=True).encode()
+        self._timer = asyncio.get_running_loop().call_later(1, self._tick)
+        for connection in list(self._state.connections):
+            connection.tick()
+
+
+class _NewConnection(Connection):
+    """Reads enough to tell the version of HTTP, and then hands the socket over."""
+
+    _received = b""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        if self.state.is_stopping:
+            self.shutdown()
+
+    def feed(self, data: bytes | memoryview) -> None:
+        self._received += data
+        start = self._received[: len(_HTTP2_PREFACE)]
+        if start != _HTTP2_PREFACE and _HTTP2_PREFACE.startswith(start):
+            return
+        kind = Http2Connection if start == _HTTP2_PREFACE else Http1Connection
+        connection = kind(self.state)
+        self.state.connections.discard(self)
+        self.transport.set_protocol(connection)
+        connection.connection_made(self.transport)
+        connection.feed(self._received)
+
+    def is_idle(self) -> bool:
+        return True
+
+    def shutdown(self) -> None:
+        self.transport.close()
