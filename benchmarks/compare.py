@@ -61,7 +61,9 @@ def measure(server: Server, row: Row, seconds: int) -> dict[str, float]:
         "rate": result.answers / result.seconds,
         "p50": result.p50_ms,
         "p99": result.p99_ms,
-        "cpu": (cpu_seconds(server) - before) / result.answers * 1000,
+        "cpu": (cpu_seconds(server) - before)
+        / (result.answers + result.untimed)
+        * 1000,
         "memory": sum(p.memory_full_info().pss for p in processes(server)) / 1e6,
     }
     check_answer(server, row)  # This also waits out the requests that wrk left behind.

@@ -5,7 +5,7 @@ import re
 import struct
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,8 @@ from tests.support.server import Server
 
 INFER = "/inference.GRPCInferenceService/ModelInfer"
 _GRPC_CONNECTIONS = 4
+# Calls for each caller in the short run that tells how many will fill the time.
+_TRIAL_ROUNDS = 10
 # What precedes each gRPC message: whether it is compressed, and its length.
 _PREFIX = struct.Struct(">BI")
 _REPORT = """
@@ -32,6 +34,8 @@ class Load:
     seconds: float
     p50_ms: float
     p99_ms: float
+    # Further requests, which cost the server CPU time too.
+    untimed: int = 0
 
 
 def over_rest(
@@ -59,25 +63,36 @@ def over_rest(
 def over_grpc(server: Server, message: bytes, callers: int, seconds: int) -> Load:
     """`callers` calls at a time, spread over up to four connections.
 
-    h2load sees only HTTP statuses, and a failed gRPC call has status 200 too. But such
-    a call has no message, so the bytes received show whether every call got its reply.
+    The run has a number of calls, not a duration, because h2load would end that by
+    dropping the calls in flight, and Triton can crash on this.
     """
     with server.channel() as channel:
         reply_bytes = _PREFIX.size + len(channel.unary_unary(INFER)(message))
+    trial = _h2load(server, message, callers, _TRIAL_ROUNDS * callers, reply_bytes)
+    calls = max(callers, round(seconds * trial.answers / trial.seconds))
+    run = _h2load(server, message, callers, calls, reply_bytes)
+    return replace(run, untimed=trial.answers + 1)
+
+
+def _h2load(
+    server: Server, message: bytes, callers: int, calls: int, reply_bytes: int
+) -> Load:
     connections = min(callers, _GRPC_CONNECTIONS)
     with tempfile.TemporaryDirectory() as folder:
         data, log = Path(folder, "message"), Path(folder, "log")
         data.write_bytes(_PREFIX.pack(0, len(message)) + message)
         command = [
-            *("h2load", f"-D{seconds}", f"-c{connections}"),
+            *("h2load", f"-n{calls}", f"-c{connections}"),
             *(f"-m{callers // connections}", f"--data={data}", f"--log-file={log}"),
             *("-H", "content-type: application/grpc", "-H", "te: trailers"),
             f"http://{server.grpc_address}{INFER}",
         ]
-        output = subprocess.check_output(command, text=True)
-        statuses, micros = np.loadtxt(log, usecols=(1, 2), ndmin=2).T
+        output = subprocess.check_output(command, text=True, timeout=120)
+        starts, statuses, micros = np.loadtxt(log, ndmin=2).T
+    # h2load sees only HTTP statuses, and a failed gRPC call has status 200 too. Such a
+    # call has no message, so the bytes received show whether every call got a reply.
     received = int(re.search(r"\((\d+)\) data", output)[1])
-    if (statuses != 200).any() or received < len(micros) * reply_bytes:
+    if np.count_nonzero(statuses == 200) != calls or received != calls * reply_bytes:
         raise RuntimeError(f"calls to {server.grpc_address} failed:\n{output}")
     p50, p99 = np.percentile(micros, [50, 99]) / 1000
-    return Load(len(micros), seconds, p50, p99)
+    return Load(calls, ((starts + micros).max() - starts.min()) / 1e6, p50, p99)

@@ -30,8 +30,7 @@ def unpack(
     data: object, dtype: np.dtype[Any], shape: Sequence[int], allowance: Allowance
 ) -> Array:
     """Decode the chunks of a tensor whose shape has passed `reserve`."""
-    chunks = data if isinstance(data, list) else [data]
-    stream = b"".join([gzip_bytes(chunk) for chunk in chunks])
+    stream = b"".join(map(gzip_bytes, data if isinstance(data, list) else [data]))
     size = math.prod(shape) * dtype.itemsize
     try:
         raw = inflate(stream, allowance.left if dtype.hasobject else size)

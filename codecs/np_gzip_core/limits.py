@@ -24,16 +24,16 @@ def over_limit(what: str) -> str:
 class Allowance:
     """The bytes that the tensors of one request may still take once decoded."""
 
-    __slots__ = ("left",)
+    __slots__ = ("spent",)
 
-    def __init__(self) -> None:
-        self.left = max_request_bytes()
+    def __init__(self, spent: int = 0) -> None:
+        self.spent = spent
 
     @property
-    def spent(self) -> int:
-        return max_request_bytes() - self.left
+    def left(self) -> int:
+        return max_request_bytes() - self.spent
 
     def spend(self, size: int) -> None:
         if size > self.left:
             raise LimitError(over_limit("the decoded size of the request's tensors"))
-        self.left -= size
+        self.spent += size

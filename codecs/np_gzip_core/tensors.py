@@ -26,6 +26,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "BYTES": np.dtype(object),
 }
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+# Up to this many bytes, a copy of an array costs less than a view of it.
+_QUICKER_TO_COPY = 16 * 1024
 _LENGTH = struct.Struct("<I")
 
 
@@ -87,7 +89,7 @@ def from_bytes(
             f"expected {count * dtype.itemsize} bytes for {_DATATYPES[dtype]} "
             f"{list(shape)}, got {len(raw)}"
         )
-    array = np.frombuffer(raw, dtype).reshape(shape)
+    array = np.ndarray(shape, dtype, raw)
     if dtype.kind == "b" and count and array.view(np.uint8).max() > 1:
         raise FormatError("expected each BOOL byte to be 0 or 1")
     return array
@@ -110,6 +112,9 @@ def _unframe(raw: memoryview, count: int) -> Array:
 
 
 def to_bytes(array: Array) -> Buffer:
+    dtype = array.dtype
+    if array.nbytes <= _QUICKER_TO_COPY and dtype in _DATATYPES and not dtype.hasobject:
+        return array.tobytes()
     datatype = datatype_of(array)
     if datatype != "BYTES":
         return np.ascontiguousarray(array, DTYPES[datatype]).ravel().view(np.uint8).data

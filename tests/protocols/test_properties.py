@@ -10,17 +10,18 @@ from mlserver.grpc import dataplane_pb2 as pb
 from numpy.testing import assert_array_equal
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, TooLarge
+from mlserver_onnx_openvino.core.messages import CPU, InferResult, ModelInfo, Placement
 from mlserver_onnx_openvino.core.tensors import Signature, TensorSpec
 from mlserver_onnx_openvino.protocols import generate
 from mlserver_onnx_openvino.protocols import v2_grpc as grpc
 from mlserver_onnx_openvino.protocols import v2_rest as rest
-from mlserver_onnx_openvino.protocols.json_body import parse_object
-from mlserver_onnx_openvino.protocols.v2_request import ContentTypes, read_request
+from mlserver_onnx_openvino.protocols.codec import ModelInterface
+from mlserver_onnx_openvino.protocols.grpc_codec import GrpcCodec
+from mlserver_onnx_openvino.protocols.rest_codec import RestCodec
+from mlserver_onnx_openvino.protocols.v2_request import ContentTypes
 from mlserver_onnx_openvino.protocols.v2_response import (
     Output,
     V2Response,
-    read_requested_outputs,
-    select_outputs,
 )
 from tests.support import v2
 from tests.support.strategies import (
@@ -38,35 +39,76 @@ NESTED = {"inputs": [v2.head("x", X) | {"data": X.tolist()}]}
 REFUSALS = (InvalidRequest, TooLarge)
 
 
-def read(message):
-    return read_request(message, ContentTypes(), inline=False)
+def interface(signature=SIGNATURE):
+    placement = Placement(CPU, "CPU", "f32", 0, 1)
+    info = ModelInfo(signature, signature, placement, (), 1)
+    return ModelInterface("m", None, info, ContentTypes())
+
+
+def decoded(open_codec, model):
+    """The codec and its request, which must not depend on what the model has cached."""
+
+    def attempt(chosen):
+        try:
+            codec = open_codec()
+            return codec, codec.decode(chosen, 0, inline=False)
+        except REFUSALS as error:
+            return None, error
+
+    def summary(outcome):
+        if isinstance(outcome, Exception):
+            return type(outcome)
+        tensors = {
+            name: (array.dtype, array.shape, v2.to_bytes(array))
+            for name, array in outcome.inputs.items()
+        }
+        return outcome.id, outcome.parameters, outcome.raw, outcome.size, tensors
+
+    _, fresh = attempt(interface(model.info.signature))
+    # The first time, the cache holds other requests. The second time, this one too.
+    for _ in range(2):
+        codec, request = attempt(model)
+        assert summary(request) == summary(fresh)
+    if codec is None:
+        raise request
+    return codec, request
+
+
+def rest_codec(body, json_length=None, action="infer"):
+    codec = RestCodec(action, "header id")
+    codec.set_body(body, json_length)
+    return codec
+
+
+def grpc_codec(data):
+    codec = GrpcCodec("header id")
+    codec.open(data)
+    return codec
+
+
+# Shared by all tests, so that its cache fills with similar requests.
+MODEL = interface()
 
 
 def from_rest(body, json_length=None):
-    message, binary = rest.split_body(body, json_length)
-    rest.attach_binary(message, binary)
-    return read(message)
+    return decoded(lambda: rest_codec(body, json_length), MODEL)[1]
 
 
 def from_grpc(data):
-    head, raws = grpc.split_raw(data)
-    return read(grpc.to_v2(grpc.parse(head), raws))
+    return decoded(lambda: grpc_codec(data), MODEL)[1]
 
 
 def from_generate(body, signature=SIGNATURE):
-    return read(generate.to_v2(generate.merge(parse_object(body)), signature))
+    return decoded(lambda: rest_codec(body, action="generate"), interface(signature))[1]
 
 
-def is_answered(decode, *arguments):
+def is_answered(make_codec, *arguments):
     """Echo the request. False if it is refused; any other exception fails the test."""
     try:
-        request = decode(*arguments)
+        codec, request = decoded(lambda: make_codec(*arguments), MODEL)
         SIGNATURE.check(request.inputs, "m")
-        requested = read_requested_outputs(request, SIGNATURE, ContentTypes(), "m")
-        reply = V2Response(
-            "m", None, "id", select_outputs(requested, request.inputs, ())
-        )
-        return bool(rest.write_response(reply)[0])
+        result = InferResult(request.inputs, 0, 0, MODEL.info.placement)
+        return bool(codec.encode(MODEL, result))
     except REFUSALS:
         return False
 
@@ -134,7 +176,7 @@ def test_generate_round_trips(array):
     )
 )
 def test_any_json_value_anywhere_is_answered_or_refused(message):
-    if is_answered(from_rest, json.dumps(message).encode()):
+    if is_answered(rest_codec, json.dumps(message).encode()):
         assert [entry["name"] for entry in message["inputs"]] == ["x"]
 
 
@@ -144,7 +186,7 @@ def test_any_json_value_anywhere_is_answered_or_refused(message):
     )
 )
 def test_damaged_json_is_refused_or_read_as_python_reads_it(body):
-    if is_answered(from_rest, body):
+    if is_answered(rest_codec, body):
         expected = np.array(json.loads(body)["inputs"][0]["data"], np.float32)
         assert_array_equal(from_rest(body).inputs["x"].ravel(), expected.ravel())
 
@@ -152,7 +194,7 @@ def test_damaged_json_is_refused_or_read_as_python_reads_it(body):
 @given(with_bytes_changed(v2.framed(x=X)["data"]), st.integers(-2, 2))
 def test_damaged_binary_framing_is_answered_or_refused(body, shift):
     json_length = int(v2.framed(x=X)["headers"][v2.HEADER_LENGTH]) + shift
-    if is_answered(from_rest, body, json_length):
+    if is_answered(rest_codec, body, json_length):
         assert from_rest(body, json_length).inputs["x"].tobytes() == body[json_length:]
 
 
@@ -160,7 +202,7 @@ def test_damaged_binary_framing_is_answered_or_refused(body, shift):
 def test_damaged_grpc_is_refused_or_read_as_protobuf_reads_it(rows, data):
     whole = v2.grpc_request("m", x=np.ones((rows, 2), np.float32)).SerializeToString()
     message = data.draw(with_bytes_changed(whole[:50])) + whole[50:]
-    if is_answered(from_grpc, message):
+    if is_answered(grpc_codec, message):
         (raw,) = pb.ModelInferRequest.FromString(message).raw_input_contents
         assert from_grpc(message).inputs["x"].tobytes() == raw
 
@@ -168,7 +210,7 @@ def test_damaged_grpc_is_refused_or_read_as_protobuf_reads_it(rows, data):
 @given(json_values, json_values)
 def test_any_generate_body_is_answered_or_refused(value, parameters):
     body = json.dumps({"x": value, "parameters": parameters}).encode()
-    if is_answered(from_generate, body):
+    if is_answered(rest_codec, body, None, "generate"):
         expected = np.array(value, np.float32).reshape(-1, 2)
         assert_array_equal(from_generate(body).inputs["x"], expected)
 
@@ -195,3 +237,35 @@ def test_generate_shapes(declared, value, shape):
     signature = Signature((TensorSpec("x", "FP32", declared),), ())
     request = from_generate(json.dumps({"x": value}).encode(), signature)
     assert request.inputs["x"].shape == shape
+
+
+@pytest.mark.parametrize("identifier", [None, "4f1c-9e"])
+def test_a_repeated_header_is_read_once_and_the_values_each_time(identifier):
+    model, head = interface(), {"id": identifier} if identifier else {}
+
+    def codecs(x):
+        framed, message = v2.framed(x=x), v2.grpc_request("m", x=x)
+        message.id = identifier or ""
+        yield rest_codec(json.dumps(head | v2.plain(x=x)).encode())
+        yield rest_codec(json.dumps(head | v2.zipped(x=x)).encode())
+        yield grpc_codec(message.SerializeToString())
+        if not identifier:
+            yield rest_codec(framed["data"], int(framed["headers"][v2.HEADER_LENGTH]))
+
+    layouts = []
+    for x in (X, X + 1):
+        for codec in codecs(x):
+            request = codec.decode(model, 0, inline=True)
+            assert_array_equal(request.inputs["x"], x, strict=True)
+            assert request.id == (identifier or "header id")
+        layouts.append(list(map(id, model.layouts.values())))
+    assert layouts[0] == layouts[1]
+    assert len(layouts[0]) == (3 if identifier else 4)
+
+
+def test_what_a_pipeline_does_to_its_parameters_reaches_no_later_request():
+    for parameters in ({"k": 1}, {"k": [1]}):
+        body = json.dumps(v2.plain(x=X) | {"parameters": parameters}).encode()
+        changed = from_rest(body).parameters
+        changed["k"] *= 2
+        assert from_rest(body).parameters == parameters

@@ -20,7 +20,7 @@ def test_the_key_ignores_rows_and_the_order_of_inputs():
     "shapes", [{}, {"a": ()}, {"a": (0, 3)}, {"a": (2, 3), "b": (3,)}]
 )
 def test_a_request_without_common_rows_runs_alone(shapes):
-    assert (POLICY.key(inputs(**shapes)), POLICY.cost(inputs(**shapes))) == (None, 1)
+    assert POLICY.key(inputs(**shapes)) is None
 
 
 def test_an_output_with_other_rows_is_not_split():

@@ -20,7 +20,7 @@ BAD = 13
 class HeldRunner:
     """Negates `x`. It notes the first column of each run, and waits to be released."""
 
-    instance_threads = 1
+    instance_threads, computes_on_caller, time_follows_shapes = 1, True, False
     placement = Placement(CPU, "CPU", "f32", 0, 1)
 
     def __init__(self, instances):

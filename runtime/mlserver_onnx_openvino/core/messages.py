@@ -1,7 +1,7 @@
 """What passes between a model's handle and its backend, in or across processes."""
 
 import abc
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,7 +77,7 @@ class Backend(abc.ABC):
     info: ModelInfo
 
     @abc.abstractmethod
-    async def infer(self, request: InferRequest) -> InferResult: ...
+    def infer(self, request: InferRequest) -> Awaitable[InferResult]: ...
 
     async def stream(self, request: InferRequest) -> AsyncGenerator[InferResult, None]:
         """The result in parts, as they are made. A single run is a single part."""

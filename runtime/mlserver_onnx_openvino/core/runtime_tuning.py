@@ -1,11 +1,16 @@
-"""Process-wide settings of Python that suit a server with threads beside its loop."""
+"""Process-wide settings of Python and of glibc's allocator that suit a server."""
 
+import ctypes
 import gc
+import os
 import sys
 
 # More objects than the requests in flight hold, so that those alone start no GC.
 _GC_THRESHOLD = 10_000
 _SWITCH_INTERVAL_SECONDS = 0.0005
+# The parameters of `mallopt`, from malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_FROM_HEAP_BYTES, _FREE_HEAP_KEPT_BYTES = 8 << 20, 32 << 20
 
 
 def tune_process() -> None:
@@ -15,3 +20,16 @@ def tune_process() -> None:
     # An inference thread needs the GIL several times in each run, and by default a busy
     # event loop would keep it waiting for 5 ms each time.
     sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
+    _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """By default, glibc returns the memory of a large body to the system at once.
+
+    The next request then pays a page fault for every 4 KB of its own body.
+    """
+    if any(name.startswith(("MALLOC_TRIM_", "MALLOC_MMAP_")) for name in os.environ):
+        return  # The operator has chosen.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, _FREE_HEAP_KEPT_BYTES)

@@ -95,10 +95,12 @@ class Signature:
                 raise InvalidRequest(
                     f"input {spec.name!r} of model {model!r}: {mismatch}"
                 )
-        for dimension, (
-            (first, first_axis),
-            *others,
-        ) in self._shared_dimensions.items():
+        if self._shared_dimensions:
+            self._check_shared_dimensions(inputs, model)
+
+    def _check_shared_dimensions(self, inputs: Mapping[str, Array], model: str) -> None:
+        for dimension, places in self._shared_dimensions.items():
+            (first, first_axis), *others = places
             size = inputs[first].shape[first_axis]
             for name, axis in others:
                 if inputs[name].shape[axis] != size:

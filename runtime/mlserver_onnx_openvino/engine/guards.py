@@ -62,7 +62,7 @@ class Guards:
             if high > limit or low < -limit:
                 return f"input {name!r} holds integers beyond ±{limit}, which it alters"
         for name in self.float_inputs:
-            if b"\0" in np.isfinite(inputs[name]).tobytes():
+            if not _is_finite(inputs[name]):
                 return f"input {name!r} holds NaN or infinity, which it may drop"
         return None
 
@@ -98,6 +98,16 @@ def _extremes(flat: Array) -> tuple[int, int]:
         return int(flat.min()), int(flat.max())
     values = flat.tolist() or [0]
     return min(values), max(values)
+
+
+def _is_finite(array: Array) -> bool:
+    # A sum of squares is finite only if every value is, and takes a third of the time.
+    # It may overflow though, so if it is not finite, the exact test decides.
+    is_large = array.size > _SMALL_ARRAY and array.dtype == np.float32
+    if is_large and math.isfinite(np.vdot(array, array)):
+        return True
+    # A search of the bytes has far less overhead than `all`.
+    return b"\0" not in np.isfinite(array).tobytes()
 
 
 def has_nan(outputs: Tensors) -> bool:

@@ -38,5 +38,7 @@ class ExecutionPlan:
     largest_difference: float = 0.0
     on_openvino: Counter[str] = field(default_factory=Counter)
     off_openvino: Counter[str] = field(default_factory=Counter)
+    # No value in a request can make a run take longer than others of the same shapes.
+    time_follows_shapes: bool = False
     fallback_reason: str | None = None
     unbatched_reason: str | None = "batching was not verified"

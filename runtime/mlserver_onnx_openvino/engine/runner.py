@@ -48,6 +48,11 @@ class Runner:
         )
         self.instances = tuning.instances(plan.weight_bytes)
         self.instance_threads = tuning.threads // self.instances
+        # `run` does its computing on the thread that calls it, and on no other.
+        self.computes_on_caller = (
+            self.instance_threads == 1 and tuning.session.device == "CPU"
+        )
+        self.time_follows_shapes = plan.time_follows_shapes
         self._guards = plan.guards
         self._lock = threading.Lock()
         self._cpu: Session | None = None

@@ -37,7 +37,9 @@ class Attachment:
         self._rollout: Rollout | None = None
         data_plane.amend(server._data_plane, self.context, self._models, self._is_ready)
         self._dispatcher = install_rest_app(server, self.context, self._models)
-        self._servers = Servers(server, self.context, self.settings.server)
+        self._servers = Servers(
+            server, self.context, self._dispatcher, self.settings.server
+        )
         self._taking_over = asyncio.create_task(self._servers.take_over())
         tune_process()
 

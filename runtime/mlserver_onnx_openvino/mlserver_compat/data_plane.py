@@ -81,7 +81,9 @@ def event_headers(settings: Settings) -> Callable[[str], EventHeaders]:
             response, ModelSettings.model_construct(name=name)
         )
         headers = getattr(response.parameters, "headers", {})
-        return tuple((key.lower(), value) for key, value in headers.items())
+        return tuple(
+            (key.lower().encode(), value.encode()) for key, value in headers.items()
+        )
 
     return for_model
 

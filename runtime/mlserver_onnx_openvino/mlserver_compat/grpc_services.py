@@ -1,6 +1,5 @@
 """The gRPC services and interceptors of a server: MLServer's, with ours laid over."""
 
-import functools
 from typing import Any
 
 import grpc
@@ -15,6 +14,7 @@ from mlserver.grpc.servicers import InferenceServicer
 from mlserver.grpc.utils import STATUS_CODE_MAPPING
 
 from ..transports.context import ServerContext
+from ..transports.grpc.app import intercept
 from ..transports.grpc.inference import METHOD, SERVICE, ModelInfer
 from ..transports.grpc.standard_services import standard_services
 from ..transports.grpc.status import CODES, status_details
@@ -22,8 +22,8 @@ from ..transports.grpc.status import CODES, status_details
 _REPOSITORY_SERVICE = "inference.model_repository.ModelRepositoryService"
 
 
-class GrpcServices:
-    """`handlers` and `interceptors` suit both grpcio's server and our `GrpcApp`."""
+class GrpcServices(grpc.aio.ServerInterceptor):  # type: ignore[misc]
+    """`handlers` suit both servers. For grpcio's, this is also the one interceptor."""
 
     def __init__(self, server: MLServer, context: ServerContext) -> None:
         STATUS_CODE_MAPPING.update(CODES)
@@ -42,7 +42,22 @@ class GrpcServices:
         self.handlers += standard_services(
             context, [SERVICE, _REPOSITORY_SERVICE], server._data_plane.ready
         )
-        self.interceptors = [_Interceptors(stock._interceptors)]
+        self._interceptors = stock._interceptors
+
+    def interceptors_for(self, method: str) -> list[Any]:
+        """Those of MLServer's access log, metrics and tracing that a method needs.
+
+        ModelInfer gets only tracing: it logs with the request's id, and counts at less
+        cost. Health checks and reflection get none, like the REST health routes.
+        """
+        if method == METHOD:
+            replaced = LoggingInterceptor | PromServerInterceptor
+            return [i for i in self._interceptors if not isinstance(i, replaced)]
+        return [] if method.startswith("/grpc.") else self._interceptors
+
+    async def intercept_service(self, continuation: Any, details: Any) -> Any:
+        interceptors = self.interceptors_for(details.method)
+        return await intercept(interceptors, continuation, details)
 
     # The generated `add_..._to_server` functions call these two.
     def add_generic_rpc_handlers(self, handlers: Any) -> None:
@@ -59,25 +74,3 @@ class _Servicer(InferenceServicer):
             return await super().ModelReady(request, context)
         except ModelNotFound as error:
             await context.abort(CODES[404], status_details(str(error)))
-
-
-class _Interceptors(grpc.aio.ServerInterceptor):  # type: ignore[misc]
-    """Applies MLServer's access log, metrics and tracing where they are needed.
-
-    ModelInfer gets only tracing: it logs with the request's id, and counts at less
-    cost. Health checks and reflection get none, as the REST health routes do not.
-    """
-
-    def __init__(self, interceptors: list[Any]) -> None:
-        self._all = interceptors
-        kinds = LoggingInterceptor | PromServerInterceptor
-        self._tracing = [each for each in interceptors if not isinstance(each, kinds)]
-
-    async def intercept_service(self, continuation: Any, details: Any) -> Any:
-        if not details.method.startswith("/grpc."):
-            chosen = self._tracing if details.method == METHOD else self._all
-            for interceptor in reversed(chosen):
-                continuation = functools.partial(
-                    interceptor.intercept_service, continuation
-                )
-        return await continuation(details)

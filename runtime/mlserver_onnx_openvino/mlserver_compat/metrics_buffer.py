@@ -4,11 +4,8 @@ Updating those one request at a time would be a tenth of a small request's cost,
 observations are buffered until there are enough of them, or until the next scrape.
 """
 
-import bisect
-import functools
 import threading
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections import defaultdict
 from typing import Any
 
 import mlserver.metrics.prometheus
@@ -17,12 +14,13 @@ from mlserver.grpc.interceptors import PromServerInterceptor
 from prometheus_client import REGISTRY, Summary
 from starlette_exporter import PrometheusMiddleware
 
-from ..serving.metrics import metrics
+from ..serving.metrics import count_in_buckets, metrics
+from ..transports.context import RequestKey
 from ..transports.grpc.inference import SERVICE
 from .patching import around
 
-_BUFFER_SIZE = 128
-_Flush = Callable[[Any, list[float]], None]
+# Of observations with the same labels.
+_BUFFER_SIZE = 512
 
 
 class MetricsBuffer:
@@ -30,7 +28,7 @@ class MetricsBuffer:
 
     def __init__(self, server: MLServer) -> None:
         self._server = server
-        self._buffer: deque[tuple[_Flush, Any, float]] = deque()
+        self._buffer = defaultdict[RequestKey, list[float]](list)
         self._lock = threading.Lock()
         self.rest_in_progress = self._rest_in_progress_flushed = 0
         no_app: Any = None
@@ -46,46 +44,41 @@ class MetricsBuffer:
                 registry.register(metrics())
             return original(registry)
 
-    def model(self, name: str, version: str | None, ok: bool, seconds: float) -> None:
-        self._add(self._flush_model, (name, version, ok), seconds)
-
-    def rest(self, route: str, status: int, seconds: float) -> None:
-        self._add(self._flush_rest, (route, status), seconds)
-
-    def grpc(self, code: str, seconds: float) -> None:
-        self._add(self._flush_grpc, code, seconds)
-
-    def _add(self, flush: _Flush, key: Any, seconds: float) -> None:
-        self._buffer.append((flush, key, seconds))
-        if len(self._buffer) > _BUFFER_SIZE:
+    def record(self, key: RequestKey, seconds: float) -> None:
+        with self._lock:
+            times = self._buffer[key]
+            times.append(seconds)
+        if len(times) >= _BUFFER_SIZE:
             self._flush()
 
     def _flush(self) -> None:
         with self._lock:
-            groups = defaultdict(list)
-            for _ in range(len(self._buffer)):
-                flush, key, seconds = self._buffer.popleft()
-                groups[flush, key].append(seconds)
-            for (flush, key), times in groups.items():
-                flush(key, times)
+            while self._buffer:
+                (route, status, name, version), times = self._buffer.popitem()
+                if route:
+                    self._flush_rest(route, status, times)
+                else:
+                    self._flush_grpc(status, times)
+                if name:
+                    self._flush_model(name, version, status in (200, "OK"), times)
             change = self.rest_in_progress - self._rest_in_progress_flushed
             self._rest.requests_in_progress.labels("POST", "mlserver").inc(change)
             self._rest_in_progress_flushed += change
 
     def _flush_model(
-        self, key: tuple[str, str | None, bool], times: list[float]
+        self, name: str, version: str | None, ok: bool, times: list[float]
     ) -> None:
-        plane, (*labels, ok) = self._server._data_plane, key
+        plane, labels = self._server._data_plane, (name, version)
         plane._ModelInferRequestSuccess.labels(*labels).inc(len(times) if ok else 0)
         plane._ModelInferRequestFailure.labels(*labels).inc(0 if ok else len(times))
         _observe(plane._ModelInferRequestDuration.labels(*labels), times)
 
-    def _flush_rest(self, key: tuple[str, int], times: list[float]) -> None:
-        labels = ("POST", *key, "mlserver")
+    def _flush_rest(self, route: str, status: int | str, times: list[float]) -> None:
+        labels = ("POST", route, status, "mlserver")
         self._rest.request_count.labels(*labels).inc(len(times))
         _observe(self._rest.request_time.labels(*labels), times)
 
-    def _flush_grpc(self, code: str, times: list[float]) -> None:
+    def _flush_grpc(self, code: int | str, times: list[float]) -> None:
         labels = ("UNARY", SERVICE, "ModelInfer")
         for interceptor in self._server._grpc_server._interceptors:
             if isinstance(interceptor, PromServerInterceptor):
@@ -104,6 +97,7 @@ def _observe(series: Any, times: list[float]) -> None:
     if isinstance(series, Summary):
         series._count.inc(len(times))
         return
-    bucket_of = functools.partial(bisect.bisect_left, series._upper_bounds)
-    for bucket, count in Counter(map(bucket_of, times)).items():
-        series._buckets[bucket].inc(count)
+    counts = count_in_buckets(series._upper_bounds[:-1], times).tolist()
+    for bucket, count in zip(series._buckets, counts, strict=True):
+        if count:
+            bucket.inc(count)

@@ -19,6 +19,7 @@ from np_gzip_core.limits import max_request_bytes
 from ..core.logs import logger
 from ..transports.context import ServerContext
 from ..transports.grpc.app import GrpcApp
+from ..transports.http.dispatch import DispatchMiddleware
 from .grpc_services import GrpcServices
 from .startup import binding, require_free_port
 
@@ -29,7 +30,14 @@ _WILDCARDS = ("", "0.0.0.0", "::")
 
 
 class Servers:
-    def __init__(self, server: MLServer, context: ServerContext, mode: str) -> None:
+    def __init__(
+        self,
+        server: MLServer,
+        context: ServerContext,
+        dispatcher: DispatchMiddleware,
+        mode: str,
+    ) -> None:
+        self._dispatcher = dispatcher
         self._server, self._context, self._settings = server, context, server._settings
         self._is_fast = mode == "fast" and self._can_be_fast()
         self._rest: Any = None
@@ -101,8 +109,15 @@ class Servers:
             return
         from ..transports.server.server import AsgiServer
 
+        app = config.loaded_app
+        if not (self._is_late or config.access_log or self._settings.tracing_server):
+            # Only logs and traces need what uvicorn and FastAPI add to a request, such
+            # as the client's address behind a proxy. So inference can go around them.
+            fastapi, dispatcher = self._server._rest_server._app, self._dispatcher
+            fastapi.middleware_stack, dispatcher.fallback = dispatcher.fallback, app
+            app = dispatcher
         self._rest = AsgiServer(
-            config.loaded_app, root_path=config.root_path, access_log=config.access_log
+            app, root_path=config.root_path, access_log=config.access_log
         )
         config.http_protocol_class = lambda **_: self._rest.new_connection()
 
@@ -113,7 +128,7 @@ class Servers:
         # To gRPC, a negative length means that there is no limit.
         longest = max(settings.grpc_max_message_length or 0, 0) or None
         refused = services.infer.report_refusal
-        app = GrpcApp(services.handlers, services.interceptors, longest, refused)
+        app = GrpcApp(services.handlers, services.interceptors_for, longest, refused)
         server, host = (
             AsgiServer(app, cancel_on_disconnect=True),
             settings.host.strip("[]"),
@@ -134,7 +149,7 @@ class Servers:
         }
         server = grpc.aio.server(
             handlers=services.handlers,
-            interceptors=services.interceptors,
+            interceptors=[services],
             options=list(options.items()),
         )
         address = f"{self._settings.host}:{self._settings.grpc_port}"

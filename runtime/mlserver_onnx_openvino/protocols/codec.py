@@ -2,26 +2,51 @@
 
 import abc
 import random
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from ..core.messages import InferRequest, InferResult, ModelInfo
-from .v2_request import ContentTypes, V2Request, flag, read_request
+from .json_body import Frame
+from .v2_request import (
+    LONGEST_CACHED_HEADER,
+    ContentTypes,
+    RequestHeader,
+    flag,
+    read_header,
+)
 from .v2_response import (
     RequestedOutput,
     V2Response,
     read_requested_outputs,
     select_outputs,
 )
+from .v2_tensors import read_tensors
 
 Encoded = TypeVar("Encoded")
+
+_LAYOUTS_KEPT = 256
 
 # This replaces `uuid4`, whose system call would hand the GIL to another thread.
 _random = random.Random()
 
 
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """A request's checked header, and what follows from it for one model."""
+
+    header: RequestHeader
+    raw: bool
+    outputs: list[RequestedOutput]
+
+
 class ModelInterface:
-    """What a protocol needs to know of the model that a request is for."""
+    """What a protocol needs to know of the model that a request is for.
+
+    A client's requests usually differ only in their values. So, much as a database
+    keeps prepared statements, this keeps the layouts of recent requests, and a header
+    that comes again is not parsed and checked again. Any thread may use it.
+    """
 
     def __init__(
         self,
@@ -32,12 +57,29 @@ class ModelInterface:
     ) -> None:
         self.name, self.version = name, version
         self.info, self.content_types = info, content_types
-        # What a request gets if it names no outputs and has no parameters.
-        self.default_outputs = self.requested_outputs(V2Request({}, {}, [], 0), False)
+        # By the form of a message, and its bytes without the values.
+        self.layouts: dict[tuple[Hashable, bytes], Layout] = {}
+        # A shortcut to the layout of the last JSON body with one input, and its action.
+        self.last_frame: tuple[str, Frame, Layout] | None = None
 
-    def requested_outputs(self, request: V2Request, raw: bool) -> list[RequestedOutput]:
+    def read(self, message: Mapping[str, Any], raw: bool) -> tuple[Layout, list[Any]]:
+        """A V2 message's layout, and the values of each input."""
+        header = read_header(message, self.content_types)
+        raw = raw or flag(header.parameters, "raw")
         signature = self.info.signature_for(raw)
-        return read_requested_outputs(request, signature, self.content_types, self.name)
+        outputs = read_requested_outputs(
+            header, signature, self.content_types, self.name
+        )
+        values = [entry.get("data") for entry in message["inputs"]]
+        return Layout(header, raw, outputs), values
+
+    def remember(self, key: tuple[Hashable, bytes], layout: Layout) -> None:
+        # A pipeline could change a nested parameter, and later requests would see that.
+        is_flat = {dict, list}.isdisjoint(map(type, layout.header.parameters.values()))
+        if is_flat and len(key[1]) <= LONGEST_CACHED_HEADER:
+            if len(self.layouts) >= _LAYOUTS_KEPT:
+                self.layouts.clear()
+            self.layouts[key] = layout
 
 
 class MessageCodec(abc.ABC, Generic[Encoded]):
@@ -52,7 +94,7 @@ class MessageCodec(abc.ABC, Generic[Encoded]):
 
     def __init__(self, request_id: str | None) -> None:
         # `decode` replaces this, if the message has an id of its own.
-        self.id = request_id or f"{_random.getrandbits(128):032x}"
+        self.id = request_id or _random.getrandbits(128).to_bytes(16).hex()
 
     @abc.abstractmethod
     def decode(
@@ -65,31 +107,24 @@ class MessageCodec(abc.ABC, Generic[Encoded]):
 
 
 class V2Codec(MessageCodec[Encoded]):
-    """A subclass converts its message to V2's JSON layout, and the response back."""
-
-    # The route itself asks to skip the pipeline.
-    raw = False
+    """A subclass reads its kind of V2 message, and writes the response to it."""
 
     def decode(
         self, model: ModelInterface, deadline: float, inline: bool
     ) -> InferRequest:
-        request = read_request(self._read(model.info), model.content_types, inline)
-        parameters = request.parameters
-        raw = self.raw or flag(parameters, "raw")
-        if request.outputs or parameters or raw:
-            self._outputs = model.requested_outputs(request, raw)
-        else:
-            self._outputs = model.default_outputs
-        return InferRequest(
-            self.id, request.inputs, parameters, raw, deadline, request.decoded_bytes
-        )
+        layout, values = self._read(model)
+        self._outputs = layout.outputs
+        inputs, size = read_tensors(layout.header, values, inline)
+        parameters = dict(layout.header.parameters)
+        return InferRequest(self.id, inputs, parameters, layout.raw, deadline, size)
 
     def encode(self, model: ModelInterface, result: InferResult) -> Encoded:
         outputs = select_outputs(self._outputs, result.outputs, model.info.labels)
         return self._write(V2Response(model.name, model.version, self.id, outputs))
 
     @abc.abstractmethod
-    def _read(self, info: ModelInfo) -> Mapping[str, Any]: ...
+    def _read(self, model: ModelInterface) -> tuple[Layout, Sequence[Any]]:
+        """As `ModelInterface.read`, or from the layouts that it has kept."""
 
     @abc.abstractmethod
     def _write(self, response: V2Response) -> Encoded: ...

@@ -1,5 +1,6 @@
 """Converts Python values to a flat array, refusing any that the cast would alter."""
 
+import contextvars
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,10 @@ from ..core.errors import InvalidRequest
 from ..core.tensors import Array
 
 _EXACT_IN_A_DOUBLE = 2**53
+# numpy keeps its error state in a context variable. Running in a copy of this context
+# costs a tenth of entering `np.errstate`.
+_RAISE_ON_OVERFLOW = contextvars.Context()
+_RAISE_ON_OVERFLOW.run(np.seterr, over="raise")
 
 
 def flatten(data: list[Any]) -> tuple[list[Any], list[int]]:
@@ -72,7 +77,7 @@ def narrow(wide: Array, dtype: np.dtype[Any]) -> Array:
         return wide
     if dtype.kind == "f":
         try:
-            return _cast_or_raise(wide, dtype)
+            return _RAISE_ON_OVERFLOW.copy().run(wide.astype, dtype)
         except FloatingPointError:
             raise _out_of_range(dtype, np.abs(wide[np.isfinite(wide)]).max()) from None
     if wide.size:
@@ -80,11 +85,6 @@ def narrow(wide: Array, dtype: np.dtype[Any]) -> Array:
         for extreme in (int(wide.min()), int(wide.max())):
             if not bounds.min <= extreme <= bounds.max:
                 raise _out_of_range(dtype, extreme)
-    return wide.astype(dtype)
-
-
-@np.errstate(over="raise")
-def _cast_or_raise(wide: Array, dtype: np.dtype[Any]) -> Array:
     return wide.astype(dtype)
 
 

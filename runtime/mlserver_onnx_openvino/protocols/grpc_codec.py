@@ -1,14 +1,14 @@
 """gRPC's `ModelInferRequest` and `ModelInferResponse`, as serialised bytes."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 from np_gzip_core.streams import Buffer
 
-from ..core.messages import ModelInfo
 from . import v2_grpc
-from .codec import V2Codec
-from .v2_request import INLINE_BYTES, given_id
+from .codec import Layout, ModelInterface, V2Codec
+from .v2_request import INLINE_BYTES, LONGEST_CACHED_HEADER, given_id
 from .v2_response import V2Response
 
 
@@ -17,22 +17,40 @@ class GrpcCodec(V2Codec[bytes]):
 
     def open(self, message: Buffer) -> tuple[str, str]:
         """Read only the id, and the model's name and version, which are returned."""
-        self._head, self._raws = v2_grpc.split_raw(message)
+        head, own_id, self._raws = v2_grpc.split_request(message)
         # A large message of typed contents is parsed in full later, in a thread.
-        self.is_small = len(self._head) <= INLINE_BYTES
-        self._request = request = v2_grpc.parse(
-            self._head if self.is_small else v2_grpc.envelope(self._head)
-        )
-        if request.id:
-            self.id = request.id
-        elif parameters := v2_grpc.read_parameters(request.parameters):
-            self.id = given_id({"parameters": parameters}) or self.id
-        return request.model_name, request.model_version
+        self._head, self.is_small = head, len(head) <= INLINE_BYTES
+        if self._raws and len(head) <= LONGEST_CACHED_HEADER:
+            name, version, other_id = _known_address(bytes(head))
+        else:
+            name, version, other_id = _address(
+                head if self.is_small else v2_grpc.envelope(head)
+            )
+        self.id = own_id or other_id or self.id
+        return name, version
 
-    def _read(self, info: ModelInfo) -> Mapping[str, Any]:
-        request = self._request if self.is_small else v2_grpc.parse(self._head)
-        self._reply_raw = bool(self._raws or request.raw_input_contents)
-        return v2_grpc.to_v2(request, self._raws)
+    def _read(self, model: ModelInterface) -> tuple[Layout, Sequence[Any]]:
+        raws, self._reply_raw = self._raws, True
+        key = (len(raws), bytes(self._head)) if raws else None
+        if key and (layout := model.layouts.get(key)):
+            return layout, raws
+        request = v2_grpc.parse(self._head)
+        self._reply_raw = bool(raws or request.raw_input_contents)
+        layout, values = model.read(v2_grpc.to_v2(request, raws), raw=False)
+        if key:
+            model.remember(key, layout)
+        return layout, values
 
     def _write(self, response: V2Response) -> bytes:
         return v2_grpc.write_response(response, self._reply_raw)
+
+
+def _address(head: Buffer) -> tuple[str, str, str | None]:
+    """The model's name and version, and any id that is still in the message."""
+    request = v2_grpc.parse(head)
+    parameters = v2_grpc.read_parameters(request.parameters)
+    found = given_id({"id": request.id, "parameters": parameters})
+    return request.model_name, request.model_version, found
+
+
+_known_address = functools.lru_cache(256)(_address)

@@ -44,22 +44,23 @@ class NumberSpan:
     body: bytes
     start: int
     end: int
+    is_nested: bool
 
     def read(self, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
-        body, start, end = self.body, self.start + 1, self.end - 1
-        nested, count = body.find(b"[", start, end) >= 0, math.prod(shape)
-        if nested:
+        count = math.prod(shape)
+        if self.is_nested:
             self._check_nesting(shape)
             if not count:
                 return np.empty(shape, dtype)
-        if end - start <= _PIECE_BYTES and not nested:
-            values = _parse(body[self.start : self.end], dtype)
+        if self.end - self.start <= _PIECE_BYTES and not self.is_nested:
+            values = _parse(self.body[self.start : self.end], dtype)
             found = len(values)
         else:
+            body, start, end = self.body, self.start + 1, self.end - 1
             # Each value takes two bytes at least, whatever the shape may claim.
             values, found = np.empty(min(count, (end - start + 1) // 2), dtype), 0
             for piece in _pieces(body, start, end):
-                flat = piece.translate(_BRACKETS_TO_SPACES) if nested else piece
+                flat = piece.translate(_BRACKETS_TO_SPACES) if self.is_nested else piece
                 parsed = _parse(b"[%b]" % flat, dtype)
                 if not len(parsed) and len(piece) < end - start:
                     raise _malformed()

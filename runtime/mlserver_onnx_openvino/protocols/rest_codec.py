@@ -1,22 +1,23 @@
 """The bodies of the inference routes: `infer`, `infer:raw`, `generate`, streams."""
 
 import contextlib
+import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import orjson
 
 from ..core.errors import InvalidRequest
 from ..core.images import is_image_file
-from ..core.messages import ModelInfo
 from . import generate, v2_rest
-from .codec import V2Codec
-from .json_body import parse_object
+from .codec import Layout, ModelInterface, V2Codec
+from .json_body import Frame, cut_data, parse_object, parse_v2
 from .v2_request import INLINE_BYTES, flag, given_id
 from .v2_response import V2Response
 
 _ID = re.compile(rb'"id"\s*:\s*("(?:[^"\\]|\\.){1,1024}"|\d{1,18})')
+_LEADING_ID = re.compile(rb'\{\s*"id"\s*:\s*"([\w.:-]+)"(?=\s*,)')
 # An id is looked for in this many bytes at each end of a body that was not parsed.
 _SEARCHED_BYTES = 4096
 
@@ -29,7 +30,7 @@ class RestCodec(V2Codec[RestBody]):
 
     def __init__(self, action: str, request_id: str | None) -> None:
         super().__init__(request_id)
-        self.raw = action == "infer:raw"
+        self._action, self._is_raw = action, action == "infer:raw"
         self.is_stream = action.endswith("_stream")
         self._is_flat = action.startswith("generate")
         # Once this is true, `id` is final.
@@ -50,32 +51,74 @@ class RestCodec(V2Codec[RestBody]):
             with contextlib.suppress(orjson.JSONDecodeError):
                 self.id = str(orjson.loads(found[1]))
 
-    def _read(self, info: ModelInfo) -> Mapping[str, Any]:
-        body, signature = self._body, info.signature_for(self.raw)
-        if self._json_length == 0:
-            self.is_parsed, self._is_flat = True, False
-            return v2_rest.bare_tensor(body, signature)
-        if self._json_length is None and is_image_file(body):
-            if [spec.datatype for spec in signature.inputs] != ["BYTES"]:
-                raise InvalidRequest(
-                    "the body is a picture, but the model takes tensors"
-                )
-            # Triton's clients would have sent the header, so the reply is plain JSON.
-            self.is_parsed = True
-            return {"inputs": v2_rest.bare_tensor(body, signature)["inputs"]}
-        message, binary = v2_rest.split_body(body, self._json_length)
+    def _read(self, model: ModelInterface) -> tuple[Layout, Sequence[Any]]:
+        text, binary = self._body, None
+        if self._json_length is None and (last := model.last_frame):
+            action, frame, known = last
+            if action == self._action and (value := frame.value_in(text)) is not None:
+                self.is_parsed, self._is_flat = True, False
+                return known, [value]
+        if self._json_length == 0 or (
+            self._json_length is None and is_image_file(text)
+        ):
+            return model.read(self._bare_input(model), self._is_raw)
+        if self._json_length is not None:
+            text, binary = v2_rest.split_body(text, self._json_length)
+        rest, values = cut_data(text)
+        # Clients that send an id put it first, and it is no part of the layout.
+        leading = _LEADING_ID.match(rest)
+        leading_id = leading[1].decode() if leading else None
+        key = (
+            (self._action, binary is None, leading is None),
+            rest[leading.end() :] if leading else rest,
+        )
+        layout = model.layouts.get(key)
+        if layout and (found := _values_for(layout, values, binary)):
+            self.id, self.is_parsed = leading_id or self.id, True
+            self._is_flat = False
+            if len(values) == 1 and not leading:
+                model.last_frame = self._action, Frame(rest), layout
+            return layout, found
+        message = parse_v2(text, rest, values)
         self.id, self.is_parsed = given_id(message) or self.id, True
+        signature = model.info.signature_for(self._is_raw)
         self._is_flat = self._is_flat and not generate.is_v2(message, signature)
-        if not self._is_flat:
-            if self._json_length is not None:
-                v2_rest.attach_binary(message, binary)
-            return message
-        if signature.input_names & {"inputs", "data"}:
-            # These keys name tensors here, but `split_body` read them as V2's.
-            message = parse_object(body)
+        if self._is_flat:
+            return model.read(self._flat_to_v2(message, model), self._is_raw)
+        if binary is not None:
+            v2_rest.attach_binary(message, binary)
+        layout, found = model.read(message, self._is_raw)
+        # Keep the layout only if the shortcut above would have given the same request.
+        shortcut = _values_for(layout, values, binary)
+        is_same = len(shortcut) == len(found) and (
+            binary is not None or all(map(operator.is_, shortcut, found))
+        )
+        if is_same and given_id(message) == leading_id and b'"id"' not in key[1]:
+            model.remember(key, layout)
+        return layout, found
+
+    def _bare_input(self, model: ModelInterface) -> Mapping[str, Any]:
+        """The request that a body without any JSON stands for."""
+        signature = model.info.signature_for(self._is_raw)
+        self.is_parsed = True
+        if self._json_length == 0:
+            self._is_flat = False
+            return v2_rest.bare_tensor(self._body, signature)
+        if [spec.datatype for spec in signature.inputs] != ["BYTES"]:
+            raise InvalidRequest("the body is a picture, but the model takes tensors")
+        # Triton's clients would have sent the header, so the reply is plain JSON.
+        return {"inputs": v2_rest.bare_tensor(self._body, signature)["inputs"]}
+
+    def _flat_to_v2(
+        self, message: dict[str, Any], model: ModelInterface
+    ) -> Mapping[str, Any]:
+        names = model.info.signature.input_names
+        if names & {"inputs", "data"}:
+            # These keys name tensors here, but `parse_v2` read them as V2's.
+            message = parse_object(self._body)
         members = generate.merge(message)
-        raw = "raw" not in signature.input_names and flag(members, "raw")
-        return generate.to_v2(members, info.signature_for(raw))
+        raw = "raw" not in names and flag(members, "raw")
+        return generate.to_v2(members, model.info.signature_for(raw))
 
     def _write(self, response: V2Response) -> RestBody:
         if self._is_flat:
@@ -84,3 +127,16 @@ class RestCodec(V2Codec[RestBody]):
             for output in response.outputs:
                 output.binary = False
         return v2_rest.write_response(response)
+
+
+def _values_for(layout: Layout, cut: list[Any], binary: memoryview | None) -> list[Any]:
+    """Each input's values, if they are all in the JSON or all binary. Else nothing."""
+    if binary is None:
+        return cut
+    views, end = [], 0
+    for tensor in layout.header.inputs:
+        if (size := tensor.parameters.get("binary_data_size")) is None:
+            return []
+        start, end = end, end + size
+        views.append(binary[start:end])
+    return views if end == len(binary) and not cut else []

@@ -1,5 +1,6 @@
 """V2 over gRPC."""
 
+import functools
 import struct
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +11,12 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from mlserver.grpc import dataplane_pb2 as pb
 
 from np_gzip_core.streams import Buffer
+from np_gzip_core.tensors import datatype_of
 
 from ..core.errors import InvalidRequest
 from ..core.tensors import Array
-from .v2_request import INLINE_BYTES, MAX_TENSORS, NP_GZIP, Raw
-from .v2_response import V2Response
+from .v2_request import LONGEST_CACHED_HEADER, MAX_TENSORS, NP_GZIP
+from .v2_response import Output, V2Response
 
 _FIELD_OF = {
     "BOOL": "bool_contents",
@@ -39,50 +41,89 @@ _DTYPE_OF = {
 }
 _LENGTH_DELIMITED, _VARINT, _FIXED64 = 2, 0, 1
 _MOST_FIELDS = 4 * MAX_TENSORS
+_ID_TAG = 3 << 3 | _LENGTH_DELIMITED
 _INPUT_TAG = 5 << 3 | _LENGTH_DELIMITED
 _RAW_INPUT_TAG = 7 << 3 | _LENGTH_DELIMITED
 # Kinds of parameter that Triton's clients send and MLServer's messages lack.
 _DOUBLE_PARAM, _UINT64_PARAM = 4, 5
 
+# Most requests end in the raw contents of a single input. For recent ones, by their
+# length, this has the bytes before those contents and the request without them.
+_recent_prefixes: dict[int, tuple[bytes, Buffer]] = {}
+_NO_PREFIX, _PREFIXES_KEPT = (b"", b""), 256
 
-def split_raw(wire: Buffer) -> tuple[Buffer, list[Buffer]]:
-    """Split off a request's raw contents as views, because protobuf would copy them."""
-    if len(wire) <= INLINE_BYTES:
-        return wire, []
-    return _without(wire, _RAW_INPUT_TAG)
+# Name, datatype, shape and content type.
+_OutputHeader = tuple[str, str, tuple[int, ...], str | None]
+
+
+def split_request(wire: Buffer) -> tuple[Buffer, str, list[memoryview]]:
+    """A request without its id and raw contents, its id, and views of those contents.
+
+    protobuf would copy the contents.
+    """
+    view = memoryview(wire)
+    prefix, known_head = _recent_prefixes.get(len(view), _NO_PREFIX)
+    if prefix and view[: len(prefix)] == prefix:
+        return known_head, "", [view[len(prefix) :]]
+    head, taken, last_tag = _without(view, (_ID_TAG, _RAW_INPUT_TAG))
+    ids, raws = taken[_ID_TAG], taken[_RAW_INPUT_TAG]
+    is_usual = last_tag == _RAW_INPUT_TAG and len(raws) == 1 and not ids
+    if is_usual and len(head) <= LONGEST_CACHED_HEADER:
+        if len(_recent_prefixes) >= _PREFIXES_KEPT:
+            _recent_prefixes.clear()
+        prefix = bytes(view[: len(view) - len(raws[0])])
+        _recent_prefixes[len(view)] = prefix, head
+    try:
+        return head, str(ids[-1], "utf-8") if ids else "", raws
+    except UnicodeDecodeError:
+        raise InvalidRequest("expected UTF-8 as the request's id") from None
 
 
 def envelope(wire: Buffer) -> Buffer:
     """A request without its inputs."""
-    return _without(wire, _INPUT_TAG)[0]
+    return _without(memoryview(wire), (_INPUT_TAG, _INPUT_TAG))[0]
 
 
-def _without(wire: Buffer, unwanted: int) -> tuple[Buffer, list[Buffer]]:
-    """Take one field out of a message. An unusual message is left to protobuf."""
-    view, kept, taken, at = memoryview(wire), list[Buffer](), list[Buffer](), 0
+def _without(
+    view: memoryview, tags: tuple[int, int]
+) -> tuple[Buffer, dict[int, list[memoryview]], int]:
+    """A message without two fields, their values, and the tag of its last field.
+
+    An unusual message is left whole, for protobuf to read or refuse.
+    """
+    kept, at, length, tag = [], 0, len(view), 0
+    taken: dict[int, list[memoryview]] = {tags[0]: [], tags[1]: []}
     for _ in range(_MOST_FIELDS):
-        if at == len(wire):
-            return b"".join(kept) if taken else wire, taken
-        tag = wire[at]
-        size, start = _varint(wire, at + 1)
-        if tag & 0x87 != _LENGTH_DELIMITED or start + size > len(wire):
-            return wire, []
-        if tag == unwanted:
-            taken.append(view[start : start + size])
+        if at + 1 >= length:
+            break
+        tag, size, start = view[at], view[at + 1], at + 2
+        if size >= 0x80:
+            size, start = _varint(view, at + 1)
+        if tag & 0x87 != _LENGTH_DELIMITED:
+            break
+        if tag in taken:
+            taken[tag].append(view[start : start + size])
         else:
             kept.append(view[at : start + size])
         at = start + size
-    raise InvalidRequest(
-        f"the request's tensors and parameters are over the limit of {MAX_TENSORS}"
-    )
+    else:
+        raise InvalidRequest(
+            f"the request's tensors and parameters are over the limit of {MAX_TENSORS}"
+        )
+    if at != length:
+        return view, {tag: [] for tag in tags}, 0
+    return b"".join(kept), taken, tag
 
 
 def _varint(wire: Buffer, at: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(wire[at : at + 5]):
-        value |= (byte & 0x7F) << 7 * index
+    """A length and the index after it. An invalid one is longer than the message."""
+    value = shift = 0
+    for byte in wire[at : at + 5]:
+        at += 1
+        value |= (byte & 0x7F) << shift
         if byte < 0x80:
-            return value, at + index + 1
+            return value, at
+        shift += 7
     return len(wire), at
 
 
@@ -93,12 +134,12 @@ def parse(wire: Buffer) -> Any:
         raise InvalidRequest("the message is not a ModelInferRequest") from None
 
 
-def to_v2(request: Any, raws: list[Buffer]) -> dict[str, Any]:
+def to_v2(request: Any, raws: list[memoryview]) -> dict[str, Any]:
     if max(len(request.inputs), len(request.outputs)) > MAX_TENSORS:
         raise InvalidRequest(
             f"the request's tensors are over the limit of {MAX_TENSORS}"
         )
-    raws = raws or list(request.raw_input_contents)
+    raws = raws or [memoryview(raw) for raw in request.raw_input_contents]
     if raws and len(raws) != len(request.inputs):
         raise InvalidRequest(
             f"expected raw_input_contents for each of {len(request.inputs)} inputs, "
@@ -142,7 +183,7 @@ def _value(parameter: Any) -> Any:
     return None
 
 
-def _data(tensor: Any, raw: Buffer | None) -> Any:
+def _data(tensor: Any, raw: memoryview | None) -> Any:
     filled = [field.name for field, _ in tensor.contents.ListFields()]
     place = f"input {tensor.name!r:.100}"
     if raw is not None:
@@ -150,13 +191,17 @@ def _data(tensor: Any, raw: Buffer | None) -> Any:
             raise InvalidRequest(
                 f"{place}: expected contents or raw_input_contents, got both"
             )
-        return Raw(raw)
+        return raw
     datatype = tensor.datatype.upper()
     if not filled or datatype not in _FIELD_OF:
         return []
     if filled == ["bytes_contents"]:
         chunks = tensor.contents.bytes_contents[:]
-        return Raw(chunks[0]) if datatype != "BYTES" and len(chunks) == 1 else chunks
+        return (
+            memoryview(chunks[0])
+            if datatype != "BYTES" and len(chunks) == 1
+            else chunks
+        )
     if filled != [_FIELD_OF[datatype]]:
         raise InvalidRequest(
             f"{place}: expected {datatype} in {_FIELD_OF[datatype]}, "
@@ -178,26 +223,45 @@ def _typed(contents: Any, field: str) -> Array:
 
 
 def write_response(response: V2Response, raw: bool) -> bytes:
-    message = pb.ModelInferResponse(
-        model_name=response.model, model_version=response.version or "", id=response.id
-    )
+    outputs = response.outputs
     # A reply is all raw or all typed, and no typed field holds FP16.
-    raw = raw or any(
-        o.array.dtype == np.float16 and o.content_type != NP_GZIP
-        for o in response.outputs
-    )
-    for output in response.outputs:
-        header = output.header()
-        tensor = message.outputs.add(
-            name=output.name, datatype=header["datatype"], shape=header["shape"]
-        )
-        if output.content_type:
-            tensor.parameters["content_type"].string_param = output.content_type
-        if raw:
-            message.raw_output_contents.append(bytes(output.as_bytes()))
-        elif output.content_type == NP_GZIP:
+    if raw or any(
+        o.array.dtype == np.float16 and o.content_type != NP_GZIP for o in outputs
+    ):
+        tensors, contents = [], []
+        for output in outputs:
+            tensors.append(_describe(output))
+            contents.append(bytes(output.as_bytes()))
+        # To protobuf, two serialised messages in a row are one with the fields of both.
+        rest = pb.ModelInferResponse(id=response.id, raw_output_contents=contents)
+        head = _serialised_head(response.model, response.version, *tensors)
+        return head + bytes(rest.SerializeToString())
+    message = _head(response.model, response.version, *map(_describe, outputs))
+    message.id = response.id
+    for output, tensor in zip(outputs, message.outputs, strict=True):
+        if output.content_type == NP_GZIP:
             tensor.contents.bytes_contents.append(output.as_bytes())
         else:
-            field = getattr(tensor.contents, _FIELD_OF[header["datatype"]])
+            field = getattr(tensor.contents, _FIELD_OF[tensor.datatype])
             field.extend(output.array.ravel().tolist())
     return bytes(message.SerializeToString())
+
+
+def _describe(output: Output) -> _OutputHeader:
+    array = output.array
+    return output.name, datatype_of(array), array.shape, output.content_type
+
+
+def _head(model: str, version: str | None, *tensors: _OutputHeader) -> Any:
+    """A response without its id and values."""
+    message = pb.ModelInferResponse(model_name=model, model_version=version or "")
+    for name, datatype, shape, content_type in tensors:
+        tensor = message.outputs.add(name=name, datatype=datatype, shape=shape)
+        if content_type:
+            tensor.parameters["content_type"].string_param = content_type
+    return message
+
+
+@functools.lru_cache(256)
+def _serialised_head(model: str, version: str | None, *tensors: _OutputHeader) -> bytes:
+    return bytes(_head(model, version, *tensors).SerializeToString())

@@ -1,13 +1,11 @@
 """V2 as MLServer's own objects: Kafka, streams and direct calls."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from mlserver.types import InferenceRequest, InferenceResponse
 
-from ..core.messages import ModelInfo
-from .codec import V2Codec
+from .codec import Layout, ModelInterface, V2Codec
 from .v2_request import NP_GZIP, given_id
 from .v2_response import Output, V2Response
 
@@ -22,8 +20,8 @@ class ObjectCodec(V2Codec[InferenceResponse]):
         )
         self._request = request
 
-    def _read(self, info: ModelInfo) -> Mapping[str, Any]:
-        return _to_v2(self._request)
+    def _read(self, model: ModelInterface) -> tuple[Layout, list[Any]]:
+        return model.read(_to_v2(self._request), raw=False)
 
     def _write(self, response: V2Response) -> InferenceResponse:
         outputs = [{**o.header(), "data": _values(o)} for o in response.outputs]

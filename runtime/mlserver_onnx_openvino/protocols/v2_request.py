@@ -1,26 +1,20 @@
-"""A V2 request, from any transport, to arrays.
+"""The header of a V2 request: everything in it but the values of its tensors.
 
-Each transport brings its request into V2's JSON layout first. An input's `data` may
-then also be a `NumberSpan`, an array of a wider type, or `Raw` bytes.
+Each protocol first converts its message to the form that V2 has in JSON.
 """
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from np_gzip_core.errors import FormatError, LimitError
-from np_gzip_core.format import CONTENT_TYPE, unpack
+from np_gzip_core.format import CONTENT_TYPE
 from np_gzip_core.limits import Allowance
-from np_gzip_core.streams import Buffer, from_base64
-from np_gzip_core.tensors import dtype_of, from_bytes, reserve
+from np_gzip_core.tensors import dtype_of, reserve
 
 from ..core.errors import InvalidRequest, RequestError, TooLarge
-from ..core.tensors import Array, Tensors
-from .elements import check_nesting, flatten, narrow, to_array
-from .json_numbers import NumberSpan
 
 MAX_TENSORS = 1024
 MAX_NESTING = 32
@@ -29,18 +23,9 @@ BASE64, NP_GZIP = "base64", CONTENT_TYPE
 CONTENT_TYPES = ("np", "str", "pd", BASE64, NP_GZIP)
 # Decoding or encoding up to this much costs less than a hand-over to a thread.
 INLINE_BYTES = 64 * 1024
+# What is remembered of recent requests is bounded by this many bytes for each.
+LONGEST_CACHED_HEADER = 2048
 _NO_PARAMETERS: Mapping[str, Any] = {}
-
-
-class NeedsThread(Exception):
-    """The request is too much work for the event loop, so a thread must decode it."""
-
-
-@dataclass(slots=True)
-class Raw:
-    """A tensor's bytes, from the binary extension or gRPC's raw contents."""
-
-    buffer: Buffer
 
 
 @dataclass(frozen=True)
@@ -52,13 +37,23 @@ class ContentTypes:
     outputs: Mapping[str, str] = field(default_factory=dict)
 
 
-@dataclass(slots=True)
-class V2Request:
-    inputs: Tensors
+@dataclass(frozen=True, slots=True)
+class InputHeader:
+    name: str
+    dtype: np.dtype[Any]
+    shape: Sequence[int]
+    content_type: str | None
+    parameters: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class RequestHeader:
+    inputs: list[InputHeader]
     parameters: Mapping[str, Any]
     # The name and parameters of each output asked for. Empty: all of them.
     outputs: list[tuple[str, Mapping[str, Any]]]
-    decoded_bytes: int
+    # What the inputs will take once decoded, as far as their shapes tell.
+    declared_bytes: int
 
 
 def given_id(message: Mapping[str, Any]) -> str | None:
@@ -68,14 +63,11 @@ def given_id(message: Mapping[str, Any]) -> str | None:
     return str(found) if type(found) in (str, int) and found != "" else None
 
 
-def read_request(
-    message: Mapping[str, Any], defaults: ContentTypes, inline: bool
-) -> V2Request:
+def read_header(message: Mapping[str, Any], defaults: ContentTypes) -> RequestHeader:
     if type(message.get("id")) not in (str, int, type(None)):
         raise InvalidRequest("expected a string as the request's id")
     parameters = parameters_of(message)
-    chosen = parameters.get("content_type")
-    allowance, inputs = Allowance(), {}
+    allowance, inputs = Allowance(), dict[str, InputHeader]()
     if message.get("inputs") is None:
         raise InvalidRequest('expected a list "inputs" in the request')
     for entry in named_entries(message, "inputs"):
@@ -83,24 +75,27 @@ def read_request(
         try:
             if name in inputs:
                 raise InvalidRequest("it is given twice")
+            own = parameters_of(entry)
             content_type = (
-                parameters_of(entry).get("content_type")
-                or chosen
+                own.get("content_type")
+                or parameters.get("content_type")
                 or defaults.inputs.get(name, defaults.model)
             )
-            inputs[name] = _read_input(entry, content_type, allowance, inline)
+            dtype = dtype_of(entry.get("datatype"))
+            shape = reserve(entry.get("shape"), dtype, allowance)
         except (FormatError, RequestError) as error:
-            raise _located(error, f"input {name!r:.100}") from None
+            raise about_input(name, error) from None
+        inputs[name] = InputHeader(name, dtype, shape, content_type, own)
     outputs = [(e["name"], parameters_of(e)) for e in named_entries(message, "outputs")]
-    return V2Request(inputs, parameters, outputs, allowance.spent)
+    return RequestHeader(list(inputs.values()), parameters, outputs, allowance.spent)
 
 
-def _located(error: FormatError | RequestError, place: str) -> RequestError:
+def about_input(name: str, error: FormatError | RequestError) -> RequestError:
+    """The error as a `RequestError` that names the input."""
     if isinstance(error, FormatError):
-        error = (TooLarge if isinstance(error, LimitError) else InvalidRequest)(
-            str(error)
-        )
-    return error.within(place)
+        kind = TooLarge if isinstance(error, LimitError) else InvalidRequest
+        error = kind(str(error))
+    return error.within(f"input {name!r:.100}")
 
 
 def named_entries(message: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
@@ -159,45 +154,3 @@ def flag(parameters: Mapping[str, Any], key: str, default: bool = False) -> bool
             f"parameter {key!r}: expected true or false, got {value!r:.40}"
         )
     return value
-
-
-def _read_input(
-    entry: Mapping[str, Any],
-    content_type: str | None,
-    allowance: Allowance,
-    inline: bool,
-) -> Array:
-    dtype, data = dtype_of(entry.get("datatype")), entry.get("data")
-    shape = reserve(entry.get("shape"), dtype, allowance)
-    if data is None:
-        raise InvalidRequest(
-            'expected "data", or binary data and an Inference-Header-Content-Length'
-        )
-    if content_type == NP_GZIP:
-        if inline and (dtype.hasobject or allowance.spent > INLINE_BYTES):
-            raise NeedsThread
-        if type(data) is NumberSpan and not math.prod(shape):
-            return data.read(dtype, shape)
-        return unpack(
-            data.buffer if type(data) is Raw else data, dtype, shape, allowance
-        )
-    if type(data) is Raw:
-        if inline and dtype.hasobject and len(data.buffer) > INLINE_BYTES:
-            raise NeedsThread
-        array = from_bytes(data.buffer, dtype, shape, allowance)
-    elif type(data) is NumberSpan:
-        array = data.read(dtype, shape)
-    elif type(data) is np.ndarray:
-        check_nesting([len(data)], shape)
-        array = narrow(data, dtype).reshape(shape)
-    else:
-        values, nesting = flatten(data if type(data) is list else [data])
-        array = to_array(values, dtype)
-        check_nesting(nesting, shape)
-        array = array.reshape(shape)
-        if dtype.hasobject:
-            allowance.spend(sum(map(len, array.flat)))
-    if content_type == BASE64 and dtype.hasobject:
-        decoded = np.fromiter(map(from_base64, array.flat), object, array.size)
-        return decoded.reshape(shape)
-    return array

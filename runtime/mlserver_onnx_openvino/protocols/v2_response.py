@@ -12,7 +12,7 @@ from np_gzip_core.tensors import datatype_of, to_bytes
 
 from ..core.errors import InvalidRequest
 from ..core.tensors import Array, Signature, Tensors
-from .v2_request import BASE64, NP_GZIP, ContentTypes, V2Request, flag
+from .v2_request import BASE64, NP_GZIP, ContentTypes, RequestHeader, flag
 
 
 @dataclass(slots=True)
@@ -67,7 +67,7 @@ class V2Response:
 
 
 def read_requested_outputs(
-    request: V2Request, signature: Signature, defaults: ContentTypes, model: str
+    request: RequestHeader, signature: Signature, defaults: ContentTypes, model: str
 ) -> list[RequestedOutput]:
     all_binary = flag(request.parameters, "binary_data_output")
     chosen = request.parameters.get("content_type")
@@ -101,15 +101,19 @@ def select_outputs(
         array, content_type = tensors[wanted.source], wanted.content_type
         if wanted.classes:
             array = _classify(wanted, array, labels)
-        if content_type == BASE64 and array.dtype.hasobject:
-            encoded = (to_base64(element).encode() for element in array.flat)
-            array = np.fromiter(encoded, object, array.size).reshape(array.shape)
-        elif content_type == BASE64:
-            raise InvalidRequest(
-                f"output {wanted.name!r}: base64 needs BYTES, not {datatype_of(array)}"
-            )
+        if content_type == BASE64:
+            array = _as_base64(wanted.name, array)
         outputs.append(Output(wanted.name, array, content_type, wanted.binary))
     return outputs
+
+
+def _as_base64(name: str, array: Array) -> Array:
+    if not array.dtype.hasobject:
+        raise InvalidRequest(
+            f"output {name!r}: base64 needs BYTES, not {datatype_of(array)}"
+        )
+    encoded = (to_base64(element).encode() for element in array.flat)
+    return np.fromiter(encoded, object, array.size).reshape(array.shape)
 
 
 def _classify(wanted: RequestedOutput, scores: Array, labels: Sequence[str]) -> Array:

@@ -5,28 +5,22 @@ from typing import Any
 
 import orjson
 
-from np_gzip_core.streams import Buffer
-
 from ..core.errors import InvalidRequest
 from ..core.tensors import Signature, listed
-from .json_body import parse_v2
 from .json_numbers import write_numbers
-from .v2_request import NP_GZIP, Raw, named_entries, parameters_of
+from .v2_request import NP_GZIP, named_entries, parameters_of
 from .v2_response import Output, V2Response
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 
 
-def split_body(
-    body: bytes, json_length: int | None
-) -> tuple[dict[str, Any], memoryview]:
+def split_body(body: bytes, json_length: int) -> tuple[bytes, memoryview]:
     """The JSON of a body, and the bytes that follow it."""
-    if json_length is not None and json_length > len(body):
+    if json_length > len(body):
         raise InvalidRequest(
             f"{HEADER_LENGTH} is {json_length}, but the body has {len(body)} bytes"
         )
-    end = len(body) if json_length is None else json_length
-    return parse_v2(body[:end]), memoryview(body)[end:]
+    return body[:json_length], memoryview(body)[json_length:]
 
 
 def attach_binary(message: dict[str, Any], binary: memoryview) -> None:
@@ -51,7 +45,7 @@ def attach_binary(message: dict[str, Any], binary: memoryview) -> None:
                 f"{place}: expected {size} bytes after the JSON (see {HEADER_LENGTH}), "
                 f"got {len(binary) - start}"
             )
-        entry["data"] = Raw(binary[start:end])
+        entry["data"] = binary[start:end]
     if end < len(binary):
         raise InvalidRequest(
             f"expected {end} bytes of tensors after the JSON, got {len(binary)}"
@@ -76,7 +70,7 @@ def bare_tensor(body: bytes, signature: Signature) -> dict[str, Any]:
                 f"the shape of {declared}"
             )
         row = abs(math.prod(declared)) * spec.dtype.itemsize
-        data, free = Raw(body), max(1, len(body) // max(row, 1))
+        data, free = memoryview(body), max(1, len(body) // max(row, 1))
     shape = [free if size == -1 else size for size in declared]
     entry = {"name": spec.name, "datatype": spec.datatype, "shape": shape, "data": data}
     return {"inputs": [entry], "parameters": {"binary_data_output": True}}
@@ -84,16 +78,16 @@ def bare_tensor(body: bytes, signature: Signature) -> dict[str, Any]:
 
 def write_response(response: V2Response) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if binary tensors follow that."""
-    entries, binaries = [], list[Buffer]()
+    message, binaries = response.header(), []
+    message["outputs"] = entries = []
     for output in response.outputs:
-        entry = output.header()
+        entries.append(entry := output.header())
         if output.binary:
             binaries.append(output.as_bytes())
             entry.setdefault("parameters", {})["binary_data_size"] = len(binaries[-1])
         else:
             entry["data"] = json_data(output)
-        entries.append(entry)
-    head = dumps({**response.header(), "outputs": entries})
+    head = dumps(message)
     return (b"".join([head, *binaries]), len(head)) if binaries else (head, None)
 
 

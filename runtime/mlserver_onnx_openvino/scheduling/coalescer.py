@@ -2,7 +2,7 @@
 
 Starting a run costs more than a row of a small model. So while the event loop is busy
 reading other requests, the jobs of such a model wait for each other briefly. A request
-that is alone never waits.
+that is alone waits only for the end of the loop's current iteration.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from .jobs import WORTH_A_THREAD, Job
 
 _LONGEST_WAIT_SECONDS = 0.005
 # The event loop counts as idle after this many iterations in a row that are this short.
-_IDLE_ITERATIONS, _IDLE_ITERATION_SECONDS = 8, 0.00005
+_IDLE_ITERATIONS, _IDLE_ITERATION_SECONDS = 2, 0.00005
 # Jobs wait only if two of them have overlapped within this many seconds.
 _CONCURRENCY_MEMORY_SECONDS = 0.05
 
@@ -32,11 +32,7 @@ class Coalescer:
         jobs.append(job)
         if others_pending:
             self._concurrent_until = now + _CONCURRENCY_MEMORY_SECONDS
-        if (
-            now > self._concurrent_until
-            or len(jobs) >= self._limit
-            or len(jobs) * seconds_each > WORTH_A_THREAD
-        ):
+        if len(jobs) >= self._limit or len(jobs) * seconds_each > WORTH_A_THREAD:
             self._flush()
         elif len(jobs) == 1:
             self._loop.call_soon(self._flush_when_idle, jobs, now, 0)
@@ -46,11 +42,13 @@ class Coalescer:
             return  # These were flushed already.
         now = time.monotonic()
         idle = idle + 1 if now - since < _IDLE_ITERATION_SECONDS else 0
-        if idle < _IDLE_ITERATIONS and now - jobs[0].queued_at < _LONGEST_WAIT_SECONDS:
+        until = min(self._concurrent_until, jobs[0].queued_at + _LONGEST_WAIT_SECONDS)
+        if idle < _IDLE_ITERATIONS and now < until:
             self._loop.call_soon(self._flush_when_idle, jobs, now, idle)
         else:
             self._flush()
 
     def _flush(self) -> None:
         jobs, self._jobs = self._jobs, []
-        self._submit([job for job in jobs if not job.future.done()])
+        if waiting := [job for job in jobs if not job.future.done()]:
+            self._submit(waiting)

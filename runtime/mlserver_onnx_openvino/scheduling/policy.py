@@ -23,7 +23,7 @@ class BatchPolicy(Protocol):
         """Requests with equal keys may share a run. None: this one runs alone."""
 
     def cost(self, inputs: Tensors) -> int:
-        """How much of a batch's capacity the request takes, from 1 up."""
+        """How much of a batch's capacity a request with a key takes, from 1 up."""
 
     def collate(self, requests: Sequence[Tensors]) -> Tensors:
         """Combine the inputs of several requests into the inputs of one run."""
@@ -39,12 +39,18 @@ class RowBatching:
         self.capacity = max_rows
 
     def key(self, inputs: Tensors) -> Hashable | None:
-        if not _rows(inputs):
-            return None
-        return frozenset([(name, array.shape[1:]) for name, array in inputs.items()])
+        shapes, rows = [], 0
+        for name, array in inputs.items():
+            shape = array.shape
+            # All inputs must have rows, and equally many.
+            if not (shape and shape[0]) or rows not in (0, shape[0]):
+                return None
+            shapes.append((name, shape[1:]))
+            rows = shape[0]
+        return frozenset(shapes) or None
 
     def cost(self, inputs: Tensors) -> int:
-        return _rows(inputs) or 1
+        return len(next(iter(inputs.values())))
 
     def collate(self, requests: Sequence[Tensors]) -> Tensors:
         return {
@@ -62,14 +68,3 @@ class RowBatching:
             start, end = end, end + cost
             parts.append({name: array[start:end] for name, array in outputs.items()})
         return parts
-
-
-def _rows(inputs: Tensors) -> int:
-    """The first dimension that all inputs share, or 0 if there is none."""
-    rows = 0
-    for array in inputs.values():
-        length = len(array) if array.ndim else 0
-        if not length or rows not in (0, length):
-            return 0
-        rows = length
-    return rows

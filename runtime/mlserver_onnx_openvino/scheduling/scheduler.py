@@ -4,20 +4,24 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..core.errors import TimedOut, Unavailable
 from ..core.messages import InferResult
 from ..core.tensors import Tensors
 from ..engine.runner import Runner
 from .coalescer import Coalescer
-from .jobs import WORTH_A_THREAD, Job, complete, run_jobs
+from .jobs import WORTH_A_THREAD, Completion, Job, complete, run_jobs
 from .policy import BatchPolicy
+from .run_times import RunTimes
 
 # How often the queue is searched for jobs that have passed their deadline.
 _EXPIRY_INTERVAL_SECONDS = 0.05
-# The estimate of a model's speed may rise by this factor with each run.
-_LARGEST_RISE = 1.1
+# Handing a batch to a thread costs a wake-up and a wait for the GIL, and moves its
+# inputs to another core's cache. A batch runs on the event loop itself if it takes less
+# than that, plus about what the event loop spends on each of its requests anyway.
+_HANDOVER_SECONDS, _HANDOVER_SECONDS_A_BYTE = 0.0002, 0.5e-9
+_INLINE_SECONDS_A_JOB = 0.0001
 
 # For each busy instance in this process, of any model: how many threads it uses.
 _busy_threads: dict[object, int] = {}
@@ -27,7 +31,8 @@ class Scheduler:
     """Takes a graph's inputs on the event loop, and returns its outputs there.
 
     Each instance of the model has a thread. When one is free, it forms a batch from the
-    jobs that are queued at that moment, so the size of batches follows the load.
+    jobs that are queued at that moment, so the size of batches follows the load. A
+    very quick batch is run on the event loop instead, if all instances are idle.
 
     A model may always use one instance, so a busy model cannot starve a quiet one. It
     uses more only while all models together stay within `cpus` threads.
@@ -44,11 +49,14 @@ class Scheduler:
     ) -> None:
         self._runner, self._policy, self._on_depth = runner, policy, on_depth
         self._cpus = max(cpus, runner.instances * runner.instance_threads)
+        self._times = RunTimes()
+        # A thread's CPU time leaves out its waits for the GIL, and others' work too.
+        self._clock = time.thread_time if runner.computes_on_caller else time.monotonic
         # These are changed only on the event loop's thread, so they need no lock.
         self._loop = asyncio.get_running_loop()
-        self._coalescer = Coalescer(policy.capacity, self._enqueue)
+        self._coalescer = Coalescer(policy.capacity, self._submit)
         self._expiry_timer: asyncio.TimerHandle | None = None
-        self._pending, self._seconds_per_cost = 0, 0.0
+        self._pending = 0
         # These are shared with the instances' threads, under the lock.
         self._lock = threading.Lock()
         self._queue: deque[Job] = deque()
@@ -66,27 +74,19 @@ class Scheduler:
         self, request_id: str, inputs: Tensors, deadline: float
     ) -> InferResult:
         """A job that is cancelled or passes its deadline while queued is not run."""
-        key, cost = self._policy.key(inputs), self._policy.cost(inputs)
-        future = self._loop.create_future()
+        key = self._policy.key(inputs)
+        cost = 1 if key is None else self._policy.cost(inputs)
+        future: asyncio.Future[InferResult] = self._loop.create_future()
         job = Job(request_id, inputs, key, cost, time.monotonic(), deadline, future)
-        self._coalescer.add(job, self._pending > 0, self._seconds_per_cost)
+        self._coalescer.add(job, self._pending > 0, self._times.estimate(key, cost))
         self._pending += 1
         try:
-            result: InferResult = await future
+            return await future
         except asyncio.CancelledError:
             self._withdraw(job)
             raise
         finally:
             self._pending -= 1
-        if result.batch_rows:
-            # The estimate falls at once but rises slowly. A run's time includes its
-            # waits for the GIL, and smaller batches would only add to those.
-            seen, before = (
-                result.run_seconds / result.batch_rows,
-                self._seconds_per_cost,
-            )
-            self._seconds_per_cost = min(seen, before * _LARGEST_RISE or seen)
-        return result
 
     def close(self) -> None:
         """Blocks until the jobs that were accepted have run."""
@@ -97,10 +97,15 @@ class Scheduler:
         for thread in self._threads:
             thread.join()
 
-    def _enqueue(self, jobs: list[Job]) -> None:
+    def _submit(self, jobs: list[Job]) -> None:
         with self._lock:
             if self._closed:
                 complete([(job, Unavailable("the model was unloaded")) for job in jobs])
+                return
+            # Only this thread adds jobs, so idle instances stay idle while it runs one.
+            if not (self._queue or self._running) and self._is_quick(jobs):
+                for completions in self._run_batch(0, jobs):
+                    complete(completions)
                 return
             for job in jobs:
                 job.queued = True
@@ -109,6 +114,22 @@ class Scheduler:
             self._wake_one()
         if self._expiry_timer is None:
             self._schedule_expiry()
+
+    def _is_quick(self, jobs: list[Job]) -> bool:
+        """Whether the jobs are one batch that is cheaper to run than to hand over."""
+        first, cost = jobs[0], 0
+        if first.key is None or not self._runner.time_follows_shapes:
+            return False
+        for job in jobs:
+            if job.key != first.key:
+                return False
+            cost += job.cost
+        if len(jobs) > 1 and cost > self._policy.capacity:
+            return False
+        size = sum(array.nbytes for array in first.inputs.values()) * cost / first.cost
+        budget = _HANDOVER_SECONDS + size * _HANDOVER_SECONDS_A_BYTE
+        budget = min(budget + len(jobs) * _INLINE_SECONDS_A_JOB, WORTH_A_THREAD)
+        return 0 < self._times.estimate(first.key, cost) <= budget
 
     def _schedule_expiry(self) -> None:
         self._expiry_timer = self._loop.call_later(
@@ -156,7 +177,8 @@ class Scheduler:
                 else:
                     self._idle.append(wakeup)
             if jobs:
-                self._run_on_thread(instance, jobs)
+                for completions in self._run_batch(instance, jobs):
+                    self._loop.call_soon_threadsafe(complete, completions)
             else:
                 wakeup.acquire()
 
@@ -170,7 +192,7 @@ class Scheduler:
         """The oldest job, and as many with its key as fit. Others keep their order."""
         queue, capacity = self._queue, self._policy.capacity
         backlog = len(queue) * queue[0].cost
-        if backlog * self._seconds_per_cost > WORTH_A_THREAD:
+        if self._times.estimate(queue[0].key, backlog) > WORTH_A_THREAD:
             # Leave a fair share for each of the other idle instances.
             idle_instances = self._runner.instances - self._running
             capacity = min(capacity, -(-backlog // idle_instances))
@@ -191,10 +213,16 @@ class Scheduler:
         self._on_depth(-len(jobs))
         return jobs
 
-    def _run_on_thread(self, instance: int, jobs: list[Job]) -> None:
+    def _run_batch(self, instance: int, jobs: list[Job]) -> Iterator[list[Completion]]:
         now = time.monotonic()
-        if late := [(job, TimedOut.in_queue()) for job in jobs if job.deadline <= now]:
-            self._loop.call_soon_threadsafe(complete, late)
+        if late := [job for job in jobs if job.deadline <= now]:
+            yield [(job, TimedOut.in_queue()) for job in late]
             jobs = [job for job in jobs if job.deadline > now]
+        started = self._clock()
         for completions in run_jobs(self._runner, self._policy, instance, jobs):
-            self._loop.call_soon_threadsafe(complete, completions)
+            job, result = completions[0]
+            # A failed run may have ended early, so it says nothing about the others.
+            if isinstance(result, InferResult):
+                self._times.observe(job.key, result.batch_rows, self._clock() - started)
+            yield completions
+            started = self._clock()

@@ -22,9 +22,9 @@ class AdmissionController:
 
     def __init__(self, max_queue: int, instances: int) -> None:
         self._max_queue, self._max_requests = max_queue, max_queue + instances
-        self._budget = self._free_bytes = BUDGET_IN_SIZE_LIMITS * max_request_bytes()
+        self.free_bytes = BUDGET_IN_SIZE_LIMITS * max_request_bytes()
         self._next_refusal = 0.0
-        self._emptied: asyncio.Event | None = None
+        self.emptied: asyncio.Event | None = None
         self.in_flight = 0
 
     def admit(self, size: int) -> "Permit":
@@ -33,23 +33,11 @@ class AdmissionController:
                 f"the queue is full at {self._max_queue} requests "
                 "(the model's `max_queue`)"
             )
-        self.reserve(size)
+        permit = Permit(self)
+        if size:
+            permit.charge(size)
         self.in_flight += 1
-        return Permit(self, size)
-
-    def reserve(self, size: int) -> None:
-        if size > self._free_bytes:
-            raise Overloaded(
-                f"the queue is full at {self._budget} bytes "
-                f"({BUDGET_IN_SIZE_LIMITS} times {SETTING})"
-            )
-        self._free_bytes -= size
-
-    def release(self, size: int) -> None:
-        self._free_bytes += size
-        self.in_flight -= 1
-        if self._emptied and not self.in_flight:
-            self._emptied.set()
+        return permit
 
     def refusal_delay(self) -> float:
         """How many seconds to hold back a 429. The first ones of a burst get 0."""
@@ -60,9 +48,9 @@ class AdmissionController:
 
     async def wait_until_empty(self, timeout: float) -> None:
         if self.in_flight:
-            self._emptied = self._emptied or asyncio.Event()
+            self.emptied = self.emptied or asyncio.Event()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._emptied.wait(), timeout)
+                await asyncio.wait_for(self.emptied.wait(), timeout)
 
 
 class Permit:
@@ -70,17 +58,26 @@ class Permit:
 
     __slots__ = ("_controller", "_size", "acquired_at")
 
-    def __init__(self, controller: AdmissionController, size: int) -> None:
-        self._controller, self._size = controller, size
+    def __init__(self, controller: AdmissionController) -> None:
+        self._controller, self._size = controller, 0
         self.acquired_at = time.monotonic()
 
     def charge(self, size: int) -> None:
         """Count more bytes against the memory budget, or raise `Overloaded`."""
-        self._controller.reserve(size)
+        if size > self._controller.free_bytes:
+            raise Overloaded(
+                f"the queue is full at {BUDGET_IN_SIZE_LIMITS * max_request_bytes()} "
+                f"bytes ({BUDGET_IN_SIZE_LIMITS} times {SETTING})"
+            )
+        self._controller.free_bytes -= size
         self._size += size
 
     def __enter__(self) -> "Permit":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._controller.release(self._size)
+        controller = self._controller
+        controller.free_bytes += self._size
+        controller.in_flight -= 1
+        if controller.emptied and not controller.in_flight:
+            controller.emptied.set()

@@ -15,6 +15,7 @@ from .metrics import metrics
 from .threads import WorkerThreads
 
 _MAX_CODEC_THREADS = 4
+_REQUESTS_A_FOLD = 512
 # An unloaded version waits this long, plus its `timeout`, for its last requests.
 _CLOSE_SECONDS = 60
 
@@ -44,11 +45,15 @@ class ModelHandle:
         # For transports, to decode and encode what is too large for the event loop.
         self.threads = WorkerThreads(min(available_cpus(), _MAX_CODEC_THREADS))
         self.metrics = metrics().of(interface.name, interface.version)
+        self._requests = 0
         self.metrics.admissions.add(self.admission)
         self.metrics.set_placement(self.placement)
 
     def acquire(self, size: int = 0) -> Permit:
         """Admit a request that holds `size` bytes so far, or raise `Overloaded`."""
+        self._requests += 1
+        if not self._requests % _REQUESTS_A_FOLD:
+            self.metrics.fold()
         return self.admission.admit(size)
 
     async def infer(self, request: InferRequest, permit: Permit) -> InferResult:

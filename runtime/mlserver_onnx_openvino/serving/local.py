@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from ..core import strings
@@ -96,11 +96,15 @@ class LocalBackend(Backend):
             engine.max_batch_size,
         )
 
-    async def infer(self, request: InferRequest) -> InferResult:
-        pipeline = self._pipeline
-        if pipeline is None or request.raw:
-            self._graph.check(request.inputs, self._name)
-            return await self._run_graph(request.id, request.inputs, request.deadline)
+    def infer(self, request: InferRequest) -> Awaitable[InferResult]:
+        if self._pipeline and not request.raw:
+            return self._run_pipeline(self._pipeline, request)
+        self._graph.check(request.inputs, self._name)
+        return self._run_graph(request.id, request.inputs, request.deadline)
+
+    async def _run_pipeline(
+        self, pipeline: PipelineRunner, request: InferRequest
+    ) -> InferResult:
         pipeline.signature.check(request.inputs, self._name)
         inputs = await self._threads.start_by(
             request.deadline, pipeline.preprocess, request.inputs, request.parameters

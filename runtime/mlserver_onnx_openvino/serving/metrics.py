@@ -4,14 +4,14 @@ They are plain numbers that are read at each scrape: the library's own classes t
 lock for every update, which would add a fifth to the cost of a small request.
 """
 
-import bisect
 import functools
-import itertools
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from prometheus_client import REGISTRY, Gauge
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -22,6 +22,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from ..core.messages import CPU, OPENVINO, Placement
+from ..core.tensors import Array
 from .admission import AdmissionController
 
 _VERSION = ["model", "version"]
@@ -33,21 +34,32 @@ _ROWS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
 
 
 class Histogram:
-    """A histogram without locks."""
-
-    __slots__ = ("_bounds", "_counts", "_sum")
+    """`observe` only appends to a list, from any thread. `fold` does the counting."""
 
     def __init__(self, bounds: Sequence[float]) -> None:
-        self._bounds, self._counts, self._sum = bounds, [0] * (len(bounds) + 1), 0.0
+        self._bounds, self._lock = bounds, threading.Lock()
+        self._counts, self._sum = np.zeros(len(bounds) + 1, int), 0.0
+        self._values: list[float] = []
+        self.observe = self._values.append
 
-    def observe(self, value: float) -> None:
-        self._counts[bisect.bisect_left(self._bounds, value)] += 1
-        self._sum += value
+    def fold(self) -> None:
+        with self._lock:
+            values = self._values[:]
+            del self._values[: len(values)]
+            self._counts += count_in_buckets(self._bounds, values)
+            self._sum += sum(values)
 
     def add_to(self, family: HistogramMetricFamily, labels: Sequence[str]) -> None:
+        self.fold()
         names = [*map(str, self._bounds), "+Inf"]
-        buckets = zip(names, itertools.accumulate(self._counts), strict=True)
-        family.add_metric(labels, list(buckets), self._sum)
+        with self._lock:
+            buckets = zip(names, self._counts.cumsum().tolist(), strict=True)
+            family.add_metric(labels, list(buckets), self._sum)
+
+
+def count_in_buckets(bounds: Sequence[float], values: Sequence[float]) -> Array:
+    """The number of values in each bucket. The last is for those above all bounds."""
+    return np.bincount(np.searchsorted(bounds, values), minlength=len(bounds) + 1)
 
 
 class VersionMetrics:
@@ -65,6 +77,17 @@ class VersionMetrics:
         self.provider = OPENVINO
         self.refusals = Counter[str]()
         self.fallbacks = Counter[str](request=0, model=0)
+
+    def fold(self) -> None:
+        """Call this now and then, so that memory is bounded even without scrapes."""
+        for series in (
+            self.queue,
+            self.inference,
+            self.decode,
+            self.encode,
+            self.batch,
+        ):
+            series.fold()
 
     def set_placement(self, placement: Placement) -> None:
         self.provider = placement.provider

@@ -8,7 +8,10 @@ from ..core.errors import Unavailable
 from ..serving.handle import ModelHandle
 
 # The CloudEvents headers that are the same in all replies of one model.
-EventHeaders = tuple[tuple[str, str], ...]
+EventHeaders = tuple[tuple[bytes, bytes], ...]
+# The labels of a finished request: its route, or None on gRPC; its HTTP status or the
+# name of its gRPC code; and the model and version that it asked for, if it reached one.
+RequestKey = tuple[str | None, int | str, str | None, str | None]
 
 
 class ModelDirectory(Protocol):
@@ -26,13 +29,7 @@ class ServerMetrics(Protocol):
 
     rest_in_progress: int
 
-    def model(
-        self, name: str, version: str | None, ok: bool, seconds: float
-    ) -> None: ...
-
-    def rest(self, route: str, status: int, seconds: float) -> None: ...
-
-    def grpc(self, code: str, seconds: float) -> None: ...
+    def record(self, key: RequestKey, seconds: float) -> None: ...
 
 
 @dataclass

@@ -3,12 +3,21 @@
 import urllib.parse
 
 from ..core.logs import LONGEST_ID
+from .context import EventHeaders
 
-REQUEST_ID = "x-request-id"
-# Each of these carries the request's id in a successful reply.
-ID_HEADERS = (REQUEST_ID, "ce-id", "ce-requestid")
+REQUEST_ID = b"x-request-id"
 
 _VISIBLE_ASCII = bytes(range(0x21, 0x7F))
+
+
+def reply_headers(request_id: str, events: EventHeaders) -> list[tuple[bytes, bytes]]:
+    """The id and the CloudEvents headers of a successful reply."""
+    safe = header_safe(request_id).encode()
+    return [*events, (REQUEST_ID, safe), (b"ce-id", safe), (b"ce-requestid", safe)]
+
+
+def error_id_header(request_id: str) -> tuple[bytes, bytes]:
+    return REQUEST_ID, header_safe(request_id).encode()
 
 
 def header_safe(text: str) -> str:

@@ -11,7 +11,8 @@ from ..core.logs import logger, printable, request_id
 from ..core.messages import InferRequest, InferResult
 from ..core.tensors import Tensors
 from ..protocols.codec import Encoded, MessageCodec
-from ..protocols.v2_request import INLINE_BYTES, NeedsThread
+from ..protocols.v2_request import INLINE_BYTES
+from ..protocols.v2_tensors import NeedsThread
 from ..serving.admission import Permit
 from ..serving.handle import ModelHandle
 from ..serving.metrics import metrics
@@ -27,9 +28,17 @@ async def respond(
     deadline: float = math.inf,
 ) -> Encoded:
     """`deadline` is the `time.monotonic` at which the caller stops waiting."""
-    request = await _decode(handle, codec, deadline)
+    deadline = min(deadline, time.monotonic() + handle.timeout)
+    request = _decode_inline(handle, codec, deadline) or await handle.threads.start_by(
+        deadline, _decode, handle, codec, deadline, False
+    )
+    # From here on, every log line of this task carries the request's id.
+    request_id.set(request.id)
     result = await handle.infer(request, permit)
-    encoded = await _encode(handle, codec, result)
+    if _is_small(result.outputs):
+        encoded = _encode(handle, codec, result)
+    else:
+        encoded = await handle.threads.run(_encode, handle, codec, result)
     handle.log_success(result, permit)
     return encoded
 
@@ -37,10 +46,18 @@ async def respond(
 async def respond_in_parts(
     handle: ModelHandle, codec: MessageCodec[Encoded], permit: Permit
 ) -> AsyncGenerator[Encoded, None]:
-    request, part = await _decode(handle, codec, math.inf), None
+    """As `respond`, for each part of a stream."""
+    deadline, part = time.monotonic() + handle.timeout, None
+    request = _decode_inline(handle, codec, deadline) or await handle.threads.start_by(
+        deadline, _decode, handle, codec, deadline, False
+    )
+    request_id.set(request.id)
     async with contextlib.aclosing(handle.stream(request, permit)) as parts:
         async for part in parts:
-            yield await _encode(handle, codec, part)
+            if _is_small(part.outputs):
+                yield _encode(handle, codec, part)
+            else:
+                yield await handle.threads.run(_encode, handle, codec, part)
     if part:
         handle.log_success(part, permit)
 
@@ -75,24 +92,17 @@ async def delay_refusal(handle: ModelHandle | None, error: RequestError) -> None
         await asyncio.sleep(delay)
 
 
-async def _decode(
+def _decode_inline(
     handle: ModelHandle, codec: MessageCodec[Encoded], deadline: float
-) -> InferRequest:
-    deadline = min(deadline, time.monotonic() + handle.timeout)
+) -> InferRequest | None:
+    """None if the work is too much for the event loop."""
     try:
-        request = _decode_now(handle, codec, deadline, True) if codec.is_small else None
+        return _decode(handle, codec, deadline, True) if codec.is_small else None
     except NeedsThread:
-        request = None
-    if request is None:
-        request = await handle.threads.start_by(
-            deadline, _decode_now, handle, codec, deadline, False
-        )
-    # From here on, every log line of this task carries the request's id.
-    request_id.set(request.id)
-    return request
+        return None
 
 
-def _decode_now(
+def _decode(
     handle: ModelHandle, codec: MessageCodec[Encoded], deadline: float, inline: bool
 ) -> InferRequest:
     started = time.monotonic()
@@ -101,15 +111,7 @@ def _decode_now(
     return request
 
 
-async def _encode(
-    handle: ModelHandle, codec: MessageCodec[Encoded], result: InferResult
-) -> Encoded:
-    if _is_small(result.outputs):
-        return _encode_now(handle, codec, result)
-    return await handle.threads.run(_encode_now, handle, codec, result)
-
-
-def _encode_now(
+def _encode(
     handle: ModelHandle, codec: MessageCodec[Encoded], result: InferResult
 ) -> Encoded:
     started = time.monotonic()
@@ -121,7 +123,8 @@ def _encode_now(
 def _is_small(outputs: Tensors) -> bool:
     size = 0
     for array in outputs.values():
-        size += array.nbytes * (_TEXT_FACTOR if array.dtype.hasobject else 1)
-        if array.dtype.hasobject and size <= INLINE_BYTES:
+        if not array.dtype.hasobject:
+            size += array.nbytes
+        elif (size := size + array.nbytes * _TEXT_FACTOR) <= INLINE_BYTES:
             size += sum(map(len, array.flat))
     return size <= INLINE_BYTES

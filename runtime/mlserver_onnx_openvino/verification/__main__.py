@@ -22,6 +22,7 @@ from .graph import Graph
 from .launcher import REQUEST_FILE, RESULT_FILE, VerifyRequest
 from .precision import tolerance_for
 from .probes import ProbeGenerator
+from .run_time import time_follows_shapes
 from .trials import choose_samples, compare, run_guarded, run_with_timeout
 
 
@@ -102,6 +103,7 @@ class Verification:
         interface.strip_unused(model)
         graph = Graph(model)
         tolerance = tolerance_for(graph, self._tuning.session.precision)
+        is_steady = time_follows_shapes(graph)
         findings = hazards.guard(graph)
         storage.save(graph.model, self._folder / OPENVINO_GRAPH)
         storage.save_canary(self._folder)
@@ -114,6 +116,7 @@ class Verification:
             total_nodes,
             labels,
             warnings,
+            time_follows_shapes=is_steady,
         )
         if self._tuning.use_openvino:
             missing = "this installation of ONNX Runtime has no OpenVINO provider"

@@ -160,6 +160,12 @@ class Graph:
                 pending += fresh
         return reached
 
+    def from_values(self) -> set[str]:
+        """The tensors that depend on the inputs' values, not only on their shapes."""
+        return self.downstream(
+            self.inputs, lambda node: node.op_type not in operators.MEASURING
+        )
+
     def rewrite(self, edit: Callable[[NodeProto, "Additions"], None]) -> None:
         """Offer each node to `edit`, and put what that adds in front of the node."""
         for index, graph in reversed(list(enumerate(graphs(self.model.graph)))):

@@ -95,9 +95,7 @@ class _CheckInserter:
 
     def __init__(self, graph: Graph, findings: Findings) -> None:
         self._graph, self._findings = graph, findings
-        self._from_values = graph.downstream(
-            graph.inputs, lambda node: node.op_type not in operators.MEASURING
-        )
+        self._from_values = graph.from_values()
         # Anything else is the same in every run, so the comparison at load covers it.
         self._varying = graph.downstream(
             graph.inputs,

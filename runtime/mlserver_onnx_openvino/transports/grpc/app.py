@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import re
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,10 +14,12 @@ from np_gzip_core.streams import Buffer
 from ...core.errors import RequestError
 from ...core.logs import logger, printable
 from ..http.bodies import JSON, send_body
+from . import wire
 from .call import Call
 from .status import CODES, CallError
 
-_CONTENT_TYPE = re.compile(rb"application/grpc(\+proto)?\s*(;.*)?", re.IGNORECASE)
+# The most that the prefix of a message can announce.
+_LONGEST_MESSAGE_BYTES = 2**32 - 1
 _NOT_GRPC = b'{"error":"this port takes gRPC: POST application/grpc over HTTP/2"}'
 
 
@@ -37,33 +38,43 @@ class GrpcApp:
     def __init__(
         self,
         handlers: Iterable[grpc.GenericRpcHandler],
-        interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
-        max_message_bytes: int | None = None,
-        on_refusal: Callable[[Call, RequestError], None] = lambda *_: None,
+        interceptors_for: Callable[[str], Sequence[grpc.aio.ServerInterceptor]],
+        max_message_bytes: int | None,
+        on_refusal: Callable[[Call, RequestError], None],
     ) -> None:
-        self._handlers, self._max_message_bytes = list(handlers), max_message_bytes
+        self._handlers, self._interceptors_for = list(handlers), interceptors_for
+        self._max_message_bytes = max_message_bytes or _LONGEST_MESSAGE_BYTES
         self._on_refusal = on_refusal
-        self._find_handler: Any = self._look_up
-        for interceptor in reversed(interceptors):
-            self._find_handler = functools.partial(
-                interceptor.intercept_service, self._find_handler
-            )
+        # The handlers of methods that have no interceptors, by method.
+        self._direct: dict[str, Any] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = dict(scope["headers"])
-        if status := _http_refusal(scope, headers.get(b"content-type", b"")):
-            await send_body(send, status, [JSON], _NOT_GRPC)
-            return
         call = Call(scope, receive, send, self._max_message_bytes)
         try:
-            call.read_headers(headers)
-            if (seconds := call.time_remaining()) is None:
+            headers = wire.read_headers(tuple(scope["headers"]))
+            if not headers or scope["method"] != "POST" or scope["http_version"] != "2":
+                # The status is not 200, so that other kinds of client see a failure.
+                await send_body(send, 415, [JSON], _NOT_GRPC)
+                return
+            call.set_headers(headers)
+            if headers.timeout_seconds is None:
                 await self._run(call)
             else:
-                await self._run_within(seconds, call)
+                await self._run_within(headers.timeout_seconds, call)
         except Exception as error:
             self._set_failure(call, error)
         await call.finish()
+
+    async def _find_handler(self, call: Call) -> Any:
+        interceptors = self._interceptors_for(call.method)
+        details = _CallDetails(call.method, call.invocation_metadata())
+        handler = await intercept(interceptors, self._look_up, details)
+        if handler is None:
+            message = f"there is no method {call.method!r:.200}"
+            raise CallError(grpc.StatusCode.UNIMPLEMENTED, message)
+        if not interceptors:
+            self._direct[call.method] = handler
+        return handler
 
     async def _look_up(self, details: _CallDetails) -> Any:
         for handlers in self._handlers:
@@ -81,29 +92,25 @@ class GrpcApp:
             call.set_status(grpc.StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded")
 
     async def _run(self, call: Call) -> None:
-        details = _CallDetails(call.method, call.invocation_metadata())
-        handler = await self._find_handler(details)
-        if handler is None:
-            message = f"there is no method {call.method!r:.200}"
-            raise CallError(grpc.StatusCode.UNIMPLEMENTED, message)
+        handler = self._direct.get(call.method) or await self._find_handler(call)
         request: Any
         if handler.request_streaming:
             request = self._requests(call, handler)
         else:
-            request = _deserialise(handler, await _only_message(call))
+            request = _deserialise(handler, await call.read_only_message())
         serialise = handler.response_serializer or bytes
         if handler.response_streaming:
             responses = (handler.unary_stream or handler.stream_stream)(request, call)
             try:
                 async for response in responses:
-                    await call.write_message(serialise(response))
+                    await call.write_message(serialise(response), is_last=False)
             finally:
                 await responses.aclose()
         else:
             response = await (handler.unary_unary or handler.stream_unary)(
                 request, call
             )
-            await call.write_message(serialise(response))
+            await call.write_message(serialise(response), is_last=True)
 
     async def _requests(self, call: Call, handler: Any) -> AsyncIterator[Any]:
         try:
@@ -128,22 +135,13 @@ class GrpcApp:
             call.set_status(grpc.StatusCode.UNKNOWN, details)
 
 
-def _http_refusal(scope: Scope, content_type: bytes) -> int | None:
-    """A status that is not 200, so that other kinds of client see a failure."""
-    if scope["method"] != "POST":
-        return 405
-    if not _CONTENT_TYPE.fullmatch(content_type):
-        return 415
-    return None if scope["http_version"] == "2" else 505
-
-
-async def _only_message(call: Call) -> Buffer:
-    message = await call.read_message()
-    if message is None or await call.read_message() is not None:
-        got = "none" if message is None else "more"
-        details = f"expected one message in the request, got {got}"
-        raise CallError(grpc.StatusCode.UNIMPLEMENTED, details)
-    return message
+async def intercept(
+    interceptors: Sequence[grpc.aio.ServerInterceptor], look_up: Any, details: Any
+) -> Any:
+    """The handler that `look_up` finds, as wrapped by each interceptor in turn."""
+    for interceptor in reversed(interceptors):
+        look_up = functools.partial(interceptor.intercept_service, look_up)
+    return await look_up(details)
 
 
 def _deserialise(handler: Any, message: Buffer) -> Any:

@@ -1,11 +1,11 @@
 """One gRPC call over ASGI, which is also the `context` that its method receives."""
 
 import time
-from collections.abc import Iterable
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import grpc
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from np_gzip_core.limits import max_request_bytes, over_limit
 from np_gzip_core.streams import Buffer
@@ -15,12 +15,19 @@ from ..compression import inflate_request
 from . import wire
 from .status import CallError
 
-_Metadata = Iterable[tuple[str, str | bytes]]
+_Metadata = Sequence[tuple[Any, Any]]
 
 _HEADERS = [
     (b"content-type", b"application/grpc"),
     (b"grpc-accept-encoding", b"identity,deflate,gzip"),
 ]
+_HEAD = {
+    "type": "http.response.start",
+    "status": 200,
+    "headers": _HEADERS,
+    "trailers": True,
+}
+_OK = wire.write_status(grpc.StatusCode.OK, "")
 
 
 class Call:
@@ -31,86 +38,99 @@ class Call:
     `grpc_max_message_length`, which applies in both directions, besides our size limit.
     """
 
+    # Most calls never change these.
+    _headers = wire.CallHeaders((), b"identity", None)
+    _deadline: float | None = None  # On `time.monotonic`.
+    _reader: wire.MessageReader | None = None
+    _is_request_complete = _is_head_sent = _is_body_sent = False
+    _code: grpc.StatusCode | None = None
+    _details = ""
+    _trailing_metadata: _Metadata = ()
+
     def __init__(
-        self, scope: Scope, receive: Receive, send: Send, max_message_bytes: int | None
+        self, scope: Scope, receive: Receive, send: Send, max_message_bytes: int
     ) -> None:
         self._scope, self._receive, self._send = scope, receive, send
         self.method: str = scope["path"]
         self._max_message_bytes = max_message_bytes
-        self._limit = min(max_request_bytes(), max_message_bytes or max_request_bytes())
-        self._reader = wire.MessageReader(self._limit)
-        self._is_request_complete = self._is_head_sent = False
-        self._code: grpc.StatusCode | None = None
-        self._details = ""
-        self._metadata: tuple[wire.Metadatum, ...] = ()
-        self._trailing_metadata: _Metadata = ()
-        # On `time.monotonic`.
-        self._deadline: float | None = None
+        self._limit = min(max_request_bytes(), max_message_bytes)
 
-    def read_headers(self, headers: dict[bytes, bytes]) -> None:
-        self._metadata = wire.read_metadata(self._scope["headers"])
-        self._encoding = headers.get(b"grpc-encoding", b"identity")
-        if (timeout := headers.get(b"grpc-timeout")) is not None:
-            self._deadline = time.monotonic() + wire.parse_timeout(timeout)
+    def set_headers(self, headers: wire.CallHeaders) -> None:
+        self._headers = headers
+        if headers.timeout_seconds is not None:
+            self._deadline = time.monotonic() + headers.timeout_seconds
+
+    async def read_only_message(self) -> Buffer:
+        """For a method that takes a single request."""
+        event = await self._receive()
+        if not event.get("more_body") and (
+            whole := wire.whole_message(event.get("body", b""), self._limit)
+        ):
+            return whole  # A small request usually arrives in one piece.
+        self._feed(event)
+        message = await self.read_message()
+        if message is None or await self.read_message() is not None:
+            got = "none" if message is None else "more"
+            details = f"expected one message in the request, got {got}"
+            raise CallError(grpc.StatusCode.UNIMPLEMENTED, details)
+        return message
 
     async def read_message(self) -> Buffer | None:
         """The next message, inflated if need be, or None after the last."""
+        reader = self._reader or self._feed(await self._receive())
         try:
-            while (found := self._reader.next_message()) is None:
-                if self._is_request_complete:
-                    if self._reader.buffered_bytes:
-                        details = "the request ends in the middle of a message"
-                        raise CallError(grpc.StatusCode.INTERNAL, details)
+            while (found := reader.next_message()) is None:
+                if not self._is_request_complete:
+                    self._feed(await self._receive())
+                elif reader.buffered_bytes:
+                    details = "the request ends in the middle of a message"
+                    raise CallError(grpc.StatusCode.INTERNAL, details)
+                else:
                     return None
-                event = await self._receive()
-                if event["type"] != "http.request":
-                    raise Abandoned.by_caller()
-                self._reader.feed(event.get("body", b""))
-                self._is_request_complete = not event.get("more_body")
         except wire.MessageTooLong:
             raise self._too_large() from None
         message, is_compressed = found
         return await self._inflate(message) if is_compressed else message
 
-    async def write_message(self, message: bytes) -> None:
-        if self._max_message_bytes and len(message) > self._max_message_bytes:
+    async def write_message(self, message: bytes, is_last: bool) -> None:
+        if len(message) > self._max_message_bytes:
             details = self._over_mlserver_limit("the response's message")
             raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
         if not self._is_head_sent:
             self._is_head_sent = True
-            await self._send(
-                {
-                    "type": "http.response.start",
-                    "status": 200,
-                    "headers": _HEADERS,
-                    "trailers": True,
-                }
-            )
-        body = wire.with_prefix(message)
+            await self._send(_HEAD)
+        self._is_body_sent, body = is_last, wire.with_prefix(message)
         await self._send(
-            {"type": "http.response.body", "body": body, "more_body": True}
+            {"type": "http.response.body", "body": body, "more_body": not is_last}
         )
 
     async def finish(self) -> None:
         """Send the status. Without any message, it goes into the headers."""
-        status = wire.write_status(self._code or grpc.StatusCode.OK, self._details)
-        status += wire.write_metadata(self._trailing_metadata)
-        if self._is_head_sent:
-            await self._send({"type": "http.response.body"})
-            await self._send({"type": "http.response.trailers", "headers": status})
-        else:
-            headers = _HEADERS + status
+        status = wire.write_status(self._code, self._details) if self._code else _OK
+        trailers = [*status, *wire.write_metadata(self._trailing_metadata)]
+        if not self._is_head_sent:
             await self._send(
-                {"type": "http.response.start", "status": 200, "headers": headers}
+                _HEAD | {"headers": _HEADERS + trailers, "trailers": False}
             )
+        if not self._is_body_sent:
             await self._send({"type": "http.response.body"})
+        if self._is_head_sent:
+            await self._send({"type": "http.response.trailers", "headers": trailers})
+
+    def _feed(self, event: Message) -> wire.MessageReader:
+        if event["type"] != "http.request":
+            raise Abandoned.by_caller()
+        self._reader = self._reader or wire.MessageReader(self._limit)
+        self._reader.feed(event.get("body", b""))
+        self._is_request_complete = not event.get("more_body")
+        return self._reader
 
     async def _inflate(self, message: Buffer) -> bytes:
-        if self._encoding == b"identity":
+        if self._headers.encoding == b"identity":
             details = "a message is compressed, but the call has no grpc-encoding"
             raise CallError(grpc.StatusCode.INTERNAL, details)
-        if self._encoding not in (b"gzip", b"deflate"):
-            got = self._encoding.decode("latin-1")
+        if self._headers.encoding not in (b"gzip", b"deflate"):
+            got = self._headers.encoding.decode("latin-1")
             details = f"expected gzip or deflate as grpc-encoding, got {got!r:.40}"
             raise CallError(grpc.StatusCode.UNIMPLEMENTED, details)
         try:
@@ -131,7 +151,7 @@ class Call:
         return f"{what} is over the limit of {limit}"
 
     def invocation_metadata(self) -> tuple[wire.Metadatum, ...]:
-        return self._metadata
+        return self._headers.metadata
 
     def time_remaining(self) -> float | None:
         if self._deadline is None:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
@@ -11,17 +11,18 @@ import grpc
 from np_gzip_core.limits import max_request_bytes, over_limit
 from np_gzip_core.streams import Buffer
 
-from ...core.errors import Abandoned, RequestError, TooLarge
+from ...core.errors import Abandoned, RequestError, TimedOut, TooLarge
 from ...protocols import v2_grpc
 from ...protocols.grpc_codec import GrpcCodec
-from ...serving.handle import ModelHandle
 from ..context import ServerContext
-from ..headers import ID_HEADERS, REQUEST_ID, header_safe
+from ..headers import REQUEST_ID, error_id_header, reply_headers
 from ..steps import delay_refusal, report_failure, respond
+from .call import Call
 from .status import CODES, status_details
 
 SERVICE = "inference.GRPCInferenceService"
 METHOD = f"/{SERVICE}/ModelInfer"
+_REQUEST_ID = REQUEST_ID.decode()
 
 
 class ModelInfer:
@@ -38,7 +39,7 @@ class ModelInfer:
 
     async def call(self, message: Buffer, context: Any) -> bytes:
         server, started = self._server, time.monotonic()
-        codec, code = GrpcCodec(_request_id(context)), grpc.StatusCode.CANCELLED
+        codec, code = GrpcCodec(_request_id(context)), "CANCELLED"
         handle = error = None
         try:
             try:
@@ -47,58 +48,58 @@ class ModelInfer:
                     raise TooLarge(over_limit("the request's message"))
                 server.refuse_if_draining()
                 if handle := server.models.handle_for(name, version):
-                    reply = await self._answer(handle, codec, len(message), context)
+                    seconds = context.time_remaining()
+                    deadline = (
+                        math.inf if seconds is None else time.monotonic() + seconds
+                    )
+                    with handle.acquire(len(message)) as permit:
+                        reply = await respond(handle, codec, permit, deadline)
+                    headers = reply_headers(codec.id, server.event_headers(name))
+                    context.set_trailing_metadata(_as_metadata(headers, context))
                 else:
                     response = await self._fallback(v2_grpc.parse(message), context)
                     reply = response.SerializeToString()
-                code = grpc.StatusCode.OK
+                code = "OK"
                 return reply
             except grpc.aio.AbortError:
-                code = context.code()
+                code = context.code().name
                 raise
             except Exception as fault:
                 error = report_failure(handle, codec.id, fault, started)
-            code = CODES[error.status]
+            # A queue gives up on a request at the caller's deadline too.
+            is_late = isinstance(error, TimedOut) and context.time_remaining() == 0
+            status = (
+                grpc.StatusCode.DEADLINE_EXCEEDED if is_late else CODES[error.status]
+            )
+            code = status.name
             await delay_refusal(handle, error)
-            trailers = ((REQUEST_ID, header_safe(codec.id)),)
-            await context.abort(code, status_details(error), trailers)
+            trailers = _as_metadata([error_id_header(codec.id)], context)
+            await context.abort(status, status_details(error), trailers)
             raise error  # Not reached, because `abort` raises.
         except asyncio.CancelledError:
             if handle and not error:
                 report_failure(handle, codec.id, Abandoned.by_caller(), started)
             raise
         finally:
-            seconds = time.monotonic() - started
-            server.metrics.grpc(code.name, seconds)
-            if handle:
-                ok = code is grpc.StatusCode.OK
-                server.metrics.model(name, version, ok, seconds)
+            key = (None, code, name, version) if handle else (None, code, None, None)
+            server.metrics.record(key, time.monotonic() - started)
 
-    def report_refusal(self, context: Any, error: RequestError) -> None:
+    def report_refusal(self, context: Call, error: RequestError) -> None:
         """Account for a call that the server refused before it had read the message."""
         identifier = GrpcCodec(_request_id(context)).id
         report_failure(None, identifier, error, time.monotonic())
-        context.set_trailing_metadata(((REQUEST_ID, header_safe(identifier)),))
+        context.set_trailing_metadata((error_id_header(identifier),))
         if context.method == METHOD:
-            self._server.metrics.grpc(CODES[error.status].name, 0)
+            self._server.metrics.record((None, CODES[error.status].name, None, None), 0)
 
-    async def _answer(
-        self, handle: ModelHandle, codec: GrpcCodec, size: int, context: Any
-    ) -> bytes:
-        remaining = context.time_remaining()
-        deadline = math.inf if remaining is None else time.monotonic() + remaining
-        with handle.acquire(size) as permit:
-            reply = await respond(handle, codec, permit, deadline)
-        identifier = header_safe(codec.id)
-        events = self._server.event_headers(handle.interface.name)
-        context.set_trailing_metadata(
-            (*events, *[(key, identifier) for key in ID_HEADERS])
-        )
-        return reply
+
+def _as_metadata(headers: list[tuple[bytes, bytes]], context: Any) -> Sequence[Any]:
+    """grpcio wants text. Our own server would only have to encode that again."""
+    if isinstance(context, Call):
+        return headers
+    return tuple((key.decode(), value.decode()) for key, value in headers)
 
 
 def _request_id(context: Any) -> str | None:
-    for key, value in context.invocation_metadata():
-        if key == REQUEST_ID:
-            return str(value)
-    return None
+    identifier: str | None = dict(context.invocation_metadata()).get(_REQUEST_ID)
+    return identifier

@@ -1,10 +1,11 @@
 """gRPC's own formats within HTTP/2: message prefixes, metadata, time-outs, statuses."""
 
+import functools
 import re
 import struct
 import urllib.parse
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -17,6 +18,7 @@ Headers = list[tuple[bytes, bytes]]
 
 # Before each message: whether it is compressed, and its length.
 _PREFIX = struct.Struct(">BI")
+_CONTENT_TYPE = re.compile(rb"application/grpc(\+proto)?\s*(;.*)?", re.IGNORECASE)
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
 _SECONDS_IN = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 # Headers of the protocol itself, which are not metadata.
@@ -29,6 +31,12 @@ _UNESCAPED = bytes(c for c in range(0x20, 0x7F) if c != ord("%"))
 class Metadatum(NamedTuple):
     key: str
     value: str | bytes
+
+
+class CallHeaders(NamedTuple):
+    metadata: tuple[Metadatum, ...]
+    encoding: bytes
+    timeout_seconds: float | None
 
 
 class MessageTooLong(Exception):
@@ -72,12 +80,33 @@ class MessageReader:
         return data[_PREFIX.size : end], flag == 1
 
 
+def whole_message(data: bytes, limit: int) -> Buffer | None:
+    """The message, if `data` is exactly one, uncompressed and within the limit."""
+    length = len(data) - _PREFIX.size
+    if 0 <= length <= limit and _PREFIX.unpack_from(data) == (0, length):
+        return memoryview(data)[_PREFIX.size :]
+    return None
+
+
 def with_prefix(message: bytes) -> bytes:
     return _PREFIX.pack(0, len(message)) + message
 
 
-def parse_timeout(value: bytes) -> float:
-    """The seconds in a `grpc-timeout` header."""
+@functools.lru_cache(64)
+def read_headers(headers: tuple[tuple[bytes, bytes], ...]) -> CallHeaders | None:
+    """None if the request is not gRPC. A client's calls often have equal headers."""
+    fields = dict(headers)
+    if not _CONTENT_TYPE.fullmatch(fields.get(b"content-type", b"")):
+        return None
+    timeout = fields.get(b"grpc-timeout")
+    return CallHeaders(
+        tuple(_read_metadata(headers)),
+        fields.get(b"grpc-encoding", b"identity"),
+        None if timeout is None else _read_timeout(timeout),
+    )
+
+
+def _read_timeout(value: bytes) -> float:
     if not (found := _TIMEOUT.fullmatch(value)):
         raise CallError(
             grpc.StatusCode.INTERNAL,
@@ -86,26 +115,29 @@ def parse_timeout(value: bytes) -> float:
     return int(found[1]) * _SECONDS_IN[found[2]]
 
 
-def read_metadata(headers: Headers) -> tuple[Metadatum, ...]:
-    metadata = []
+def _read_metadata(headers: Iterable[tuple[bytes, bytes]]) -> Iterator[Metadatum]:
     for name, value in headers:
         if name in _RESERVED:
             continue
         key = name.decode()
         if not key.endswith("-bin"):
-            metadata.append(Metadatum(key, value.decode(errors="replace")))
+            yield Metadatum(key, value.decode(errors="replace"))
             continue
         try:
             # A proxy may have joined several values with commas.
-            metadata += [Metadatum(key, from_base64(v)) for v in value.split(b",")]
+            yield from (Metadatum(key, from_base64(part)) for part in value.split(b","))
         except FormatError:
             raise CallError(
                 grpc.StatusCode.INTERNAL, f"expected base64 in metadata {key!r:.100}"
             ) from None
-    return tuple(metadata)
 
 
-def write_metadata(metadata: Iterable[tuple[str, str | bytes]]) -> Headers:
+def write_metadata(
+    metadata: Sequence[tuple[Any, Any]],
+) -> Sequence[tuple[bytes, bytes]]:
+    """Metadata whose keys are bytes is taken to be encoded already."""
+    if not metadata or type(metadata[0][0]) is bytes:
+        return metadata
     return [
         (key.encode(), (v if isinstance(v, str) else to_base64(v).rstrip("=")).encode())
         for key, v in metadata

@@ -44,14 +44,13 @@ async def read_body(
             raise TooLarge(over_limit("the request's body"))
         on_chunk(len(chunk))
         if not message.get("more_body"):
-            chunks[:] = [b"".join(chunks)]
+            if len(chunks) > 1:
+                chunks[:] = [b"".join(chunks)]
             return chunks[0]
 
 
 def is_compressed(headers: Headers) -> bool:
-    if b"content-encoding" not in headers:
-        return False
-    coding = headers[b"content-encoding"].strip().lower()
+    coding = headers.get(b"content-encoding", b"").strip().lower()
     if coding in (b"", b"identity"):
         return False
     if coding not in (b"gzip", b"x-gzip", b"deflate"):

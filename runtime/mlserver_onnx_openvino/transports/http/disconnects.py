@@ -1,7 +1,7 @@
 """Cancels the requests of HTTP clients that have hung up or stopped sending.
 
 ASGI reports a disconnect only to a task that waits in `receive`. Such a task for every
-request would cost too much, so only requests that outlast a tick get one.
+request would cost too much, so only requests that last for two ticks get one.
 """
 
 import asyncio
@@ -17,28 +17,20 @@ SILENCE_SECONDS = 60
 class MonitoredRequest:
     """Create it in the request's task, which is cancelled if the client is gone."""
 
-    __slots__ = (
-        "_listener",
-        "_receive",
-        "_task",
-        "has_body",
-        "is_gone",
-        "silent_ticks",
-    )
+    # The request's task sets `has_body`, and resets `silent_ticks` with each chunk.
+    has_body = is_gone = False
+    silent_ticks = 0
+    _listener: asyncio.Task[Any] | None = None
 
     def __init__(self, receive: Receive) -> None:
         self._receive, self._task = receive, asyncio.current_task()
-        self._listener: asyncio.Task[Any] | None = None
-        # The request's task sets `has_body`, and resets `silent_ticks` with each chunk.
-        self.has_body = self.is_gone = False
-        self.silent_ticks = 0
 
     def tick(self) -> None:
         self.silent_ticks += 1
         if not self.has_body:
             if self.silent_ticks * _TICK_SECONDS > SILENCE_SECONDS:
                 self._cancel()
-        elif self._listener is None:
+        elif self._listener is None and self.silent_ticks > 1:
             self._listener = asyncio.create_task(self._listen())
 
     def stop(self) -> None:
@@ -62,12 +54,10 @@ class DisconnectMonitor:
         self._requests: set[MonitoredRequest] = set()
         self._timer: asyncio.TimerHandle | None = None
 
-    def add(self, receive: Receive) -> MonitoredRequest:
-        request = MonitoredRequest(receive)
+    def add(self, request: MonitoredRequest) -> None:
         self._requests.add(request)
         if self._timer is None:
             self._set_timer()
-        return request
 
     def remove(self, request: MonitoredRequest) -> None:
         self._requests.discard(request)

@@ -1,18 +1,18 @@
 """The first stop of an HTTP request, which picks our application or MLServer's."""
 
 import asyncio
+from collections.abc import Awaitable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...core.errors import RequestError, as_request_error
 from ...core.logs import logger, printable
-from ...serving.handle import ModelHandle
 from ...serving.metrics import metrics
 from ..compression import inflate_request
 from ..context import ServerContext
 from .bodies import error_body, error_headers, read_body, send_body
 from .inference import ROUTE, TARGET
-from .routes import match
+from .routes import Route, match
 
 _BODY_HEADERS = (b"content-length", b"content-encoding", b"transfer-encoding")
 
@@ -26,41 +26,61 @@ class DispatchMiddleware:
     def __init__(
         self, context: ServerContext, inference: ASGIApp, fallback: ASGIApp
     ) -> None:
-        self._context, self._inference, self._fallback = context, inference, fallback
-        self._in_flight = 0
+        self._context, self._inference, self.fallback = context, inference, fallback
+        self._passed_on = 0
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """Returns the chosen application's coroutine, which saves one of its own."""
         if scope["type"] != "http":
-            await self._fallback(scope, receive, send)
-            return
-        self._in_flight += 1
-        route = None
-        target: ModelHandle | RequestError | None = None
+            return self.fallback(scope, receive, send)
+        if scope["method"] != "POST":
+            return self._pass_on(None, scope, receive, send)
+        route = match(scope["path"], scope.get("root_path", ""))
         try:
-            try:
-                if scope["method"] == "POST":
-                    route = match(
-                        scope["path"].removeprefix(scope.get("root_path", ""))
-                    )
-                    self._context.refuse_if_draining()
-                    target = route.find_handle(self._context.models) if route else None
-                if target is None:
-                    receive = await _read_within_limit(scope, receive)
-            except RequestError as error:
-                target = as_request_error(error)
-            if target is None:
-                await self._fallback(scope, receive, send)
-            elif route:
-                scope[ROUTE], scope[TARGET] = route, target
-                await self._inference(scope, receive, send)
-            elif isinstance(target, RequestError):
-                await _refuse(scope, send, target)
-        finally:
-            self._in_flight -= 1
+            self._context.refuse_if_draining()
+            handle = route.find_handle(self._context.models) if route else None
+        except RequestError as error:
+            return self._refuse(route, error, scope, receive, send)
+        if handle is None:
+            return self._pass_on(route, scope, receive, send)
+        scope[ROUTE], scope[TARGET] = route, handle
+        return self._inference(scope, receive, send)
 
     async def wait_until_idle(self) -> None:
-        while self._in_flight:
+        while self._passed_on or self._context.metrics.rest_in_progress:
             await asyncio.sleep(0.02)
+
+    async def _pass_on(
+        self, route: Route | None, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        self._passed_on += 1
+        try:
+            try:
+                replay = await _read_within_limit(scope, receive)
+            except RequestError as error:
+                await self._refuse(route, error, scope, receive, send)
+            else:
+                await self.fallback(scope, replay, send)
+        finally:
+            self._passed_on -= 1
+
+    async def _refuse(
+        self,
+        route: Route | None,
+        error: RequestError,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+    ) -> None:
+        error = as_request_error(error)
+        if route:
+            scope[ROUTE], scope[TARGET] = route, error
+            await self._inference(scope, receive, send)
+            return
+        metrics().unrouted_refusals[error.reason] += 1
+        path, message = printable(scope["path"][:200]), printable(error.message)
+        logger.warning("%s status=%d error=%s", path, error.status, message)
+        await send_body(send, error.status, error_headers(error), error_body(error))
 
 
 async def _read_within_limit(scope: Scope, receive: Receive) -> Receive:
@@ -77,12 +97,3 @@ async def _read_within_limit(scope: Scope, receive: Receive) -> Receive:
         return unread.pop() if unread else await receive()
 
     return replay
-
-
-async def _refuse(scope: Scope, send: Send, error: RequestError) -> None:
-    metrics().unrouted_refusals[error.reason] += 1
-    path = printable(scope["path"][:200])
-    logger.warning(
-        "%s status=%d error=%s", path, error.status, printable(error.message)
-    )
-    await send_body(send, error.status, error_headers(error), error_body(error))

@@ -1,17 +1,15 @@
 """The ASGI application behind the inference routes of our models."""
 
 import asyncio
-import contextlib
 import time
 
 from starlette.types import Receive, Scope, Send
 
-from ...core.errors import Abandoned, RequestError
-from ...protocols.v2_request import INLINE_BYTES
+from ...core.errors import Abandoned, RequestError, as_request_error
 from ...serving.handle import ModelHandle
 from ..context import ServerContext
 from ..steps import delay_refusal, report_failure, respond, respond_in_parts
-from .bodies import compress_body
+from .bodies import SMALLEST_COMPRESSED
 from .disconnects import DisconnectMonitor
 from .request import HttpRequest
 from .routes import Route
@@ -31,56 +29,64 @@ class InferenceApp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route: Route = scope[ROUTE]
         target: ModelHandle | RequestError = scope[TARGET]
-        handle = target if isinstance(target, ModelHandle) else None
         started, metrics = time.monotonic(), self._context.metrics
-        client = self._monitor.add(receive)
-        request = HttpRequest(scope, receive, send, client, route.action)
-        status, error = Abandoned.status, None
+        request = HttpRequest(scope, receive, send, route.action)
+        name = version = None
         metrics.rest_in_progress += 1
+        self._monitor.add(request)
         try:
-            try:
-                if isinstance(target, RequestError):
-                    raise target
-                await self._answer(target, request)
-                status = 200
-            except Exception as fault:
-                await request.find_id()
-                error = report_failure(handle, request.codec.id, fault, started)
-            if error:
-                status = error.status
-                await delay_refusal(handle, error)
-                await request.send_error(error)
+            if isinstance(target, ModelHandle):
+                name, version = target.interface.name, route.version
+                await self._answer(target, request, started)
+            else:
+                await _fail(None, request, target, started)
         except asyncio.CancelledError:
-            if not error:
+            if request.status is None:
+                handle = target if isinstance(target, ModelHandle) else None
                 report_failure(handle, request.codec.id, Abandoned.by_caller(), started)
-            if not client.is_gone:
+            if not request.is_gone:
                 raise
             await request.close_connection()
         finally:
-            self._monitor.remove(client)
-            seconds = time.monotonic() - started
+            self._monitor.remove(request)
             metrics.rest_in_progress -= 1
-            metrics.rest(route.template, status, seconds)
-            if handle:
-                name = handle.interface.name
-                metrics.model(name, route.version, status == 200, seconds)
+            key = (route.template, request.status or Abandoned.status, name, version)
+            metrics.record(key, time.monotonic() - started)
 
-    async def _answer(self, handle: ModelHandle, request: HttpRequest) -> None:
+    async def _answer(
+        self, handle: ModelHandle, request: HttpRequest, started: float
+    ) -> None:
         codec = request.codec
         events = self._context.event_headers(handle.interface.name)
-        with handle.acquire() as permit:
-            await request.read(handle, permit)
-            if codec.is_stream:
-                parts = respond_in_parts(handle, codec, permit)
-                async with contextlib.aclosing(parts):
-                    async for body, _ in parts:
-                        await request.send_event(body, events)
-                await request.end_events()
-                return
-            body, json_length = await respond(handle, codec, permit)
-            coding = request.coding_for(body) if self._compress_replies else None
-            if coding and len(body) <= INLINE_BYTES:
-                body = compress_body(body, coding)
-            elif coding:
-                body = await handle.threads.run(compress_body, body, coding)
-        await request.send_reply(body, json_length, coding, events)
+        try:
+            with handle.acquire() as permit:
+                await request.read(handle, permit)
+                if codec.is_stream:
+                    await request.send_events(
+                        respond_in_parts(handle, codec, permit), events
+                    )
+                    return
+                body, json_length = await respond(handle, codec, permit)
+                coding = None
+                if len(body) >= SMALLEST_COMPRESSED and self._compress_replies:
+                    body, coding = await request.compress(body, handle)
+        except Exception as fault:
+            error = as_request_error(fault)
+        else:
+            await request.send_reply(body, json_length, coding, events)
+            return
+        # Out here, the exception no longer keeps the request's tensors alive.
+        await _fail(handle, request, error, started)
+
+
+async def _fail(
+    handle: ModelHandle | None,
+    request: HttpRequest,
+    error: RequestError,
+    started: float,
+) -> None:
+    await request.find_id()
+    request.status = error.status
+    report_failure(handle, request.codec.id, error, started)
+    await delay_refusal(handle, error)
+    await request.send_error(error)

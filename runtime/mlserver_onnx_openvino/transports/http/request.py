@@ -2,65 +2,61 @@
 
 import asyncio
 import contextlib
-import functools
+from collections.abc import AsyncGenerator, Awaitable
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from ...core.errors import Abandoned, InvalidRequest, RequestError
 from ...core.logs import request_id
-from ...protocols.rest_codec import RestCodec
+from ...protocols.rest_codec import RestBody, RestCodec
+from ...protocols.v2_request import INLINE_BYTES
 from ...protocols.v2_rest import HEADER_LENGTH
 from ...serving.admission import Permit
 from ...serving.handle import ModelHandle
 from ..compression import inflate_request
 from ..context import EventHeaders
-from ..headers import ID_HEADERS, REQUEST_ID, header_safe
+from ..headers import REQUEST_ID, error_id_header, reply_headers
 from . import bodies
-from .bodies import HeaderList
 from .disconnects import MonitoredRequest
 
 _HEADER_LENGTH = HEADER_LENGTH.lower().encode()
-_REQUEST_ID, _ID_HEADERS = REQUEST_ID.encode(), [key.encode() for key in ID_HEADERS]
 _BINARY = (b"content-type", b"application/octet-stream")
 _EVENTS = (b"content-type", b"text/event-stream; charset=utf-8")
 # How long a refusal waits for the start of a body, in which to look for the id.
 _PEEK_SECONDS = 0.05
 
 
-class HttpRequest:
+class HttpRequest(MonitoredRequest):
     """Reads the body into `codec`, and sends a reply, events or an error."""
 
-    def __init__(
-        self,
-        scope: Scope,
-        receive: Receive,
-        send: Send,
-        client: MonitoredRequest,
-        action: str,
-    ) -> None:
-        self._headers = headers = dict(scope["headers"])
-        self._receive, self._send, self._client = receive, send, client
+    # For the metrics. It is set once the outcome is known.
+    status: int | None = None
+    _has_reply_started = False
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, action: str) -> None:
+        super().__init__(receive)
+        self._headers, self._send = dict(scope["headers"]), send
         self._chunks: list[bytes] = []
-        self._has_reply_started = False
-        given_id = headers.get(_REQUEST_ID)
+        given_id = self._headers.get(REQUEST_ID)
         self.codec = RestCodec(action, given_id and given_id.decode(errors="replace"))
 
     async def read(self, handle: ModelHandle, permit: Permit) -> None:
-        is_compressed = bodies.is_compressed(self._headers)
-        json_length = self._json_length()
-
-        def on_chunk(size: int) -> None:
-            self._client.silent_ticks = 0
-            permit.charge(size)
-
+        headers = self._headers
+        is_compressed = b"content-encoding" in headers and bodies.is_compressed(headers)
+        json_length = self._json_length() if _HEADER_LENGTH in headers else None
+        self._permit = permit
         body = await bodies.read_body(
-            self._receive, self._headers, self._chunks, on_chunk
+            self._receive, headers, self._chunks, self._charge
         )
-        self._client.has_body = True
+        self.has_body = True
         if is_compressed:
             body = await inflate_request(body, "body", handle.threads)
             permit.charge(len(body))
         self.codec.set_body(body, json_length)
+
+    def _charge(self, size: int) -> None:
+        self.silent_ticks = 0
+        self._permit.charge(size)
 
     async def find_id(self) -> None:
         """After a failure, look for the id in whatever has arrived of the body."""
@@ -75,41 +71,50 @@ class HttpRequest:
                     chunks.append((await self._receive()).get("body", b""))
         self.codec.guess_id(b"".join(chunks[:1]))
 
-    def coding_for(self, body: bytes) -> bytes | None:
-        accepted = self._headers.get(b"accept-encoding")
-        if not accepted or len(body) < bodies.SMALLEST_COMPRESSED:
-            return None
-        return bodies.preferred_coding(accepted)
+    async def compress(
+        self, body: bytes, handle: ModelHandle
+    ) -> tuple[bytes, bytes | None]:
+        """The body in a coding that the client accepts, and that coding's name."""
+        coding = bodies.preferred_coding(self._headers.get(b"accept-encoding", b""))
+        if coding is None:
+            return body, None
+        if len(body) <= INLINE_BYTES:
+            return bodies.compress_body(body, coding), coding
+        return await handle.threads.run(bodies.compress_body, body, coding), coding
 
-    async def send_reply(
+    def send_reply(
         self,
         body: bytes,
         json_length: int | None,
         coding: bytes | None,
         events: EventHeaders,
-    ) -> None:
-        headers = [bodies.JSON]
-        if json_length is not None:
-            headers = [_BINARY, (_HEADER_LENGTH, b"%d" % json_length)]
+    ) -> Awaitable[None]:
+        headers = reply_headers(self.codec.id, events)
+        if json_length is None:
+            headers.append(bodies.JSON)
+        else:
+            headers += [_BINARY, (_HEADER_LENGTH, b"%d" % json_length)]
         if coding:
             headers += [(b"content-encoding", coding), (b"vary", b"Accept-Encoding")]
-        self._has_reply_started = True
-        await bodies.send_body(self._send, 200, headers + self._ids(events), body)
+        self.status, self._has_reply_started = 200, True
+        return bodies.send_body(self._send, 200, headers, body)
 
-    async def send_event(self, body: bytes, events: EventHeaders) -> None:
-        if not self._has_reply_started:
+    async def send_events(
+        self, parts: AsyncGenerator[RestBody, None], events: EventHeaders
+    ) -> None:
+        """The status waits for the first part, so an early error gets its own."""
+        async with contextlib.aclosing(parts):
+            part = await anext(parts, None)
             self._has_reply_started = True
-            headers = [_EVENTS, *self._ids(events)]
+            headers = [_EVENTS, *reply_headers(self.codec.id, events)]
             await self._send(
                 {"type": "http.response.start", "status": 200, "headers": headers}
             )
-        event = b"data: %b\n\n" % body
-        await self._send(
-            {"type": "http.response.body", "body": event, "more_body": True}
-        )
-
-    async def end_events(self) -> None:
-        await self._send({"type": "http.response.body", "body": b""})
+            while part:
+                await self._send(_event(part[0], is_last=False))
+                part = await anext(parts, None)
+        self.status = 200
+        await self._send({"type": "http.response.body"})
 
     async def send_error(self, error: RequestError) -> None:
         # The access log is written as the reply is sent, and should have the id too.
@@ -117,12 +122,11 @@ class HttpRequest:
         body = bodies.error_body(error, id=self.codec.id)
         if self._has_reply_started:
             # The status has been sent, so the error becomes the stream's last event.
-            await self.send_event(body, ())
-            await self.end_events()
+            await self._send(_event(body, is_last=True))
             return
         self._has_reply_started = True
         headers = bodies.error_headers(error)
-        headers.append((_REQUEST_ID, header_safe(self.codec.id).encode()))
+        headers.append(error_id_header(self.codec.id))
         await bodies.send_body(self._send, error.status, headers, body)
 
     async def close_connection(self) -> None:
@@ -131,20 +135,16 @@ class HttpRequest:
             headers = [(b"connection", b"close")]
             await bodies.send_body(self._send, Abandoned.status, headers, b"")
 
-    def _ids(self, events: EventHeaders) -> HeaderList:
-        identifier = header_safe(self.codec.id).encode()
-        return [*_as_bytes(events), *[(key, identifier) for key in _ID_HEADERS]]
-
-    def _json_length(self) -> int | None:
-        text = self._headers.get(_HEADER_LENGTH)
-        if text is not None and not (text.isdigit() and len(text) < 19):
+    def _json_length(self) -> int:
+        text = self._headers[_HEADER_LENGTH].strip()
+        if not (text.isdigit() and len(text) < 19):
             raise InvalidRequest(
                 f"expected a number as {HEADER_LENGTH}, got "
                 f"{text.decode('latin-1')!r:.40}"
             )
-        return None if text is None else int(text)
+        return int(text)
 
 
-@functools.lru_cache(256)
-def _as_bytes(headers: EventHeaders) -> HeaderList:
-    return [(key.encode(), value.encode()) for key, value in headers]
+def _event(data: bytes, is_last: bool) -> Message:
+    body = b"data: %b\n\n" % data
+    return {"type": "http.response.body", "body": body, "more_body": not is_last}

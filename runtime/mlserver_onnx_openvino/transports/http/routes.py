@@ -35,7 +35,8 @@ class Route:
 
 
 @functools.lru_cache(256)
-def match(path: str) -> Route | None:
+def match(path: str, root_path: str) -> Route | None:
+    path = path.removeprefix(root_path)
     if path == f"/{_RAW}":
         return Route(None, None, _RAW, path)
     found = _PATH.fullmatch(path)

@@ -62,6 +62,9 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.state.connections.add(self)
+        # With no room for a buffer, uvloop writes at once and not at the end of its
+        # iteration. The client can then send its next request while we answer others.
+        self.transport.set_write_buffer_limits(0)
         client, server = map(transport.get_extra_info, ("peername", "sockname"))
         self._scope: dict[str, Any] = {
             "type": "http",
@@ -124,9 +127,12 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
             # A proxy has removed this prefix. ASGI wants it back in the path.
             raw_path = root_path.encode() + raw_path
         path = raw_path.decode(errors="replace")
-        scope = self._scope.copy()
-        scope["http_version"], scope["method"] = version, method.decode()
-        scope["path"] = urllib.parse.unquote(path) if "%" in path else path
-        scope["raw_path"], scope["query_string"] = raw_path, query
-        scope["headers"] = headers
-        return scope
+        return {
+            **self._scope,
+            "http_version": version,
+            "method": method.decode(),
+            "path": urllib.parse.unquote(path) if "%" in path else path,
+            "raw_path": raw_path,
+            "query_string": query,
+            "headers": headers,
+        }

@@ -23,24 +23,24 @@ class Exchange(abc.ABC):
     `send` does nothing and `receive` reports the disconnect.
     """
 
+    buffered_bytes = 0
+    has_whole_body = _is_body_delivered = is_head_sent = False
+    # The response is complete, or the client has left.
+    is_finished = False
+    # The "http.response.start" message is held until the first part of the body.
+    _start: Message
+    _changed: asyncio.Event | None = None
+
     def __init__(self, connection: Connection, scope: Scope) -> None:
-        self.scope, self._state, self._loop = scope, connection.state, connection.loop
+        self.scope, self._connection, self._state = scope, connection, connection.state
         self._chunks: list[bytes] = []
-        self.buffered_bytes = 0
-        self.has_whole_body = self._is_body_delivered = False
-        # The response is complete, or the client has left.
-        self.is_finished = False
-        # The "http.response.start" message is held until the first part of the body.
-        self._start: Message = {}
-        self.is_head_sent = False
-        self._changed: asyncio.Event | None = None
 
     @abc.abstractmethod
     async def send(self, message: Message) -> None: ...
 
     @abc.abstractmethod
-    def _on_consumed(self, size: int) -> None:
-        """The application has taken `size` bytes, or is about to wait if that is 0."""
+    def _want_more(self) -> None:
+        """The application has read all that has come, and is about to wait."""
 
     @abc.abstractmethod
     def _abort(self) -> None:
@@ -48,16 +48,24 @@ class Exchange(abc.ABC):
 
     def start(self) -> None:
         # An empty context, so that no request inherits the id of an earlier one.
-        self._task = self._loop.create_task(self._run(), context=contextvars.Context())
+        self._task = asyncio.Task(
+            self._run(),
+            loop=self._connection.loop,
+            name="request",
+            context=contextvars.Context(),
+        )
 
     def add_body(self, data: bytes) -> None:
-        self._chunks.append(data)
-        self.buffered_bytes += len(data)
-        self.wake()
+        if data:
+            self._chunks.append(data)
+            self.buffered_bytes += len(data)
+        if self._changed:
+            self.wake()
 
     def end_body(self) -> None:
         self.has_whole_body = True
-        self.wake()
+        if self._changed:
+            self.wake()
 
     def disconnect(self) -> None:
         if not self.is_finished:
@@ -77,9 +85,8 @@ class Exchange(abc.ABC):
                 body = b"".join(self._chunks)
                 self._chunks, self.buffered_bytes = [], 0
                 self._is_body_delivered = is_last = self.has_whole_body
-                self._on_consumed(len(body))
                 return {"type": "http.request", "body": body, "more_body": not is_last}
-            self._on_consumed(0)
+            self._want_more()
             await self._wait()
         return {"type": "http.disconnect"}
 
@@ -89,7 +96,8 @@ class Exchange(abc.ABC):
 
     def _finish(self) -> None:
         self.is_finished, self._chunks = True, []
-        self.wake()
+        if self._changed:
+            self.wake()
 
     def _log_access(self) -> None:
         scope = self.scope

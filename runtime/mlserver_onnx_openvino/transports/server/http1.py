@@ -5,7 +5,7 @@ from collections import deque
 
 import httptools
 import orjson
-from starlette.types import Message, Scope
+from starlette.types import Message
 
 from .connection import Connection, HeaderList, ServerState
 from .exchange import Exchange
@@ -17,6 +17,8 @@ _STATUS_LINES = {
     status.value: b"HTTP/1.1 %d %b" % (status.value, status.phrase.encode())
     for status in http.HTTPStatus
 }
+# Up to this size, copying a body behind its head is cheaper than writing both.
+_JOINED_BYTES = 16 * 1024
 _WITHOUT_BODY = (204, 304)
 
 
@@ -26,6 +28,9 @@ class Http1Connection(Connection):
     def __init__(self, state: ServerState) -> None:
         super().__init__(state)
         self._parser = httptools.HttpRequestParser(self)
+        # The head that is arriving.
+        self._target = b""
+        self._headers: HeaderList = []
         # The first is being answered. Any others were pipelined, and wait for it.
         self._exchanges: deque[Http1Exchange] = deque()
         # The one whose body is arriving. It may have been answered already.
@@ -48,52 +53,44 @@ class Http1Connection(Connection):
             limit = f"the limit of {LONGEST_HEAD_BYTES} bytes"
             self._reject(431, f"the request's line and headers are over {limit}")
 
-    def on_message_begin(self) -> None:
-        self._target = b""
-        self._headers: HeaderList = []
-        self._expects_continue = False
-
     def on_url(self, part: bytes) -> None:
         self._target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if (
-            self._incoming is None
-        ):  # Otherwise it is a trailer, which ASGI has no use for.
-            name = name.lower()
-            self._headers.append((name, value.rstrip()))
-            if name == b"expect":
-                self._expects_continue = value.lower() == b"100-continue"
+        self._headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
         parser, target = self._parser, self._target
         self._unparsed_bytes = 0
         if parser.should_upgrade():
             return
-        if target.startswith(b"http"):  # The absolute form, as proxies are sent it.
+        if target[:1] == b"h":  # The absolute form, which clients send to proxies.
             url = httptools.parse_url(target)
             target = (url.path or b"/") + b"?" + (url.query or b"")
         version = parser.get_http_version()
         scope = self.make_scope(version, parser.get_method(), target, self._headers)
-        keep_alive = version == "1.1" and parser.should_keep_alive()
-        self._incoming = Http1Exchange(self, scope, keep_alive, self._expects_continue)
-        self._exchanges.append(self._incoming)
+        # Any trailers go to this new list, and are dropped with it.
+        self._headers = []
+        self._incoming = exchange = Http1Exchange(self, scope)
+        if version != "1.1" or not parser.should_keep_alive():
+            exchange.keep_alive = False
+        self._exchanges.append(exchange)
         if len(self._exchanges) == 1:
-            self._incoming.start()
+            exchange.start()
         else:
             self.update_reading()
 
     def on_body(self, data: bytes) -> None:
-        self._unparsed_bytes = 0
-        if self._incoming and not self._incoming.is_finished:
-            self._incoming.add_body(data)
-            if self._incoming.buffered_bytes > _UNREAD_BYTES:
+        self._unparsed_bytes, exchange = 0, self._incoming
+        if exchange and not exchange.is_finished:
+            exchange.add_body(data)
+            if exchange.buffered_bytes > _UNREAD_BYTES:
                 self.update_reading()
 
     def on_message_complete(self) -> None:
         if self._incoming:
             self._incoming.end_body()
-            self._incoming = None
+            self._incoming, self._target, self._headers = None, b"", []
 
     def update_reading(self) -> None:
         """Pause reading while what has been read has to wait, and resume after."""
@@ -150,6 +147,7 @@ class Http1Connection(Connection):
             b"%b: %b\r\n" % pair for pair in self._headers if pair[0] != b"upgrade"
         ]
         line = b"%b %b HTTP/%b" % (method, self._target, version.encode())
+        self._target, self._headers = b"", []
         return b"%b\r\n%b\r\n" % (line, b"".join(fields))
 
     def _reject(self, status: int, message: str) -> None:
@@ -172,74 +170,81 @@ class Http1Connection(Connection):
 
 
 class Http1Exchange(Exchange):
-    def __init__(
-        self,
-        connection: Http1Connection,
-        scope: Scope,
-        keep_alive: bool,
-        expects_continue: bool,
-    ) -> None:
-        super().__init__(connection, scope)
-        self._connection, self.keep_alive = connection, keep_alive
-        self._expects_continue = expects_continue
+    _connection: Http1Connection
+    keep_alive = True
+    _has_continued = False
 
     async def send(self, message: Message) -> None:
-        connection = self._connection
         if message["type"] == "http.response.start":
             self._start = message
             return
+        connection = self._connection
         while connection.is_write_paused and not self.is_finished:
             await self._wait()
         if self.is_finished or connection.transport.is_closing():
             return
         body, is_last = message.get("body", b""), not message.get("more_body")
-        parts = [] if self.is_head_sent else [self._take_head()]
-        if self._is_chunked:
-            parts += [b"%x\r\n" % len(body), body, b"\r\n"] if body else []
-            parts += [b"0\r\n\r\n"] if is_last else []
-        elif self._has_body:
-            parts.append(body)
-            if self._bytes_left is not None:
-                self._bytes_left -= len(body)
-                # The client would take surplus bytes for the next request's reply.
-                if self._bytes_left < 0 or (is_last and self._bytes_left):
-                    raise RuntimeError("the body does not match its Content-Length")
-        connection.transport.writelines(parts)
+        head = b"" if self.is_head_sent else self._make_head()
+        if self._bytes_left is not None:
+            self._bytes_left -= len(body)
+            # The client would take surplus bytes for the reply to its next request.
+            if self._bytes_left and (is_last or self._bytes_left < 0):
+                raise RuntimeError("the body does not match its Content-Length")
+        else:
+            body = self._frame(body, is_last)
+        self.is_head_sent = True
+        if len(body) <= _JOINED_BYTES:
+            connection.transport.write(head + body)
+        else:
+            connection.transport.writelines((head, body))
         if is_last:
             self._finish()
             connection.on_response_complete(self.keep_alive)
 
-    def _take_head(self) -> bytes:
+    def _make_head(self) -> bytes:
         """Choose how the end of the body is marked, and return the head."""
         status, headers = self._start["status"], self._start.get("headers", ())
         fields = dict(headers)
-        length = fields.get(b"content-length")
-        self._bytes_left = None if length is None else int(length)
-        self._has_body = self.scope["method"] != "HEAD" and status not in _WITHOUT_BODY
-        # For HTTP/1.0, which has no chunks, closing the connection marks the end.
-        self._is_chunked = (
-            length is None and self._has_body and self.scope["http_version"] == "1.1"
-        )
-        if self._is_chunked and b"transfer-encoding" not in fields:
-            headers = [*headers, (b"transfer-encoding", b"chunked")]
-        # A client that was never told to continue may or may not send its body.
-        is_undecided = self._expects_continue and not self.has_whole_body
+        self._has_body = status not in _WITHOUT_BODY and self.scope["method"] != "HEAD"
+        if self._has_body and b"content-length" in fields:
+            self._bytes_left: int | None = int(fields[b"content-length"])
+        else:
+            self._bytes_left = None
+            if self._is_chunked() and b"transfer-encoding" not in fields:
+                headers = [*headers, (b"transfer-encoding", b"chunked")]
         if fields.get(b"connection") == b"close":
             self.keep_alive = False
-        elif is_undecided or not self.keep_alive:
+        elif not self.keep_alive or (
+            not self.has_whole_body and self._awaits_continue()
+        ):
+            # A client that was never told to continue may or may not send its body.
             self.keep_alive, headers = False, [*headers, (b"connection", b"close")]
-        head = _head(status, headers, self._state.date)
-        self.is_head_sent, self._expects_continue = True, False
         if self._state.access_log:
             self._log_access()
-        return head
+        return _head(status, headers, self._state.date)
 
-    def _on_consumed(self, size: int) -> None:
-        if size > _UNREAD_BYTES:
-            self._connection.update_reading()
-        elif self._expects_continue and not size:
-            self._expects_continue = False
+    def _is_chunked(self) -> bool:
+        """HTTP/1.0 has no chunks. There, closing the connection marks the end."""
+        return self._has_body and self.scope["http_version"] == "1.1"
+
+    def _frame(self, body: bytes, is_last: bool) -> bytes:
+        """A part of a body whose length is not declared, as it goes on the wire."""
+        if not self._is_chunked():
+            return body if self._has_body else b""
+        chunk = b"%x\r\n%b\r\n" % (len(body), body) if body else b""
+        return chunk + b"0\r\n\r\n" if is_last else chunk
+
+    def _awaits_continue(self) -> bool:
+        return not (self._has_continued or self.is_head_sent) and any(
+            name == b"expect" and value.strip().lower() == b"100-continue"
+            for name, value in self.scope["headers"]
+        )
+
+    def _want_more(self) -> None:
+        self._connection.update_reading()
+        if not self.has_whole_body and self._awaits_continue():
             self._connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self._has_continued = True
 
     def _abort(self) -> None:
         self._connection.on_response_complete(keep_alive=False)

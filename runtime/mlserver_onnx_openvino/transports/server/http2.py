@@ -9,7 +9,7 @@ from starlette.types import Message, Scope
 from .connection import Connection, HeaderList, ServerState
 from .exchange import Exchange
 
-# How much of its body each request may send before the application has read it.
+# A stream's window is shut while the application leaves this much of its body unread.
 _STREAM_WINDOW_BYTES = 4 * 1024 * 1024
 # The connection's window is wide open, so that no stalled stream can block the others.
 _CONNECTION_WINDOW_BYTES = 2**31 - 1
@@ -23,7 +23,6 @@ _SETTINGS = {
 # By default, the library would drop them all beyond 33 resets a second.
 _BURST_AND_RATE = (100_000, 10_000)
 _CONFIGURATION = ngh2.Configuration(
-    auto_window_update=False,
     stream_reset_rate_limit=_BURST_AND_RATE,
     glitch_rate_limit=_BURST_AND_RATE,
 )
@@ -47,6 +46,9 @@ class Http2Connection(Connection):
         # Those whose `send` waits for the client to read.
         self.blocked: set[Http2Exchange] = set()
         self._is_flush_due = self._is_going_away = False
+        self._last_headers: object = None
+        # The number of streams whose response is not complete.
+        self.unanswered = 0
 
     def feed(self, data: bytes | memoryview) -> None:
         try:
@@ -56,22 +58,19 @@ class Http2Connection(Connection):
             return
         self._handle(self.h2.events())
         if self.h2.want_write:
-            self._flush()
+            self.flush()
 
     def flush_soon(self) -> None:
         """All responses of one iteration of the event loop then share one write."""
         if not self._is_flush_due:
             self._is_flush_due = True
-            self.loop.call_soon(self._flush)
+            self.loop.call_soon(self.flush)
 
-    def acknowledge(self, stream_id: int, size: int) -> None:
-        """Let the client send `size` more bytes."""
-        try:
-            self.h2.acknowledge_received_data(size, stream_id)
-        except ngh2.NGH2Error:
-            return  # The connection has failed, and is about to be closed.
-        if self.h2.want_write:
-            self.flush_soon()
+    def set_window(self, stream_id: int, size: int) -> None:
+        """With a size of 0, the client may only use up the credit that it has."""
+        with contextlib.suppress(ngh2.NGH2Error):  # The stream may have closed.
+            self.h2.set_local_window_size(size, stream_id=stream_id)
+        self.flush_soon()
 
     def is_idle(self) -> bool:
         return False  # gRPC clients keep their channels open for good.
@@ -85,9 +84,9 @@ class Http2Connection(Connection):
         with contextlib.suppress(ngh2.NGH2Error):
             self._is_going_away = True
             self.h2.send_shutdown_notice()
-            self._flush()
+            self.flush()
             self.h2.ping()
-            self._flush()
+            self.flush()
         self.loop.call_later(_GOAWAY_SECONDS, self._send_last_goaway)
 
     def resume_writing(self) -> None:
@@ -105,7 +104,7 @@ class Http2Connection(Connection):
                 self.h2.send_goaway()
             self.flush_soon()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         self._is_flush_due = False
         if self.is_closing or self.transport.is_closing():
             return
@@ -124,7 +123,7 @@ class Http2Connection(Connection):
     def _handle(self, events: Iterable[ngh2.Event]) -> None:
         for event in events:
             if type(event) is ngh2.DataReceived:
-                self._on_data(event)
+                self._streams[event.stream_id].on_data(event)
             elif type(event) is ngh2.RequestReceived:
                 self._on_request(event)
             elif type(event) is ngh2.StreamClosed:
@@ -139,7 +138,18 @@ class Http2Connection(Connection):
                 self._disconnect_all()
 
     def _on_request(self, event: ngh2.RequestReceived) -> None:
-        # The library has checked that the pseudo-headers are valid, and come first.
+        # A client's requests often have the same headers as the one before.
+        if event.headers != self._last_headers:
+            self._last_headers, self._last_scope = event.headers, self._scope_of(event)
+        scope = {**self._last_scope, "headers": self._last_scope["headers"].copy()}
+        stream = Http2Exchange(self, scope, event.stream_id)
+        self._streams[event.stream_id] = stream
+        stream.has_whole_body = event.end_stream
+        self.unanswered += 1
+        stream.start()
+
+    def _scope_of(self, event: ngh2.RequestReceived) -> Scope:
+        # The library has checked that the pseudo-headers are valid.
         pseudo, headers = {}, []
         for pair in event.headers:
             if pair[0][:1] == b":":
@@ -149,22 +159,10 @@ class Http2Connection(Connection):
         if authority := pseudo.get(b":authority"):
             headers.append((b"host", authority))
         method, target = pseudo[b":method"], pseudo.get(b":path", b"")
-        scope = self.make_scope("2", method, target, headers)
-        scope["extensions"] = _EXTENSIONS
-        stream = Http2Exchange(self, scope, event.stream_id)
-        self._streams[event.stream_id] = stream
-        stream.has_whole_body = event.end_stream
-        stream.start()
-
-    def _on_data(self, event: ngh2.DataReceived) -> None:
-        stream = self._streams.get(event.stream_id)
-        if stream is None or stream.is_finished:
-            self.acknowledge(event.stream_id, len(event.data))
-            return
-        if event.data:
-            stream.add_body(event.data)
-        if event.end_stream:
-            stream.end_body()
+        return {
+            **self.make_scope("2", method, target, headers),
+            "extensions": _EXTENSIONS,
+        }
 
     def _disconnect_all(self) -> None:
         while self._streams:
@@ -172,12 +170,24 @@ class Http2Connection(Connection):
 
 
 class Http2Exchange(Exchange):
+    _connection: Http2Connection
+    _is_window_shut = False
+
     def __init__(
         self, connection: Http2Connection, scope: Scope, stream_id: int
     ) -> None:
         super().__init__(connection, scope)
-        self._connection, self._id = connection, stream_id
+        self._id = stream_id
         self._trailers: HeaderList = []
+
+    def on_data(self, event: ngh2.DataReceived) -> None:
+        if self.is_finished:
+            return
+        self.has_whole_body = event.end_stream
+        self.add_body(event.data)
+        if self.buffered_bytes > _STREAM_WINDOW_BYTES and not self._is_window_shut:
+            self._is_window_shut = True
+            self._connection.set_window(self._id, 0)
 
     async def send(self, message: Message) -> None:
         kind, connection = message["type"], self._connection
@@ -186,7 +196,10 @@ class Http2Exchange(Exchange):
             return
         try:
             if kind == "http.response.trailers":
-                self._send_trailers(message)
+                self._trailers += message.get("headers", ())
+                if not (self.is_finished or message.get("more_trailers")):
+                    connection.h2.send_trailers(self._id, self._trailers)
+                    self._finish()
             else:
                 while self.is_head_sent and self._is_congested():
                     connection.blocked.add(self)
@@ -195,7 +208,10 @@ class Http2Exchange(Exchange):
         except ngh2.NGH2Error:
             # The stream or the connection has failed, and its event has yet to come.
             self.disconnect()
-        connection.flush_soon()
+        if connection.unanswered:
+            connection.flush_soon()
+        else:
+            connection.flush()  # There is no other response to share the write with.
 
     def _is_congested(self) -> bool:
         unsent = self._connection.h2.queued_body_size(self._id)
@@ -210,11 +226,10 @@ class Http2Exchange(Exchange):
         # A response without a body is a single frame. gRPC requires that of its errors.
         ends_with_head = is_last and not (body or self.is_head_sent)
         if not self.is_head_sent:
-            headers = [
-                (b":status", b"%d" % start["status"]),
-                (b"date", self._state.date),
-            ]
-            headers += [h for h in start.get("headers", ()) if h[0] not in _HTTP1_ONLY]
+            headers = [(b":status", b"%d" % start["status"])]
+            for pair in start.get("headers", ()):
+                if pair[0] not in _HTTP1_ONLY:
+                    headers.append(pair)
             h2.send_response(self._id, headers, end_stream=ends_with_head)
             self.is_head_sent = True
             if self._state.access_log:
@@ -224,21 +239,16 @@ class Http2Exchange(Exchange):
         if is_last:
             self._finish()
 
-    def _send_trailers(self, message: Message) -> None:
-        self._trailers += message.get("headers", ())
-        if not (self.is_finished or message.get("more_trailers")):
-            self._connection.h2.send_trailers(self._id, self._trailers)
-            self._finish()
-
     def _finish(self) -> None:
         super()._finish()
-        # What the application never read would otherwise narrow the window for good.
-        self._on_consumed(self.buffered_bytes)
-        self.buffered_bytes = 0
+        self._connection.unanswered -= 1
+        if self._is_window_shut:
+            self._want_more()  # The rest of the body is discarded as it arrives.
 
-    def _on_consumed(self, size: int) -> None:
-        if size:
-            self._connection.acknowledge(self._id, size)
+    def _want_more(self) -> None:
+        if self._is_window_shut:
+            self._is_window_shut = False
+            self._connection.set_window(self._id, _STREAM_WINDOW_BYTES)
 
     def _abort(self) -> None:
         with contextlib.suppress(ngh2.NGH2Error):
