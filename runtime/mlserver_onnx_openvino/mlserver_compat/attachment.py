@@ -29,7 +29,7 @@ class Attachment:
         try:
             self.settings = read_server_settings()
         except ValueError as error:
-            abort_start(str(error))
+            abort_start(server, str(error))
         self._server = server
         self._models = ModelRegistry(server._model_registry)
         event_headers = data_plane.event_headers(server._settings)

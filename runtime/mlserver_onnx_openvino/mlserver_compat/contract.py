@@ -5,7 +5,8 @@ import inspect
 
 PRIVATE_NAMES = {
     "mlserver.server:MLServer": (
-        "_add_signal_handlers _data_plane _grpc_server _model_registry "
+        "_add_signal_handlers _data_plane _grpc_server _inference_pool_registry "
+        "_model_registry "
         "_model_repository _model_repository_handlers _rest_server _settings"
     ),
     "mlserver.rest.server:RESTServer": "_app _server",
@@ -34,7 +35,10 @@ PRIVATE_NAMES = {
         "_model_initialiser _models _on_model_load _on_model_reload _on_model_unload"
     ),
     "mlserver.parallel.model:ParallelModel": "_model",
-    "mlserver.parallel.pool:InferencePool": "_dispatcher _start_worker _workers",
+    "mlserver.parallel.pool:InferencePool": (
+        "_dispatcher _responses _start_worker _workers"
+    ),
+    "mlserver.parallel.registry:InferencePoolRegistry": "_default_pool _pools",
     "mlserver.parallel.dispatcher:Dispatcher": "_async_responses",
     "mlserver.parallel.dispatcher:AsyncResponses": "_workers_map",
     "mlserver.parallel.worker:Worker": "_settings",

@@ -46,11 +46,11 @@ class Servers:
         self._is_late = uvicorn is not None and uvicorn.started
         self.is_listening = False
         if not self._is_late:
-            require_free_port(self._settings, "http_port")
+            require_free_port(self._server, "http_port")
             if self._settings.metrics_endpoint:
-                require_free_port(self._settings, "metrics_port")
+                require_free_port(self._server, "metrics_port")
             if uvicorn is None:
-                require_free_port(self._settings, "grpc_port")
+                require_free_port(self._server, "grpc_port")
 
     async def take_over(self) -> None:
         """Call this when the tasks of MLServer's servers exist, or are about to."""
@@ -69,7 +69,7 @@ class Servers:
         # the calls. We share it only when clients would notice a moment's gap.
         if not self._is_late:
             await stock.stop(0)
-            require_free_port(self._settings, "grpc_port")
+            require_free_port(self._server, "grpc_port")
         services = GrpcServices(self._server, self._context)
         start = self._start_fast_grpc if self._is_fast else self._start_stock_grpc
         holder._server = await start(services)
@@ -133,7 +133,7 @@ class Servers:
             AsgiServer(app, cancel_on_disconnect=True),
             settings.host.strip("[]"),
         )
-        with binding(settings, "grpc_port"):
+        with binding(self._server, "grpc_port"):
             await server.listen(
                 None if host in _WILDCARDS else host, settings.grpc_port, self._is_late
             )
@@ -153,7 +153,7 @@ class Servers:
             options=list(options.items()),
         )
         address = f"{self._settings.host}:{self._settings.grpc_port}"
-        with binding(self._settings, "grpc_port"):
+        with binding(self._server, "grpc_port"):
             try:
                 server.add_insecure_port(address)
             except RuntimeError as error:
