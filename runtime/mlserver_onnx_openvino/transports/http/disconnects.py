@@ -36,6 +36,8 @@ class MonitoredRequest:
     def stop(self) -> None:
         if self._listener:
             self._listener.cancel()
+        # A cancelled task refers back to us, and the cycle would keep the body alive.
+        self._listener = self._task = None
 
     async def _listen(self) -> None:
         await self._receive()  # After the body, only a disconnect can come.

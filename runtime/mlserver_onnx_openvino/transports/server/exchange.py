@@ -121,6 +121,8 @@ class Exchange(abc.ABC):
                 await self._send_failure()
         finally:
             self._state.tasks.discard(self._task)
+            # A cancelled task refers back to us, in a cycle that would hold the body.
+            del self._task
             if not self.is_finished:
                 self._finish()
                 self._abort()

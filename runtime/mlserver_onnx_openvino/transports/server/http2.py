@@ -1,6 +1,8 @@
 """HTTP/2 connections. ngh2 does the framing, HPACK and flow control."""
 
+import asyncio
 import contextlib
+import socket
 from collections.abc import Iterable
 
 import ngh2
@@ -49,6 +51,13 @@ class Http2Connection(Connection):
         self._last_headers: object = None
         # The number of streams whose response is not complete.
         self.unanswered = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        # These connections never time out, so TCP has to notice a client that is gone.
+        with contextlib.suppress(OSError):
+            own = transport.get_extra_info("socket")
+            own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
 
     def feed(self, data: bytes | memoryview) -> None:
         try:
