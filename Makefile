@@ -7,8 +7,8 @@ PIP := -m pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: serve test lint bench bench-triton bench-sizes bench-guards bench-overload \
-	conformance soak test-kserve check-deploy digits resnet embeddings summaries \
-	verify-examples constraints
+	conformance soak test-kserve test-grpcurl check-deploy digits resnet embeddings \
+	summaries verify-examples constraints
 
 serve: .venv/installed
 	exec $(BIN)/mlserver start .
@@ -37,6 +37,9 @@ conformance soak: .venv/dev-installed
 
 test-kserve: .venv/dev-installed .venv-kserve/installed
 	$(BIN)/python -m tests.heavy.kserve_sdk .venv-kserve/bin/python
+
+test-grpcurl: .venv/dev-installed
+	$(BIN)/python -m tests.heavy.grpcurl
 
 check-deploy: .venv/dev-installed
 	$(BIN)/python -m tests.heavy.check_deploy "$(CRDS)"

@@ -10,6 +10,8 @@ from mlserver_onnx_openvino.core.settings import ModelOptions, parse_options
 from mlserver_onnx_openvino.serving.local import LocalBackend
 from tests.support import graphs
 
+pytest_plugins = ["tests.support.shared_server"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

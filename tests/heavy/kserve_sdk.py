@@ -10,7 +10,9 @@ from tests.support.server import Server
 
 with tempfile.TemporaryDirectory() as root:
     graphs.save(Path(root, "echo"), graphs.echo(["FP32", "FP16", "INT64", "BYTES"]))
-    with Server(root) as server:
-        client = Path(__file__).with_name("kserve_client.py")
-        addresses = [server.wait().url, server.grpc_address]
-        sys.exit(subprocess.call([sys.argv[1], "-P", client, *addresses]))
+    for mode in ("fast", "stock"):
+        print(f"{mode} mode", flush=True)
+        with Server(root, openvino_server=mode) as server:
+            client = Path(__file__).with_name("kserve_client.py")
+            addresses = [server.wait().url, server.grpc_address]
+            subprocess.run([sys.argv[1], "-P", client, *addresses], check=True)

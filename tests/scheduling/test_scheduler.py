@@ -28,6 +28,7 @@ class HeldRunner:
 
     def run(self, instance, inputs, batched=False):
         self.runs.append(inputs["x"][:, 0].tolist())
+        self.thread = threading.current_thread()
         assert self.released.wait(30)
         if (inputs["x"] == BAD).any():
             raise InvalidRequest("unlucky")
@@ -143,3 +144,22 @@ async def test_the_policy_decides_what_shares_a_run(rig):
     await queue.reaches(runs=1, queued=5)
     await queue.finish(*jobs)
     assert queue.runner.runs[1:] == [[1, 3, 5], [2, 4]]
+
+
+@pytest.mark.parametrize("is_steady", [True, False])
+async def test_only_a_run_that_is_sure_to_be_quick_stays_on_the_loop(rig, is_steady):
+    async def ran_on_loop(*arguments, **options):
+        await asyncio.sleep(0.01)  # The thread of the run before goes back to sleep.
+        await asyncio.gather(
+            queue.submit(*arguments, **options), return_exceptions=True
+        )
+        return queue.runner.thread is threading.current_thread()
+
+    queue = rig(RowBatching(1))
+    queue.runner.time_follows_shapes = is_steady
+    queue.runner.released.set()
+    # A failure shows nothing of the time that a run takes.
+    assert [await ran_on_loop(value) for value in (BAD, 1)] == [False, False]
+    assert any([await ran_on_loop(1) for _ in range(20)]) == is_steady
+    assert not await ran_on_loop(1, width=2)
+    assert not await ran_on_loop(1, rows=100_000)

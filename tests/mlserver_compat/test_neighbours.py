@@ -6,6 +6,8 @@ import json
 import numpy as np
 import pytest
 from mlserver.grpc import dataplane_pb2 as pb
+from mlserver.grpc import model_repository_pb2 as old_pb
+from mlserver.grpc.model_repository_pb2_grpc import ModelRepositoryServiceStub
 
 from tests.support import v2
 
@@ -51,3 +53,30 @@ def test_openapi_pages(server):
         "/v2/models/add/infer" in server.get("/v2/models/add/docs/dataplane.json").text
     )
     assert server.get("/v2/docs").ok
+
+
+def test_another_runtime_s_events_and_own_route(server):
+    body = v2.plain(n=np.array([3], np.int32))
+    reply = server.post("/v2/models/count/infer_stream", json=body)
+    events = [
+        json.loads(e.removeprefix("data: ")) for e in reply.text.split("\n\n")[:-1]
+    ]
+    assert [event["outputs"][0]["data"] for event in events] == [[0], [1], [2]]
+    assert server.post("/own/route", json=[1, 2]).json() == 3
+
+
+def test_the_repository_service_under_both_of_its_names(server):
+    with server.channel() as channel:
+        stub, old = v2.stub(channel), ModelRepositoryServiceStub(channel)
+
+        def ready():
+            index = stub.RepositoryIndex(pb.RepositoryIndexRequest(ready=True))
+            return {model.name for model in index.models}
+
+        stub.RepositoryModelUnload(pb.RepositoryModelUnloadRequest(model_name="line"))
+        assert "line" not in ready()
+        old.RepositoryModelLoad(old_pb.RepositoryModelLoadRequest(model_name="line"))
+        assert "line" in ready()
+    assert (
+        server.metric("grpc_server_handled_total", grpc_method="RepositoryIndex") >= 2
+    )

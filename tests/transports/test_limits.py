@@ -5,8 +5,8 @@ import grpc
 import numpy as np
 import pytest
 
-from tests.server.conftest import LIMIT
 from tests.support import v2
+from tests.support.shared_server import LIMIT
 
 SETTING = "MLSERVER_OPENVINO_MAX_REQUEST_BYTES"
 ADD = "/v2/models/add/infer"

@@ -1,3 +1,5 @@
+"""The `server` fixture: real servers with many models, shared by all test files."""
+
 import contextlib
 import functools
 import shutil
@@ -34,6 +36,24 @@ class Double(MLModel):
     async def predict(self, payload):
         return Codec.encode_response(self.name, self.decode_request(payload) * 2)
 """
+STREAMING_RUNTIME = """
+from mlserver import MLModel
+from mlserver.handlers import custom_handler
+from mlserver.types import InferenceResponse, ResponseOutput
+
+class Count(MLModel):
+    async def predict_stream(self, payloads):
+        async for payload in payloads:
+            headers = {"x-colour-seen": payload.parameters.headers.get("x-colour", "")}
+            for n in range(payload.inputs[0].data[0]):
+                output = ResponseOutput(name="n", datatype="INT32", shape=[1], data=[n])
+                fields = {"outputs": [output], "parameters": {"headers": headers}}
+                yield InferenceResponse(model_name=self.name, **fields)
+
+    @custom_handler(rest_path="/own/route")
+    async def own(self, numbers: list[int]) -> int:
+        return sum(numbers)
+"""
 
 
 @pytest.fixture(scope="session")
@@ -63,6 +83,11 @@ def model_folder(tmp_path_factory):
     (root / "subclass/subclass.py").write_text(SUBCLASS)
     graphs.save_settings(root / "double", implementation="double.Double")
     (root / "double/double.py").write_text(OTHER_RUNTIME)
+    # MLServer cannot stream from its workers, so this model stays out of them.
+    graphs.save_settings(
+        root / "count", implementation="count.Count", parallel_workers=0
+    )
+    (root / "count/count.py").write_text(STREAMING_RUNTIME)
     graphs.save_settings(root / "line", implementation="mlserver_sklearn.SKLearnModel")
     joblib.dump(LinearRegression().fit([[0], [1]], [1, 3]), root / "line/model.joblib")
     return root

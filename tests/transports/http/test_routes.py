@@ -30,7 +30,7 @@ def test_every_form_of_raw_skips_the_pipeline(server):
     request.parameters["raw"].bool_param = True
     with server.channel() as channel:
         assert v2.grpc_read(v2.stub(channel).ModelInfer(request)) == {"y": 6}
-    assert "'add', 'double'" in server.post("/infer:raw", json={}).json()["error"]
+    assert "'add', 'count'" in server.post("/infer:raw", json={}).json()["error"]
 
 
 def test_the_pipeline_runs_on_every_transport(server):

@@ -16,7 +16,14 @@ from tests.support import graphs, probe, v2
 from tests.support.server import Server
 
 BODY = v2.plain(x=np.zeros((1, 1), np.float32))
+GRPC_LIMIT = 1000
 ORIGIN = "http://app.example"
+TILE = graphs.model(
+    [graphs.node("Tile", "x times", "y")],
+    [graphs.tensor("x", shape=["n", 1])],
+    [graphs.tensor("y", shape=["n", 1000])],
+    times=[1, 1000],
+)
 
 
 class Collector(otlp_grpc.TraceServiceServicer):
@@ -32,7 +39,8 @@ class Collector(otlp_grpc.TraceServiceServicer):
 
 
 @pytest.fixture(scope="module")
-def collector():
+def collector(mode):
+    """One for each mode, so that neither finds the other's spans."""
     servicer, listener = Collector(), grpc.server(ThreadPoolExecutor(1))
     otlp_grpc.add_TraceServiceServicer_to_server(servicer, listener)
     servicer.address = f"127.0.0.1:{listener.add_insecure_port('127.0.0.1:0')}"
@@ -42,10 +50,11 @@ def collector():
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, collector):
+def server(tmp_path_factory, collector, mode):
     root = tmp_path_factory.mktemp("models")
     graphs.save(root / "one", graphs.adder(1))
     graphs.save(root / "two", graphs.adder(2))
+    graphs.save(root / "tile", TILE)
     probe.save(root / "probe", timeout=0.2, threads=1)
     with Server(
         root,
@@ -55,6 +64,8 @@ def server(tmp_path_factory, collector):
         root_path="/behind/proxy",
         use_structured_logging=True,
         cache_enabled=True,
+        grpc_max_message_length=GRPC_LIMIT,
+        openvino_server=mode,
     ) as running:
         yield running.wait()
 
@@ -91,6 +102,15 @@ def test_under_a_root_path_and_a_cache_each_model_gives_its_own_answer(server):
         reply = server.post(f"/v2/models/{name}/infer", json=BODY | {"id": "same"})
         assert v2.read(reply) == {"y": expected}
         assert reply.headers["X-Request-Id"] == "same"
+
+
+@pytest.mark.parametrize(("model", "rows"), [("one", GRPC_LIMIT), ("tile", 1)])
+def test_mlserver_s_grpc_limit_holds_both_ways(server, model, rows):
+    request = v2.grpc_request(model, x=np.zeros((rows, 1), np.float32))
+    with server.channel() as channel, pytest.raises(grpc.RpcError) as caught:
+        v2.stub(channel).ModelInfer(request)
+    assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert str(GRPC_LIMIT) in caught.value.details()
 
 
 def test_structured_logs_stay_json(server):

@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from tests.support import v2
+from tests.support.http2 import Http2Client
 from tests.support.server import PROJECT
 
 ADD = "/v2/models/add/infer"
@@ -198,3 +199,28 @@ def test_health_and_extensions(server):
         "binary_tensor_data",
         "classification",
     ]
+
+
+@pytest.mark.parametrize(("model", "expected"), [("add", 12), ("line", 5)])
+@pytest.mark.parametrize("rows", [1, 100_000])
+def test_a_client_that_offers_an_upgrade_to_http2_is_answered(
+    server, model, expected, rows
+):
+    upgrade = {
+        "Connection": "Upgrade, HTTP2-Settings",
+        "Upgrade": "h2c",
+        "HTTP2-Settings": "AAEAAEAAAAIAAAAAAAMAAAAAAAQBAAAAAAUAAEAA",
+    }
+    body = v2.plain(x=np.full((rows, 1), 2, np.float32))
+    for _ in range(2):
+        reply = server.post(f"/v2/models/{model}/infer", json=body, headers=upgrade)
+        (output,) = v2.read(reply).values()
+        assert_allclose(output, np.full((rows, 1), expected))
+
+
+@pytest.mark.parametrize("mode", ["fast"])
+def test_rest_over_http2(server):
+    with Http2Client(server.port) as client:
+        assert_array_equal(v2.read_body(client.call(BODY, ADD, {}).body)["y"], X + 10)
+        live = client.start("/v2/health/live", {}, "GET", end=True)
+        assert client.reply(live).body == b'{"live":true}'

@@ -1,9 +1,13 @@
 import os
 
 import grpc
+import ngh2
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from tests.support import graphs, probe
+from tests.support.http2 import Http2Client
 from tests.support.server import MLSERVER, REPOSITORY, Server, eventually
 from tests.support.traffic import amount
 
@@ -53,19 +57,26 @@ def test_an_older_good_version_serves_in_place_of_a_bad_one(tmp_path):
 
 
 @pytest.mark.parametrize(("repository", "workers"), [(REPOSITORY, 0), (None, 1)])
-def test_sigterm_finishes_the_requests_in_flight(tmp_path, repository, workers):
+def test_sigterm_finishes_the_requests_in_flight(tmp_path, mode, repository, workers):
     probe.save(tmp_path / "probe", threads=2)
     settings = {
         "model_repository_implementation": repository,
         "parallel_workers": workers,
     }
-    with Server(tmp_path, **settings) as server:
-        server.wait()
+    with Server(tmp_path, openvino_server=mode, **settings) as server:
         with (
+            server.wait().channel() as channel,
+            Http2Client(server.grpc_port) as idle,
             probe.held(server) as rest,
             probe.held(server, probe.over_grpc) as over_grpc,
         ):
+            watch = HealthStub(channel).Watch(HealthCheckRequest())
+            assert next(watch).status == HealthCheckResponse.SERVING
+            idle.ping()
             server.process.terminate()
+            idle.read_until(lambda: idle.events(ngh2.GoAwayReceived))
+            assert idle.events(ngh2.GoAwayReceived)[0].error_code == 0
+            assert next(watch).status == HealthCheckResponse.NOT_SERVING
             eventually(
                 lambda: server.get("/v2/health/ready").json() == {"ready": False}
             )
