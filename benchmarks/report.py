@@ -7,15 +7,19 @@ LONE = "digit JSON, one connection"
 # The least throughput that we accept, as a multiple of a peer's.
 FLOORS = [
     ("digit JSON", "stock", 3),
-    ("digit np_gzip", "stock", 3),
+    ("digit JSON", "Triton", 1.05),
+    ("digit np_gzip", "stock", 4.5),
     ("digit gRPC", "stock", 1.5),
+    ("digit gRPC", "Triton", 1),
+    (LONE, "Triton", 1.4),
     ("photo JSON", "stock", 1.5),
-    ("photo JSON", "Triton", 1),
-    ("photo np_gzip", "stock", 2.2),
+    ("photo JSON", "Triton", 1.2),
+    ("photo np_gzip", "stock", 2.5),
     ("photo gRPC", "stock", 7),
-    ("photo binary", "Triton", 0.7),
+    ("photo gRPC", "Triton", 1),
+    ("photo binary", "Triton", 1.1),
     ("text JSON", "stock", 1.5),
-    ("text JSON", "Triton", 0.95),
+    ("text JSON", "Triton", 1.1),
 ]
 LONE_P50_CEILING = 0.6
 _COLOURS = {"ours": "#0b6bcb", "Triton": "#d9822b", "stock": "#9aa0a6"}
@@ -50,6 +54,11 @@ def floors(results: Results) -> str:
         f"{row} under {least}x {peer}"
         for row, peer, least in FLOORS
         if peer in results.get(row, {}) and results[row][peer]["rate ratio"] < least
+    ]
+    missed += [
+        f"{row} takes more memory than Triton"
+        for row, peers in results.items()
+        if "Triton" in peers and peers["ours"]["memory"] >= peers["Triton"]["memory"]
     ]
     if (lone := results.get(LONE)) and lone["stock"]["p50 ratio"] > LONE_P50_CEILING:
         missed.append(f"{LONE}: p50 at {lone['stock']['p50 ratio']:.2f}x stock's")
