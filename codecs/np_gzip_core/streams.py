@@ -39,17 +39,15 @@ def compress(raw: Buffer) -> bytes:
 
 def inflate(stream: bytes, at_most: int) -> bytearray:
     """Undo any number of gzip members or zlib streams laid end to end."""
-    single = _inflate_single_member(stream, at_most)
-    return _inflate_members(stream, at_most) if single is None else single
+    return _inflate_single_member(stream, at_most) or _inflate_members(stream, at_most)
 
 
 def _inflate_single_member(stream: bytes, at_most: int) -> bytearray | None:
     """Inflate the usual single gzip member with libdeflate. None means: try zlib."""
     if len(stream) < _SMALLEST_MEMBER or not stream.startswith(GZIP_MAGIC):
         return None
-    trailer = stream[-8:]
-    size = int.from_bytes(trailer[4:], "little")
-    if not 0 < size <= min(at_most, len(stream) * _LARGEST_RATIO):
+    _, size = _TRAILER.unpack_from(stream, -_TRAILER.size)
+    if not 0 < size <= at_most or size > len(stream) * _LARGEST_RATIO:
         return None
     try:
         raw: bytearray = deflate.gzip_decompress(stream, size)

@@ -41,7 +41,7 @@ class TensorSpec:
         return DTYPES[self.datatype]
 
     def mismatch(self, array: Array) -> str | None:
-        if array.dtype != self.dtype:
+        if array.dtype is not self.dtype and array.dtype != self.dtype:
             return (
                 f"expected datatype {self.datatype}, got {datatype_name(array.dtype)}"
             )

@@ -79,8 +79,10 @@ class Frame:
         if body[inside : inside + 1] == b'"':
             value, found_end = _one_string(body, inside - 1, inside + 1)
             return value if found_end == end else None
-        span, found_end = _numbers(body, inside - 1, inside)
-        return span if found_end == end else None
+        # Without a string there is no further key. `NumberSpan` refuses anything else.
+        if inside >= end or body.find(b'"', inside, end) >= 0:
+            return None
+        return NumberSpan(body, inside - 1, end, body.find(b"[", inside, end) >= 0)
 
 
 def parse_v2(body: bytes, rest: bytes, values: list[Any]) -> dict[str, Any]:

@@ -134,9 +134,10 @@ def _malformed() -> InvalidRequest:
 
 def write_numbers(array: Array) -> orjson.Fragment:
     """The flattened array, as JSON that holds each value exactly."""
+    # orjson needs aligned memory, which a copy has.
+    if array.size <= _PIECE_ELEMENTS:
+        return orjson.Fragment(_write(array.flatten()))
     flat = array.ravel() if array.flags.aligned else array.flatten()
-    if flat.size <= _PIECE_ELEMENTS:
-        return orjson.Fragment(_write(flat))
     pieces = (
         flat[at : at + _PIECE_ELEMENTS] for at in range(0, flat.size, _PIECE_ELEMENTS)
     )

@@ -1,15 +1,15 @@
 """Collects the jobs that arrive together, so that they reach the queue together.
 
-Starting a run costs more than a row of a small model. So while the event loop is busy
-reading other requests, the jobs of such a model wait for each other briefly. A request
-that is alone waits only for the end of the loop's current iteration.
+Otherwise the first would start a run by itself, and the rest would wait for that. So
+while the event loop is busy reading other requests, jobs wait briefly. A request that
+is alone waits only for the end of the loop's current iteration.
 """
 
 import asyncio
 import time
 from collections.abc import Callable
 
-from .jobs import WORTH_A_THREAD, Job
+from .jobs import Job
 
 _LONGEST_WAIT_SECONDS = 0.005
 # The event loop counts as idle after this many iterations in a row that are this short.
@@ -27,12 +27,12 @@ class Coalescer:
         self._jobs: list[Job] = []
         self._concurrent_until = 0.0
 
-    def add(self, job: Job, others_pending: bool, seconds_each: float) -> None:
+    def add(self, job: Job, others_pending: bool) -> None:
         jobs, now = self._jobs, job.queued_at
         jobs.append(job)
         if others_pending:
             self._concurrent_until = now + _CONCURRENCY_MEMORY_SECONDS
-        if len(jobs) >= self._limit or len(jobs) * seconds_each > WORTH_A_THREAD:
+        if len(jobs) >= self._limit:
             self._flush()
         elif len(jobs) == 1:
             self._loop.call_soon(self._flush_when_idle, jobs, now, 0)

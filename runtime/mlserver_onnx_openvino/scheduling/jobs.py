@@ -12,9 +12,6 @@ from ..core.tensors import Tensors
 from ..engine.runner import Runner
 from .policy import BatchPolicy
 
-# Work of this many seconds is worth waking another thread for.
-WORTH_A_THREAD = 0.005
-
 
 @dataclass(slots=True, eq=False)
 class Job:

@@ -11,12 +11,14 @@ from ..core.messages import InferResult
 from ..core.tensors import Tensors
 from ..engine.runner import Runner
 from .coalescer import Coalescer
-from .jobs import WORTH_A_THREAD, Completion, Job, complete, run_jobs
+from .jobs import Completion, Job, complete, run_jobs
 from .policy import BatchPolicy
 from .run_times import RunTimes
 
 # How often the queue is searched for jobs that have passed their deadline.
 _EXPIRY_INTERVAL_SECONDS = 0.05
+# More work than this is shared among the idle instances, and never runs on the loop.
+_WORTH_A_THREAD_SECONDS = 0.005
 # Handing a batch to a thread costs a wake-up and a wait for the GIL, and moves its
 # inputs to another core's cache. A batch runs on the event loop itself if it takes less
 # than that, plus about what the event loop spends on each of its requests anyway.
@@ -78,7 +80,7 @@ class Scheduler:
         cost = 1 if key is None else self._policy.cost(inputs)
         future: asyncio.Future[InferResult] = self._loop.create_future()
         job = Job(request_id, inputs, key, cost, time.monotonic(), deadline, future)
-        self._coalescer.add(job, self._pending > 0, self._times.estimate(key, cost))
+        self._coalescer.add(job, self._pending > 0)
         self._pending += 1
         try:
             return await future
@@ -128,7 +130,9 @@ class Scheduler:
             return False
         size = sum(array.nbytes for array in first.inputs.values()) * cost / first.cost
         budget = _HANDOVER_SECONDS + size * _HANDOVER_SECONDS_A_BYTE
-        budget = min(budget + len(jobs) * _INLINE_SECONDS_A_JOB, WORTH_A_THREAD)
+        budget = min(
+            budget + len(jobs) * _INLINE_SECONDS_A_JOB, _WORTH_A_THREAD_SECONDS
+        )
         return 0 < self._times.estimate(first.key, cost) <= budget
 
     def _schedule_expiry(self) -> None:
@@ -192,7 +196,7 @@ class Scheduler:
         """The oldest job, and as many with its key as fit. Others keep their order."""
         queue, capacity = self._queue, self._policy.capacity
         backlog = len(queue) * queue[0].cost
-        if self._times.estimate(queue[0].key, backlog) > WORTH_A_THREAD:
+        if self._times.estimate(queue[0].key, backlog) > _WORTH_A_THREAD_SECONDS:
             # Leave a fair share for each of the other idle instances.
             idle_instances = self._runner.instances - self._running
             capacity = min(capacity, -(-backlog // idle_instances))

@@ -44,7 +44,7 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
 
     def __init__(self, state: ServerState) -> None:
         self.state, self.loop = state, asyncio.get_running_loop()
-        self.is_write_paused = self.is_closing = False
+        self.is_write_paused = self.is_closing = self.writes_at_once = False
         self._idle_seconds = 0
 
     @abc.abstractmethod
@@ -62,9 +62,6 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.state.connections.add(self)
-        # With no room for a buffer, uvloop writes at once and not at the end of its
-        # iteration. The client can then send its next request while we answer others.
-        self.transport.set_write_buffer_limits(0)
         client, server = map(transport.get_extra_info, ("peername", "sockname"))
         self._scope: dict[str, Any] = {
             "type": "http",
@@ -92,6 +89,14 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
 
     def resume_writing(self) -> None:
         self.is_write_paused = False
+
+    def write_at_once(self, at_once: bool) -> None:
+        """Otherwise uvloop does all writes together, at the end of its iteration.
+
+        That is cheaper when there are many, but keeps a single client waiting.
+        """
+        self.writes_at_once = at_once
+        self.transport.set_write_buffer_limits(0 if at_once else None)
 
     def tick(self) -> None:
         """Called once a second."""

@@ -193,6 +193,8 @@ class Http1Exchange(Exchange):
         else:
             body = self._frame(body, is_last)
         self.is_head_sent = True
+        if (is_alone := len(self._state.tasks) == 1) != connection.writes_at_once:
+            connection.write_at_once(is_alone)
         if len(body) <= _JOINED_BYTES:
             connection.transport.write(head + body)
         else:

@@ -54,6 +54,7 @@ class Http2Connection(Connection):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
+        self.write_at_once(True)  # `flush_soon` does the combining here.
         # These connections never time out, so TCP has to notice a client that is gone.
         with contextlib.suppress(OSError):
             own = transport.get_extra_info("socket")
