@@ -42,7 +42,7 @@ def check(server):
     assert '"SERVING"' in grpcurl(server, "grpc.health.v1.Health/Check", {})
     for count in (2, 500_000):
         (output,) = json.loads(grpcurl(server, infer, add([1] * count)))["outputs"]
-        assert output["contents"]["fp32Contents"] == [2] * count
+        assert output["contents"]["fp32_contents"] == [2] * count
     headers = ["-v", "-H", "x-request-id: mine", "-H", "key-bin: AAE"]
     assert "x-request-id: mine" in grpcurl(server, infer, add([1]), options=headers)
     streamed = grpcurl(server, f"{SERVICE}/ModelStreamInfer", add([4]), add([6]))

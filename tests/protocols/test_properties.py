@@ -269,3 +269,13 @@ def test_what_a_pipeline_does_to_its_parameters_reaches_no_later_request():
         changed = from_rest(body).parameters
         changed["k"] *= 2
         assert from_rest(body).parameters == parameters
+
+
+@pytest.mark.parametrize(
+    "data", ["1,2,3,4,5,6]", "1,2,3],[4,5,6", "1,2,3,4,5,{}", "1,2,3,4,5,6]},{[", ""]
+)
+def test_bad_values_are_refused_in_a_body_whose_surroundings_are_known(data):
+    good = json.dumps({"inputs": [v2.head("x", X) | {"data": [7] * 6}]})
+    from_rest(good.encode())
+    with pytest.raises(InvalidRequest):
+        from_rest(good.replace("7, 7, 7, 7, 7, 7", data).encode())
