@@ -21,6 +21,7 @@ class HeldRunner:
     """Negates `x`. It notes the first column of each run, and waits to be released."""
 
     instance_threads, computes_on_caller, time_follows_shapes = 1, True, False
+    seconds = 0
     placement = Placement(CPU, "CPU", "f32", 0, 1)
 
     def __init__(self, instances):
@@ -30,6 +31,9 @@ class HeldRunner:
         self.runs.append(inputs["x"][:, 0].tolist())
         self.thread = threading.current_thread()
         assert self.released.wait(30)
+        end = time.thread_time() + self.seconds
+        while time.thread_time() < end:
+            pass
         if (inputs["x"] == BAD).any():
             raise InvalidRequest("unlucky")
         return RunOutput({"y": -inputs["x"]})
@@ -163,3 +167,16 @@ async def test_only_a_run_that_is_sure_to_be_quick_stays_on_the_loop(rig, is_ste
     assert any([await ran_on_loop(1) for _ in range(20)]) == is_steady
     assert not await ran_on_loop(1, width=2)
     assert not await ran_on_loop(1, rows=100_000)
+
+
+async def test_slow_work_is_shared_evenly_with_an_instance_that_is_busy(rig):
+    queue = rig(RowBatching(32), instances=2, cpus=2)
+    queue.runner.seconds = 0.01
+    await queue.finish(queue.submit(0))
+    queue.runner.released.clear()
+    alone = queue.submit(1)
+    await queue.reaches(runs=2, queued=0)
+    jobs = [queue.submit(2) for _ in range(15)]
+    await queue.reaches(runs=3, queued=7)
+    await queue.finish(alone, *jobs)
+    assert queue.runner.runs[2] == [2] * 8

@@ -62,7 +62,9 @@ class Scheduler:
         # These are shared with the instances' threads, under the lock.
         self._lock = threading.Lock()
         self._queue: deque[Job] = deque()
-        self._running, self._closed = 0, False
+        # The cost of the batch of each instance that is running one.
+        self._running: dict[int, int] = {}
+        self._closed = False
         # One wake-up lock for each idle thread. The last has the warmest CPU cache.
         self._idle: list[threading.Lock] = []
         self._threads = [
@@ -168,11 +170,11 @@ class Scheduler:
         wakeup.acquire()
         while True:
             with self._lock:
-                if _busy_threads.pop(wakeup, None):
-                    self._running -= 1
+                _busy_threads.pop(wakeup, None)
+                self._running.pop(instance, None)
                 jobs = self._take_batch() if self._queue and self._may_start() else None
                 if jobs:
-                    self._running += 1
+                    self._running[instance] = sum(job.cost for job in jobs)
                     _busy_threads[wakeup] = self._runner.instance_threads
                     if self._queue:
                         self._wake_one()
@@ -197,9 +199,14 @@ class Scheduler:
         queue, capacity = self._queue, self._policy.capacity
         backlog = len(queue) * queue[0].cost
         if self._times.estimate(queue[0].key, backlog) > _WORTH_A_THREAD_SECONDS:
-            # Leave a fair share for each of the other idle instances.
-            idle_instances = self._runner.instances - self._running
-            capacity = min(capacity, -(-backlog // idle_instances))
+            # Take an even share of all the work, both queued and running. Otherwise one
+            # instance may go on with large batches, and another with single requests.
+            instances, work = (
+                self._runner.instances,
+                backlog + sum(self._running.values()),
+            )
+            idle = instances - len(self._running)
+            capacity = min(capacity, -(-work // instances), -(-backlog // idle))
         first = queue.popleft()
         jobs, room = [first], capacity - first.cost
         if first.key is not None:
