@@ -7,7 +7,11 @@ from hypothesis import HealthCheck, settings
 from mlserver_onnx_openvino.core.files import ModelFiles
 from mlserver_onnx_openvino.core.messages import InferRequest
 from mlserver_onnx_openvino.core.settings import ModelOptions, parse_options
+from mlserver_onnx_openvino.engine.runner import Runner
+from mlserver_onnx_openvino.engine.tuning import Tuning
 from mlserver_onnx_openvino.serving.local import LocalBackend
+from mlserver_onnx_openvino.verification import launcher
+from mlserver_onnx_openvino.verification.verifier import verify_here
 from tests.support import graphs
 
 pytest_plugins = ["tests.support.shared_server"]
@@ -68,3 +72,42 @@ async def load(tmp_path):
     yield load_model
     for backend in backends:
         await backend.close()
+
+
+def in_this_process(folder):
+    verify_here(folder)
+    return launcher.Exit()
+
+
+class Opened:
+    """A verified model's runner. `diverted` is about the last request."""
+
+    def __init__(self, plan, runner):
+        self.plan, self._runner, self.diverted = plan, runner, None
+
+    @property
+    def placement(self):
+        return self._runner.placement
+
+    def __call__(self, **inputs):
+        self.plan.signature.check(inputs, "m")
+        run = self._runner.run(0, inputs)
+        self.diverted = run.diverted
+        return run.outputs
+
+
+@pytest.fixture
+def open_model(tmp_path):
+    """As `load`, but many times quicker, as it verifies in this process."""
+    numbers = itertools.count()
+
+    def open_it(model, **settings):
+        """`model` may be the path of a file. The keywords are those of `Tuning`."""
+        folder, tuning = tmp_path / f"opened{next(numbers)}", Tuning(**settings)
+        folder.mkdir()
+        path = graphs.save(folder, model) if hasattr(model, "graph") else model
+        request = launcher.VerifyRequest(path, tuning)
+        plan = launcher.verify(request, folder, in_this_process)
+        return Opened(plan, Runner("m", plan, tuning, folder))
+
+    return open_it

@@ -10,7 +10,16 @@ from onnx import TensorProto
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest
 from mlserver_onnx_openvino.core.messages import CPU, OPENVINO
-from tests.support.graphs import binary, graph, model, node, tensor, unary
+from tests.support.graphs import (
+    binary,
+    floats,
+    graph,
+    longs,
+    model,
+    node,
+    tensor,
+    unary,
+)
 
 TIMESTAMP = 1_700_000_000_123
 TABLE = np.arange(10, dtype=np.float32).reshape(5, 2)
@@ -22,14 +31,6 @@ TABLE = np.arange(10, dtype=np.float32).reshape(5, 2)
 )
 def load(load, request):
     return lambda model, **extra: load(model, **request.param, **extra)
-
-
-def floats(*values):
-    return np.array(values, np.float32)
-
-
-def longs(*values):
-    return np.array(values, np.int64)
 
 
 async def test_a_failed_run_neither_repeats_the_last_output_nor_harms_the_next(load):
@@ -202,8 +203,8 @@ async def test_ranks_names_and_shared_dimensions_are_checked(load):
     assert_array_equal((await scale(**good))["y"], [3, 5])
     for change, message in [
         ({"k": floats(2, 3)}, r"'k' of model 'm': expected shape \[\], got \[2\]"),
-        ({"bias": floats(5)}, "expected inputs"),
-        ({"b": floats(0)}, "expected dimension 'n'"),
+        ({"other": floats(5)}, r"inputs \['a', 'b', 'k'\] and optionally \['bias'\]"),
+        ({"b": floats(0, 0, 0)}, "expected dimension 'n'"),
     ]:
         with pytest.raises(InvalidRequest, match=message):
             await scale(**good | change)

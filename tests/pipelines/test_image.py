@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
 
-from mlserver_onnx_openvino.core.errors import InvalidRequest
+from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
 from tests.support.graphs import model, node, tensor
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)
@@ -61,6 +61,14 @@ async def test_every_kind_of_file_shows_the_colours_that_a_viewer_would(
         assert_allclose(await colour(served, data), expected, atol=4)
 
 
+async def test_labels_of_another_count_are_a_load_error(load, tmp_path):
+    (tmp_path / "labels.txt").write_text("colour\nred\ngreen\nblue\n")
+    with pytest.raises(LoadError, match="4 lines for 3 classes"):
+        await load(
+            top_left_pixel(), tmp_path, pipeline={"type": "image_classification"}
+        )
+
+
 async def test_options_labels_and_refusals(load, tmp_path):
     (tmp_path / "labels.txt").write_bytes(b"\xef\xbb\xbfred\r\ngreen\r\nblue\r\n")
     options = {
@@ -78,6 +86,8 @@ async def test_options_labels_and_refusals(load, tmp_path):
     image = np.array([encoded(framed)], object)
     outputs = (await served.result({"image": image}, top_k=2)).outputs
     assert outputs["label"].tolist() == [[b"blue", b"red"]]
+    # The scores are in the order of their size, so no label goes with a position.
+    assert served.backend.info.labels_for(raw=False) == {}
     powers = np.exp([2, 0, -1])
     assert_allclose(outputs["score"], [powers[:2] / powers.sum()], rtol=1e-4)
     for data, message in [

@@ -11,6 +11,14 @@ from np_gzip_core.tensors import DTYPES
 RUNTIME = "mlserver_onnx_openvino.OpenVINOModel"
 
 
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def longs(*values):
+    return np.array(values, np.int64)
+
+
 def tensor(name, datatype="FP32", shape=("n",)):
     kind = helper.np_dtype_to_tensor_dtype(DTYPES[datatype])
     return helper.make_tensor_value_info(name, kind, shape)
@@ -34,6 +42,12 @@ def model(nodes, inputs, outputs, opset=18, **constants):
         opset_imports=[helper.make_opsetid("", opset)],
         ir_version=9,
     )
+
+
+def chain(nodes, shape=("n", "k"), result="FP32", opset=18, **constants):
+    """A graph from the float input `x` to the output `y`."""
+    x, y = tensor("x", shape=shape), tensor("y", result, None)
+    return model(nodes, [x], [y], opset, **constants)
 
 
 def unary(op, datatype="FP32", shape=("n",), **attributes):

@@ -71,7 +71,9 @@ async def test_random_operators_raise_no_false_alarm(load):
     assert "differs" not in (noisy.placement.fallback_reason or "")
 
 
-async def test_a_quantised_network_raises_no_false_alarm(load, tmp_path):
+async def test_a_quantised_network_warns_once_and_stays_on_openvino(
+    load, tmp_path, caplog
+):
     from onnxruntime.quantization import quantize_dynamic
 
     random = np.random.default_rng(0)
@@ -87,6 +89,7 @@ async def test_a_quantised_network_raises_no_false_alarm(load, tmp_path):
     quantize_dynamic(graphs.save(tmp_path, network), tmp_path / "q/model.onnx")
     quantised = await load(None, tmp_path / "q", max_batch_size=8)
     assert quantised.placement.provider == OPENVINO
+    assert caplog.text.count("it is quantised") == 1
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -109,4 +112,5 @@ async def test_default_scikit_learn_exports_serve(load, estimator):
     assert_array_equal(labels, [name.encode() for name in estimator.predict(x[::25])])
     if hasattr(estimator, "predict_proba"):
         assert_allclose(scores, estimator.predict_proba(x[::25]), atol=1e-4)
-        assert served.backend.info.labels == tuple(iris.target_names)
+        labels = served.backend.info.labels_for(raw=False)
+        assert labels == {"output_probability": tuple(iris.target_names)}

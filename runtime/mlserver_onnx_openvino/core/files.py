@@ -2,7 +2,6 @@
 
 import json
 import urllib.parse
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -113,18 +112,6 @@ class ModelFiles:
         if folders[-1].name == version:
             folders.append(folders[-1].parent)
         return cls(model, tuple(dict.fromkeys([*folders, *([home] if home else [])])))
-
-
-def read_labels(folders: Sequence[Path]) -> tuple[str, ...]:
-    """The lines of the nearest labels.txt: one label for each class, in order."""
-    for path in (folder / "labels.txt" for folder in folders):
-        try:
-            return tuple(read_text(path).replace("\r\n", "\n").rstrip("\n").split("\n"))
-        except FileNotFoundError:
-            continue
-        except UnicodeError:
-            raise LoadError(f"{path} is not UTF-8 text: save it as that") from None
-    return ()
 
 
 def read_text(path: Path) -> str:

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Awaitable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from .labels import Labels
 from .tensors import Signature, Tensors
 
 OPENVINO = "OpenVINOExecutionProvider"
@@ -31,11 +32,15 @@ class ModelInfo:
     signature: Signature
     graph_signature: Signature
     placement: Placement
-    labels: tuple[str, ...]
+    # By output, for `signature` and then for `graph_signature`.
+    labels: tuple[Mapping[str, Labels], Mapping[str, Labels]]
     instances: int
 
     def signature_for(self, raw: bool) -> Signature:
         return self.graph_signature if raw else self.signature
+
+    def labels_for(self, raw: bool) -> Mapping[str, Labels]:
+        return self.labels[raw]
 
 
 @dataclass(slots=True)

@@ -63,15 +63,25 @@ def _fits(declared: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 
 @dataclass(frozen=True)
 class Signature:
+    # Every request must have these.
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    optional_inputs: tuple[TensorSpec, ...] = ()
+    # False for a graph's own signature. Exporters give one name to dimensions that may
+    # differ, so only running the graph shows whether they must be equal.
+    enforces_dimension_names: bool = True
+
+    @cached_property
+    def all_inputs(self) -> tuple[TensorSpec, ...]:
+        return self.inputs + self.optional_inputs
 
     @cached_property
     def input_names(self) -> frozenset[str]:
         return frozenset(spec.name for spec in self.inputs)
 
     @cached_property
-    def _shared_dimensions(self) -> dict[str, list[tuple[str, int]]]:
+    def shared_dimensions(self) -> dict[str, list[tuple[str, int]]]:
+        """The input and axis of each use of a name that several dimensions have."""
         places: dict[str, list[tuple[str, int]]] = {}
         for spec in self.inputs:
             for axis, name in enumerate(spec.dimension_names):
@@ -82,33 +92,48 @@ class Signature:
     def check(self, inputs: Mapping[str, Array], model: str) -> None:
         """Refuse inputs that differ from the signature in any way.
 
-        OpenVINO checks little itself: it truncates a vector given for a scalar, and
-        ignores a value given for an initializer.
+        OpenVINO checks little itself: it truncates a vector given for a scalar.
         """
+        specs = self.inputs
         if inputs.keys() != self.input_names:
-            raise InvalidRequest(
-                f"model {model!r}: expected inputs "
-                f"{listed(spec.name for spec in self.inputs)}, got {listed(inputs)}"
-            )
-        for spec in self.inputs:
+            specs = self._with_optional(inputs, model)
+        for spec in specs:
             if mismatch := spec.mismatch(inputs[spec.name]):
                 raise InvalidRequest(
                     f"input {spec.name!r} of model {model!r}: {mismatch}"
                 )
-        if self._shared_dimensions:
-            self._check_shared_dimensions(inputs, model)
+        if self.enforces_dimension_names and (
+            unequal := self.unequal_dimensions(inputs, model)
+        ):
+            raise InvalidRequest(unequal)
 
-    def _check_shared_dimensions(self, inputs: Mapping[str, Array], model: str) -> None:
-        for dimension, places in self._shared_dimensions.items():
-            (first, first_axis), *others = places
+    def _with_optional(
+        self, inputs: Mapping[str, Array], model: str
+    ) -> tuple[TensorSpec, ...]:
+        sent = tuple(spec for spec in self.optional_inputs if spec.name in inputs)
+        if inputs.keys() == self.input_names.union(spec.name for spec in sent):
+            return self.inputs + sent
+        expected = listed(spec.name for spec in self.inputs)
+        if self.optional_inputs:
+            optional = listed(spec.name for spec in self.optional_inputs)
+            expected += f" and optionally {optional}"
+        raise InvalidRequest(
+            f"model {model!r}: expected inputs {expected}, got {listed(inputs)}"
+        )
+
+    def unequal_dimensions(self, inputs: Mapping[str, Array], model: str) -> str | None:
+        """Describes the first two dimensions of one name that differ in size."""
+        for dimension, places in self.shared_dimensions.items():
+            first, first_axis = places[0]
             size = inputs[first].shape[first_axis]
-            for name, axis in others:
+            for name, axis in places:
                 if inputs[name].shape[axis] != size:
-                    raise InvalidRequest(
+                    return (
                         f"input {name!r} of model {model!r}: expected dimension "
                         f"{dimension!r} (axis {axis}) to be {size} as in input "
                         f"{first!r}, got shape {list(inputs[name].shape)}"
                     )
+        return None
 
     def output_named(self, name: str, model: str) -> str:
         """Resolve an output name. As in mlserver-onnx, `predict` means the first."""

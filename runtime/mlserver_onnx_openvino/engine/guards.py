@@ -2,6 +2,8 @@
 
 import hashlib
 import math
+import operator
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -10,9 +12,13 @@ import numpy as np
 from ..core.errors import InvalidRequest
 from ..core.tensors import Array, Tensors
 
-DIVISION_TRAP = "integer_division_trap"
+# Up to here, the product of three of a request's floats is still finite.
+LARGEST_FLOAT_INPUT = 1e12
 # Up to this many values, Python's min and max are faster than a call into numpy.
 _SMALL_ARRAY = 256
+_FLOAT32 = np.dtype(np.float32)
+# A trap looks its number up in a table of one, and this is how that fails.
+_TRAP = re.compile(r"idx=([0-9]+) must be within the inclusive range \[-1,0\]")
 
 
 @dataclass(frozen=True)
@@ -31,14 +37,29 @@ class Guards:
     index_bounds: list[IndexBound] = field(default_factory=list)
     # The largest magnitude that OpenVINO handles exactly, for each integer input.
     exact_up_to: dict[str, int] = field(default_factory=dict)
-    float_inputs: list[str] = field(default_factory=list)
+    # The magnitude that each float input must stay below. It may be infinity.
+    float_limits: dict[str, float] = field(default_factory=dict)
     resizable_inputs: list[str] = field(default_factory=list)
+    # Below these shapes, a request may be invalid or leave a tensor in the graph empty.
+    # An input whose free dimensions can all be 1 has no entry.
+    least_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    empties_below_least: bool = False
     # Boolean outputs added to the graph, and what it means when one is not all true.
     check_outputs: dict[str, str] = field(default_factory=dict)
     # Inputs that hold sizes, axes or counts, so that each value changes what is run.
     control_inputs: list[str] = field(default_factory=list)
     # The graph has operators that OpenVINO gets wrong at some sizes only.
     size_sensitive: bool = False
+    # Some shapes or sizes break a precondition for which OpenVINO's graph has no trap.
+    # The CPU provider's graph has one, so it must see each of them first.
+    screened: bool = False
+    # What it means when a trap fails, by the trap's number.
+    traps: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def data_floats(self) -> list[str]:
+        """The float inputs that hold data, as against scales or thresholds."""
+        return [name for name in self.float_limits if name not in self.control_inputs]
 
     def refuse_invalid(self, inputs: Tensors, model: str) -> None:
         """OpenVINO reads zeros for an index out of range, or writes out of bounds."""
@@ -61,36 +82,50 @@ class Guards:
             low, high = _extremes(inputs[name].ravel())
             if high > limit or low < -limit:
                 return f"input {name!r} holds integers beyond ±{limit}, which it alters"
-        for name in self.float_inputs:
-            if not _is_finite(inputs[name]):
+        for name, largest in self.float_limits.items():
+            if not _is_below(inputs[name], largest):
+                if np.isfinite(inputs[name]).all():
+                    return f"input {name!r} holds floats beyond ±{largest:g}"
                 return f"input {name!r} holds NaN or infinity, which it may drop"
+        if self.empties_below_least and self.is_below_least(inputs):
+            return "an input is so small that a tensor in the graph may be empty"
         return None
+
+    def is_below_least(self, inputs: Tensors) -> bool:
+        for name, shape in self.least_shapes.items():
+            if any(map(operator.lt, inputs[name].shape, shape)):
+                return True
+        return False
 
     def has_empty_input(self, inputs: Tensors) -> bool:
         return any(not inputs[name].size for name in self.resizable_inputs)
 
     def pop_failed_check(self, outputs: Tensors) -> str | None:
-        """Remove the added checks from `outputs`, and describe the first to fail."""
+        """Remove the added checks from `outputs`. Returns any reason for distrust."""
         failed = [
             why
             for name, why in self.check_outputs.items()
             if not outputs.pop(name).all()
         ]
-        return failed[0] if failed else None
+        if failed:
+            return failed[0]
+        # OpenVINO gives these for some finite results, and mixes them up.
+        for name, array in outputs.items():
+            if array.dtype.kind == "f" and not _is_below(array, math.inf):
+                return f"it gave NaN or infinity in output {name!r}"
+        return None
 
-    def cache_key(self, inputs: Tensors) -> Hashable | None:
-        """Requests with the same key need only one comparison of the two providers.
+    def failed_trap(self, error: str) -> str | None:
+        """What a provider's error means, if a trap raised it."""
+        found = _TRAP.search(error)
+        return self.traps.get(int(found[1])) if found else None
 
-        None means that the comparison at load covers every request.
-        """
-        if not (self.control_inputs or self.size_sensitive):
-            return None
+    def cache_key(self, inputs: Tensors) -> Hashable:
+        """Requests with the same key need only one comparison of the two providers."""
         digest = hashlib.blake2b(digest_size=16)
         for name in self.control_inputs:
             digest.update(inputs[name].tobytes())
-        # Whether a size or an axis is valid depends on all dimensions, the first too.
-        first = 0 if self.control_inputs else 1
-        return digest.digest(), *(inputs[name].shape[first:] for name in sorted(inputs))
+        return digest.digest(), *(inputs[name].shape for name in sorted(inputs))
 
 
 def _extremes(flat: Array) -> tuple[int, int]:
@@ -100,21 +135,10 @@ def _extremes(flat: Array) -> tuple[int, int]:
     return min(values), max(values)
 
 
-def _is_finite(array: Array) -> bool:
-    # A sum of squares is finite only if every value is, and takes a third of the time.
-    # It may overflow though, so if it is not finite, the exact test decides.
-    is_large = array.size > _SMALL_ARRAY and array.dtype == np.float32
-    if is_large and math.isfinite(np.vdot(array, array)):
+def _is_below(array: Array, limit: float) -> bool:
+    """Whether every magnitude is below the limit, which no NaN is."""
+    # The sum of squares is far quicker to get than the maximum, and is rarely too
+    # large.
+    if array.dtype is _FLOAT32 and float(np.vdot(array, array)) < limit * limit:
         return True
-    # A search of the bytes has far less overhead than `all`.
-    return b"\0" not in np.isfinite(array).tobytes()
-
-
-def has_nan(outputs: Tensors) -> bool:
-    """Once a NaN or an infinity arises inside a graph, the providers can disagree."""
-    return any(
-        array.dtype.kind == "f"
-        and array.size
-        and math.isnan(np.maximum.reduce(array, None))
-        for array in outputs.values()
-    )
+    return float(np.abs(array).max(initial=0)) < limit

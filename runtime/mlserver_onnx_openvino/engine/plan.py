@@ -9,6 +9,8 @@ from .guards import Guards
 
 CPU_GRAPH = "cpu.onnx"
 OPENVINO_GRAPH = "openvino.onnx"
+# For requests that send an optional input. In the other two, its default is a constant.
+OPTIONAL_GRAPH = "optional.onnx"
 
 
 @dataclass
@@ -28,8 +30,8 @@ class ExecutionPlan:
     tolerance: Tolerance
     weight_bytes: int
     total_nodes: int
-    # The class of each column of a classifier's probabilities.
-    labels: tuple[str, ...] = ()
+    # The class of each column of a classifier's probabilities, by the output's name.
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     # Two of different shapes where possible. They warm up sessions and recover them.
     samples: list[Sample] = field(default_factory=list)
@@ -41,4 +43,6 @@ class ExecutionPlan:
     # No value in a request can make a run take longer than others of the same shapes.
     time_follows_shapes: bool = False
     fallback_reason: str | None = None
+    # The CPU provider gave two answers to one request, so it must answer no caller.
+    cpu_fault: str | None = None
     unbatched_reason: str | None = "batching was not verified"

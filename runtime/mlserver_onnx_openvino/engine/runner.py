@@ -9,14 +9,10 @@ from ..core.errors import InvalidRequest, LoadError, RequestError
 from ..core.logs import logger, printable
 from ..core.messages import CPU, OPENVINO, Placement
 from ..core.tensors import Tensors
-from .guards import DIVISION_TRAP, has_nan
-from .plan import CPU_GRAPH, OPENVINO_GRAPH, ExecutionPlan
-from .sessions import RunFailure, Session, open_cpu, open_openvino
+from .plan import CPU_GRAPH, OPENVINO_GRAPH, OPTIONAL_GRAPH, ExecutionPlan
+from .sessions import Diverted, RunFailure, Session, open_cpu, open_openvino
+from .spot_checks import ONE_OFF, SpotChecks, Verdict
 from .tuning import Tuning
-
-_VERIFIED_KEYS_KEPT = 4096
-# If the model accepted no generated request, this many real ones are compared instead.
-_FIRST_REQUESTS = 8
 
 
 class SplitBatch(Exception):
@@ -40,12 +36,8 @@ class Runner:
     def __init__(
         self, model: str, plan: ExecutionPlan, tuning: Tuning, folder: Path
     ) -> None:
-        self._model, self._plan, self._tuning, self._folder = (
-            model,
-            plan,
-            tuning,
-            folder,
-        )
+        self._model, self._plan = model, plan
+        self._tuning, self._folder = tuning, folder
         self.instances = tuning.instances(plan.weight_bytes)
         self.instance_threads = tuning.threads // self.instances
         # `run` does its computing on the thread that calls it, and on no other.
@@ -54,22 +46,26 @@ class Runner:
         )
         self.time_follows_shapes = plan.time_follows_shapes
         self._guards = plan.guards
+        self._required_inputs = len(plan.signature.inputs)
+        self._may_fall_back = tuning.fallback and not plan.cpu_fault
+        self._spot_checks = SpotChecks(plan, tuning.verify)
         self._lock = threading.Lock()
-        self._cpu: Session | None = None
+        # By the name of their graph's file.
+        self._cpu_sessions: dict[str, Session] = {}
         self._sessions: dict[int, Session] = {}
-        self._verified: dict[Hashable, None] = {}
-        self._comparisons_left = 0 if plan.compared else _FIRST_REQUESTS
         self.placement = Placement(CPU, "CPU", "f32", 0, plan.total_nodes)
         reason = plan.fallback_reason
         if tuning.use_openvino and not reason:
             reason = self._open_instances()
+        if plan.cpu_fault and not self._sessions:
+            raise LoadError("; and ".join(filter(None, [reason, plan.cpu_fault])))
         if reason:
             if not tuning.fallback:
                 raise LoadError(f"{reason}. Remove `fallback: false` to use {CPU}")
             self._fall_back(reason)
         if self.placement.provider == CPU:
             try:
-                self._warm(self._cpu_session())
+                self._warm(self._cpu_session(CPU_GRAPH))
             except RunFailure as failure:
                 raise LoadError(
                     f"ONNX Runtime cannot run the model: {failure}"
@@ -79,49 +75,74 @@ class Runner:
         self, instance: int, inputs: Tensors, *, batched: bool = False
     ) -> RunOutput:
         """`batched` says that `inputs` holds the rows of several requests."""
-        self._guards.refuse_invalid(inputs, self._model)
-        session = self._sessions.get(instance)
-        if session is None:
+        if len(inputs) == self._required_inputs:
+            self._guards.refuse_invalid(inputs, self._model)
+        if instance not in self._sessions:
             return RunOutput(self._on_cpu(inputs))
-        fallback_reason = self._guards.fallback_reason(inputs)
-        if self._tuning.fallback and self._guards.has_empty_input(inputs):
-            fallback_reason = "an input is empty"
-        if fallback_reason is None:
-            cache_key = self._guards.cache_key(inputs)
-            # The CPU provider goes first: it refuses what might crash OpenVINO.
-            reference = (
-                self._on_cpu(inputs) if self._needs_comparison(cache_key) else None
-            )
-            try:
-                outputs = session.run(inputs)
-            except RunFailure as failure:
-                self._recover(instance, session)
-                if not self._tuning.fallback:
-                    raise self._rejected(failure) from None
-                fallback_reason = "it failed"
-            else:
-                fallback_reason = self._guards.pop_failed_check(outputs)
-                if (
-                    fallback_reason is None
-                    and self._tuning.fallback
-                    and has_nan(outputs)
-                ):
-                    fallback_reason = "it gave NaN"
-                if fallback_reason is None and reference is not None:
-                    fallback_reason = self._compare(cache_key, reference, outputs)
-                if fallback_reason is None:
-                    return RunOutput(outputs)
+        try:
+            return RunOutput(self._on_openvino(instance, inputs))
+        except Diverted as diverted:
+            reason = str(diverted)
         if batched:
             raise SplitBatch
-        if not self._tuning.fallback:
+        if not self._may_fall_back:
+            obstacle = self._plan.cpu_fault or "it has `fallback: false`"
             raise InvalidRequest(
-                f"model {self._model!r} has `fallback: false`, and OpenVINO cannot "
-                f"answer this request exactly: {fallback_reason}"
+                f"model {self._model!r}: OpenVINO cannot answer this request exactly, "
+                f"as {reason}; and {obstacle}"
             )
         return RunOutput(self._on_cpu(inputs), diverted=True)
 
     def close(self) -> None:
-        self._sessions, self._cpu = {}, None
+        self._sessions, self._cpu_sessions = {}, {}
+
+    def _on_openvino(self, instance: int, inputs: Tensors) -> Tensors:
+        """Raises `Diverted` unless the outputs can be trusted."""
+        if len(inputs) > self._required_inputs:
+            raise Diverted("it was compiled with the defaults of the optional inputs")
+        if reason := self._guards.fallback_reason(inputs):
+            raise Diverted(reason)
+        key = self._spot_checks.due(inputs)
+        if self._guards.has_empty_input(inputs):
+            if self._may_fall_back:
+                raise Diverted("an input is empty")
+            key = ONE_OFF
+        if key is None:
+            return self._run_guarded(instance, inputs)
+        return self._run_compared(instance, inputs, key)
+
+    def _run_guarded(self, instance: int, inputs: Tensors) -> Tensors:
+        session = self._sessions.get(instance)
+        if session is None:
+            raise Diverted("the model has just been moved off it")
+        try:
+            outputs = session.run(inputs)
+        except RunFailure as failure:
+            self._recover(instance, session)
+            if not self._may_fall_back:
+                raise self._rejected(failure, inputs) from None
+            raise Diverted("it failed") from None
+        if reason := self._guards.pop_failed_check(outputs):
+            raise Diverted(reason)
+        return outputs
+
+    def _run_compared(self, instance: int, inputs: Tensors, key: Hashable) -> Tensors:
+        # The CPU provider goes first: it refuses what might crash OpenVINO.
+        reference = self._on_cpu(inputs)
+        outputs = self._run_guarded(instance, inputs)
+        providers = (
+            self._cpu_session(CPU_GRAPH).run,
+            lambda varied: self._run_guarded(instance, varied),
+        )
+        verdict, difference = self._spot_checks.judge(
+            key, inputs, (reference, outputs), providers
+        )
+        if verdict is Verdict.AGREES:
+            return outputs
+        reason = f"OpenVINO disagrees with the CPU provider on a request: {difference}"
+        if verdict is Verdict.DISAGREES and self._may_fall_back:
+            self._fall_back(reason)
+        raise Diverted(reason)
 
     def _open_instances(self) -> str | None:
         try:
@@ -129,13 +150,13 @@ class Runner:
         except RunFailure as failure:
             return f"OpenVINO cannot run the model: {failure}"
         # Another OpenVINO library in this process can break what was verified.
-        on, off = sessions[0].operators()
-        if not on:
+        nodes = sessions[0].assignment()
+        if not nodes.on:
             return "OpenVINO took none of the model's operators in the serving process"
         self._sessions = sessions
-        config = self._tuning.session
+        config, count = self._tuning.session, nodes.on.total()
         self.placement = Placement(
-            OPENVINO, config.device, config.precision, on.total(), (on + off).total()
+            OPENVINO, config.device, config.precision, count, count + nodes.off.total()
         )
         return None
 
@@ -150,20 +171,21 @@ class Runner:
             session.run(sample.inputs)
         return session
 
-    def _cpu_session(self) -> Session:
+    def _cpu_session(self, graph: str) -> Session:
         """Shared by all instances, and created lazily as most models never need it."""
         with self._lock:
-            if self._cpu is None:
+            if graph not in self._cpu_sessions:
                 # Each instance's own thread joins the session's pool while it runs.
                 threads = self._tuning.threads - self.instances + 1
-                self._cpu = open_cpu(
-                    self._folder / CPU_GRAPH, self._tuning.session, threads
+                self._cpu_sessions[graph] = open_cpu(
+                    self._folder / graph, self._tuning.session, threads
                 )
-            return self._cpu
+            return self._cpu_sessions[graph]
 
     def _on_cpu(self, inputs: Tensors) -> Tensors:
+        graph = CPU_GRAPH if len(inputs) == self._required_inputs else OPTIONAL_GRAPH
         try:
-            session = self._cpu or self._cpu_session()
+            session = self._cpu_sessions.get(graph) or self._cpu_session(graph)
         except RunFailure as failure:
             raise RequestError(
                 f"this request needs {CPU}, which cannot load the model: {failure}"
@@ -171,14 +193,14 @@ class Runner:
         try:
             return session.run(inputs)
         except RunFailure as failure:
-            raise self._rejected(failure) from None
+            raise self._rejected(failure, inputs) from None
 
-    def _rejected(self, failure: RunFailure) -> InvalidRequest:
+    def _rejected(self, failure: RunFailure, inputs: Tensors) -> InvalidRequest:
         message = f"model {self._model!r} cannot run on these inputs"
-        if DIVISION_TRAP in str(failure):
-            return InvalidRequest(
-                f"{message}: integer division by zero, or one that overflows"
-            )
+        if fault := self._guards.failed_trap(str(failure)):
+            return InvalidRequest(f"{message}: {fault}")
+        if unequal := self._plan.signature.unequal_dimensions(inputs, self._model):
+            message = f"{unequal}. It cannot run on these inputs"
         return InvalidRequest(message, f"because of: {failure}")
 
     def _recover(self, instance: int, session: Session) -> None:
@@ -201,29 +223,6 @@ class Runner:
             with self._lock:
                 if self._sessions:
                     self._sessions[instance] = fresh
-
-    def _needs_comparison(self, cache_key: Hashable | None) -> bool:
-        if not self._tuning.verify:
-            return False
-        known = cache_key is None or cache_key in self._verified
-        return self._comparisons_left > 0 or not known
-
-    def _compare(
-        self, cache_key: Hashable | None, reference: Tensors, outputs: Tensors
-    ) -> str | None:
-        if disagreement := self._plan.tolerance.disagreement(reference, outputs):
-            reason = (
-                f"OpenVINO disagrees with the CPU provider on a request: {disagreement}"
-            )
-            if self._tuning.fallback:
-                self._fall_back(reason)
-            return reason
-        with self._lock:
-            self._comparisons_left -= 1
-            self._verified[cache_key] = None
-            if len(self._verified) > _VERIFIED_KEYS_KEPT:
-                del self._verified[next(iter(self._verified))]
-        return None
 
     def _fall_back(self, reason: str) -> None:
         with self._lock:

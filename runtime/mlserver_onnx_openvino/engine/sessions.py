@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,17 @@ import onnxruntime
 from ..core.errors import LoadError
 from ..core.messages import CPU, OPENVINO
 from ..core.settings import unknown_key
-from ..core.tensors import Tensors
+from ..core.tensors import Array, Tensors
 
 ASSIGNMENT_ENTRY = "session.record_ep_graph_assignment_info"
 # The start of the name of each node and tensor that we add to a graph.
 ADDED = "__guard_"
+# The start of the name of a wrapper that keeps one node on the CPU provider.
+KEPT = f"{ADDED}kept_"
+# The OpenVINO provider takes no node from a nested graph of this name.
+CPU_ONLY_GRAPH = "tf2onnx"
+# The start of the name of an output that stands for the output named by the rest.
+ALIAS = f"{ADDED}alias_"
 # A graph that adds vectors `a` and `b`, to see whether a failed run raises.
 CANARY = "canary.onnx"
 # OpenVINO keeps kernels for each shape that it meets: by default 5,000 of them.
@@ -43,8 +50,26 @@ class SessionConfig:
     run_options: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass
+class Assignment:
+    """Which provider has each of the model's own nodes."""
+
+    # How many nodes of each operator are on OpenVINO, and how many are not.
+    on: Counter[str] = field(default_factory=Counter)
+    off: Counter[str] = field(default_factory=Counter)
+    # The operator of each node that OpenVINO declined, as against those that we kept.
+    refused: dict[str, str] = field(default_factory=dict)
+
+
 class RunFailure(Exception):
     """A provider refused to load a model or to run it. The text is the provider's."""
+
+
+class Diverted(RunFailure):
+    """A guard does not trust OpenVINO with a request. The text says why."""
+
+
+Run = Callable[[Tensors], Tensors]
 
 
 class Session:
@@ -72,33 +97,48 @@ class Session:
             raise RunFailure(_summary(error)) from None
         # The public `run` repeats checks of ours, at a fifth of a small model's cost.
         self._run = self._session._sess.run  # noqa: SLF001
-        self._inputs = [tensor.name for tensor in self._session.get_inputs()]
+        inputs = [
+            *self._session.get_inputs(),
+            *self._session.get_overridable_initializers(),
+        ]
+        self._inputs = [tensor.name for tensor in inputs]
         self._outputs = [tensor.name for tensor in self._session.get_outputs()]
+        self._public_outputs = [name.removeprefix(ALIAS) for name in self._outputs]
 
     def run(self, inputs: Tensors) -> Tensors:
         """Inputs that the graph does not have are left out."""
-        feed = {name: inputs[name] for name in self._inputs}
+        feed = {name: inputs[name] for name in self._inputs if name in inputs}
         try:
             outputs = self._run(self._outputs, feed, self._run_options)
         except Exception as error:
             raise RunFailure(_summary(error)) from None
-        return dict(zip(self._outputs, outputs, strict=True))
+        return dict(zip(self._public_outputs, outputs, strict=True))
 
     def interrupt(self) -> None:
         """End the current run and all later ones. OpenVINO ignores this."""
         self._run_options.terminate = True
 
-    def operators(self) -> tuple[Counter[str], Counter[str]]:
-        """The model's own operators: those on OpenVINO, and those that are not.
+    def output_types(self) -> dict[str, str]:
+        """Each output's type as ONNX writes it, such as `tensor(float)`."""
+        return {tensor.name: tensor.type for tensor in self._session.get_outputs()}
 
-        `get_providers` cannot tell: it lists OpenVINO even with no node on it.
-        """
-        on: Counter[str] = Counter()
-        off: Counter[str] = Counter()
-        for part in self._session.get_provider_graph_assignment_info():
-            own = [n.op_type for n in part.get_nodes() if not n.name.startswith(ADDED)]
-            (on if part.ep_name == OPENVINO else off).update(own)
-        return on, off
+    def assignment(self) -> Assignment:
+        """`get_providers` cannot tell: it lists OpenVINO even with no node on it."""
+        # Both branches of a wrapper have its node, under one name.
+        nodes = {
+            (node.name, node.op_type, part.ep_name == OPENVINO)
+            for part in self._session.get_provider_graph_assignment_info()
+            for node in part.get_nodes()
+        }
+        kept = {n.removeprefix(KEPT) for n, _, _ in nodes if n.startswith(KEPT)}
+        found = Assignment()
+        for name, op_type, is_on_openvino in nodes:
+            if name.startswith(ADDED):
+                continue
+            (found.on if is_on_openvino else found.off)[op_type] += 1
+            if not (is_on_openvino or name in kept):
+                found.refused[name] = op_type
+        return found
 
 
 def has_openvino() -> bool:
@@ -110,12 +150,32 @@ def openvino_devices() -> list[str]:
     return list(state.get_available_openvino_device_ids()) if has_openvino() else []
 
 
-def open_cpu(path: Path, config: SessionConfig, threads: int) -> Session:
+def open_cpu(
+    path: Path,
+    config: SessionConfig,
+    threads: int,
+    external_files: Mapping[str, Array] | None = None,
+) -> Session:
+    """`external_files` gives the bytes of a model's weight files, by their names."""
     options = onnxruntime.SessionOptions()
+    if external_files:
+        contents = list(external_files.values())
+        options.add_external_initializers_from_files_in_memory(
+            list(external_files), contents, [content.size for content in contents]
+        )
     options.intra_op_num_threads = threads
     # Spinning threads take the core that the event loop needs.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return Session(path, config, options, CPU)
+
+
+def open_for_inspection(path: Path, threads: int = 1) -> Session:
+    """A session on the CPU provider that opens quickly and optimises nothing."""
+    config = SessionConfig(
+        session_options={"graph_optimization_level": 0},
+        config_entries={"session.disable_prepacking": "1"},
+    )
+    return open_cpu(path, config, threads)
 
 
 def open_openvino(path: Path, config: SessionConfig, threads: int) -> Session:

@@ -92,7 +92,8 @@ class ServedModel(MLModel):
             name=self.name,
             platform=settings.platform or "onnx_onnxv1",
             versions=[self.version] if self.version else [],
-            inputs=_tensors(signature.inputs, chosen.inputs),
+            inputs=_tensors(signature.inputs, chosen.inputs)
+            + _tensors(signature.optional_inputs, chosen.inputs, optional=True),
             outputs=_tensors(signature.outputs, chosen.outputs),
             parameters=Parameters(**{k: v for k, v in facts.items() if v is not None}),
         )
@@ -129,13 +130,14 @@ def content_types(settings: ModelSettings) -> ContentTypes:
 
 
 def _tensors(
-    specs: Sequence[TensorSpec], chosen: Mapping[str, str]
+    specs: Sequence[TensorSpec], chosen: Mapping[str, str], **facts: Any
 ) -> list[MetadataTensor]:
     tensors = []
     for spec in specs:
         shape = [-1] if spec.shape is None else list(spec.shape)
         fields: dict[str, Any] = {"datatype": spec.datatype, "shape": shape}
-        if spec.name in chosen:
-            fields["parameters"] = Parameters(content_type=chosen[spec.name])
+        own = {"content_type": chosen[spec.name]} if spec.name in chosen else {}
+        if parameters := facts | own:
+            fields["parameters"] = Parameters.model_validate(parameters)
         tensors.append(MetadataTensor(name=spec.name, **fields))
     return tensors

@@ -8,7 +8,7 @@ from PIL import Image
 from pydantic import Field
 
 from ..core.errors import InvalidRequest, LoadError, RequestError
-from ..core.files import read_labels
+from ..core.labels import mismatch, read_labels, width_of
 from ..core.settings import Count, Options, parse_options
 from ..core.tensors import Array, Tensors, TensorSpec
 from .base import Pipeline
@@ -75,8 +75,12 @@ class ImageClassification(Pipeline):
                 "image_classification: the graph takes integers; "
                 "remove scale, mean and std"
             )
-        self._output = choose_output(self.graph_outputs, options.output).name
-        self._labels = read_labels(self.folders)
+        output = choose_output(self.graph_outputs, options.output)
+        self._output, self._labels = output.name, read_labels(self.folders)
+        # In a vector, the classes cannot be told from the rows before a run.
+        width = width_of(output) if len(output.shape or ()) > 1 else None
+        if self._labels and width and width != len(self._labels):
+            raise LoadError(f"image_classification: {mismatch(self._labels, width)}")
 
     def _final_size(self, of_graph: tuple[int, int]) -> tuple[int, int]:
         options = self._options
@@ -157,10 +161,7 @@ class ImageClassification(Pipeline):
             .reshape(len(inputs[self._input.name]), -1)
         )
         if self._labels and len(self._labels) != scores.shape[1]:
-            raise RequestError(
-                f"labels.txt has {len(self._labels)} lines "
-                f"for {scores.shape[1]} classes"
-            )
+            raise RequestError(mismatch(self._labels, scores.shape[1]))
         scores = np.stack([self._probabilities(row) for row in scores])
         top_k = whole_number(parameters, "top_k", self._options.top_k)
         best = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]

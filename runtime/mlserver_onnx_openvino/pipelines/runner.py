@@ -28,7 +28,11 @@ class PipelineRunner:
             self.signature = Signature(
                 self._specs("inputs", pipeline.inputs, graph.inputs),
                 self._specs("outputs", pipeline.outputs, graph.outputs),
+                graph.optional_inputs if pipeline.inputs is None else (),
+                enforces_dimension_names=pipeline.inputs is not None,
             )
+        # The outputs of ours are not scores in the order of the classes.
+        self.is_built_in = type(pipeline).__module__.startswith(f"{__package__}.")
 
     def _specs(
         self,

@@ -66,9 +66,9 @@ class ModelInterface:
         """A V2 message's layout, and the values of each input."""
         header = read_header(message, self.content_types)
         raw = raw or flag(header.parameters, "raw")
-        signature = self.info.signature_for(raw)
+        signature, labels = self.info.signature_for(raw), self.info.labels_for(raw)
         outputs = read_requested_outputs(
-            header, signature, self.content_types, self.name
+            header, signature, labels, self.content_types, self.name
         )
         values = [entry.get("data") for entry in message["inputs"]]
         return Layout(header, raw, outputs), values
@@ -119,7 +119,7 @@ class V2Codec(MessageCodec[Encoded]):
         return InferRequest(self.id, inputs, parameters, layout.raw, deadline, size)
 
     def encode(self, model: ModelInterface, result: InferResult) -> Encoded:
-        outputs = select_outputs(self._outputs, result.outputs, model.info.labels)
+        outputs = select_outputs(self._outputs, result.outputs)
         return self._write(V2Response(model.name, model.version, self.id, outputs))
 
     @abc.abstractmethod

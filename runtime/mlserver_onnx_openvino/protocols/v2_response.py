@@ -11,6 +11,7 @@ from np_gzip_core.streams import Buffer, to_base64
 from np_gzip_core.tensors import datatype_of, to_bytes
 
 from ..core.errors import InvalidRequest
+from ..core.labels import Labels
 from ..core.tensors import Array, Signature, Tensors
 from .v2_request import BASE64, NP_GZIP, ContentTypes, RequestHeader, flag
 
@@ -24,6 +25,7 @@ class RequestedOutput:
     content_type: str | None
     binary: bool
     classes: int | None
+    labels: Labels
 
 
 @dataclass(slots=True)
@@ -67,7 +69,11 @@ class V2Response:
 
 
 def read_requested_outputs(
-    request: RequestHeader, signature: Signature, defaults: ContentTypes, model: str
+    request: RequestHeader,
+    signature: Signature,
+    labels: Mapping[str, Labels],
+    defaults: ContentTypes,
+    model: str,
 ) -> list[RequestedOutput]:
     all_binary = flag(request.parameters, "binary_data_output")
     chosen = request.parameters.get("content_type")
@@ -89,18 +95,18 @@ def read_requested_outputs(
                 f"output {name!r}: expected a number of classes, got {classes!r:.40}"
             )
         binary = flag(parameters, "binary_data", all_binary)
-        requested[name] = RequestedOutput(name, source, content_type, binary, classes)
+        requested[name] = RequestedOutput(
+            name, source, content_type, binary, classes, labels.get(source, ())
+        )
     return list(requested.values())
 
 
-def select_outputs(
-    requested: list[RequestedOutput], tensors: Tensors, labels: Sequence[str]
-) -> list[Output]:
+def select_outputs(requested: list[RequestedOutput], tensors: Tensors) -> list[Output]:
     outputs = []
     for wanted in requested:
         array, content_type = tensors[wanted.source], wanted.content_type
         if wanted.classes:
-            array = _classify(wanted, array, labels)
+            array = _classify(wanted, array)
         if content_type == BASE64:
             array = _as_base64(wanted.name, array)
         outputs.append(Output(wanted.name, array, content_type, wanted.binary))
@@ -116,7 +122,7 @@ def _as_base64(name: str, array: Array) -> Array:
     return np.fromiter(encoded, object, array.size).reshape(array.shape)
 
 
-def _classify(wanted: RequestedOutput, scores: Array, labels: Sequence[str]) -> Array:
+def _classify(wanted: RequestedOutput, scores: Array) -> Array:
     """Triton's classification extension: `value:index[:label]`, highest first."""
     if scores.dtype.kind not in "fiu":
         raise InvalidRequest(
@@ -126,6 +132,8 @@ def _classify(wanted: RequestedOutput, scores: Array, labels: Sequence[str]) -> 
     rows = scores.reshape(
         (len(scores), scores[:1].size) if scores.ndim > 1 else (1, -1)
     )
+    # With any other count, a label could be that of another class.
+    labels = wanted.labels if len(wanted.labels) == rows.shape[1] else ()
     descending = -rows if rows.dtype.kind == "f" else ~rows
     best = np.argsort(descending, axis=1, kind="stable")[:, : wanted.classes]
     number = "{:.6f}" if rows.dtype.kind == "f" else "{}"

@@ -1,6 +1,6 @@
 """Batch policies: which requests may share a run, and how they are put together."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -35,13 +35,17 @@ class BatchPolicy(Protocol):
 class RowBatching:
     """Stacks requests along the first axis, if all their other dimensions are equal."""
 
-    def __init__(self, max_rows: int) -> None:
+    def __init__(self, max_rows: int, optional_inputs: Collection[str] = ()) -> None:
         self.capacity = max_rows
+        # Batching was verified without these, and they may have no rows at all.
+        self._optional_inputs = frozenset(optional_inputs)
 
     def key(self, inputs: Tensors) -> Hashable | None:
         shapes, rows = [], 0
         for name, array in inputs.items():
             shape = array.shape
+            if name in self._optional_inputs:
+                return None
             # All inputs must have rows, and equally many.
             if not (shape and shape[0]) or rows not in (0, shape[0]):
                 return None

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from ..core import strings
-from ..core.files import ModelFiles, read_labels
+from ..core.files import ModelFiles
+from ..core.labels import Labels, labels_by_output, read_labels, width_of
 from ..core.logs import logger
 from ..core.messages import Backend, InferRequest, InferResult, ModelInfo
 from ..core.settings import ModelOptions
@@ -40,18 +41,14 @@ class LocalBackend(Backend):
     ) -> "LocalBackend":
         """`on_depth` is told of each change in the number of waiting requests."""
 
-        def open_all() -> tuple[Engine, PipelineRunner | None, tuple[str, ...]]:
+        def open_all() -> tuple[Engine, PipelineRunner | None, Labels]:
             tuning = tune(options, cpus, max_batch_size)
             steps = load_pipeline(options.pipeline, files) if options.pipeline else None
             engine = open_engine(name, files.model, tuning)
             try:
                 graph = engine.plan.signature
                 pipeline = PipelineRunner(steps, name, graph, files) if steps else None
-                return (
-                    engine,
-                    pipeline,
-                    read_labels(files.folders) or engine.plan.labels,
-                )
+                return engine, pipeline, read_labels(files.folders)
             except BaseException:
                 engine.close()
                 raise
@@ -60,7 +57,8 @@ class LocalBackend(Backend):
         engine, pipeline, labels = await loop.run_in_executor(
             _loaders, context.run, open_all
         )
-        policy = RowBatching(engine.max_batch_size)
+        optional = [spec.name for spec in engine.plan.signature.optional_inputs]
+        policy = RowBatching(engine.max_batch_size, optional)
         scheduler = Scheduler(engine.runner, policy, cpus, on_depth)
         return cls(name, engine, scheduler, pipeline, labels)
 
@@ -70,12 +68,12 @@ class LocalBackend(Backend):
         engine: Engine,
         scheduler: Scheduler,
         pipeline: PipelineRunner | None,
-        labels: tuple[str, ...],
+        labels: Labels,
     ) -> None:
         self._name, self._engine = name, engine
         self._scheduler, self._pipeline = scheduler, pipeline
         self._graph = graph = engine.plan.signature
-        has_text = any(s.datatype == "BYTES" for s in graph.inputs + graph.outputs)
+        has_text = any(s.datatype == "BYTES" for s in graph.all_inputs + graph.outputs)
         self._run_graph = self._run_on_text if has_text else scheduler.run
         runner = engine.runner
         self._threads = WorkerThreads(runner.instances * runner.instance_threads)
@@ -83,7 +81,7 @@ class LocalBackend(Backend):
             pipeline.signature if pipeline else graph,
             graph,
             runner.placement,
-            labels,
+            self._assign_labels(labels),
             runner.instances,
         )
         logger.info(
@@ -95,6 +93,25 @@ class LocalBackend(Backend):
             runner.instance_threads,
             engine.max_batch_size,
         )
+
+    def _assign_labels(
+        self, from_file: Labels
+    ) -> tuple[dict[str, Labels], dict[str, Labels]]:
+        pipeline, from_graph = self._pipeline, self._engine.plan.labels
+        served = raw = labels_by_output(self._graph, from_file, from_graph)
+        if pipeline and pipeline.is_built_in:
+            served = {}
+        elif pipeline:
+            served = labels_by_output(pipeline.signature, from_file, from_graph)
+        if from_file and from_file not in [*served.values(), *raw.values()]:
+            logger.warning(
+                "model %r: labels.txt is not used, as its %d lines fit no output. The "
+                "outputs have %s classes",
+                self._name,
+                len(from_file),
+                [width_of(spec) or 1 for spec in self._graph.outputs],
+            )
+        return served, raw
 
     def infer(self, request: InferRequest) -> Awaitable[InferResult]:
         if self._pipeline and not request.raw:

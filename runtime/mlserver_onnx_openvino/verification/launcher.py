@@ -1,14 +1,16 @@
 """Starts the process that verifies a model, so a crash cannot harm the server."""
 
-import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..core.errors import LoadError
+from ..core.messages import CPU
 from ..engine.engine import Engine
 from ..engine.plan import ExecutionPlan
 from ..engine.tuning import Tuning
@@ -16,6 +18,8 @@ from ..engine.workspace import Workspace
 
 REQUEST_FILE, RESULT_FILE = "request.pickle", "result.pickle"
 _TIMEOUT_SECONDS = 30 * 60
+# A process raises these by its own fault. Any other signal came from outside.
+_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,20 @@ class VerifyRequest:
     tuning: Tuning
     # Shapes to use for generated inputs, by input name.
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # Why OpenVINO is not to be tried.
+    fallback_reason: str | None = None
+
+
+class OpenVINOCrashed(LoadError):
+    """The result of a child that died while it had an OpenVINO session in use."""
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a child ended. A negative code is that of a signal."""
+
+    code: int = 0
+    last_line: str = ""
 
 
 def open_engine(name: str, model: Path, tuning: Tuning) -> Engine:
@@ -37,35 +55,63 @@ def open_engine(name: str, model: Path, tuning: Tuning) -> Engine:
         raise
 
 
-def verify(request: VerifyRequest, folder: Path) -> ExecutionPlan:
-    """Write the model's prepared graphs into `folder`, and say how to serve them.
+def _run_child(folder: Path) -> Exit:
+    child = subprocess.run(
+        # -P keeps a module in the working folder from shadowing a library.
+        [sys.executable, "-P", "-m", str(__package__), str(folder)],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        timeout=_TIMEOUT_SECONDS,
+        # A Ctrl-C is meant for the server.
+        start_new_session=True,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+    )
+    lines = child.stderr.decode(errors="replace").strip().splitlines()
+    return Exit(child.returncode, lines[-1] if lines else "")
 
-    Before each risky step, the child writes the result that holds should it die there.
-    """
-    (folder / REQUEST_FILE).write_bytes(pickle.dumps(request))
-    last_error = ""
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        child = subprocess.run(
-            # -P keeps a module in the working folder from shadowing a library.
-            [sys.executable, "-P", "-m", str(__package__), str(folder)],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_TIMEOUT_SECONDS,
-            # A Ctrl-C meant for the server must not look like a crash of the model.
-            start_new_session=True,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-        )
-        lines = child.stderr.decode(errors="replace").strip().splitlines()
-        last_error = lines[-1] if lines else f"exit code {child.returncode}"
+
+def verify(
+    request: VerifyRequest, folder: Path, run_child: Callable[[Path], Exit] = _run_child
+) -> ExecutionPlan:
+    """Write the model's prepared graphs into `folder`, and say how to serve them."""
     try:
-        result: ExecutionPlan | LoadError = pickle.loads(
-            (folder / RESULT_FILE).read_bytes()
-        )
-    except FileNotFoundError:
+        return _result_of(request, folder, run_child)
+    except OpenVINOCrashed as crash:
+        # That session ran some nodes on the CPU provider, so the fault may be its own.
+        alone = replace(request, fallback_reason=str(crash))
+        return _result_of(alone, folder, run_child)
+
+
+def _result_of(
+    request: VerifyRequest, folder: Path, run_child: Callable[[Path], Exit]
+) -> ExecutionPlan:
+    """Before each risky step, the child writes the error that holds if it crashes."""
+    (folder / REQUEST_FILE).write_bytes(pickle.dumps(request))
+    result_file = folder / RESULT_FILE
+    # Being killed says nothing about the model, so that earns it a second try.
+    for _ in range(2):
+        result_file.unlink(missing_ok=True)
+        try:
+            ended = run_child(folder)
+        except subprocess.TimeoutExpired:
+            raise LoadError(
+                f"verifying {request.model} timed out after {_TIMEOUT_SECONDS} s. Load "
+                f'it again, or set "providers": ["{CPU}"] to do without OpenVINO'
+            ) from None
+        if ended.code >= 0 or -ended.code in _CRASHES:
+            break
+    else:
         raise LoadError(
-            f"the process that reads {request.model} died "
-            f"({last_error or 'timed out'}): the file is corrupt, or memory ran out"
-        ) from None
+            f"the process that verifies {request.model} was killed twice, by signal "
+            f"{-ended.code}. If memory ran out, allow more. Then load the model again"
+        )
+    if not result_file.exists():
+        cause = ended.last_line or f"exit code {ended.code}"
+        raise LoadError(
+            f"the process that reads {request.model} died ({cause}): the file is "
+            "corrupt, or memory ran out"
+        )
+    result: ExecutionPlan | LoadError = pickle.loads(result_file.read_bytes())
     if isinstance(result, LoadError):
         raise result
     return result

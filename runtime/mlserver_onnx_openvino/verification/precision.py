@@ -3,12 +3,16 @@
 from onnx import TensorProto
 
 from ..engine.comparison import Tolerance
-from . import operators
-from .graph import Graph
+from .graph import operators
+from .graph.index import Graph
 
 _PRODUCTS = ("MatMul", "Conv", "Gemm", "LSTM", "Attention")
 _QUANTISED = ("Quantize", "QLinear", "Integer", "QGemm", "QAttention", "NBits")
 _HALF = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
+
+
+def is_quantised(graph: Graph) -> bool:
+    return any(word in node.op_type for node in graph.nodes for word in _QUANTISED)
 
 
 def tolerance_for(graph: Graph, precision: str) -> Tolerance:
@@ -22,17 +26,29 @@ def tolerance_for(graph: Graph, precision: str) -> Tolerance:
             for name in node.output
         ]
     )
-    random_outputs = frozenset(random.intersection(graph.outputs))
-    op_types = [node.op_type for node in graph.nodes]
-    is_network = sum(any(word in op for word in _PRODUCTS) for op in op_types) > 1
-    if is_network and any(word in op for op in op_types for word in _QUANTISED):
-        return Tolerance(0.25, True, random_outputs)
+    ranked = graph.downstream(
+        name
+        for node in graph.nodes
+        if node.op_type in operators.RANKING
+        for name in node.output
+    )
+    return Tolerance(
+        *_allowance(graph, precision),
+        random_outputs=frozenset(random.intersection(graph.outputs)),
+        ranked_outputs=frozenset(ranked.intersection(graph.outputs)),
+    )
+
+
+def _allowance(graph: Graph, precision: str) -> tuple[float, bool]:
+    """The relative difference allowed, and whether it is for a tensor as a whole."""
+    products = [any(word in node.op_type for word in _PRODUCTS) for node in graph.nodes]
+    is_network = sum(products) > 1
+    if is_network and is_quantised(graph):
+        return 0.25, True
     has_halves = not _HALF.isdisjoint(graph.types.values())
     if precision != "f32" or (has_halves and is_network):
-        return Tolerance(0.1, True, random_outputs)
+        return 0.1, True
     if has_halves:
-        return Tolerance(1e-2, False, random_outputs)
+        return 1e-2, False
     floats = set(graph.types.values()) & {TensorProto.FLOAT, TensorProto.DOUBLE}
-    return Tolerance(
-        1e-9 if floats == {TensorProto.DOUBLE} else 1e-3, False, random_outputs
-    )
+    return 1e-9 if floats == {TensorProto.DOUBLE} else 1e-3, False

@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,15 +11,17 @@ import numpy as np
 from ..core.errors import LoadError
 from ..core.tensors import Array, Signature, Tensors, TensorSpec
 from ..engine.plan import Sample
-from ..engine.sessions import RunFailure
-from .hazards import Findings
+from ..engine.sessions import Run, RunFailure
+from .guards.hazards import Findings
 
-Run = Callable[[Tensors], Tensors]
-
+# Only the style LARGE has floats of this magnitude.
+LARGEST_ORDINARY = 256.0
 # Sizes to try for free dimensions, in order. Networks that halve an image many times
 # accept only the later ones.
 _SIZES = (7, 12, 32, 64, 224, 256, 1, 2, 3, 4)
 _MOST_ELEMENTS = 1 << 24
+# Up to this size, a probe costs too little to leave any out.
+_FEW_ELEMENTS = 1 << 12
 _WORDS = np.array(["a", "the cat", "Été", "1", "2.5"], object)
 
 
@@ -32,11 +34,33 @@ class Style(enum.IntEnum):
     TIED = 2
     # Values like pixels, which some models scale down before anything else.
     WIDE = 3
+    ZERO = 4
+    # Far enough below zero for an exponential to vanish.
+    NEGATIVE = 5
+    # Of both signs, up to the size of a timestamp.
+    LARGE = 6
+
+
+_FLOAT_RANGES = {
+    Style.POSITIVE: (0.1, 1),
+    Style.WIDE: (0, 255),
+    Style.NEGATIVE: (-120, -5),
+}
+_INTEGER_RANGES = {
+    Style.POSITIVE: (1, 4),
+    Style.SIGNED: (-9, 9),
+    Style.TIED: (0, 1),
+    Style.WIDE: (1, 255),
+    Style.NEGATIVE: (-120, -5),
+    Style.LARGE: (-100_000, 100_000),
+}
 
 
 @dataclass
 class Probe(Sample):
     style: Style
+    # Few real requests are like it, so OpenVINO may refuse it and still be of use.
+    is_extreme: bool = False
 
 
 class ProbeGenerator:
@@ -47,6 +71,13 @@ class ProbeGenerator:
         shapes: dict[str, tuple[int, ...]],
     ) -> None:
         self._specs, self._findings, self._shapes = signature.inputs, findings, shapes
+        self._optional = signature.optional_inputs
+        self.styles = [
+            style
+            for style in Style
+            # A large value that becomes a size would take all memory.
+            if style != Style.LARGE or not findings.values_set_sizes
+        ]
         self._random = np.random.default_rng(0)
         self._tables: dict[str, Array] = {}
         for bound in findings.guards.index_bounds:
@@ -80,7 +111,7 @@ class ProbeGenerator:
                 if shapes in tried or too_large:
                     continue
                 tried.append(shapes)
-                if found := self._in_all_styles(run, shapes):
+                if found := self.in_styles(run, shapes, is_first=not probes):
                     probes += found
                     accepted += 1
                     self.size = self.size or size
@@ -92,13 +123,40 @@ class ProbeGenerator:
             and self.size
             and (shapes := self.shapes(3, self.size)) not in tried
         ):
-            probes += self._in_all_styles(run, shapes)
+            probes += self.in_styles(run, shapes, is_first=False)
         return probes
 
-    def _in_all_styles(self, run: Run, shapes: list[tuple[int, ...]]) -> list[Probe]:
+    def in_styles(
+        self, run: Run, shapes: list[tuple[int, ...]], is_first: bool
+    ) -> list[Probe]:
+        # What depends on values shows at the first shapes, so large ones need fewer.
+        in_all = is_first or sum(map(math.prod, shapes)) <= _FEW_ELEMENTS
         probes = []
-        for style in Style:
+        for style in self.styles if in_all else (Style.POSITIVE, Style.SIGNED):
             inputs = self.inputs(shapes, style)
+            with contextlib.suppress(RunFailure):
+                probes.append(Probe(inputs, run(inputs), style, style >= Style.ZERO))
+        return probes
+
+    def cheapest(self, probes: Sequence[Probe]) -> list[Probe]:
+        """The first two probes, and any others that are small."""
+        return [
+            probe
+            for index, probe in enumerate(probes)
+            if index < 2 or sum(a.size for a in probe.inputs.values()) <= _FEW_ELEMENTS
+        ]
+
+    def with_optional_inputs(self, run: Run) -> list[Probe]:
+        """Requests that send the optional inputs too, if the model takes them."""
+        probes = []
+        size = self.size or _SIZES[0]
+        for style in (Style.POSITIVE, Style.SIGNED):
+            inputs = self.inputs(self.shapes(1, size), style)
+            for spec in self._optional:
+                shape = self._shape(spec, 1, size, {})
+                # Some exports list every weight, and an integer one may be a size.
+                if math.prod(shape) <= _FEW_ELEMENTS and spec.dtype.kind not in "iu":
+                    inputs[spec.name] = self._tensor(spec, shape, style)
             with contextlib.suppress(RunFailure):
                 probes.append(Probe(inputs, run(inputs), style))
         return probes
@@ -124,20 +182,17 @@ class ProbeGenerator:
                 len(declared) == 4 and axis == 1 and tuple(declared[1:]) == (-1,) * 3
             )
             guess = rows if axis == 0 else 3 if is_colour else size
-            shape.append(
-                fixed
-                if fixed >= 0
-                else named.setdefault(name, guess)
-                if name
-                else guess
-            )
+            shape.append(fixed if fixed >= 0 else _named_size(name, guess, named))
         return tuple(shape)
 
     def inputs(self, shapes: list[tuple[int, ...]], style: Style) -> Tensors:
         return {
-            spec.name: np.asarray(self._values(spec, shape, style)).astype(spec.dtype)
+            spec.name: self._tensor(spec, shape, style)
             for spec, shape in zip(self._specs, shapes, strict=True)
         }
+
+    def _tensor(self, spec: TensorSpec, shape: tuple[int, ...], style: Style) -> Array:
+        return np.asarray(self._values(spec, shape, style)).astype(spec.dtype)
 
     def _values(self, spec: TensorSpec, shape: tuple[int, ...], style: Style) -> Array:
         random, kind = self._random, spec.dtype.kind
@@ -145,7 +200,7 @@ class ProbeGenerator:
             return _WORDS[random.integers(len(_WORDS), size=shape)]
         if spec.name in self._findings.guards.control_inputs:
             # Small, since they may be sizes. Real requests are compared one by one.
-            return np.full(shape, (1, 2, 0, 1)[style])
+            return np.full(shape, {Style.SIGNED: 2, Style.TIED: 0}.get(style, 1))
         if (table := self._tables.get(spec.name)) is not None:
             return self._indices(
                 table, shape, signed=style == Style.SIGNED and kind == "i"
@@ -159,18 +214,27 @@ class ProbeGenerator:
             if len(shape) > 1:
                 flags[..., :1] = True  # Attention over nothing at all is undefined.
             return flags
+        if style == Style.ZERO:
+            return np.zeros(shape)
         if kind == "f":
-            return (
-                random.uniform(0.1, 1, shape),
-                random.normal(0, 1, shape),
-                random.integers(-6, 7, shape) / 2,
-                random.uniform(0, 255, shape),
-            )[style]
+            return self._floats(shape, style, float(np.finfo(spec.dtype).max))
+        low, high = _INTEGER_RANGES[style]
         bounds = np.iinfo(spec.dtype)
-        low, high = ((1, 4), (-9, 9), (0, 1), (1, 255))[style]
-        values = random.integers(max(low, bounds.min), min(high, bounds.max) + 1, shape)
+        high = max(min(high, bounds.max), bounds.min)
+        values = random.integers(max(low, bounds.min), high + 1, shape)
         # Zero among them would make every division fail.
-        return np.where(values == 0, 1, values) if style == Style.SIGNED else values
+        return values if style == Style.TIED else np.where(values == 0, 1, values)
+
+    def _floats(self, shape: tuple[int, ...], style: Style, largest: float) -> Array:
+        random = self._random
+        if style == Style.SIGNED:
+            return random.normal(0, 1, shape)
+        if style == Style.TIED:
+            return random.integers(-6, 7, shape) / 2
+        if style == Style.LARGE:
+            digits = random.uniform(2, min(9.3, math.log10(largest) - 1), shape)
+            return np.asarray(10**digits * random.choice([1, 1, 1, -1], shape))
+        return random.uniform(*_FLOAT_RANGES[style], shape)
 
     def _indices(self, table: Array, shape: tuple[int, ...], signed: bool) -> Array:
         """Distinct as far as possible: scattering to one place twice is undefined."""
@@ -181,3 +245,11 @@ class ProbeGenerator:
         )
         indices = np.stack(np.unravel_index(flat, table.tolist()), axis=-1)
         return (indices - table if signed else indices).reshape(shape)
+
+
+def _named_size(name: str, guess: int, named: dict[str, int]) -> int:
+    """Exporters name a dimension such as `past_length + length` after its size."""
+    if name in named or not name:
+        return named.get(name, guess)
+    terms = [term.strip() for term in name.split("+")]
+    return sum(int(t) if t.isdecimal() else named.setdefault(t, guess) for t in terms)

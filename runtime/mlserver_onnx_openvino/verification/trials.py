@@ -1,39 +1,22 @@
-"""Runs the probes on both providers, and compares their outputs."""
+"""Runs the probes on OpenVINO, and compares its outputs with the CPU provider's."""
 
-import threading
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.tensors import Tensors
+from ..core.tensors import Array, Tensors
 from ..engine.guards import Guards
 from ..engine.plan import ExecutionPlan, Sample
-from ..engine.sessions import RunFailure, Session
-from .probes import Probe, Run, Style
-
-_TIMEOUT_SECONDS = 120
-
-
-class Diverted(RunFailure):
-    """A guard would have sent this request to the CPU provider."""
-
-
-def run_with_timeout(session: Session) -> Run:
-    """Generated inputs may keep a loop in the graph from ever ending."""
-
-    def run(inputs: Tensors) -> Tensors:
-        timer = threading.Timer(_TIMEOUT_SECONDS, session.interrupt)
-        timer.start()
-        try:
-            return session.run(inputs)
-        finally:
-            timer.cancel()
-
-    return run
+from ..engine.rounding import is_due_to_rounding
+from ..engine.sessions import Diverted, Run, RunFailure, Session
+from .probes import LARGEST_ORDINARY, Probe, Style
 
 
 def run_guarded(session: Session, guards: Guards) -> Run:
     def run(inputs: Tensors) -> Tensors:
+        if reason := guards.fallback_reason(inputs):
+            raise Diverted(reason)
         outputs = session.run(inputs)
         if failed := guards.pop_failed_check(outputs):
             raise Diverted(failed)
@@ -43,29 +26,40 @@ def run_guarded(session: Session, guards: Guards) -> Run:
 
 
 def choose_samples(probes: Sequence[Probe]) -> list[Sample]:
-    """The first probe of each set of shapes, the first set last."""
+    """The first probe of the first two sets of shapes, the first set last."""
     chosen: dict[object, Sample] = {}
     for probe in probes:
         shapes = tuple(array.shape for array in probe.inputs.values())
         chosen.setdefault(shapes, Sample(probe.inputs, probe.outputs))
-    return list(chosen.values())[::-1]
+    return list(chosen.values())[1::-1]
 
 
 def compare(
     plan: ExecutionPlan, probes: Sequence[Probe], cpu: Run, openvino: Run
 ) -> None:
     """Records in `plan` how far the providers differ, and any reason to fall back."""
-    agreed = []
+    agreed: list[Probe] = []
+    lent: list[tuple[Array, Array]] = []
     for probe in probes:
+        copies = {name: array.copy() for name, array in probe.inputs.items()}
+        lent += zip(probe.inputs.values(), copies.values(), strict=True)
         try:
-            outputs = openvino(probe.inputs)
-        except RunFailure as failure:
+            outputs = openvino(copies)
+        except Diverted:
+            continue
+        except RunFailure:
             # Generated sizes and axes may be ones that no real request will have.
-            if isinstance(failure, Diverted) or plan.guards.control_inputs:
-                continue
-            raise
+            if not (probe.is_extreme or plan.guards.control_inputs):
+                raise
+            _reset(openvino, choose_samples(agreed))
+            continue
         disagreement = plan.tolerance.disagreement(probe.outputs, outputs)
-        if disagreement and _is_ill_conditioned(plan, probe, cpu):
+        if disagreement and _is_excused(plan, probe, outputs, cpu):
+            continue
+        if disagreement and probe.style == Style.LARGE and plan.guards.data_floats:
+            # Such requests are easy to tell, so the others can stay on OpenVINO.
+            limits = dict.fromkeys(plan.guards.data_floats, LARGEST_ORDINARY)
+            plan.guards.float_limits |= limits
             continue
         disagreement = disagreement or _frozen_randomness(
             plan, probe, outputs, cpu, openvino
@@ -80,22 +74,39 @@ def compare(
             return
         agreed.append(probe)
     plan.samples = choose_samples(agreed)
+    if not all(np.array_equal(*pair) for pair in lent):
+        plan.fallback_reason = "OpenVINO writes into the inputs of earlier requests"
 
 
-def _is_ill_conditioned(plan: ExecutionPlan, probe: Probe, cpu: Run) -> bool:
-    """Whether a change in the inputs' last bits changes the reference answer too."""
-    if probe.style == Style.TIED:
+def answers_any(
+    openvino: Run, invalid: Sequence[Tensors], samples: Sequence[Sample]
+) -> bool:
+    """Whether OpenVINO gives outputs for any of the requests that it should refuse."""
+    for inputs in invalid:
+        try:
+            openvino(inputs)
+        except Diverted:
+            continue
+        except RunFailure:
+            _reset(openvino, samples)
+        else:
+            return True
+    return False
+
+
+def _reset(openvino: Run, samples: Sequence[Sample]) -> None:
+    """After a failure, OpenVINO fails valid requests too, until it has run others."""
+    for sample in samples:
+        with contextlib.suppress(RunFailure):
+            openvino(sample.inputs)
+
+
+def _is_excused(plan: ExecutionPlan, probe: Probe, outputs: Tensors, cpu: Run) -> bool:
+    # Halves are there to show how a provider rounds, and a nudge would hide that.
+    if probe.style == Style.TIED and not plan.tolerance.ranked_outputs:
         return False
-    random = np.random.default_rng(0)
-    nudged = dict(probe.inputs)
-    for name in set(plan.guards.float_inputs) - set(plan.guards.control_inputs):
-        array = nudged[name]
-        noise = random.uniform(-8, 8, array.shape) * np.finfo(array.dtype).eps
-        nudged[name] = np.asarray(array * (1 + noise), array.dtype)
-    try:
-        return plan.tolerance.disagreement(probe.outputs, cpu(nudged)) is not None
-    except RunFailure:
-        return False
+    floats, both = plan.guards.data_floats, (probe.outputs, outputs)
+    return is_due_to_rounding(plan.tolerance, cpu, probe.inputs, floats, both)
 
 
 def _frozen_randomness(

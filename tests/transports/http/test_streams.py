@@ -34,7 +34,7 @@ SIGNATURE, PLACEMENT = Signature((SPEC,), (SPEC,)), Placement(CPU, "CPU", "f32",
 class Rig(Backend):
     """The model, the directory and the metrics. It streams what is put in `parts`."""
 
-    info = ModelInfo(SIGNATURE, SIGNATURE, PLACEMENT, (), 1)
+    info = ModelInfo(SIGNATURE, SIGNATURE, PLACEMENT, ({}, {}), 1)
     rest_in_progress = 0
 
     def __init__(self):

@@ -79,6 +79,7 @@ def _describe(subject: CheckedModel, plan: ExecutionPlan, serving: Runner) -> Fi
         "file": str(subject.files.model),
         "settings_folder": str(subject.home),
         "inputs": tensors(plan.signature.inputs),
+        "optional_inputs": tensors(plan.signature.optional_inputs),
         "outputs": tensors(plan.signature.outputs),
         **asdict(serving.placement),
         "operators_off_openvino": dict(plan.off_openvino),

@@ -21,8 +21,9 @@ def render(findings: Findings) -> str:
 
 def _rows(findings: Findings) -> Iterator[tuple[str, str]]:
     yield "Model", findings["file"]
-    for side in ("Input", "Output"):
-        for tensor in findings[f"{side.lower()}s"]:
+    sides = {"Input": "inputs", "Optional": "optional_inputs", "Output": "outputs"}
+    for side, key in sides.items():
+        for tensor in findings[key]:
             shape = "of any rank" if tensor["shape"] is None else list(tensor["shape"])
             yield side, f"{tensor['name']}  {tensor['datatype']} {shape}"
     yield "Provider", "{provider} ({device}, {precision})".format_map(findings)

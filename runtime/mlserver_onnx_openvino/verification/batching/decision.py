@@ -4,15 +4,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.tensors import Tensors
-from ..engine.plan import ExecutionPlan
-from ..engine.sessions import RunFailure
-from .probes import ProbeGenerator, Run, Style
+from ...core.tensors import Tensors
+from ...engine.plan import ExecutionPlan
+from ...engine.sessions import Run, RunFailure
+from ..preparation import Prepared
+from ..probes import ProbeGenerator, Style
+from ..tracing import Tracer
+from .rows import ROW_COUNTS, reason_rows_mix
+
+_ROWS_OF_EACH_REQUEST = (1, 2, 1, 1, 3, 1, 1)
 
 
 def unbatched_reason(
-    plan: ExecutionPlan, generator: ProbeGenerator, run: Run
+    prepared: Prepared, generator: ProbeGenerator, run: Run, tracer: Tracer
 ) -> str | None:
+    """The graph must show that rows stay apart, and probes must bear that out."""
+    plan = prepared.plan
     specs = plan.signature.inputs
     row_names = {name for spec in specs for name in spec.dimension_names[:1] if name}
     for spec in specs:
@@ -24,19 +31,27 @@ def unbatched_reason(
         return f"input {controls[0]!r} holds sizes or axes"
     if plan.tolerance.random_outputs:
         return "its outputs are random, so its rows cannot be compared"
+
+    def request(rows: int, style: Style) -> Tensors:
+        shapes = generator.shapes(rows, generator.size or 1)
+        return generator.inputs([(rows, *shape[1:]) for shape in shapes], style)
+
     # The styles differ in scale, which exposes any statistic taken across rows.
     requests = []
-    for style, rows in zip([*Style, *Style], (1, 2, 1, 1, 3, 1, 2, 1), strict=True):
-        shapes = [
-            (rows, *shape[1:]) for shape in generator.shapes(rows, generator.size or 1)
-        ]
-        inputs = generator.inputs(shapes, style)
+    for style, rows in zip(generator.styles, _ROWS_OF_EACH_REQUEST, strict=False):
+        inputs = request(rows, style)
         try:
             requests.append((rows, inputs, run(inputs)))
         except RunFailure:
             continue
     if len(requests) < 2 or not specs:
         return "it accepted too few generated requests to show that batching is safe"
+    try:
+        traces = [tracer(request(rows, Style.POSITIVE)) for rows in ROW_COUNTS]
+    except RunFailure:
+        return "it fails on a batch of generated rows"
+    if reason := reason_rows_mix(prepared.graph, prepared.model.graph.node, traces):
+        return reason
     for batch in (requests, requests[::-1], requests[:2]):
         if reason := _differs_in_batch(plan, batch, run):
             return reason

@@ -1,51 +1,75 @@
 """What ONNX's operators do with their operands, as far as the guards care."""
 
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
+
+WIDE_INTEGERS = {
+    TensorProto.INT32,
+    TensorProto.INT64,
+    TensorProto.UINT32,
+    TensorProto.UINT64,
+}
+INTEGERS = WIDE_INTEGERS | {
+    TensorProto.INT8,
+    TensorProto.INT16,
+    TensorProto.UINT8,
+    TensorProto.UINT16,
+}
+# OpenVINO computes in these. It leaves doubles to the CPU provider.
+NARROW_FLOATS = {TensorProto.FLOAT, TensorProto.FLOAT16}
+FLOATS = NARROW_FLOATS | {TensorProto.DOUBLE}
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # Their output holds each value of their first operand, unchanged.
-RESHAPING = _names("Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile")
-GATHERING = _names("Gather GatherElements GatherND")
-SCATTERING = _names("Scatter ScatterElements ScatterND")
+RESHAPING = names("Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile")
+GATHERING = names("Gather GatherElements GatherND")
+SCATTERING = names("Scatter ScatterElements ScatterND")
 # Their second operand indexes their first.
 INDEXING = GATHERING | SCATTERING
-_SELECTING = _names(
+_SELECTING = names(
     "Slice Split Compress Trilu DepthToSpace SpaceToDepth ReverseSequence"
 )
 
 # An integer result of these may be far larger than any operand.
-GROWING = _names(
+GROWING = names(
     "Add Sub Mul Pow Neg Abs Sum MatMul Gemm Einsum CumSum "
     "ReduceSum ReduceProd ReduceSumSquare ReduceL1 ReduceL2 ReduceMean"
 )
-DIVIDING = _names("Div Mod")
-COMPARING = _names("Equal Less LessOrEqual Greater GreaterOrEqual")
+DIVIDING = names("Div Mod")
+COMPARING = names("Equal Less LessOrEqual Greater GreaterOrEqual")
 # Every operand is plain data, taken element by element.
 ELEMENTWISE = (
-    _names("Add Sub Mul Pow Neg Abs Sum Min Max Clip Sign Relu PRelu Floor Ceil")
-    | _names("Cast CastLike BitShift BitwiseAnd BitwiseOr BitwiseXor BitwiseNot")
+    names("Add Sub Mul Pow Neg Abs Sum Min Max Clip Sign Relu PRelu Floor Ceil")
+    | names("Cast CastLike BitShift BitwiseAnd BitwiseOr BitwiseXor BitwiseNot")
     | DIVIDING
     | COMPARING
 )
-MEASURING = _names("Shape Size")
-LOCATING = _names("ArgMax ArgMin NonZero")
-RANDOM = _names(
+MEASURING = names("Shape Size")
+LOCATING = names("ArgMax ArgMin NonZero")
+SOFTMAXES = names("Softmax LogSoftmax Hardmax")
+# In older opsets, they take all axes from the given one onwards together.
+SOFTMAX_ON_ONE_AXIS_FROM = 13
+# They pick by size, so the last bit of a score can change their result completely.
+RANKING = names("ArgMax ArgMin TopK Hardmax NonMaxSuppression")
+# The size of their output depends on the values of their input.
+SIZED_BY_VALUES = names("NonZero Compress Unique NonMaxSuppression")
+RANDOM = names(
     "RandomNormal RandomNormalLike RandomUniform RandomUniformLike "
-    "Multinomial Bernoulli"
+    "Multinomial Bernoulli Sampling"
 )
 
-_ALL_DATA = ELEMENTWISE | INDEXING | _names("Concat Where MatMul Gemm Einsum")
+_ALL_DATA = ELEMENTWISE | INDEXING | names("Concat Where MatMul Gemm Einsum")
 _FIRST_IS_DATA = (
     RESHAPING
     | _SELECTING
     | GROWING
     | MEASURING
     | LOCATING
-    | _names("ReduceMax ReduceMin TopK Unique Pad EyeLike Resize")
+    | names("ReduceLogSum ReduceLogSumExp")
+    | names("ReduceMax ReduceMin TopK Unique Pad EyeLike Resize")
 )
 _FLOAT_CONTROL_OPERANDS = {
     "Resize": (1, 2),
@@ -75,7 +99,12 @@ def converts_to_float(node: NodeProto, slot: int) -> bool:
 
 def saturates(node: NodeProto, slot: int) -> bool:
     """Exporters write "to the end" as the largest integer here, and OpenVINO copes."""
-    return (node.op_type, slot) in {("Slice", 1), ("Slice", 2), ("Loop", 0)}
+    return (node.op_type, slot) in {
+        ("Slice", 1),
+        ("Slice", 2),
+        ("Loop", 0),
+        ("NonMaxSuppression", 2),
+    }
 
 
 def is_control_operand(node: NodeProto, slot: int, is_wide_integer: bool) -> bool:

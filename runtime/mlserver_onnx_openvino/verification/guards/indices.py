@@ -2,9 +2,12 @@
 
 from onnx import NodeProto, TensorProto
 
-from ..engine.guards import IndexBound
-from . import operators
-from .graph import INTEGERS, WIDE_INTEGERS, Additions, Graph, attribute
+from ...engine.guards import IndexBound
+from ..graph import operators
+from ..graph.editing import Additions
+from ..graph.index import Graph
+from ..graph.operators import INTEGERS, WIDE_INTEGERS
+from ..graph.protos import attribute
 
 _FLOAT, _INT64 = TensorProto.FLOAT, TensorProto.INT64
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from mlserver_onnx_openvino.verification.graph import Graph
-from mlserver_onnx_openvino.verification.run_time import time_follows_shapes
+from mlserver_onnx_openvino.verification.graph.index import Graph
+from mlserver_onnx_openvino.verification.guards.sizes import time_follows_shapes
 from tests.support import graphs
 from tests.support.graphs import model, node, tensor, unary
 
@@ -41,5 +41,7 @@ BRANCH = graphs.graph([node("Neg", "x", "z")], [], [tensor("z")])
     ],
     ids=["add", "size from a shape", "nonzero", "text", "size from a value", "branch"],
 )
-def test_only_a_graph_whose_work_no_value_can_change_is_steady(onnx_model, expected):
-    assert time_follows_shapes(Graph(onnx_model)) == expected
+def test_only_a_graph_whose_work_no_value_can_change_is_steady(
+    onnx_model, expected, tmp_path
+):
+    assert time_follows_shapes(Graph(onnx_model, tmp_path, {})) == expected

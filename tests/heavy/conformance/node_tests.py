@@ -1,24 +1,19 @@
 """ONNX's own node test cases, sent to a real server and run on the bare providers."""
 
-import argparse
 import multiprocessing
 import os
 import re
-import shutil
-import sys
-import tempfile
 import warnings
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 from onnx.backend.test.case.node import collect_testcases
 
-from tests.support import graphs, v2
-from tests.support.server import Server
+from tests.support import v2
+
+from . import servers
 
 OPENVINO, CPU = "OpenVINOExecutionProvider", "CPUExecutionProvider"
 ON_OPENVINO, ON_CPU = "right, on OpenVINO", "right, on the CPU provider"
@@ -69,9 +64,23 @@ class Case:
         return True
 
 
-def run_bare(case, provider):
+def collect():
+    with warnings.catch_warnings(action="ignore"):
+        return [Case(case) for case in collect_testcases(None)]
+
+
+def with_text(inputs):
+    return {
+        name: np.vectorize(bytes.decode, [object])(a) if a.dtype.hasobject else a
+        for name, a in inputs.items()
+    }
+
+
+def open_bare(model, provider):
+    onnxruntime.set_default_logger_severity(4)
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     chosen = provider
     if provider == OPENVINO:
@@ -79,15 +88,16 @@ def run_bare(case, provider):
             onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         )
         chosen = (provider, {"device_type": "CPU"})
-    feed = {
-        name: np.vectorize(bytes.decode, [object])(a) if a.dtype.hasobject else a
-        for name, a in case.inputs.items()
-    }
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, [chosen], enable_fallback=False
+    )
+
+
+def run_bare(case, provider):
     try:
-        session = onnxruntime.InferenceSession(
-            case.model.SerializeToString(), options, [chosen], enable_fallback=False
-        )
-        outputs = dict(zip(case.outputs, session.run(None, feed), strict=True))
+        session = open_bare(case.model, provider)
+        answers = session.run(None, with_text(case.inputs))
+        outputs = dict(zip(case.outputs, answers, strict=True))
     except Exception:
         return REFUSED
     if not case.matches(outputs):
@@ -110,52 +120,26 @@ def bare(case, provider):
     return outcomes[process.exitcode - 10] if process.exitcode >= 10 else CRASHED
 
 
-def served(server, root, case):
-    graphs.save(root / case.name, case.model)
-    try:
-        reply = server.post(f"/v2/repository/models/{case.name}/load")
-        if reply.ok:
-            reply = server.post(
-                f"/v2/models/{case.name}/infer", **v2.framed(**case.inputs)
-            )
-        if not reply.ok:
-            return REFUSED, reply.text
-        if not case.matches(v2.read(reply)):
-            return WRONG, ""
-        facts = server.get(f"/v2/models/{case.name}").json()["parameters"]
-        if server.metric("openvino_fallbacks_total", model=case.name):
-            return ON_CPU, facts.get("fallback_reason", "a guard diverted the request")
-        return ON_OPENVINO, ""
-    finally:
-        server.post(f"/v2/repository/models/{case.name}/unload")
-        shutil.rmtree(root / case.name)
+def judge(case, served):
+    if served.load_error:
+        return REFUSED, served.load_error
+    reply = served.infer(case.inputs)
+    if not reply.ok:
+        return REFUSED, reply.text
+    if not case.matches(v2.read(reply)):
+        return WRONG, ""
+    if served.fallbacks():
+        return ON_CPU, served.facts().get("fallback_reason", "a guard diverted it")
+    return ON_OPENVINO, ""
 
 
-def serve_all(cases):
-    settings = {"load_models_at_startup": False, "openvino_poll_seconds": 0}
-    with tempfile.TemporaryDirectory() as root, Server(root, **settings) as server:
-        server.wait("/v2/health/live")
-        results = {}
-        for case in cases:
-            results[case.name] = served(server, Path(root), case)
-            if len(results) % 100 == 0:
-                print(f"  {len(results)} of a server's {len(cases)}", flush=True)
-        return results
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="a pattern for the cases' names")
-    pattern = parser.parse_args().only
-    with warnings.catch_warnings(action="ignore"):
-        cases = [Case(c) for c in collect_testcases(None) if re.search(pattern, c.name)]
+def run(options):
+    cases = [case for case in collect() if re.search(options.only, case.name)]
     print(f"onnx {onnx.__version__} has {len(cases)} cases", flush=True)
     cases = [case for case in cases if case.is_carried and bare(case, CPU) == ON_CPU]
     print(f"V2 can carry, and the CPU provider passes, {len(cases)}", flush=True)
     before = {case.name: bare(case, OPENVINO) for case in cases}
-    with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(serve_all, (cases[::2], cases[1::2]))
-    after = first | second
+    after = servers.for_each(cases, judge)
     for name, (outcome, why) in sorted(after.items()):
         if outcome in (WRONG, REFUSED) or (outcome, before[name]) == (
             ON_CPU,
@@ -173,8 +157,4 @@ def main():
     print(
         f"still on OpenVINO: {stayed} of {theirs[ON_OPENVINO]}, {share:.1%} (floor 95%)"
     )
-    sys.exit(bool(ours[WRONG]) or right < 0.99 or share < 0.95)
-
-
-if __name__ == "__main__":
-    main()
+    return not ours[WRONG] and right >= 0.99 and share >= 0.95

@@ -3,10 +3,13 @@
 import math
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper
 
-from . import operators
-from .graph import INTEGERS, Additions, Graph, attribute
+from ..graph import operators
+from ..graph.editing import Additions
+from ..graph.index import Graph
+from ..graph.operators import INTEGERS
+from ..graph.protos import attribute
 
 EXACT_AS_FLOAT = 2**24
 EXACT_WHEN_MOVED = 2**31 - 1
@@ -37,8 +40,8 @@ def exact_up_to(graph: Graph, source: str) -> float:
 def oversized_constant(graph: Graph) -> str | None:
     constants = dict(graph.integer_constants)
     for node in graph.nodes:
-        if node.op_type == "ConstantOfShape" and (fill := attribute(node, "value")):
-            constants[node.output[0]] = numpy_helper.to_array(fill)
+        if node.op_type == "ConstantOfShape":
+            constants[node.output[0]] = graph.fill_of(node)
     for name, values in constants.items():
         used = (
             graph.consumers.get(name)
@@ -94,6 +97,33 @@ def add_overflow_check(graph: Graph, node: NodeProto, add: Additions) -> str:
         add.op("Greater", shadow, add.constant(low - 1, _FLOAT)),
         add.op("Less", shadow, add.constant(high + 1, _FLOAT)),
     )
+
+
+def division_type(graph: Graph, node: NodeProto) -> int | None:
+    """The type of an integer Div or Mod whose divisor may be zero or -1."""
+    if node.op_type not in operators.DIVIDING:
+        return None
+    if node.input[1] not in graph.varying:
+        known = graph.integer_constants.get(node.input[1])
+        if known is None or not np.isin(known, [0, -1]).any():
+            return None
+    kinds = (graph.types.get(name) for name in [*node.input, *node.output])
+    return next((kind for kind in kinds if kind in INTEGERS), None)
+
+
+def add_division_check(node: NodeProto, kind: int, add: Additions) -> str:
+    """Divide by one where a division could kill the process, and be false there."""
+    dividend, divisor = node.input
+    valid = add.cast(divisor, TensorProto.BOOL)
+    if kind in (TensorProto.INT32, TensorProto.INT64):
+        # The smallest integer cannot be divided by -1.
+        lowest = add.constant(-EXACT_WHEN_MOVED, _FLOAT)
+        valid = add.op(
+            "And", valid, add.op("Greater", add.cast(dividend, _FLOAT), lowest)
+        )
+    kept = add.op("Mul", divisor, add.cast(valid, kind))
+    node.input[1] = add.op("Add", kept, add.cast(add.op("Not", valid), kind))
+    return valid
 
 
 def _exact_range(kind: int) -> tuple[int, int]:

@@ -1,0 +1,63 @@
+"""The names of a classifier's classes, and the outputs that they belong to."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .errors import LoadError
+from .files import read_text
+from .tensors import Signature, TensorSpec
+
+Labels = tuple[str, ...]
+
+# As Unix, Windows, classic Mac OS and a CSV writer on Windows end a line.
+_LINE_END = re.compile(r"\r*\n|\r")
+
+
+def read_labels(folders: Sequence[Path]) -> Labels:
+    """The lines of the nearest labels.txt: one label for each class, in order."""
+    for path in (folder / "labels.txt" for folder in folders):
+        try:
+            text = read_text(path).rstrip("\r\n")
+        except FileNotFoundError:
+            continue
+        except UnicodeError:
+            raise LoadError(f"{path} is not UTF-8 text: save it as that") from None
+        return tuple(_LINE_END.split(text)) if text else ()
+    return ()
+
+
+def width_of(spec: TensorSpec) -> int | None:
+    """How many classes an output scores in each row. None: only a run can tell."""
+    if spec.shape is None:
+        return None
+    sizes = spec.shape[1:] if len(spec.shape) > 1 else spec.shape
+    return None if -1 in sizes else math.prod(sizes)
+
+
+def labels_by_output(
+    signature: Signature, from_file: Labels, from_graph: Mapping[str, Labels]
+) -> dict[str, Labels]:
+    """The labels that may fit each output. A reply uses them only if they really do."""
+    has_rows = bool(signature.inputs) and all(
+        spec.shape and len(spec.shape) > 1 and spec.shape[0] == -1
+        for spec in signature.inputs
+    )
+    found = {}
+    for spec in signature.outputs:
+        # Such a vector has one value for each row, however many rows there happen to
+        # be.
+        is_of_rows = has_rows and tuple(spec.shape or ()) == (-1,)
+        if from_file and width_of(spec) in (len(from_file), None) and not is_of_rows:
+            found[spec.name] = from_file
+        elif spec.name in from_graph:
+            found[spec.name] = from_graph[spec.name]
+    return found
+
+
+def mismatch(labels: Labels, width: int) -> str:
+    return (
+        f"labels.txt has {len(labels)} lines for {width} classes: it must have one "
+        "line for each class, and no title"
+    )

@@ -1,0 +1,1 @@
+"""Decides whether requests may share a run."""

@@ -1,0 +1,1 @@
+"""Reads, indexes and edits ONNX graphs."""

@@ -1,0 +1,185 @@
+"""Reading a model file, and moving its weights into one file of the workspace."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, helper, numpy_helper
+
+from ...core.errors import LoadError
+from ...core.files import refuse_placeholder
+from ...core.tensors import Array
+from ...engine.sessions import CANARY
+from .operators import WIDE_INTEGERS
+from .protos import graphs
+
+_WEIGHTS_FILE = "weights.bin"
+# Smaller tensors stay in the graph, where shape inference can read them.
+_SMALLEST_MOVED = 64 * 1024
+_ALIGNMENT = 4096
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    # Without its large weights, which are in the workspace.
+    model: onnx.ModelProto
+    weight_bytes: int
+    # The files that the original refers to, relative to its folder.
+    external_files: frozenset[str]
+
+
+def read(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not (model.graph.output and model.opset_import):
+        raise LoadError(
+            f"{path} is corrupt, cut short or not an ONNX model: "
+            "copy or export it again"
+        )
+    return model
+
+
+def load(path: Path, folder: Path) -> StoredModel:
+    model, external_files = read(path), set[str]()
+
+    def data_of(tensor: TensorProto) -> bytes:
+        if tensor.data_location != TensorProto.EXTERNAL:
+            return tensor.raw_data
+        external_files.add(_entries(tensor).get("location", ""))
+        return _read_external(tensor, path.parent)
+
+    def bring_in(tensor: TensorProto, data: bytes) -> None:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+            tensor.raw_data = data
+
+    for tensor in _fixed_tensors(model):
+        bring_in(tensor, data_of(tensor))
+    with (folder / _WEIGHTS_FILE).open("wb") as weights:
+        for graph in graphs(model.graph):
+            graph.initializer.extend(map(_dense, graph.sparse_initializer))
+            graph.ClearField("sparse_initializer")
+            for tensor in graph.initializer:
+                data = data_of(tensor)
+                # Shape inference reads integer constants.
+                if len(data) < _SMALLEST_MOVED or tensor.data_type in WIDE_INTEGERS:
+                    bring_in(tensor, data)
+                else:
+                    _move(tensor, data, weights)
+        moved = weights.tell()
+    # Parsing afresh lets go of the memory that held the weights.
+    slim = model.SerializeToString()
+    return StoredModel(
+        onnx.load_from_string(slim), moved + len(slim), frozenset(external_files)
+    )
+
+
+def values_of(tensor: TensorProto, folder: Path) -> Array | None:
+    """A tensor of a loaded model. None if it is stored with several values a byte."""
+    if tensor.data_location != TensorProto.EXTERNAL:
+        return numpy_helper.to_array(tensor)
+    if _bits_of_each(tensor) % 8:
+        return None
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    offset = int(_entries(tensor)["offset"])
+    return np.memmap(folder / _WEIGHTS_FILE, dtype, "r", offset, tuple(tensor.dims))
+
+
+def save(model: onnx.ModelProto, path: Path) -> None:
+    path.write_bytes(model.SerializeToString())
+
+
+def save_canary(folder: Path) -> None:
+    a, b, total = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, [None])
+        for name in ("a", "b", "total")
+    )
+    add = helper.make_node("Add", ["a", "b"], ["total"])
+    graph = helper.make_graph([add], "canary", [a, b], [total])
+    opsets = [helper.make_opsetid("", 13)]
+    save(helper.make_model(graph, opset_imports=opsets, ir_version=7), folder / CANARY)
+
+
+def _fixed_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    """The tensors that stay in the graph's file: all but the dense initializers."""
+    attributes = []
+    for function in model.functions:
+        attributes += function.attribute_proto
+        attributes += (a for node in function.node for a in node.attribute)
+    in_functions = [g for a in attributes if a.HasField("g") for g in graphs(a.g)]
+    sparse = []
+    for graph in [*graphs(model.graph), *in_functions]:
+        attributes += (a for node in graph.node for a in node.attribute)
+        sparse += graph.sparse_initializer
+    for graph in in_functions:
+        yield from graph.initializer
+    for attribute in attributes:
+        yield attribute.t
+        sparse.append(attribute.sparse_tensor)
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> TensorProto:
+    values, indices = map(numpy_helper.to_array, (sparse.values, sparse.indices))
+    dense = np.full(sparse.dims, "" if values.dtype.hasobject else 0, values.dtype)
+    if indices.ndim == 1:
+        dense.flat[indices] = values
+    else:
+        dense[tuple(indices.T)] = values
+    return numpy_helper.from_array(dense, sparse.values.name)
+
+
+def _entries(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _bits_of_each(tensor: TensorProto) -> int:
+    name = TensorProto.DataType.Name(tensor.data_type)
+    for bits in (2, 4):
+        if name in (f"INT{bits}", f"UINT{bits}") or name.startswith(f"FLOAT{bits}E"):
+            return bits
+    return 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+
+
+def _read_external(tensor: TensorProto, folder: Path) -> bytes:
+    entries = _entries(tensor)
+    location = Path(entries.get("location", ""))
+    if location.is_absolute() or ".." in location.parts:
+        raise LoadError(
+            f"external data {str(location)!r} lies outside the model's folder"
+        )
+    path = folder / location
+    if not path.is_file():
+        raise LoadError(
+            f"external data {path} does not exist: copy it beside the model"
+        )
+    refuse_placeholder(path)
+    # The length is optional, and other tensors may follow in the same file.
+    needed = -(-math.prod(tensor.dims) * _bits_of_each(tensor) // 8)
+    length = int(entries.get("length", 0)) or needed
+    with path.open("rb") as stream:
+        stream.seek(int(entries.get("offset", 0)))
+        data = stream.read(length)
+    if len(data) < max(length, needed):
+        raise LoadError(f"external data {path} is cut short: copy it again")
+    return data
+
+
+def _move(tensor: TensorProto, data: bytes, weights: BinaryIO) -> None:
+    weights.write(bytes(-weights.tell() % _ALIGNMENT))
+    entries = {"location": _WEIGHTS_FILE, "offset": weights.tell(), "length": len(data)}
+    weights.write(data)
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=str(value))

@@ -1,0 +1,65 @@
+"""Where the values in a request decide the sizes of tensors, and so a run's work."""
+
+from collections.abc import Collection
+
+from onnx import NodeProto, TensorProto
+
+from ..graph import operators
+from ..graph.index import Graph
+from ..graph.protos import ML_DOMAIN, STANDARD_DOMAINS, bodies
+
+
+def time_follows_shapes(graph: Graph) -> bool:
+    """False for any loop, branch or text, and for any size that comes from a value."""
+    if TensorProto.STRING in (graph.types.get(name) for name in graph.inputs):
+        return False
+    return not any(
+        bodies(node)
+        or node.domain not in (*STANDARD_DOMAINS, ML_DOMAIN)
+        or _is_sized_by(graph, node, graph.from_values)
+        for node in graph.nodes
+    )
+
+
+def sized_by(graph: Graph, values: Collection[str]) -> set[str]:
+    """The tensors whose shapes may depend on the values of the given ones."""
+    found, values = set[str](), set(values)
+    # A result that has only dimensions of earlier tensors is sized as those are.
+    settled = {d for name in graph.inputs for d in graph.dimensions.get(name, ())}
+    for node in graph.nodes:
+        inner = [value.name for body in bodies(node) for value in body.output]
+        reads_one = not found.isdisjoint([*node.input, *inner])
+        reads_values = node.op_type not in operators.MEASURING
+        if reads_one or (reads_values and not values.isdisjoint(node.input)):
+            values.update(filter(None, node.output))
+        is_suspect = reads_one or _is_sized_by(graph, node, values)
+        for name in filter(None, node.output):
+            free = {d for d in graph.dimensions.get(name, [""]) if isinstance(d, str)}
+            if not is_suspect:
+                settled |= free
+            elif "" in free or not free <= settled:
+                found.add(name)
+    return found
+
+
+def has_size_from(graph: Graph, values: Collection[str]) -> bool:
+    """Whether a large number among these tensors could ask for as much work."""
+    return any(_is_controlled_by(graph, node, values) for node in graph.nodes)
+
+
+def _is_sized_by(graph: Graph, node: NodeProto, values: Collection[str]) -> bool:
+    if node.op_type in operators.SIZED_BY_VALUES:
+        return any(name in values for name in node.input)
+    return _is_controlled_by(graph, node, values)
+
+
+def _is_controlled_by(graph: Graph, node: NodeProto, values: Collection[str]) -> bool:
+    return any(
+        name in values
+        and operators.is_control_operand(
+            node,
+            slot,
+            graph.types.get(name, TensorProto.INT64) in operators.WIDE_INTEGERS,
+        )
+        for slot, name in enumerate(node.input)
+    )

@@ -1,0 +1,114 @@
+"""Turns a model's file into the guarded graphs that the providers run."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from ..engine.plan import CPU_GRAPH, OPENVINO_GRAPH, OPTIONAL_GRAPH, ExecutionPlan
+from ..engine.sessions import RunFailure, SessionConfig, open_for_inspection
+from .graph import interface, storage
+from .graph.index import Graph
+from .graph.normalise import normalise
+from .graph.protos import ML_DOMAIN, STANDARD_DOMAINS, graphs
+from .guards import hazards, repairs, traps
+from .guards.sizes import time_follows_shapes
+from .guards.substitutes import drop_idle_casts
+from .precision import is_quantised, tolerance_for
+
+_SCRATCH_GRAPH = "scratch.onnx"
+_QUANTISED = (
+    "it is quantised, so its answers depend on the provider and the processor. We "
+    "catch only gross errors, and close labels or ranks may come out differently"
+)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    # What the graph alone shows. Running it completes the plan.
+    plan: ExecutionPlan
+    findings: hazards.Findings
+    # The model as a request with no optional input sees it, without any guards.
+    model: onnx.ModelProto
+    graph: Graph
+    external_files: frozenset[str]
+    # ONNX Runtime would compute the file as it is wrongly.
+    is_repaired: bool
+
+
+def prepare(path: Path, folder: Path, config: SessionConfig) -> Prepared:
+    """Write the graphs and their weights to `folder`."""
+    stored = storage.load(path, folder)
+    model = stored.model
+    normalise(model)
+    labels = interface.replace_zipmaps(model)
+    signature, warnings = interface.read_signature(model)
+    interface.separate_dimensions(model)
+    total_nodes = len(model.graph.node)
+    types = _types_of_other_domains(model, folder)
+    is_repaired = repairs.repair(model)
+
+    trap_meanings: dict[int, str] = {}
+    if signature.optional_inputs:
+        graph = Graph(model, folder, types)
+        trap_meanings |= _save_with_traps(graph, model, folder / OPTIONAL_GRAPH)
+    interface.use_defaults(model)
+    graph = Graph(model, folder, types)
+    trap_meanings |= _save_with_traps(graph, model, folder / CPU_GRAPH)
+
+    drop_idle_casts(graph, model)
+    interface.strip_unused(model)
+    graph = Graph(model, folder, types)
+    for_openvino = copy.deepcopy(model)
+    findings = hazards.guard(graph, for_openvino)
+    interface.copy_echoed_inputs(for_openvino)
+    storage.save(for_openvino, folder / OPENVINO_GRAPH)
+    storage.save_canary(folder)
+
+    findings.guards.traps |= trap_meanings
+    plan = ExecutionPlan(
+        signature,
+        findings.guards,
+        tolerance_for(graph, config.precision),
+        stored.weight_bytes,
+        total_nodes,
+        labels,
+        [*warnings, _QUANTISED] if is_quantised(graph) else warnings,
+        time_follows_shapes=time_follows_shapes(graph),
+    )
+    return Prepared(plan, findings, model, graph, stored.external_files, is_repaired)
+
+
+def _save_with_traps(
+    graph: Graph, model: onnx.ModelProto, path: Path
+) -> dict[int, str]:
+    guarded = copy.deepcopy(model)
+    meanings = traps.add_traps(graph, graphs(guarded.graph))
+    storage.save(guarded, path)
+    return meanings
+
+
+def _types_of_other_domains(model: onnx.ModelProto, folder: Path) -> dict[str, int]:
+    """Only ONNX Runtime knows what types its own operators give, so this asks it."""
+    outputs = {value.name for value in model.graph.output}
+    names = [
+        name
+        for node in model.graph.node
+        if node.domain not in (*STANDARD_DOMAINS, ML_DOMAIN)
+        for name in node.output
+        if name and name not in outputs
+    ]
+    if not names:
+        return {}
+    exposed = copy.deepcopy(model)
+    exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    storage.save(exposed, folder / _SCRATCH_GRAPH)
+    try:
+        found = open_for_inspection(folder / _SCRATCH_GRAPH).output_types()
+    except RunFailure:
+        return {}  # The load proper will report this.
+    kinds = {
+        f"tensor({n.lower()})": kind for n, kind in onnx.TensorProto.DataType.items()
+    }
+    return {name: kinds[found[name]] for name in names if found[name] in kinds}
