@@ -20,12 +20,14 @@ class GrpcCodec(V2Codec[bytes]):
         head, own_id, self._raws = v2_grpc.split_request(message)
         # A large message of typed contents is parsed in full later, in a thread.
         self._head, self.is_small = head, len(head) <= INLINE_BYTES
+        self._parsed = None
         if self._raws and len(head) <= LONGEST_CACHED_HEADER:
             name, version, other_id = _known_address(bytes(head))
+        elif self.is_small:
+            self._parsed = v2_grpc.parse(head)
+            name, version, other_id = _address(self._parsed)
         else:
-            name, version, other_id = _address(
-                head if self.is_small else v2_grpc.envelope(head)
-            )
+            name, version, other_id = _address(v2_grpc.parse(v2_grpc.envelope(head)))
         self.id = own_id or other_id or self.id
         return name, version
 
@@ -34,7 +36,7 @@ class GrpcCodec(V2Codec[bytes]):
         key = (len(raws), bytes(self._head)) if raws else None
         if key and (layout := model.layouts.get(key)):
             return layout, raws
-        request = v2_grpc.parse(self._head)
+        request = self._parsed or v2_grpc.parse(self._head)
         self._reply_raw = bool(raws or request.raw_input_contents)
         layout, values = model.read(v2_grpc.to_v2(request, raws), raw=False)
         if key:
@@ -45,12 +47,13 @@ class GrpcCodec(V2Codec[bytes]):
         return v2_grpc.write_response(response, self._reply_raw)
 
 
-def _address(head: Buffer) -> tuple[str, str, str | None]:
+def _address(request: Any) -> tuple[str, str, str | None]:
     """The model's name and version, and any id that is still in the message."""
-    request = v2_grpc.parse(head)
     parameters = v2_grpc.read_parameters(request.parameters)
     found = given_id({"id": request.id, "parameters": parameters})
     return request.model_name, request.model_version, found
 
 
-_known_address = functools.lru_cache(256)(_address)
+@functools.lru_cache(256)
+def _known_address(head: bytes) -> tuple[str, str, str | None]:
+    return _address(v2_grpc.parse(head))
