@@ -6,13 +6,13 @@ from mlserver_onnx_openvino.core.labels import labels_by_output, read_labels
 from mlserver_onnx_openvino.core.tensors import Signature, TensorSpec
 
 LABEL = st.text(
-    st.characters(codec="utf-8", exclude_characters="\r\n\0\ufeff"), min_size=1
+    st.characters(codec="utf-8", exclude_characters="\r\n\0\ufeff \t"), min_size=1
 )
 
 
 @given(
     st.lists(LABEL, min_size=1, max_size=5),
-    st.sampled_from(["\n", "\r\n", "\r", "\r\r\n"]),
+    st.sampled_from(["\n", "\r\n", "\r", "\r\r\n", " \n"]),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     st.integers(0, 2),
 )

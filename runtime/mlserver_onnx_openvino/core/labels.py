@@ -19,12 +19,14 @@ def read_labels(folders: Sequence[Path]) -> Labels:
     """The lines of the nearest labels.txt: one label for each class, in order."""
     for path in (folder / "labels.txt" for folder in folders):
         try:
-            text = read_text(path).rstrip("\r\n")
+            text = read_text(path).rstrip("\r\n \t")
         except FileNotFoundError:
             continue
         except UnicodeError:
             raise LoadError(f"{path} is not UTF-8 text: save it as that") from None
-        return tuple(_LINE_END.split(text)) if text else ()
+        # A label that is only a space is kept: a vocabulary of letters has one.
+        lines = _LINE_END.split(text) if text else []
+        return tuple(line.rstrip(" \t") or line for line in lines)
     return ()
 
 

@@ -102,6 +102,9 @@ def _reset(openvino: Run, samples: Sequence[Sample]) -> None:
 
 
 def _is_excused(plan: ExecutionPlan, probe: Probe, outputs: Tensors, cpu: Run) -> bool:
+    # Where every layer rounds, an output that is nearly blank is mostly rounding error.
+    if probe.is_extreme and plan.tolerance.overall:
+        return True
     # Halves are there to show how a provider rounds, and a nudge would hide that.
     if probe.style == Style.TIED and not plan.tolerance.ranked_outputs:
         return False

@@ -7,10 +7,7 @@ server.
 
 import contextlib
 import mmap
-import multiprocessing
-import os
 import re
-import resource
 import signal
 import tempfile
 from collections import Counter, defaultdict
@@ -19,7 +16,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
 from mlserver_onnx_openvino.core.logs import logger
@@ -33,6 +29,7 @@ from tests.support import graphs
 
 from .edge_cases import around
 from .examples import examples
+from .forks import in_child, on_two_cores
 from .node_tests import CPU, collect, open_bare
 
 OUTCOMES = ANSWERED, REFUSED, TOO_LARGE, CRASHED, UNSTABLE, WRONG = (
@@ -45,21 +42,6 @@ OUTCOMES = ANSWERED, REFUSED, TOO_LARGE, CRASHED, UNSTABLE, WRONG = (
 )
 TUNING = Tuning(SessionConfig(session_options={"enable_cpu_mem_arena": False}))
 SECONDS, SPARE_BYTES, MARGIN = 3, 300 << 20, 4096
-
-
-def in_child(work, spare_bytes=SPARE_BYTES):
-    """Returns the signal that ended it, or 0."""
-    if not (child := os.fork()):
-        try:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-            limit = psutil.Process().memory_info().data + spare_bytes
-            resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            work()
-        except BaseException:
-            os.abort()
-        os._exit(0)
-    return -os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 def outcomes_of(requests, make_judge):
@@ -77,7 +59,7 @@ def outcomes_of(requests, make_judge):
             found[index] = 1 + OUTCOMES.index(outcome)
 
     while found.find(b"\0", 0) >= 0:
-        if ended_by := in_child(work):
+        if ended_by := in_child(work, SPARE_BYTES):
             outcome = TOO_LARGE if ended_by == signal.SIGALRM else CRASHED
             found[found.find(b"\0", 0)] = 1 + OUTCOMES.index(outcome)
     return [OUTCOMES[number - 1] for number in found[:]]
@@ -134,7 +116,7 @@ def verified(model, folder):
     """The plan, or None if the model cannot be served."""
 
     def forked(folder):
-        return launcher.Exit(-in_child(lambda: verify_here(folder), 10 * SPARE_BYTES))
+        return launcher.Exit(-in_child(lambda: verify_here(folder)))
 
     request = launcher.VerifyRequest(graphs.save(folder, model), TUNING)
     with contextlib.suppress(LoadError):
@@ -192,8 +174,7 @@ def search(example):
 
 def run(options):
     found = [e for e in examples(collect()) if re.search(options.only, e[0])]
-    with multiprocessing.get_context("fork").Pool(2) as pool:
-        rows = [row for rows in pool.imap_unordered(search, found) for row in rows]
+    rows = [row for rows in on_two_cores(search, found) for row in rows]
     faults = defaultdict(list)
     for operator, description, _, own in sorted(rows):
         if own in (CRASHED, UNSTABLE, WRONG):

@@ -1,7 +1,6 @@
 """ONNX's own node test cases, sent to a real server and run on the bare providers."""
 
-import multiprocessing
-import os
+import mmap
 import re
 import warnings
 from collections import Counter
@@ -14,6 +13,7 @@ from onnx.backend.test.case.node import collect_testcases
 from tests.support import v2
 
 from . import servers
+from .forks import in_child, on_two_cores
 
 OPENVINO, CPU = "OpenVINOExecutionProvider", "CPUExecutionProvider"
 ON_OPENVINO, ON_CPU = "right, on OpenVINO", "right, on the CPU provider"
@@ -106,18 +106,20 @@ def run_bare(case, provider):
     return ON_OPENVINO if any(part.ep_name == OPENVINO for part in parts) else ON_CPU
 
 
-def bare(case, provider):
-    """In a process of its own, as the provider may crash."""
-    outcomes = [REFUSED, WRONG, ON_OPENVINO, ON_CPU]
+def bare(case):
+    """The outcome on the bare OpenVINO provider. None if the CPU provider fails."""
+    outcomes, found = (
+        [None, CRASHED, REFUSED, WRONG, ON_OPENVINO, ON_CPU],
+        mmap.mmap(-1, 1),
+    )
 
-    def child():
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        os._exit(10 + outcomes.index(run_bare(case, provider)))
+    def work():
+        if run_bare(case, CPU) == ON_CPU:
+            found[0] = outcomes.index(CRASHED)
+            found[0] = outcomes.index(run_bare(case, OPENVINO))
 
-    process = multiprocessing.get_context("fork").Process(target=child)
-    process.start()
-    process.join()
-    return outcomes[process.exitcode - 10] if process.exitcode >= 10 else CRASHED
+    in_child(work)
+    return outcomes[found[0]]
 
 
 def judge(case, served):
@@ -136,9 +138,10 @@ def judge(case, served):
 def run(options):
     cases = [case for case in collect() if re.search(options.only, case.name)]
     print(f"onnx {onnx.__version__} has {len(cases)} cases", flush=True)
-    cases = [case for case in cases if case.is_carried and bare(case, CPU) == ON_CPU]
+    cases = [case for case in cases if case.is_carried]
+    before = dict(zip((c.name for c in cases), on_two_cores(bare, cases), strict=True))
+    cases = [case for case in cases if before[case.name]]
     print(f"V2 can carry, and the CPU provider passes, {len(cases)}", flush=True)
-    before = {case.name: bare(case, OPENVINO) for case in cases}
     after = servers.for_each(cases, judge)
     for name, (outcome, why) in sorted(after.items()):
         if outcome in (WRONG, REFUSED) or (outcome, before[name]) == (

@@ -1,7 +1,6 @@
 """Random small graphs, on awkward values and changing shapes, through a real server."""
 
 import mmap
-import multiprocessing
 import re
 import signal
 from collections import Counter
@@ -9,7 +8,7 @@ from collections import Counter
 from tests.support import v2
 
 from . import servers
-from .edge_search import in_child
+from .forks import in_child, on_two_cores
 from .node_tests import OPENVINO, open_bare
 from .oracle import Invalid, Oracle
 from .random_graphs import generate
@@ -85,8 +84,7 @@ def judge(graph, served):
 def run(options):
     seeds = range(options.seed, options.seed + options.graphs)
     seeds = [seed for seed in seeds if re.search(options.only, f"graph-{seed}")]
-    with multiprocessing.get_context("fork").Pool(2) as pool:
-        cases = pool.map(bare, seeds)
+    cases = on_two_cores(bare, seeds)
     after = servers.for_each([graph for graph, _ in cases], judge)
     pairs = Counter(
         pair

@@ -104,6 +104,8 @@ def _is_independent(
         return slot in (0, 4, 5, 6) and axis == batch_axis
     if op.startswith("DynamicQuantize"):
         return False
+    if op == "StringNormalizer":
+        return not attribute(node, "stopwords")  # It removes the rows that are one.
     if op == "Gather":
         return slot == 1 or axis != attribute(node, "axis", 0) % rank
     if op == "GatherND":

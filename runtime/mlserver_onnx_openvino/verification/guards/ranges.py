@@ -124,6 +124,10 @@ class Ranges:
         source = node.input[0] if node.input else ""
         if op in ("Cast", "CastLike") and source in self._graph.from_values:
             is_wide = self._graph.types.get(source) in operators.WIDE_INTEGERS
+            # The scale of a quantised product brings it back to its operands' size.
+            maker = self._graph.producers.get(source)
+            if maker and maker.op_type.endswith("Integer"):
+                return 0
             return _DIGITS_OF_AN_INTEGER if is_wide else digits[0]
         if op in _MULTIPLYING:
             return max(sum(digits[:2]), *digits)
