@@ -71,8 +71,7 @@ class SpotChecks:
         cpu, openvino = providers
         verdict, difference = self._compare(inputs, outputs, cpu)
         if verdict is Verdict.AGREES and key != ONE_OFF:
-            # A blank picture comes out right at any size, and must not vouch for
-            # others.
+            # A blank picture comes out right at any size, so it proves nothing.
             varied = self._with_random_values(inputs)
             # The model may not take just any values.
             with contextlib.suppress(RunFailure):
@@ -107,6 +106,6 @@ class SpotChecks:
         for name, array in inputs.items():
             if name in self._floats:
                 varied[name] = random.uniform(0.1, 1, array.shape).astype(array.dtype)
-            elif array.dtype == np.uint8:
+            elif array.dtype == np.uint8 and name not in self._guards.control_inputs:
                 varied[name] = random.integers(256, size=array.shape, dtype=np.uint8)
         return varied

@@ -154,8 +154,7 @@ class _Verifier:
         if not self._cpu:
             return []
         if not self._probes:
-            # Nothing shows which shapes are sound, so each has to be tried when it
-            # comes.
+            # Nothing shows which shapes are sound, so each is tried when it comes.
             plan.guards.screened |= bool(plan.guards.resizable_inputs)
             return []
         watched = may_be_empty(graph) - self._prepared.findings.sized_by_data

@@ -93,6 +93,10 @@ def moves(node: NodeProto, slot: int) -> bool:
     return op == "Concat" or (op == "Where" and slot > 0)
 
 
+def only_moves(node: NodeProto) -> bool:
+    return any(moves(node, slot) for slot in range(len(node.input)))
+
+
 def converts_to_float(node: NodeProto, slot: int) -> bool:
     return (node.op_type, slot) in {("DequantizeLinear", 0), ("QLinearConv", 8)}
 

@@ -52,7 +52,7 @@ def needs_size_limit(graph: Graph, source: str) -> bool:
     """Whether a huge value in this input could overflow in the graph."""
 
     def passes(node: NodeProto) -> bool:
-        return node.op_type in _FOR_ANY_SIZE or _only_moves(node)
+        return node.op_type in _FOR_ANY_SIZE or operators.only_moves(node)
 
     return any(
         not (passes(node) or node.op_type in _SQUASHING)
@@ -94,18 +94,14 @@ def add_finite_check(name: str, limit: float, add: Additions) -> str:
     return add.op("Less", size, add.constant(limit, _FLOAT))
 
 
-def _only_moves(node: NodeProto) -> bool:
-    return any(operators.moves(node, slot) for slot in range(len(node.input)))
-
-
 def _keeps_mask(graph: Graph, node: NodeProto) -> bool:
     if node.op_type in ("Mul", "Div"):
         scale = graph.constant(node.input[1])
         return scale is not None and bool(np.all(np.isfinite(scale) & (scale != 0)))
     if node.op_type == "Clip":
-        # Exporters write an open end as an infinite bound.
-        return graph.constant(node.input[0]) is None and not any(node.input[1:])
-    return node.op_type in _KEEPING_A_MASK or _only_moves(node)
+        # With bounds as inputs, the infinity may be just an open end.
+        return not any(node.input[1:])
+    return node.op_type in _KEEPING_A_MASK or operators.only_moves(node)
 
 
 def _may_not_be_finite(graph: Graph, ranges: Ranges, node: NodeProto) -> bool:
@@ -149,7 +145,7 @@ def _may_be_hidden(graph: Graph, source: str, masked: set[str]) -> bool:
             return attribute(node, "to") in operators.FLOATS
         if node.op_type == "Pow":
             return graph.exponent(node) == 2
-        return node.op_type in _FAITHFUL or _only_moves(node)
+        return node.op_type in _FAITHFUL or operators.only_moves(node)
 
     def passes(node: NodeProto) -> bool:
         ends = node.op_type in ("IsNaN", "IsInf") or _replaces_nan_row(graph, node)

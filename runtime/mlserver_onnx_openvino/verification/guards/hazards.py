@@ -101,21 +101,18 @@ def _is_size_sensitive(graph: Graph, node: NodeProto) -> bool:
     op, shape = node.op_type, graph.shapes.get(node.input[0]) if node.input else ()
     if shape is not None and None not in shape:
         return False
-    if op == "ConvTranspose" and attribute(node, "auto_pad", b"").startswith(b"SAME"):
-        return True
-    if op == "Compress":
+    is_padded_to_fit = attribute(node, "auto_pad", b"").startswith(b"SAME")
+    if op == "Compress" or (op == "ConvTranspose" and is_padded_to_fit):
         return True
     if op == "Pad":
         return bool(attribute(node, "mode", b"constant") != b"constant")
-    if op in ("Resize", "Upsample"):
-        return any(None in graph.shapes.get(n, (0, None))[1:] for n in graph.inputs)
-    has_free_sizes = any(
-        None in graph.shapes.get(n, (0, None))[1:] for n in graph.inputs
+    rounds_sizes = (
+        op in ("Resize", "Upsample")
+        or attribute(node, "ceil_mode")
+        or ("Pool" in op and is_padded_to_fit)
     )
-    return has_free_sizes and bool(
-        attribute(node, "ceil_mode")
-        or (attribute(node, "auto_pad", b"").startswith(b"SAME") and "Pool" in op)
-    )
+    shapes = (graph.shapes.get(name, (None, None)) for name in graph.inputs)
+    return bool(rounds_sizes) and any(None in shape[1:] for shape in shapes)
 
 
 class _NodeGuards:

@@ -21,7 +21,9 @@ from ..graph.protos import all_nodes, attribute, attributes, graphs, operand
 _WHERE_FROM_OPSET = 9
 # The last bit of an operand can change the result of these by a whole step.
 _STEPS = operators.COMPARING | names("Floor Ceil Round Sign Mod Range NonZero")
-_KEEPING_WHOLE_NUMBERS = names("Add Sub Mul Neg Abs Min Max Clip Relu Cast CastLike")
+_KEEPING_WHOLE_NUMBERS = names(
+    "Add Sub Mul Div Neg Abs Min Max Clip Relu Cast CastLike"
+)
 _FRACTIONAL = names("ReduceMean ReduceL2 ReduceLogSum ReduceLogSumExp Resize")
 # Below this, OpenVINO's Softplus has more error than three terms of its series.
 _SOFTPLUS_TAIL = -3
@@ -65,8 +67,7 @@ def _needs_exact_quotient(graph: Graph, node: NodeProto) -> bool:
         )
 
     def passes(user: NodeProto) -> bool:
-        moves = any(operators.moves(user, slot) for slot in range(len(user.input)))
-        return moves or user.op_type in _KEEPING_WHOLE_NUMBERS | {"Div"}
+        return operators.only_moves(user) or user.op_type in _KEEPING_WHOLE_NUMBERS
 
     return any(
         user.op_type in _STEPS or makes_integers(user)
