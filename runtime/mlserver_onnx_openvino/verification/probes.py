@@ -20,8 +20,8 @@ LARGEST_ORDINARY = 256.0
 # accept only the later ones.
 _SIZES = (7, 12, 32, 64, 224, 256, 1, 2, 3, 4)
 _MOST_ELEMENTS = 1 << 24
-# Up to this size, a probe costs too little to leave any out.
-_FEW_ELEMENTS = 1 << 12
+# Up to these sizes, a probe costs too little to leave any out.
+_FEW_ELEMENTS, _FEW_WEIGHT_BYTES = 1 << 12, 1 << 24
 _WORDS = np.array(["a", "the cat", "Été", "1", "2.5"], object)
 
 
@@ -69,7 +69,9 @@ class ProbeGenerator:
         signature: Signature,
         findings: Findings,
         shapes: dict[str, tuple[int, ...]],
+        weight_bytes: int,
     ) -> None:
+        self._few_elements = _FEW_ELEMENTS if weight_bytes <= _FEW_WEIGHT_BYTES else 0
         self._specs, self._findings, self._shapes = signature.inputs, findings, shapes
         self._optional = signature.optional_inputs
         self.styles = [
@@ -130,7 +132,7 @@ class ProbeGenerator:
         self, run: Run, shapes: list[tuple[int, ...]], is_first: bool
     ) -> list[Probe]:
         # What depends on values shows at the first shapes, so large ones need fewer.
-        in_all = is_first or sum(map(math.prod, shapes)) <= _FEW_ELEMENTS
+        in_all = is_first or sum(map(math.prod, shapes)) <= self._few_elements
         probes = []
         for style in self.styles if in_all else (Style.POSITIVE, Style.SIGNED):
             inputs = self.inputs(shapes, style)
@@ -143,7 +145,8 @@ class ProbeGenerator:
         return [
             probe
             for index, probe in enumerate(probes)
-            if index < 2 or sum(a.size for a in probe.inputs.values()) <= _FEW_ELEMENTS
+            if index < 2
+            or sum(a.size for a in probe.inputs.values()) <= self._few_elements
         ]
 
     def with_optional_inputs(self, run: Run) -> list[Probe]:

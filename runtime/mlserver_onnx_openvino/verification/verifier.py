@@ -69,7 +69,9 @@ class _Verifier:
         self._path, self._tuning, self._folder = request.model, request.tuning, folder
         self._prepared = prepare(request.model, folder, request.tuning.session)
         self._plan, findings = self._prepared.plan, self._prepared.findings
-        self._generator = ProbeGenerator(self._plan.signature, findings, request.shapes)
+        self._generator = ProbeGenerator(
+            self._plan.signature, findings, request.shapes, self._plan.weight_bytes
+        )
         if self._tuning.use_openvino:
             missing = "this installation of ONNX Runtime has no OpenVINO provider"
             self._plan.fallback_reason = (

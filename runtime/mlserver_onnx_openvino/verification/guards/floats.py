@@ -140,7 +140,12 @@ def _may_be_hidden(graph: Graph, source: str, masked: set[str]) -> bool:
         if node.op_type in ("Softmax", "LogSoftmax"):
             # OpenVINO keeps NaN in only some places of the row. That is enough for an
             # output, and for attention, which sums the row.
-            return node.input[0] in masked or not graph.users(node.output)
+            users = graph.users(node.output)
+            last = (graph.rank(node.input[0]) or 0) - 1
+            is_summed = attribute(node, "axis") in (-1, last) and all(
+                (user.op_type, slot) == ("MatMul", 0) for user, slot in users
+            )
+            return node.input[0] in masked or is_summed or not users
         if node.op_type == "Cast":
             return attribute(node, "to") in operators.FLOATS
         if node.op_type == "Pow":
