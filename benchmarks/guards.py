@@ -4,7 +4,6 @@ import multiprocessing
 import resource
 import shutil
 import statistics
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -12,38 +11,60 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-from mlserver_onnx_openvino.engine.sessions import open_openvino
+from mlserver_onnx_openvino.engine.runner import Runner
+from mlserver_onnx_openvino.engine.sessions import Session, open_openvino
 from mlserver_onnx_openvino.engine.tuning import Tuning
-from mlserver_onnx_openvino.verification.launcher import open_engine
+from mlserver_onnx_openvino.engine.workspace import Workspace
+from mlserver_onnx_openvino.verification.launcher import (
+    VerifyRequest,
+    open_engine,
+    verify,
+)
 from tests.support.server import PROJECT
 
 from .workloads import DIGITS, MINILM, photo, workload
 
 RESNET = PROJECT / "models/resnet/1/model.onnx"
-SECONDS = 10
+# Two sessions of one graph can differ in speed by several percent, as their memory lies
+# differently. So there are many pairs, and each side is opened first in half of them.
+PAIRS, SECONDS = 12, 2
 
 
 def guard_cost(path: Path, inputs: dict[str, np.ndarray]) -> str:
     """Guarded runs in turn with bare runs of the untouched graph."""
-    engine, tuning = open_engine("measured", path, Tuning()), Tuning()
-    with tempfile.TemporaryDirectory() as folder:
-        bare = open_openvino(Path(shutil.copy(path, folder)), tuning.session, 1)
+    tuning, workspace, costs = Tuning(), Workspace(), []
+    plan = verify(VerifyRequest(path, tuning), workspace.path)
+    untouched = Path(shutil.copy(path, workspace.path / "untouched.onnx"))
+    openers = {
+        "guarded": lambda: Runner("measured", plan, tuning, workspace.path),
+        "bare": lambda: open_openvino(untouched, tuning.session, 1),
+    }
+    for pair in range(PAIRS):
+        opened = {side: openers[side]() for side in sorted(openers, reverse=pair % 2)}
+        costs.append(time_ratio(opened["guarded"], opened["bare"], inputs) - 1)
+    placement = opened["guarded"].placement
+    diverted = opened["guarded"].run(0, inputs).diverted
+    workspace.close()
+    return (
+        f"{0 if diverted else placement.openvino_nodes} of {placement.total_nodes} | "
+        f"{statistics.median(costs):+.1%} ({min(costs):+.1%} to {max(costs):+.1%})"
+    )
+
+
+def time_ratio(guarded: Runner, bare: Session, inputs: dict[str, np.ndarray]) -> float:
     ratios, end = [], time.monotonic() + SECONDS
     while time.monotonic() < end:
         first = time.perf_counter()
-        answer = engine.runner.run(0, inputs)
+        guarded.run(0, inputs)
         second = time.perf_counter()
         bare.run(inputs)
         ratios.append((second - first) / (time.perf_counter() - second))
-    placement = engine.runner.placement
-    engine.close()
-    nodes = 0 if answer.diverted else placement.openvino_nodes
-    return f"{nodes} of {placement.total_nodes} | {statistics.median(ratios) - 1:+.1%}"
+    return statistics.median(ratios)
 
 
-def load_cost(path: Path, verify: bool) -> str:
+def load_cost(path: Path, compare: bool) -> str:
     started = time.monotonic()
-    open_engine("measured", path, Tuning(threads=2, verify=verify)).close()
+    open_engine("measured", path, Tuning(threads=2, verify=compare)).close()
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1000
     return f"{time.monotonic() - started:.1f} s, {peak:.0f} MB"
 

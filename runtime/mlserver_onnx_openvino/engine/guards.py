@@ -1,4 +1,4 @@
-"""The checks before and after each OpenVINO run. `verification.hazards` sets them."""
+"""The checks before and after each OpenVINO run. `verification.guards` sets them."""
 
 import hashlib
 import math
@@ -64,11 +64,12 @@ class Guards:
     def refuse_invalid(self, inputs: Tensors, model: str) -> None:
         """OpenVINO reads zeros for an index out of range, or writes out of bounds."""
         for bound in self.index_bounds:
-            indices = inputs[bound.input]
+            indices, columns = inputs[bound.input].ravel(), len(bound.sizes)
             if not indices.size:
                 continue
             for column, size in enumerate(bound.sizes):
-                low, high = _extremes(indices.ravel()[column :: len(bound.sizes)])
+                part = indices if columns == 1 else indices[column::columns]
+                low, high = _extremes(part)
                 if low < -size or high >= size:
                     raise InvalidRequest(
                         f"input {bound.input!r} of model {model!r}: expected indices "
@@ -98,7 +99,10 @@ class Guards:
         return False
 
     def has_empty_input(self, inputs: Tensors) -> bool:
-        return any(not inputs[name].size for name in self.resizable_inputs)
+        for name in self.resizable_inputs:  # noqa: SIM110 (a generator is slower)
+            if not inputs[name].size:
+                return True
+        return False
 
     def pop_failed_check(self, outputs: Tensors) -> str | None:
         """Remove the added checks from `outputs`. Returns any reason for distrust."""

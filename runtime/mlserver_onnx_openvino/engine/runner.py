@@ -102,11 +102,11 @@ class Runner:
             raise Diverted("it was compiled with the defaults of the optional inputs")
         if reason := self._guards.fallback_reason(inputs):
             raise Diverted(reason)
-        key = self._spot_checks.due(inputs)
         if self._guards.has_empty_input(inputs):
             if self._may_fall_back:
                 raise Diverted("an input is empty")
-            key = ONE_OFF
+            return self._run_compared(instance, inputs, ONE_OFF)
+        key = self._spot_checks.due(inputs)
         if key is None:
             return self._run_guarded(instance, inputs)
         return self._run_compared(instance, inputs, key)

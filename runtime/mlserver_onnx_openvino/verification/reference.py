@@ -100,18 +100,25 @@ class Original:
 
     def require_agreement(self, plan: ExecutionPlan, samples: Sequence[Sample]) -> None:
         """Only give it inputs that our graph accepted: it has no guards."""
+        failures: list[RunFailure] = []
         for sample in samples:
             try:
                 difference = self._difference(plan, sample)
-            except RunFailure:
+            except RunFailure as failure:
                 # Our graph accepts a little more, such as a name for unequal
                 # dimensions.
+                failures.append(failure)
                 continue
             if difference:
                 raise LoadError(
                     "the graph that we prepared for serving does not compute what the "
                     f"file does: {difference}. This is a fault of this runtime"
                 )
+        if len(failures) == len(samples):
+            plan.warnings.append(
+                "the graph that we prepared could not be compared with the file, which "
+                f"fails on every generated request: {failures[0]}"
+            )
 
     def _difference(self, plan: ExecutionPlan, sample: Sample) -> str | None:
         def run(inputs: Tensors, fill: int = FILLS[1]) -> Tensors:

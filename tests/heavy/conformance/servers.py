@@ -10,6 +10,8 @@ from tests.support import graphs, v2
 from tests.support.server import Server
 
 SERVERS = 2
+# A server's metrics grow with every model that it has had, and cases read them often.
+CASES_A_SERVER = 50
 
 
 class Served:
@@ -49,10 +51,11 @@ def for_each(cases, judge):
             for case in share:
                 with loaded(server, Path(root), case.name, case.model) as served:
                     results[case.name] = judge(case, served)
-                if len(results) % 100 == 0:
-                    print(f"  {len(results)} of a server's {len(share)}", flush=True)
         return results
 
+    starts, results = range(0, len(cases), CASES_A_SERVER), {}
     with ThreadPoolExecutor(SERVERS) as pool:
-        shares = pool.map(serve, [cases[n::SERVERS] for n in range(SERVERS)])
-        return {name: result for share in shares for name, result in share.items()}
+        for share in pool.map(serve, [cases[n : n + CASES_A_SERVER] for n in starts]):
+            results |= share
+            print(f"  {len(results):,} of {len(cases):,}", flush=True)
+    return results

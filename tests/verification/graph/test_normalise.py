@@ -106,6 +106,20 @@ def test_a_rewrite_that_changes_the_answer_is_a_load_error(open_model, monkeypat
         open_model(activating("Act"))
 
 
+def test_a_file_that_answers_no_probe_is_reported_as_not_compared(
+    open_model, monkeypatch
+):
+    def lose_the_reshape(onnx_model):
+        onnx_model.graph.node[-1].CopyFrom(node("Neg", "x", "y"))
+        normalise.normalise(onnx_model)
+
+    nodes = [node("Constant", "", "s", value_ints=[977]), node("Reshape", "x s", "y")]
+    assert not open_model(chain([node("Neg", "x", "y")])).plan.warnings
+    monkeypatch.setattr(preparation, "normalise", lose_the_reshape)
+    (warning,) = open_model(chain(nodes)).plan.warnings
+    assert "could not be compared with the file" in warning
+
+
 def test_nodes_out_of_order_and_an_echoed_input_run_on_openvino(open_model):
     served = open_model(
         model(
