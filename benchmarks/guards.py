@@ -36,7 +36,7 @@ def guard_cost(path: Path, inputs: dict[str, np.ndarray]) -> str:
     plan = verify(VerifyRequest(path, tuning), workspace.path)
     untouched = Path(shutil.copy(path, workspace.path / "untouched.onnx"))
     openers = {
-        "guarded": lambda: Runner("measured", plan, tuning, workspace.path),
+        "guarded": lambda: Runner("measured", plan, tuning, workspace),
         "bare": lambda: open_openvino(untouched, tuning.session, 1),
     }
     for pair in range(PAIRS):

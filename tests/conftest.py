@@ -9,7 +9,8 @@ from mlserver_onnx_openvino.core.messages import InferRequest
 from mlserver_onnx_openvino.core.settings import ModelOptions, parse_options
 from mlserver_onnx_openvino.engine.runner import Runner
 from mlserver_onnx_openvino.engine.tuning import Tuning
-from mlserver_onnx_openvino.serving.local import LocalBackend
+from mlserver_onnx_openvino.engine.workspace import Workspace
+from mlserver_onnx_openvino.serving.loading import load_backend
 from mlserver_onnx_openvino.verification import launcher
 from mlserver_onnx_openvino.verification.verifier import verify_here
 from tests.support import graphs
@@ -58,13 +59,12 @@ async def load(tmp_path):
         folder = folder or tmp_path / f"model{next(numbers)}"
         if model is not None:
             graphs.save(folder, model)
-        backend = await LocalBackend.load(
+        backend = await load_backend(
             "m",
             ModelFiles.locate(folder),
             parse_options(ModelOptions, extra),
             cpus=2,
             max_batch_size=max_batch_size,
-            on_depth=lambda _: None,
         )
         backends.append(backend)
         return Loaded(backend)
@@ -108,6 +108,6 @@ def open_model(tmp_path):
         path = graphs.save(folder, model) if hasattr(model, "graph") else model
         request = launcher.VerifyRequest(path, tuning)
         plan = launcher.verify(request, folder, in_this_process)
-        return Opened(plan, Runner("m", plan, tuning, folder))
+        return Opened(plan, Runner("m", plan, tuning, Workspace(folder)))
 
     return open_it

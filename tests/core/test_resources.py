@@ -2,11 +2,22 @@ import os
 
 import pytest
 
-from mlserver_onnx_openvino.core.resources import available_cpus
+from mlserver_onnx_openvino.core.resources import (
+    available_cpus,
+    free_memory,
+    memory_limit,
+)
 
 V1 = {"proc/self/cgroup": "3:cpu,cpuacct:/pod\n2:memory:/pod"}
 V2 = {"proc/self/cgroup": "0::/pod/app"}
 V1_FOLDER = "sys/fs/cgroup/cpu,cpuacct"
+
+
+def written(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
+    return root
 
 
 @pytest.mark.parametrize(
@@ -29,7 +40,27 @@ V1_FOLDER = "sys/fs/cgroup/cpu,cpuacct"
 )
 def test_the_quota_caps_the_cores(tmp_path, monkeypatch, files, cpus):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert available_cpus(tmp_path) == cpus
+    assert available_cpus(written(tmp_path, files)) == cpus
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        V2
+        | {
+            "sys/fs/cgroup/pod/app/memory.max": "max",
+            "sys/fs/cgroup/pod/memory.max": "1000",
+            "sys/fs/cgroup/pod/memory.current": "900",
+            "sys/fs/cgroup/pod/memory.stat": "anon 600\ninactive_file 200",
+        },
+        V1
+        | {
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": "900",
+            "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 200",
+        },
+    ],
+)
+def test_the_container_s_memory_is_read_and_its_cache_counts_as_free(tmp_path, files):
+    root = written(tmp_path, files)
+    assert (memory_limit(root), free_memory(root)) == (1000, 300)

@@ -29,7 +29,10 @@ def test_the_contract_lists_exactly_the_private_names_in_use():
     used = set()
     for path in Path(contract.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in (
+                "self",
+                "os",
+            ):
                 used.add(node.attr)
             elif isinstance(node, ast.Call) and ast.unparse(node.func) == "around":
                 used.add(ast.literal_eval(node.args[1]))

@@ -1,14 +1,17 @@
 import os
+from pathlib import Path
 
 import grpc
 import ngh2
+import numpy as np
 import pytest
+import requests
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from tests.support import graphs, probe
+from tests.support import graphs, probe, stalls
 from tests.support.http2 import Http2Client
-from tests.support.server import MLSERVER, REPOSITORY, Server, eventually
+from tests.support.server import MLSERVER, REPOSITORY, Server, eventually, is_alive
 from tests.support.traffic import amount
 
 
@@ -105,9 +108,69 @@ def test_a_killed_worker_fails_only_its_own_requests(tmp_path):
         assert sum(failed) == 1
         assert probe.over_rest(server).ok
 
-        eventually(lambda: "is now ready" in server.log)
+        eventually(lambda: "'probe' is back" in server.log)
+        (tmp_path / "probe/model.onnx").write_bytes(b"corrupt")
         for worker in server.workers():
             worker.kill()
-        eventually(lambda: server.log.count("is now ready") == 3)
+        eventually(lambda: server.get("/v2/models/probe/ready").status_code == 503)
+        eventually(lambda: server.log.count("'probe' is back") == 3)
         assert probe.over_rest(server).ok
         assert len(server.workers()) == 2
+
+
+def test_children_and_their_folders_end_with_a_killed_server(tmp_path):
+    graphs.save(tmp_path / "m", graphs.adder(1))
+    graphs.save(tmp_path / "loop", graphs.counter())
+    with Server(tmp_path, parallel_workers=2) as server:
+        with pytest.raises(requests.Timeout):
+            path, endless = "/v2/models/loop/generate", {"count": 10**10}
+            server.wait().post(path, json=endless, timeout=0.2)
+        children = server.children()
+        assert len(server.workers()) == len(server.model_processes()) == 2
+        server.process.kill()
+        eventually(lambda: not any(map(is_alive, children)))
+        assert not list(server.scratch.glob("mlserver-onnx-openvino-*"))
+
+
+def test_sigterm_ends_the_server_on_time_whatever_is_stuck(tmp_path):
+    graphs.save(tmp_path / "loop", graphs.counter())
+    graphs.save_settings(tmp_path / "loop", {"isolation": "none"})
+    probe.save(tmp_path / "probe")
+    with (
+        Server(tmp_path, openvino_drain_seconds=1) as server,
+        probe.held(server.wait()),
+    ):
+        request = stalls.http_request("loop", count=np.array(10**10))
+        with stalls.send_part(server, request), stalls.send_part(server, request[:-1]):
+            eventually(lambda: server.metric("openvino_requests_in_flight") == 2)
+            server.process.terminate()
+            assert server.process.wait(20) == 0
+        assert not list(server.scratch.glob("mlserver-onnx-openvino-*"))
+
+
+ONLY_ONCE = """
+import pathlib
+from mlserver_onnx_openvino import Pipeline
+
+class Once(Pipeline):
+    def load(self):
+        pathlib.Path("loaded").touch(exist_ok=False)
+"""
+
+
+def test_a_version_that_fails_in_one_worker_stays_in_none(tmp_path):
+    graphs.save(tmp_path / "m/1", graphs.adder(1))
+    with Server(tmp_path, parallel_workers=2) as server:
+        server.wait()
+        graphs.save(tmp_path / ".next", graphs.adder(2))
+        graphs.save_settings(tmp_path / ".next", {"pipeline": {"type": "once.Once"}})
+        (tmp_path / ".next/once.py").write_text(ONLY_ONCE)
+        (tmp_path / ".next").rename(tmp_path / "m/2")
+        eventually(lambda: "FileExistsError" in server.log)
+        assert amount(server) == 1
+
+        def workspaces(worker):
+            paths = {Path(file.path).parent for file in worker.open_files()}
+            return [p for p in paths if p.name.startswith("mlserver-onnx-openvino-")]
+
+        eventually(lambda: [len(workspaces(w)) for w in server.workers()] == [1, 1])

@@ -4,12 +4,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlserver_onnx_openvino.model_store.reconcile import (
+    Cancel,
     Candidate,
     Desired,
     Load,
     Unload,
-    reconcile,
 )
+from mlserver_onnx_openvino.model_store.reconcile import reconcile as next_actions
+
+
+def reconcile(desired, loaded, failed, loading=()):
+    return next_actions(desired, loaded, failed, dict(loading))
 
 
 def on_disk(*versions, **options):
@@ -52,24 +57,47 @@ def test_a_removed_model_is_unloaded_except_for_protected_versions():
     assert reconcile(removed, {"1": 0, "2": 0}, {}) == [Unload("1")]
 
 
+def test_a_stuck_load_holds_up_neither_a_newer_version_nor_an_unload():
+    assert reconcile(on_disk("3", "2"), {}, {}, {"2": 0}) == [Load("3")]
+    assert reconcile(on_disk("3", "2"), {"2": 0, "1": 0}, {}, {"3": 0}) == [Unload("1")]
+    assert reconcile(on_disk("3", "2", "1"), {"3": 0}, {}, {"2": 0}) == [Load("1")]
+
+
+def test_an_older_version_never_answers_in_place_of_one_that_is_loading():
+    assert reconcile(on_disk("2", "1"), {}, {}, {"2": 0}) == []
+    assert reconcile(on_disk("6", "1"), {"5": 0, "1": 0}, {}, {"6": 0}) == []
+
+
+def test_a_load_is_cancelled_or_replaced_once_it_is_of_no_use():
+    assert reconcile(on_disk("1"), {"1": 0}, {}, {"2": 0}) == [Cancel("2")]
+    assert reconcile(on_disk("2", "1", limit=1), {"2": 0}, {}, {"1": 0}) == [
+        Cancel("1")
+    ]
+    assert reconcile(on_disk("1"), {}, {}, {"1": 7}) == [Load("1")]
+    assert reconcile(Desired([Candidate("1", 0, stable=False)]), {}, {}, {"1": 7}) == []
+
+
 VERSIONS = st.sets(st.sampled_from("12345"))
 
 
-@given(VERSIONS, VERSIONS, VERSIONS, st.integers(1, 5))
+@given(VERSIONS, VERSIONS, VERSIONS, st.integers(1, 5), st.randoms())
 def test_it_settles_on_the_newest_good_versions_and_never_serves_none(
-    present, broken, serving, limit
+    present, broken, serving, limit, random
 ):
     newest_first = sorted(present, reverse=True)
     desired = on_disk(*newest_first, limit=limit, removed=not present)
-    loaded, failed, attempts = dict.fromkeys(serving, 9), {}, []
-    while actions := reconcile(desired, loaded, failed):
+    loaded, failed, loading, attempts = dict.fromkeys(serving, 9), {}, {}, []
+    while (actions := reconcile(desired, loaded, failed, loading)) or loading:
         for action in actions:
-            if isinstance(action, Unload):
-                del loaded[action.version]
-            else:
+            if isinstance(action, Load):
                 assert action not in attempts
                 attempts.append(action)
-                (failed if action.version in broken else loaded)[action.version] = 0
+                loading[action.version] = 0
+            else:
+                del (loaded if isinstance(action, Unload) else loading)[action.version]
         assert loaded or not (serving and present)
+        if loading:
+            del loading[version := random.choice(sorted(loading))]
+            (failed if version in broken else loaded)[version] = 0
     usable = [v for v in newest_first if v not in broken or v in serving][:limit]
     assert set(loaded) == set(usable or (serving if present else ()))

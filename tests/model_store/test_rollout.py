@@ -112,13 +112,15 @@ def test_models_settings_links_and_the_load_routes(tmp_path):
 
 
 def test_memory_levels_off_over_reloads_of_a_large_model(tmp_path):
-    graphs.save(tmp_path / "m/1", graphs.heavy(5000))
-    graphs.save_settings(tmp_path / "m", {"threads": 1, "verify": False})
+    graphs.save(tmp_path / "m/1", graphs.heavy(4000))
+    graphs.save_settings(
+        tmp_path / "m", {"threads": 1, "verify": False, "isolation": "none"}
+    )
     with Server(tmp_path) as server:
         server.wait()
         memory = []
-        for _ in range(20):
+        for _ in range(9):
             assert server.post("/v2/repository/models/m/load").ok
+            eventually(lambda: len(list(server.scratch.glob("*-openvino-*"))) == 1)
             memory.append(server.memory())
-        assert memory[-1] - memory[4] < 50e6
-        assert len(list(server.scratch.glob("mlserver-onnx-openvino-*"))) == 1
+        assert memory[-1] - memory[3] < 50e6

@@ -21,7 +21,7 @@ async def test_each_caller_gets_its_own_rows_whatever_the_shapes(load):
     results = await together(add, [{"x": array} for array in arrays])
     for array, result in zip(arrays, results, strict=True):
         assert_array_equal(result.outputs["y"], array + 1, strict=True)
-    assert 3 < max(result.batch_rows for result in results) <= 8
+    assert 3 < max(sum(result.batch_rows) for result in results) <= 8
 
 
 async def test_a_bad_request_fails_alone_and_a_diverted_one_stays_exact(load):

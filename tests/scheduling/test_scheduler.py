@@ -41,8 +41,9 @@ class HeldRunner:
 
 class Rig:
     def __init__(self, policy, instances=1, cpus=1):
-        self.runner, self.depth_changes = HeldRunner(instances), []
-        self.scheduler = Scheduler(self.runner, policy, cpus, self.depth_changes.append)
+        self.runner = HeldRunner(instances)
+        self.scheduler = Scheduler(self.runner, policy, cpus)
+        self.statistics = self.scheduler.statistics
 
     def submit(self, value, rows=1, width=1, deadline=math.inf):
         inputs = {"x": np.full((rows, width), value)}
@@ -50,7 +51,7 @@ class Rig:
 
     async def reaches(self, runs, queued):
         async with asyncio.timeout(30):
-            while (len(self.runner.runs), sum(self.depth_changes)) != (runs, queued):
+            while (len(self.runner.runs), self.statistics().queued) != (runs, queued):
                 await asyncio.sleep(0.001)
 
     async def occupy(self):
@@ -87,8 +88,8 @@ async def test_a_batch_takes_the_oldest_job_and_those_of_its_key_that_fit(rig):
     assert queue.runner.runs[1:] == [[1, 1, 4, 4], [2, 5], [3] * 3, [6] * 5]
     for (value, shape), result in zip(shapes.items(), results, strict=True):
         assert result.outputs["y"].tolist() == np.full(shape, -value).tolist()
-    assert [result.batch_rows for result in results] == [4, 2, 3, 0, 0, 5]
-    assert sum(queue.depth_changes) == 0
+    assert [sum(result.batch_rows) for result in results] == [4, 2, 3, 0, 0, 5]
+    assert queue.statistics().queued == 0
 
 
 async def test_a_failed_batch_is_rerun_singly_and_only_the_bad_job_fails(rig):
@@ -99,6 +100,7 @@ async def test_a_failed_batch_is_rerun_singly_and_only_the_bad_job_fails(rig):
     one, bad, two = await queue.finish(*jobs)
     assert queue.runner.runs[1:] == [[1, BAD, 2], [1], [BAD], [2]]
     assert (one.outputs["y"], str(bad), two.outputs["y"]) == (-1, "unlucky", -2)
+    assert queue.statistics().counts["batch_reruns"] == 1
 
 
 async def test_cancelled_and_expired_jobs_leave_the_queue_without_running(rig):

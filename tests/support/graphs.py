@@ -112,3 +112,33 @@ def save_settings(folder, extra=None, parameters=None, **settings):
     parameters = {"extra": extra or {}, **(parameters or {})}
     values = {"implementation": RUNTIME, "parameters": parameters, **settings}
     (Path(folder) / "model-settings.json").write_text(json.dumps(values))
+
+
+def counter(step=1, count=None):
+    """y = `step` times the input `count`, or times a fixed `count`, by a loop."""
+    body = graph(
+        [node("Identity", "go", "on"), node("Add", "sum step", "more")],
+        [tensor("i", "INT64", []), tensor("go", "BOOL", []), tensor("sum", shape=[])],
+        [tensor("on", "BOOL", []), tensor("more", shape=[])],
+        step=np.float32(step),
+    )
+    start = [node("Cast", "count", "f", to=1), node("Mul", "f zero", "start")]
+    loop = node("Loop", f"{'fixed' if count else 'count'} true start", "y", body=body)
+    return model(
+        [*start, loop],
+        [tensor("count", "INT64", [])],
+        [tensor("y", shape=[])],
+        true=True,
+        zero=np.float32(0),
+        **({"fixed": np.int64(count)} if count else {}),
+    )
+
+
+def enlarger():
+    """y is the mean of the picture `x`, once it has been resized to `sizes`."""
+    resize = helper.make_node("Resize", ["x", "", "", "sizes"], ["large"])
+    return model(
+        [resize, node("ReduceMean", "large", "y", keepdims=0)],
+        [tensor("x", shape=[1, 1, 2, 2]), tensor("sizes", "INT64", [4])],
+        [tensor("y", shape=[])],
+    )

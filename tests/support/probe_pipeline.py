@@ -1,6 +1,7 @@
 """A user's pipeline that does as a request's parameters say. Copied to a model."""
 
 import logging
+import os
 import time
 from pathlib import Path
 
@@ -28,5 +29,7 @@ class Probe(Pipeline):
         return {"x": np.array([[len(text)] for text in inputs["text_input"]], "f")}
 
     def postprocess(self, outputs, inputs, parameters):
+        if "pid" in parameters:
+            return {"text_output": [str(os.getpid())]}
         suffix = self.options.get("suffix", "")
         return {"text_output": [f"{value:g}{suffix}" for (value,) in outputs["y"]]}

@@ -46,6 +46,12 @@ def eventually(condition, seconds=60):
     return result
 
 
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 class Server:
     """Keywords are MLServer's settings; None leaves one at its default."""
 
@@ -139,11 +145,30 @@ class Server:
             if sample.name == name and labels.items() <= sample.labels.items()
         )
 
+    def children(self, word=""):
+        """The descendants that have `word` in their command."""
+        found = []
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if word in " ".join(child.cmdline()[:6]):
+                    found.append(child)
+        return found
+
     def workers(self):
-        children = psutil.Process(self.process.pid).children()
-        return [child for child in children if "spawn_main" in str(child.cmdline())]
+        return self.children("spawn_main")
+
+    def model_processes(self):
+        return self.children("serving.remote")
+
+    def connections(self):
+        """How many clients are connected to the REST port."""
+        sockets = psutil.Process(self.process.pid).net_connections()
+        return sum(bool(s.raddr) and s.laddr.port == self.port for s in sockets)
 
     def memory(self):
-        """Bytes of the server and its workers, with shared pages counted once."""
-        processes = [psutil.Process(self.process.pid), *self.workers()]
-        return sum(process.memory_full_info().pss for process in processes)
+        """Bytes of the processes that serve, with shared pages counted once."""
+        total, own = 0, psutil.Process(self.process.pid)
+        for process in [own, *self.workers(), *self.model_processes()]:
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_full_info().pss
+        return total

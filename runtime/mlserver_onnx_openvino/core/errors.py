@@ -46,6 +46,11 @@ class InvalidRequest(RequestError):
     reason = "invalid"
 
 
+class Unauthenticated(RequestError):
+    status = 401
+    reason = "unauthenticated"
+
+
 class NotFound(RequestError):
     status = 404
     reason = "not_found"
@@ -85,12 +90,22 @@ class TimedOut(Unavailable):
         return cls("the request waited for longer than the model's `timeout`")
 
 
+class RunTooLong(Unavailable):
+    reason = "run_too_long"
+
+
+class OutOfMemory(Unavailable):
+    reason = "out_of_memory"
+
+
 def as_request_error(error: BaseException, culprit: str = "the server") -> RequestError:
     """Convert any exception to one that can be sent as a reply, logged and pickled."""
     # The traceback's frames would keep the request's tensors alive until the next GC.
     traceback.clear_frames(error.__traceback__)
     if isinstance(error, RequestError):
         return error.rebuilt(error.message)
+    if isinstance(error, MemoryError):
+        return OutOfMemory(f"{culprit} ran out of memory")
     return RequestError(
         f"{culprit} failed with {type(error).__name__}; the log has the traceback",
         trace="".join(traceback.format_exception(error)),

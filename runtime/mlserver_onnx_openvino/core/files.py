@@ -1,9 +1,11 @@
 """Finding a model's ONNX file, and the files that go with it."""
 
 import json
+import os
 import urllib.parse
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from .errors import LoadError
 from .tensors import listed
@@ -112,6 +114,18 @@ class ModelFiles:
         if folders[-1].name == version:
             folders.append(folders[-1].parent)
         return cls(model, tuple(dict.fromkeys([*folders, *([home] if home else [])])))
+
+
+class Stamp(NamedTuple):
+    """Changes whenever a file's contents do."""
+
+    size: int
+    modified: int
+    changed: int
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def read_text(path: Path) -> str:

@@ -1,8 +1,9 @@
 """What passes between a model's handle and its backend, in or across processes."""
 
 import abc
-from collections.abc import AsyncGenerator, Awaitable, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from .labels import Labels
@@ -56,6 +57,8 @@ class InferRequest:
     deadline: float
     # The memory that the inputs take once decoded.
     size: int = 0
+    # The backend tells this of any further bytes that it holds for the request.
+    hold: Callable[[int], None] | None = None
 
 
 @dataclass(slots=True)
@@ -66,20 +69,42 @@ class InferResult:
     queued_seconds: float
     run_seconds: float
     placement: Placement
-    # The rows of the run. Only one of the requests that shared it reports them.
-    batch_rows: int = 0
+    # The rows of each run. Only one of the requests that shared a run reports them.
+    batch_rows: tuple[int, ...] = ()
     # A guard sent this request to the CPU provider.
     diverted: bool = False
 
 
+@dataclass
+class Statistics:
+    """What a backend knows that no single result shows."""
+
+    # The requests that wait for an instance.
+    queued: int = 0
+    # How often each kind of event has happened: "batch_reruns" and "restarts".
+    counts: Counter[str] = field(default_factory=Counter)
+
+
 class Backend(abc.ABC):
-    """Runs requests on a loaded model, in this process or in workers.
+    """Runs requests on a loaded model, in this process or in others.
 
     Its methods are called on the event loop. Cancelling one withdraws the request, if
     its run has not started.
     """
 
     info: ModelInfo
+
+    @property
+    def is_ready(self) -> bool:
+        """False while no process can answer for the model."""
+        return True
+
+    @abc.abstractmethod
+    def statistics(self) -> Statistics:
+        """This one may be called from any thread."""
+
+    @abc.abstractmethod
+    async def close(self) -> None: ...
 
     @abc.abstractmethod
     def infer(self, request: InferRequest) -> Awaitable[InferResult]: ...

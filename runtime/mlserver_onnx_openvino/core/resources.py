@@ -1,12 +1,21 @@
-"""How much CPU this process may use."""
+"""How much CPU and memory this process may use."""
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+_ROOT = Path("/")
+# A cgroup's files for its limit and its usage, and the key of the cache that the kernel
+# can drop. The first are those of version 2.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
 
-def available_cpus(root: Path = Path("/")) -> int:
+
+def available_cpus(root: Path = _ROOT) -> int:
     """The cores we may run on, or the container's quota if that is less."""
     if hasattr(os, "sched_getaffinity"):
         cores = len(os.sched_getaffinity(0))
@@ -15,25 +24,67 @@ def available_cpus(root: Path = Path("/")) -> int:
     return max(1, min([cores, *(math.ceil(quota) for quota in _quotas(root))]))
 
 
+def memory_limit(root: Path = _ROOT) -> int:
+    """The machine's memory in bytes, or the container's limit if that is less."""
+    return min([_physical_memory(), *(limit for limit, _ in _memory_groups(root))])
+
+
+def free_memory(root: Path = _ROOT) -> int:
+    """How many more bytes the container can take before something in it is killed."""
+    machine = _number(root / "proc/meminfo", "MemAvailable:") * 1024
+    groups = (limit - used for limit, used in _memory_groups(root))
+    return min([machine or _physical_memory(), *groups])
+
+
+def own_memory() -> int:
+    """This process's resident bytes, without the files that it has mapped."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            _, resident, shared, *_ = file.read(256).split()
+    except FileNotFoundError:
+        # macOS has no such file. There, this is the peak so far, in bytes.
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _quotas(root: Path) -> Iterator[float]:
-    """The quota of each cgroup that holds this process: any ancestor's applies too."""
+    for folder in _cgroups(root, "cpu"):
+        names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        words = " ".join(_read(folder / name) for name in names).split()
+        # No quota reads "max" in version 2 and "-1" in version 1.
+        if len(words) == 2 and words[0].isdecimal():
+            yield int(words[0]) / int(words[1])
+
+
+def _memory_groups(root: Path) -> Iterator[tuple[int, int]]:
+    """The limit and the usage of each cgroup that has a limit."""
+    for folder in _cgroups(root, "memory"):
+        for limit_file, usage_file, cache_key in _MEMORY_FILES:
+            if (limit := _read(folder / limit_file).strip()).isdecimal():
+                usage = int(_read(folder / usage_file) or 0)
+                yield int(limit), usage - _number(folder / "memory.stat", cache_key)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folder of each cgroup that holds this process. Any ancestor's applies too."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers:
-            mounts, files = [""], ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mounts = [controllers, "cpu"]
-            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
+        if controllers and controller not in controllers.split(","):
             continue
         own = Path(path.lstrip("/"))
-        for mount in mounts:
+        for mount in {controllers, controller} if controllers else [""]:
             for group in [own, *own.parents]:
-                folder = root / "sys/fs/cgroup" / mount / group
-                words = " ".join(_read(folder / name) for name in files).split()
-                # No quota reads "max" in version 2 and "-1" in version 1.
-                if len(words) == 2 and words[0].isdecimal():
-                    yield int(words[0]) / int(words[1])
+                yield root / "sys/fs/cgroup" / mount / group
+
+
+def _number(path: Path, key: str) -> int:
+    """The number after `key` in a file of keys and numbers, or 0."""
+    words = _read(path).split()
+    return int(words[words.index(key) + 1]) if key in words else 0
 
 
 def _read(path: Path) -> str:

@@ -52,6 +52,11 @@ class ModelOptions(Options):
     verify: bool = True
     max_queue: Annotated[int, _Number, Field(ge=0)] = 1024
     timeout: Annotated[float, _Number, Field(gt=0, le=86400)] = 30
+    isolation: Annotated[
+        Literal["auto", "process", "none"], BeforeValidator(_lower)
+    ] = "auto"
+    max_run_seconds: Annotated[float, _Number, Field(gt=0)] | None = None
+    max_memory_bytes: Count | None = None
     pipeline: dict[str, Any] | None = None
     versions: Literal["all"] | Latest | list[str] = "all"
     log_requests: bool = False

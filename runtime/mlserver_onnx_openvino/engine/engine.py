@@ -2,7 +2,6 @@
 
 import ctypes
 
-from ..core.logs import logger, printable
 from .plan import ExecutionPlan
 from .runner import Runner
 from .tuning import Tuning
@@ -19,13 +18,9 @@ class Engine:
         self, name: str, plan: ExecutionPlan, tuning: Tuning, workspace: Workspace
     ) -> None:
         self.plan, self._workspace = plan, workspace
-        self.runner = Runner(name, plan, tuning, workspace.path)
-        self.max_batch_size = tuning.max_batch_size
-        for warning in plan.warnings:
-            logger.warning("model %r: %s", name, printable(warning))
-        if self.max_batch_size > 1 and (reason := plan.unbatched_reason):
-            logger.warning("model %r is served unbatched: %s", name, printable(reason))
-            self.max_batch_size = 1
+        self.runner = Runner(name, plan, tuning, workspace)
+        # 0 unless the rows are independent, so that they may be put together or split.
+        self.max_batch_size = 0 if plan.unbatched_reason else tuning.max_batch_size
         _return_free_memory()
 
     def close(self) -> None:

@@ -30,11 +30,21 @@ class IndexBound:
     sizes: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class LengthLimit:
+    """Dimensions that count the entries of a table, such as one of positions."""
+
+    # The input and the axis of each. A request fails if all of them are too long.
+    places: tuple[tuple[str, int], ...]
+    longest: int
+
+
 @dataclass
 class Guards:
     """What to check for one model. It is read-only, and shared by all instances."""
 
     index_bounds: list[IndexBound] = field(default_factory=list)
+    length_limits: list[LengthLimit] = field(default_factory=list)
     # The largest magnitude that OpenVINO handles exactly, for each integer input.
     exact_up_to: dict[str, int] = field(default_factory=dict)
     # The magnitude that each float input must stay below. It may be infinity.
@@ -60,6 +70,18 @@ class Guards:
     def data_floats(self) -> list[str]:
         """The float inputs that hold data, as against scales or thresholds."""
         return [name for name in self.float_limits if name not in self.control_inputs]
+
+    def refuse_too_long(self, inputs: Tensors, model: str) -> None:
+        for limit in self.length_limits:
+            for name, axis in reversed(limit.places):
+                if inputs[name].shape[axis] <= limit.longest:
+                    break
+            else:
+                raise InvalidRequest(
+                    f"input {name!r} of model {model!r}: expected a length of at most "
+                    f"{limit.longest} on axis {axis}, as the model has no more "
+                    f"positions, got shape {list(inputs[name].shape)}"
+                )
 
     def refuse_invalid(self, inputs: Tensors, model: str) -> None:
         """OpenVINO reads zeros for an index out of range, or writes out of bounds."""

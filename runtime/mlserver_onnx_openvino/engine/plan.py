@@ -11,6 +11,9 @@ CPU_GRAPH = "cpu.onnx"
 OPENVINO_GRAPH = "openvino.onnx"
 # For requests that send an optional input. In the other two, its default is a constant.
 OPTIONAL_GRAPH = "optional.onnx"
+# From this size on, a model runs in a process of its own unless its settings say not
+# to.
+LARGE_WEIGHT_BYTES = 32 << 20
 
 
 @dataclass
@@ -42,6 +45,12 @@ class ExecutionPlan:
     off_openvino: Counter[str] = field(default_factory=Counter)
     # No value in a request can make a run take longer than others of the same shapes.
     time_follows_shapes: bool = False
+    # Why a small request could ask for any amount of time or memory.
+    unbounded_reason: str | None = None
+    # The bytes of a run's largest tensor for each byte of its inputs, or 0 if unknown.
+    memory_factor: float = 0.0
+    # The CPU time that opening one session takes, during which Python stands still.
+    compile_seconds: float = 0.0
     fallback_reason: str | None = None
     # The CPU provider gave two answers to one request, so it must answer no caller.
     cpu_fault: str | None = None

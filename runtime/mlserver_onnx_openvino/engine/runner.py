@@ -1,18 +1,26 @@
 """One run of a model: on OpenVINO if it can be trusted, else on the CPU provider."""
 
+import math
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
-from pathlib import Path
 
-from ..core.errors import InvalidRequest, LoadError, RequestError
+from ..core.errors import (
+    InvalidRequest,
+    LoadError,
+    OutOfMemory,
+    RequestError,
+    TooLarge,
+)
 from ..core.logs import logger, printable
 from ..core.messages import CPU, OPENVINO, Placement
+from ..core.runs import active_runs
 from ..core.tensors import Tensors
 from .plan import CPU_GRAPH, OPENVINO_GRAPH, OPTIONAL_GRAPH, ExecutionPlan
 from .sessions import Diverted, RunFailure, Session, open_cpu, open_openvino
 from .spot_checks import ONE_OFF, SpotChecks, Verdict
 from .tuning import Tuning
+from .workspace import Workspace
 
 
 class SplitBatch(Exception):
@@ -34,10 +42,10 @@ class Runner:
     """
 
     def __init__(
-        self, model: str, plan: ExecutionPlan, tuning: Tuning, folder: Path
+        self, model: str, plan: ExecutionPlan, tuning: Tuning, workspace: Workspace
     ) -> None:
         self._model, self._plan = model, plan
-        self._tuning, self._folder = tuning, folder
+        self._tuning, self._workspace = tuning, workspace
         self.instances = tuning.instances(plan.weight_bytes)
         self.instance_threads = tuning.threads // self.instances
         # `run` does its computing on the thread that calls it, and on no other.
@@ -47,6 +55,11 @@ class Runner:
         self.time_follows_shapes = plan.time_follows_shapes
         self._guards = plan.guards
         self._required_inputs = len(plan.signature.inputs)
+        self._most_input_bytes = (
+            tuning.max_memory_bytes / plan.memory_factor
+            if plan.memory_factor
+            else math.inf
+        )
         self._may_fall_back = tuning.fallback and not plan.cpu_fault
         self._spot_checks = SpotChecks(plan, tuning.verify)
         self._lock = threading.Lock()
@@ -75,6 +88,11 @@ class Runner:
         self, instance: int, inputs: Tensors, *, batched: bool = False
     ) -> RunOutput:
         """`batched` says that `inputs` holds the rows of several requests."""
+        size = 0
+        for array in inputs.values():
+            size += array.nbytes
+        if size > self._most_input_bytes:
+            raise self._too_large(size)
         if len(inputs) == self._required_inputs:
             self._guards.refuse_invalid(inputs, self._model)
         if instance not in self._sessions:
@@ -119,7 +137,7 @@ class Runner:
             outputs = session.run(inputs)
         except RunFailure as failure:
             self._recover(instance, session)
-            if not self._may_fall_back:
+            if failure.is_out_of_memory or not self._may_fall_back:
                 raise self._rejected(failure, inputs) from None
             raise Diverted("it failed") from None
         if reason := self._guards.pop_failed_check(outputs):
@@ -161,10 +179,11 @@ class Runner:
         return None
 
     def _open(self) -> Session:
-        path = self._folder / OPENVINO_GRAPH
-        return self._warm(
-            open_openvino(path, self._tuning.session, self.instance_threads)
-        )
+        with active_runs.compiling():
+            path = self._workspace.restored() / OPENVINO_GRAPH
+            return self._warm(
+                open_openvino(path, self._tuning.session, self.instance_threads)
+            )
 
     def _warm(self, session: Session) -> Session:
         for sample in self._plan.samples:
@@ -177,16 +196,19 @@ class Runner:
             if graph not in self._cpu_sessions:
                 # Each instance's own thread joins the session's pool while it runs.
                 threads = self._tuning.threads - self.instances + 1
-                self._cpu_sessions[graph] = open_cpu(
-                    self._folder / graph, self._tuning.session, threads
-                )
+                with active_runs.compiling():
+                    self._cpu_sessions[graph] = open_cpu(
+                        self._workspace.restored() / graph,
+                        self._tuning.session,
+                        threads,
+                    )
             return self._cpu_sessions[graph]
 
     def _on_cpu(self, inputs: Tensors) -> Tensors:
         graph = CPU_GRAPH if len(inputs) == self._required_inputs else OPTIONAL_GRAPH
         try:
             session = self._cpu_sessions.get(graph) or self._cpu_session(graph)
-        except RunFailure as failure:
+        except (RunFailure, LoadError) as failure:
             raise RequestError(
                 f"this request needs {CPU}, which cannot load the model: {failure}"
             ) from None
@@ -195,7 +217,19 @@ class Runner:
         except RunFailure as failure:
             raise self._rejected(failure, inputs) from None
 
-    def _rejected(self, failure: RunFailure, inputs: Tensors) -> InvalidRequest:
+    def _too_large(self, size: int) -> TooLarge:
+        return TooLarge(
+            f"model {self._model!r}: a run on these inputs would take at least "
+            f"{size * self._plan.memory_factor:.0f} bytes, over the limit of "
+            f"{self._tuning.max_memory_bytes:.0f} (the model's `max_memory_bytes`)"
+        )
+
+    def _rejected(self, failure: RunFailure, inputs: Tensors) -> RequestError:
+        if failure.is_out_of_memory:
+            return OutOfMemory(
+                f"model {self._model!r} ran out of memory on these inputs",
+                f"because of: {failure}",
+            )
         message = f"model {self._model!r} cannot run on these inputs"
         if fault := self._guards.failed_trap(str(failure)):
             return InvalidRequest(f"{message}: {fault}")

@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -32,6 +33,7 @@ CANARY = "canary.onnx"
 _KERNELS_KEPT = "512"
 # ONNX Runtime would print each failed run, with tensor data and without a request id.
 _FATAL_ONLY = 4
+_OUT_OF_MEMORY = re.compile(r"bad_alloc|bad allocation|(?:Failed to|not) allocate ")
 _NOISE = re.compile(
     r"^.*\[OpenVINO-EP\] (In Error )?|^\[ONNXRuntimeError\] : \d+ : \w+ : "
     r"|Exception from \S+ |Load model from \S+ failed:| failed at src/\S+"
@@ -64,6 +66,10 @@ class Assignment:
 class RunFailure(Exception):
     """A provider refused to load a model or to run it. The text is the provider's."""
 
+    @property
+    def is_out_of_memory(self) -> bool:
+        return bool(_OUT_OF_MEMORY.search(str(self)))
+
 
 class Diverted(RunFailure):
     """A guard does not trust OpenVINO with a request. The text says why."""
@@ -88,6 +94,7 @@ class Session:
         _assign(self._run_options, config.run_options, "run_options")
         # All sessions of a process would draw the same "random" numbers.
         onnxruntime.set_seed(secrets.randbits(31))
+        started = time.process_time()
         try:
             # Left to itself, ONNX Runtime swaps a failing provider for the CPU's.
             self._session = onnxruntime.InferenceSession(
@@ -95,6 +102,7 @@ class Session:
             )
         except Exception as error:  # Its errors share no narrower base.
             raise RunFailure(_summary(error)) from None
+        self.compile_seconds = time.process_time() - started
         # The public `run` repeats checks of ours, at a fifth of a small model's cost.
         self._run = self._session._sess.run  # noqa: SLF001
         inputs = [

@@ -1,6 +1,7 @@
 """Turns a model's options into session settings and a number of instances."""
 
 import json
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import onnxruntime
 from ..core.errors import LoadError
 from ..core.logs import logger
 from ..core.messages import CPU, OPENVINO
+from ..core.resources import memory_limit
 from ..core.settings import ModelOptions, parse_options, unknown_key
 from .sessions import ASSIGNMENT_ENTRY, SessionConfig, check_attributes
 
@@ -43,7 +45,9 @@ class Tuning:
     use_openvino: bool = True
     fallback: bool = True
     verify: bool = True
-    max_batch_size: int = 1
+    # 0 means that requests are neither put together nor split.
+    max_batch_size: int = 0
+    max_memory_bytes: float = math.inf
 
     def instances(self, weight_bytes: int) -> int:
         """Each instance holds compiled weights of its own, so large models get few."""
@@ -89,7 +93,9 @@ def tune(options: ModelOptions, cpus: int, max_batch_size: int) -> Tuning:
         one_instance=options.optimize_for == "latency",
         fallback=options.fallback,
         verify=options.verify,
-        max_batch_size=max(1, max_batch_size),
+        max_batch_size=max(0, max_batch_size),
+        # The other half is for the weights, the requests and the other models.
+        max_memory_bytes=options.max_memory_bytes or memory_limit() // 2,
     )
     if next(iter(providers)) == OPENVINO:
         return tuning

@@ -9,7 +9,9 @@ import fcntl
 import os
 import shutil
 import tempfile
+import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 from ..core.errors import LoadError
@@ -17,10 +19,58 @@ from ..core.errors import LoadError
 _PREFIX = "mlserver-onnx-openvino-"
 # Created once the folder is locked. A folder without it may still be getting set up.
 _MARKER = "locked"
+_workspaces = weakref.WeakSet["Workspace"]()
 
 
 class Workspace:
-    def __init__(self) -> None:
+    """Makes a folder, and removes it at `close`. Any thread may use it.
+
+    Given the `path` of another process's workspace, it shares that one instead.
+    """
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._lock = threading.Lock()
+        # By the file's name.
+        self._descriptors: dict[str, int] = {}
+        self._release = weakref.finalize(self, _close_all, self._descriptors)
+        self._remove: Callable[[], object] = lambda: None
+        _workspaces.add(self)
+        if path:
+            self.path = path
+            self.hold_files()
+        else:
+            self._make_own()
+
+    def hold_files(self) -> None:
+        """Keep the files open, so that their contents outlive a cleaning of TMPDIR."""
+        for file in self.path.iterdir():
+            if file.is_file() and file.name not in (_MARKER, *self._descriptors):
+                self._descriptors[file.name] = os.open(file, os.O_RDONLY)
+
+    def restored(self) -> Path:
+        """The folder with all held files. If any is gone, it is a new folder."""
+        with self._lock:
+            if not all((self.path / name).exists() for name in self._descriptors):
+                self._remove()
+                self._make_own()
+                try:
+                    for name, descriptor in self._descriptors.items():
+                        _copy(descriptor, self.path / name)
+                except OSError as error:
+                    self._remove()
+                    raise LoadError(
+                        f"cannot restore the model's copy in {self.path}: {error}"
+                    ) from None
+                _close_all(self._descriptors)
+                self.hold_files()
+            return self.path
+
+    def close(self) -> None:
+        self._remove()
+        self._release()
+        _remove_orphans(self.path.parent)
+
+    def _make_own(self) -> None:
         self.path = _make_folder()
         # The lock ends with the process, however that ends.
         lock = os.open(self.path, os.O_RDONLY)
@@ -29,8 +79,12 @@ class Workspace:
         (self.path / _MARKER).touch()
         _remove_orphans(self.path.parent)
 
-    def close(self) -> None:
-        self._remove()
+
+def remove_workspaces() -> None:
+    """For a process about to end abruptly: its own, and those of dead processes."""
+    for workspace in list(_workspaces):
+        workspace.close()
+    _remove_orphans(Path(tempfile.gettempdir()))
 
 
 def _make_folder() -> Path:
@@ -39,6 +93,17 @@ def _make_folder() -> Path:
         with contextlib.suppress(OSError):
             return Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     raise LoadError("no folder to prepare the model in: point TMPDIR at a writable one")
+
+
+def _copy(descriptor: int, target: Path) -> None:
+    with open(descriptor, "rb", closefd=False) as source, target.open("wb") as copy:
+        source.seek(0)
+        shutil.copyfileobj(source, copy)
+
+
+def _close_all(descriptors: dict[str, int]) -> None:
+    while descriptors:
+        os.close(descriptors.popitem()[1])
 
 
 def _remove(path: Path, lock: int) -> None:

@@ -1,8 +1,9 @@
 """Our models as MLServer's `MLModel`, in this process or in workers."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -39,6 +40,63 @@ class ServedModel(MLModel):
     # `predict` or `metadata` is called there.
     backend: Backend | None = None
     handle: ModelHandle | None = None
+    _is_loaded = False
+    _loading: asyncio.Task[Backend] | None = None
+    # A reference count for the backend: MLServer and, in a worker, each connection from
+    # the main process. That one may still have requests after MLServer has unloaded us.
+    _users = 0
+
+    @property
+    def ready(self) -> bool:
+        """MLServer sets this after a load. It is false again during a restart."""
+        return self._is_loaded and (self.backend is None or self.backend.is_ready)
+
+    @ready.setter
+    def ready(self, is_loaded: bool) -> None:
+        self._is_loaded = is_loaded
+
+    async def open_backend(self, load: Coroutine[Any, Any, Backend]) -> None:
+        """Run a load in such a way that `cancel_load` and `unload` can end it."""
+        task = self._loading = asyncio.create_task(load)
+        try:
+            self.backend, self._users = await task, 1
+        except asyncio.CancelledError:
+            if task.done() and not (task.cancelled() or task.exception()):
+                await task.result().close()
+            if (caller := asyncio.current_task()) and caller.cancelling():
+                raise
+            raise LoadError("the load was cancelled") from None
+        finally:
+            self._loading = None
+
+    def cancel_load(self) -> bool:
+        return bool(self._loading and self._loading.cancel())
+
+    async def unload(self) -> bool:
+        self.cancel_load()
+        handle, backend = self.handle, self.backend
+        self.handle, self.backend, self._is_loaded = None, None, False
+        if handle:
+            await handle.close()
+        if backend:
+            await self._release(backend)
+        return True
+
+    @contextlib.asynccontextmanager
+    async def lend_backend(self) -> AsyncIterator[Backend]:
+        """The backend stays open during the block, even if the model is unloaded."""
+        if (backend := self.backend) is None:
+            raise LoadError(f"model {self.name!r} is not loaded")
+        self._users += 1
+        try:
+            yield backend
+        finally:
+            await self._release(backend)
+
+    async def _release(self, backend: Backend) -> None:
+        self._users -= 1
+        if not self._users:
+            await backend.close()
 
     def options(self) -> ModelOptions:
         parameters = self.settings.parameters
@@ -54,11 +112,6 @@ class ServedModel(MLModel):
             )
             self.handle = ModelHandle(interface, self.backend, self.options())
         return self.handle
-
-    async def close_handle(self) -> None:
-        handle, self.handle, self.backend = self.handle, None, None
-        if handle:
-            await handle.close()
 
     async def predict(self, payload: InferenceRequest) -> InferenceResponse:
         handle, codec = self.open_handle(), ObjectCodec(payload)

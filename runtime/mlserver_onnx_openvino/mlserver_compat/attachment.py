@@ -2,24 +2,28 @@
 
 import asyncio
 import contextlib
+import time
 from typing import Any
 
 from mlserver import MLServer
+from mlserver.errors import MLServerError
 
 from ..core.logs import logger
 from ..core.runtime_tuning import tune_process
-from ..core.server_settings import read_server_settings
+from ..core.server_settings import PREFIX, misspelt_variables, server_settings
 from ..model_store.catalogue import Catalogue
 from ..model_store.rollout import Rollout
+from ..transports.auth import ApiKey
 from ..transports.context import ServerContext
-from . import data_plane
+from . import data_plane, workers
 from .metrics_buffer import MetricsBuffer
 from .registry import ModelRegistry
 from .rest_app import install_rest_app
 from .servers import Servers
 from .startup import abort_start
 
-_DRAIN_SECONDS = 60
+# The end of the drain time is kept for closing the models and stopping MLServer.
+_CLOSING_SECONDS, _CLOSING_SHARE = 2, 0.25
 
 
 class Attachment:
@@ -27,55 +31,74 @@ class Attachment:
 
     def __init__(self, server: MLServer) -> None:
         try:
-            self.settings = read_server_settings()
+            self.settings = server_settings()
         except ValueError as error:
             abort_start(server, str(error))
+        for variable, meant in misspelt_variables().items():
+            logger.warning("%r is not a setting. Did you mean %s?", variable, meant)
         self._server = server
-        self._models = ModelRegistry(server._model_registry)
+        self.models = ModelRegistry(server._model_registry)
         event_headers = data_plane.event_headers(server._settings)
-        self.context = ServerContext(self._models, MetricsBuffer(server), event_headers)
+        self.context = ServerContext(self.models, MetricsBuffer(server), event_headers)
+        if key := self.settings.api_key:
+            self.context.api_key = ApiKey(key.get_secret_value())
         self._rollout: Rollout | None = None
-        data_plane.amend(server._data_plane, self.context, self._models, self._is_ready)
-        self._dispatcher = install_rest_app(server, self.context, self._models)
-        self._servers = Servers(
-            server, self.context, self._dispatcher, self.settings.server
-        )
-        self._taking_over = asyncio.create_task(self._servers.take_over())
+        data_plane.amend(server._data_plane, self.context, self.models, self._is_ready)
+        self._dispatcher = install_rest_app(server, self.context, self.models)
+        self.servers = Servers(server, self.context, self._dispatcher, self.settings)
+        self._apply_model_control()
+        workers.attach(server)
+        self._taking_over = asyncio.create_task(self.servers.take_over())
         tune_process()
 
     def manage(self, catalogue: Catalogue) -> Rollout:
         """Have a rollout do the loading and unloading of models."""
         handlers: Any = self._server._model_repository_handlers
         self._rollout = rollout = Rollout(
-            catalogue, self._models, self._server._settings.load_models_at_startup
+            catalogue, self.models, self._server._settings.load_models_at_startup
         )
         handlers.index = rollout.index
         handlers.load, handlers.unload = rollout.load, rollout.unload
+        self._apply_model_control()
         return rollout
 
     async def drain(self) -> None:
         """Take no new requests, and finish those that are in flight."""
         self.context.draining = True
         logger.info("finishing the requests in flight")
+        seconds = self.settings.drain_seconds
+        closing = min(_CLOSING_SECONDS, seconds * _CLOSING_SHARE)
+        end = time.monotonic() + seconds - closing
         if self._rollout:
             self._rollout.stop()
+        self.models.cancel_loads()
         await asyncio.wait([self._taking_over])
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_DRAIN_SECONDS):
+            async with asyncio.timeout(end - time.monotonic()):
                 await asyncio.gather(
-                    self._servers.stop_grpc(_DRAIN_SECONDS),
-                    self._dispatcher.wait_until_idle(),
+                    self.servers.stop_grpc(seconds), self._dispatcher.wait_until_idle()
                 )
-                await self._models.close_ours()
-                # This comes last, as the health routes answer throughout the drain.
-                await self._servers.stop_rest(_DRAIN_SECONDS)
+        # A run that nobody waits for any more is no reason to stay.
+        await self.models.close_ours(closing / 2)
+        # This comes last, as the health routes answer throughout the drain.
+        await self.servers.stop_rest(max(end - time.monotonic(), 0))
+
+    def _apply_model_control(self) -> None:
+        async def refuse(name: str) -> bool:
+            raise MLServerError(
+                f"loading and unloading by request is off ({PREFIX}MODEL_CONTROL)", 403
+            )
+
+        if not self.settings.model_control:
+            handlers: Any = self._server._model_repository_handlers
+            handlers.load = handlers.unload = refuse
 
     def _is_ready(self) -> bool:
-        models = self._models.all()
+        models = self.models.all()
         return (
             bool(models)
             and all(model.ready for model in models)
             and not self.context.draining
-            and self._servers.is_listening
+            and self.servers.is_listening
             and (self._rollout is None or self._rollout.started)
         )

@@ -9,7 +9,7 @@ PRIVATE_NAMES = {
         "_model_registry "
         "_model_repository _model_repository_handlers _rest_server _settings"
     ),
-    "mlserver.rest.server:RESTServer": "_app _server",
+    "mlserver.rest.server:RESTServer": "_app _get_config _server",
     "mlserver.settings:Settings": (
         "_custom_grpc_server_settings _custom_rest_server_settings"
     ),
@@ -29,19 +29,24 @@ PRIVATE_NAMES = {
     "mlserver.cloudevents:CloudEventsMiddleware": "_get_headers",
     "mlserver.registry:": "_is_newer",
     "mlserver.registry:SingleModelRegistry": (
-        "_find_model _load_model _on_model_load _register _reload_model _versions"
+        "_clear_default _find_model _load_model _on_model_load _register _reload_model "
+        "_versions"
     ),
     "mlserver.registry:MultiModelRegistry": (
         "_model_initialiser _models _on_model_load _on_model_reload _on_model_unload"
     ),
     "mlserver.parallel.model:ParallelModel": "_model",
     "mlserver.parallel.pool:InferencePool": (
-        "_dispatcher _responses _start_worker _workers"
+        "_dispatcher _responses _settings _start_worker _workers"
     ),
-    "mlserver.parallel.registry:InferencePoolRegistry": "_default_pool _pools",
+    "mlserver.parallel.registry:InferencePoolRegistry": (
+        "_default_pool _handle_worker_stop _pools _should_load_model"
+    ),
     "mlserver.parallel.dispatcher:Dispatcher": "_async_responses",
     "mlserver.parallel.dispatcher:AsyncResponses": "_workers_map",
-    "mlserver.parallel.worker:Worker": "_settings",
+    "mlserver.parallel.worker:Worker": (
+        "_handle_response _model_registry _process_request _settings"
+    ),
 }
 
 

@@ -13,8 +13,10 @@ from mlserver.grpc.model_repository_pb2_grpc import (
 from mlserver.grpc.servicers import InferenceServicer
 from mlserver.grpc.utils import STATUS_CODE_MAPPING
 
+from ..transports.auth import is_open_method
 from ..transports.context import ServerContext
 from ..transports.grpc.app import intercept
+from ..transports.grpc.auth import AuthInterceptor
 from ..transports.grpc.inference import METHOD, SERVICE, ModelInfer
 from ..transports.grpc.standard_services import standard_services
 from ..transports.grpc.status import CODES, status_details
@@ -43,17 +45,20 @@ class GrpcServices(grpc.aio.ServerInterceptor):  # type: ignore[misc]
             context, [SERVICE, _REPOSITORY_SERVICE], server._data_plane.ready
         )
         self._interceptors = stock._interceptors
+        self._auth = [AuthInterceptor(context.api_key)] if context.api_key else []
 
     def interceptors_for(self, method: str) -> list[Any]:
-        """Those of MLServer's access log, metrics and tracing that a method needs.
+        """The check of the API key, and MLServer's access log, metrics and tracing.
 
-        ModelInfer gets only tracing: it logs with the request's id, and counts at less
-        cost. Health checks and reflection get none, like the REST health routes.
+        Of MLServer's, ModelInfer gets only tracing: it logs with the request's id, and
+        counts at less cost. Health checks and reflection get none, like the REST health
+        routes.
         """
+        stock = [] if method.startswith("/grpc.") else self._interceptors
         if method == METHOD:
             replaced = LoggingInterceptor | PromServerInterceptor
-            return [i for i in self._interceptors if not isinstance(i, replaced)]
-        return [] if method.startswith("/grpc.") else self._interceptors
+            stock = [i for i in stock if not isinstance(i, replaced)]
+        return stock if is_open_method(method) else [*self._auth, *stock]
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
         interceptors = self.interceptors_for(details.method)

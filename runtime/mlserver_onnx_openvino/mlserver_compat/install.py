@@ -13,12 +13,14 @@ from mlserver.registry import SingleModelRegistry
 # Registers `np_gzip` with MLServer, whose converters carry our models' gRPC streams.
 import mlserver_np_gzip  # noqa: F401
 
+from ..core.logs import logger
 from ..model_store.catalogue import Catalogue
-from . import data_plane, logs, registry, workers
+from . import data_plane, in_worker, logs, registry, workers
 from .adapter import is_ours
 from .attachment import Attachment
 from .contract import require_private_names
 from .patching import around
+from .shutdown import ExitTimer
 
 _attachments = weakref.WeakKeyDictionary[MLServer, Attachment]()
 
@@ -28,6 +30,7 @@ def install() -> None:
     """Called by the constructors of our model and our repository, never at import."""
     require_private_names()
     data_plane.install()
+    in_worker.install()
     logs.install()
     registry.install()
     workers.install()
@@ -51,7 +54,15 @@ async def _attach_first(
     server = next((owner for owner in owners if isinstance(owner, MLServer)), None)
     if server and server not in _attachments and is_ours(models[-1]):
         _attachment(server)
-    await original(versions, *models)
+    try:
+        await original(versions, *models)
+    except Exception as error:
+        attachment = _attachments.get(server) if server else None
+        if not attachment or attachment.settings.exit_on_error:
+            raise
+        if registry.by_request.get() or attachment.servers.is_late:
+            raise
+        logger.error("%s", logs.last_line(error))
 
 
 async def _start(
@@ -64,8 +75,10 @@ async def _start(
     attachment = _attachment(server)
     rollout = attachment.manage(catalogue)
     serving = asyncio.create_task(original(server, []))
-    poll_seconds = attachment.settings.poll_seconds
-    starting = asyncio.create_task(rollout.start(models_settings, poll_seconds))
+    settings = attachment.settings
+    starting = asyncio.create_task(
+        rollout.start(models_settings, settings.poll_seconds, settings.exit_on_error)
+    )
     await asyncio.wait([serving, starting], return_when=asyncio.FIRST_COMPLETED)
     try:
         if starting.done():
@@ -84,7 +97,12 @@ async def _stop(original: Any, server: MLServer, sig: int | None = None) -> None
     if attachment is None:
         await original(server, sig)
     elif not attachment.context.draining:
+        # A program that embeds MLServer may stop it and go on.
+        is_exit = sig is not None or isinstance(failure, Exception)
+        timer = ExitTimer(attachment.settings.drain_seconds) if is_exit else None
         await attachment.drain()
         await original(server, sig)
+        if timer:
+            timer.server_has_stopped(exit_code=int(sig is None))
         if isinstance(failure, Exception):
             raise SystemExit(f"error: {logs.last_line(failure)}")

@@ -1,5 +1,6 @@
 """Marks log records with their request's id, and keeps structured logs valid JSON."""
 
+import functools
 import json
 import logging
 from typing import Any
@@ -13,6 +14,7 @@ from ..model_store.failures import LoadFailure
 from .patching import around
 
 
+@functools.cache
 def install() -> None:
     make_plain = logging.getLogRecordFactory()
 

@@ -1,13 +1,14 @@
 """Wraps MLServer's model registry: look-ups, the order of versions, and safe loads."""
 
 import asyncio
-from collections import Counter
+from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import mlserver.registry
 from mlserver import MLModel, ModelSettings
 from mlserver.context import model_context
-from mlserver.registry import MultiModelRegistry, SingleModelRegistry
+from mlserver.registry import ModelRegistryHook, MultiModelRegistry, SingleModelRegistry
 
 from ..core.errors import NotFound, RequestError, Unavailable
 from ..core.logs import logger
@@ -17,6 +18,9 @@ from ..serving.handle import ModelHandle
 from ..serving.metrics import metrics
 from .adapter import ServedModel, has_own_predict, is_ours
 from .patching import around
+
+# False during the loads that MLServer itself begins at the start.
+by_request = ContextVar("by_request", default=False)
 
 
 def install() -> None:
@@ -37,13 +41,25 @@ def install() -> None:
 
 
 class ModelRegistry:
-    """The server's loaded models. It also replaces the registry's own `load`."""
+    """The server's loaded models. It also replaces the registry's own loading."""
 
     def __init__(self, registry: MultiModelRegistry) -> None:
         self._registry = registry
-        self._loading: Counter[tuple[str, str | None]] = Counter()
+        # With the name and the version of each.
+        self._loading: dict[MLModel, tuple[str, str | None]] = {}
+        self._retiring: set[asyncio.Task[None]] = set()
         self._original_load = registry.load
         around(registry, "load")(lambda _, settings: self.load(settings))
+
+        @around(registry, "unload")
+        async def unload(original: Any, name: str) -> None:
+            """This is for MLServer's own repository. A rollout has its own way."""
+            if not self.cancel_loads(name):
+                await original(name)
+                return
+            # A model that was loading at the start is removed by its failure.
+            ready = [m.version for m in self.all() if m.name == name and m.ready]
+            await asyncio.gather(*filter(None, (self.unload(name, v) for v in ready)))
 
     def find(self, name: str, version: str | None) -> MLModel | None:
         versions = self._registry._models.get(name)
@@ -66,7 +82,8 @@ class ModelRegistry:
         return NotFound(f"{which} not found")
 
     def is_loading(self, name: str, version: str | None) -> bool:
-        return any(n == name and version in (v, None, "") for n, v in self._loading)
+        keys = self._loading.values()
+        return any(n == name and version in (v, None, "") for n, v in keys)
 
     def all(self) -> list[MLModel]:
         models: list[MLModel] = []
@@ -84,49 +101,123 @@ class ModelRegistry:
         return sorted(filter(None, found), key=version_key)
 
     async def load(self, settings: ModelSettings) -> MLModel:
-        if not names_our_runtime(settings.implementation_):
-            return await self._original_load(settings)
-        key, outcome = (settings.name, settings.version), "failed"
+        key = settings.name, settings.version
         present = self.find(*key)
+        if present and present.version != settings.version:
+            present = None
+        if not names_our_runtime(settings.implementation_):
+            return await self._load_foreign(settings, is_new=present is None)
         # A series that starts at 1 shows no increase, and so raises no alert.
-        metrics().reloads[settings.name, outcome] += 0
-        self._loading += Counter([key])
+        metrics().reloads[settings.name, "failed"] += 0
+        model = self._registry._model_initialiser(settings)
+        self._loading[model] = key
         try:
-            if present and present.version == settings.version:
-                # MLServer's own reload does keep the old model until the new is ready.
-                model, outcome = await self._original_load(settings), "replaced"
-            else:
-                model, outcome = await self._load_then_register(settings), "added"
+            with model_context(settings):
+                loaded = await self._load_then_register(model, present)
+        except Exception:
+            metrics().reloads[settings.name, "failed"] += 1
+            raise
         finally:
-            self._loading -= Counter([key])
-            metrics().reloads[settings.name, outcome] += 1
-        return model
+            del self._loading[model]
+        metrics().reloads[settings.name, "replaced" if present else "added"] += 1
+        return loaded
 
-    async def unload(self, name: str, version: str | None) -> None:
-        present = self.find(name, version)
-        if present and (present.version or None) == version:
-            await self._registry.unload_version(name, version)
+    def unload(self, name: str, version: str | None) -> asyncio.Task[None] | None:
+        """The version is gone at once. The task ends after its last request.
 
-    async def close_ours(self) -> None:
-        ours = (model for model in self.all() if isinstance(model, ServedModel))
-        await asyncio.gather(*(model.unload() for model in ours))
+        MLServer's own method fails if two versions of a model are unloaded together.
+        """
+        model = self.find(name, version)
+        if model is None or (model.version or None) != version:
+            return None
+        versions = self._registry._models[name]
+        versions._versions.pop(model.version or "", None)
+        if versions.default is model:
+            versions._clear_default()
+        if versions.empty():
+            del self._registry._models[name]
+        return self._retire(model, self._registry._on_model_unload)
 
-    async def _load_then_register(self, settings: ModelSettings) -> MLModel:
+    def cancel_loads(self, name: str | None = None) -> bool:
+        """Those of one model, or of all. Returns whether there were any."""
+        cancelled = [
+            model.cancel_load()
+            for model in [*self._loading, *self.all()]
+            if isinstance(model, ServedModel) and name in (None, model.name)
+        ]
+        return any(cancelled)
+
+    async def close_ours(self, timeout: float) -> None:
+        for model in self.all():
+            if isinstance(model, ServedModel):
+                self._retire(model, [])
+        if self._retiring:
+            await asyncio.wait(self._retiring, timeout=timeout)
+
+    async def _load_foreign(self, settings: ModelSettings, is_new: bool) -> MLModel:
+        token = by_request.set(True)
+        try:
+            return await self._original_load(settings)
+        except asyncio.CancelledError:
+            # MLServer would leave it in the registry, never to become ready.
+            if is_new:
+                self.unload(settings.name, settings.version or None)
+            raise
+        finally:
+            by_request.reset(token)
+
+    async def _load_then_register(
+        self, model: MLModel, present: MLModel | None
+    ) -> MLModel:
         """MLServer would make a new version the default first, and load it second."""
         registry = self._registry
-        model = registry._model_initialiser(settings)
-        with model_context(settings):
-            for hook in registry._on_model_load:
-                model = await hook(model)
+        try:
+            if present:
+                for reload_hook in registry._on_model_reload:
+                    model = await reload_hook(present, model)
+            else:
+                for hook in registry._on_model_load:
+                    model = await hook(model)
             model.ready = await model.load()
-            if settings.name not in registry._models:
-                registry._models[settings.name] = SingleModelRegistry(
-                    settings,
-                    registry._on_model_load,
-                    registry._on_model_reload,
-                    registry._on_model_unload,
-                    registry._model_initialiser,
-                )
-            registry._models[settings.name]._register(model)
-            logger.info("Loaded model %r successfully.", model.name)
+        except BaseException:
+            if not present:  # Some workers may have loaded it.
+                self._retire(model, registry._on_model_unload)
+            raise
+        if model.name not in registry._models:
+            registry._models[model.name] = SingleModelRegistry(
+                model.settings,
+                registry._on_model_load,
+                registry._on_model_reload,
+                registry._on_model_unload,
+                registry._model_initialiser,
+            )
+        # Another load of this version may have finished meanwhile.
+        replaced = self.find(model.name, model.version)
+        registry._models[model.name]._register(model)
+        if replaced and replaced.version == model.version:
+            self._retire(replaced, [])
+        logger.info(
+            "%s model %r successfully.", "Reloaded" if present else "Loaded", model.name
+        )
         return model
+
+    def _retire(
+        self, model: MLModel, hooks: Sequence[ModelRegistryHook]
+    ) -> asyncio.Task[None]:
+        """Unload a model in the background, as its last requests may take long."""
+
+        async def retire() -> None:
+            with model_context(model.settings):
+                await asyncio.gather(*(h(model) for h in hooks), return_exceptions=True)
+                was_ready = model.ready
+                try:
+                    model.ready = not await model.unload()
+                except Exception:
+                    logger.exception("cannot unload model %r", model.name)
+                if hooks and was_ready:
+                    which = f"version {model.version} of " if model.version else ""
+                    logger.info("Unloaded %smodel %r successfully.", which, model.name)
+
+        self._retiring.add(task := asyncio.create_task(retire()))
+        task.add_done_callback(self._retiring.discard)
+        return task

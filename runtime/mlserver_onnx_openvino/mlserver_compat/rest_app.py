@@ -50,7 +50,8 @@ def install_rest_app(
             ),
             tracer_provider=get_tracer_provider(settings),
         )
-    dispatcher = DispatchMiddleware(context, inference, app.build_middleware_stack())
+    stock, has_cors = app.build_middleware_stack(), settings.cors_settings is not None
+    dispatcher = DispatchMiddleware(context, inference, stock, has_cors)
     app.middleware_stack = dispatcher
     return dispatcher
 

@@ -12,16 +12,19 @@ from typing import Any
 
 import grpc
 from mlserver import MLServer
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from np_gzip_core.limits import max_request_bytes
 
 from ..core.logs import logger
+from ..core.server_settings import PREFIX, ServerSettings
 from ..transports.context import ServerContext
 from ..transports.grpc.app import GrpcApp
 from ..transports.http.dispatch import DispatchMiddleware
+from ..transports.tls import Certificate
 from .grpc_services import GrpcServices
-from .startup import binding, require_free_port
+from .patching import around
+from .startup import abort_start, binding, require_free_port
+from .stock_http import TimedH11Protocol
 
 # How long the calls on MLServer's own gRPC server get to finish.
 _HANDOVER_SECONDS = 60
@@ -35,17 +38,19 @@ class Servers:
         server: MLServer,
         context: ServerContext,
         dispatcher: DispatchMiddleware,
-        mode: str,
+        ours: ServerSettings,
     ) -> None:
         self._dispatcher = dispatcher
         self._server, self._context, self._settings = server, context, server._settings
-        self._is_fast = mode == "fast" and self._can_be_fast()
+        self._is_fast = ours.server == "fast" and self._can_be_fast()
         self._rest: Any = None
         # True if one of our models is loaded into a server that has clients already.
         uvicorn = getattr(server._rest_server, "_server", None)
-        self._is_late = uvicorn is not None and uvicorn.started
+        self.is_late = uvicorn is not None and uvicorn.started
         self.is_listening = False
-        if not self._is_late:
+        self._certificate: Certificate | None = None
+        self._apply_switches(ours, uvicorn)
+        if not self.is_late:
             require_free_port(self._server, "http_port")
             if self._settings.metrics_endpoint:
                 require_free_port(self._server, "metrics_port")
@@ -67,7 +72,7 @@ class Servers:
         stock = holder._server
         # gRPC shares its port with any process that asks, and each would get some of
         # the calls. We share it only when clients would notice a moment's gap.
-        if not self._is_late:
+        if not self.is_late:
             await stock.stop(0)
             require_free_port(self._server, "grpc_port")
         services = GrpcServices(self._server, self._context)
@@ -75,7 +80,8 @@ class Servers:
         holder._server = await start(services)
         self.is_listening = True
         mode = "fast" if self._is_fast else "stock"
-        logger.info("REST and gRPC are served in %s mode", mode)
+        tls = ", with TLS" if self._certificate else ""
+        logger.info("REST and gRPC are served in %s mode%s", mode, tls)
         await stock.stop(_HANDOVER_SECONDS)
 
     async def stop_grpc(self, grace: float) -> None:
@@ -85,6 +91,45 @@ class Servers:
         """uvicorn closes its own connections, when MLServer stops it."""
         if self._rest:
             await self._rest.stop(grace)
+
+    def _apply_switches(self, ours: ServerSettings, uvicorn: Any) -> None:
+        """A port that is open already has served callers without them."""
+        switches = {
+            "API_KEY": ours.api_key,
+            "TLS_CERT": ours.tls_cert,
+            "MODEL_CONTROL": not ours.model_control,
+        }
+        lifespan = getattr(uvicorn, "lifespan", None)
+        is_open = self.is_late or (lifespan and lifespan.startup_event.is_set())
+        if is_open and (name := next(filter(switches.get, switches), None)):
+            abort_start(
+                self._server,
+                f"{PREFIX}{name} cannot be honoured, as the ports were open before "
+                "this runtime was loaded. Use its VersionedRepository",
+            )
+        if ours.api_key and self._settings.kafka_enabled:
+            abort_start(
+                self._server,
+                f"{PREFIX}API_KEY cannot be honoured while kafka_enabled is set",
+            )
+        if not (ours.tls_cert and ours.tls_key):
+            return
+        try:
+            self._certificate = Certificate(ours.tls_cert, ours.tls_key)
+        except ValueError as error:
+            abort_start(self._server, str(error))
+        # HTTP/1.1 comes first, as it is the cheaper of the two here.
+        tls = self._certificate.context(["http/1.1", *["h2"] * self._is_fast])
+
+        def with_tls(config: Any) -> Any:
+            if not config.loaded:
+                config.load()
+            config.ssl = tls
+            return config
+
+        if uvicorn:
+            with_tls(uvicorn.config)
+        around(self._server._rest_server, "_get_config")(lambda get: with_tls(get()))
 
     def _can_be_fast(self) -> bool:
         settings = self._settings
@@ -103,14 +148,14 @@ class Servers:
 
     def _take_over_rest(self, config: Any) -> None:
         if not self._is_fast:
-            # This is what MLServer runs by itself. Given httptools, uvicorn would use
+            # MLServer runs h11 by itself. Given httptools, uvicorn would use
             # that, and drop the body of a request with an Upgrade header.
-            config.http_protocol_class = H11Protocol
+            config.http_protocol_class = TimedH11Protocol
             return
         from ..transports.server.server import AsgiServer
 
         app = config.loaded_app
-        if not (self._is_late or config.access_log or self._settings.tracing_server):
+        if not (self.is_late or config.access_log or self._settings.tracing_server):
             # Only logs and traces need what uvicorn and FastAPI add to a request, such
             # as the client's address behind a proxy. So inference can go around them.
             fastapi, dispatcher = self._server._rest_server._app, self._dispatcher
@@ -135,7 +180,10 @@ class Servers:
         )
         with binding(self._server, "grpc_port"):
             await server.listen(
-                None if host in _WILDCARDS else host, settings.grpc_port, self._is_late
+                None if host in _WILDCARDS else host,
+                settings.grpc_port,
+                self.is_late,
+                self._certificate.context(["h2"]) if self._certificate else None,
             )
         return server
 
@@ -144,7 +192,7 @@ class Servers:
         longest = min(max(2 * max_request_bytes(), 32 << 20), 2**31 - 1)
         options = {
             "grpc.max_receive_message_length": longest,
-            "grpc.so_reuseport": int(self._is_late),
+            "grpc.so_reuseport": int(self.is_late),
             **dict(self._server._grpc_server._get_options()),
         }
         server = grpc.aio.server(
@@ -155,7 +203,12 @@ class Servers:
         address = f"{self._settings.host}:{self._settings.grpc_port}"
         with binding(self._server, "grpc_port"):
             try:
-                server.add_insecure_port(address)
+                if self._certificate:
+                    server.add_secure_port(
+                        address, self._certificate.grpc_credentials()
+                    )
+                else:
+                    server.add_insecure_port(address)
             except RuntimeError as error:
                 raise OSError(None, str(error)) from None
         await server.start()

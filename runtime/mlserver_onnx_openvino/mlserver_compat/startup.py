@@ -1,11 +1,13 @@
 """Ends a start that cannot succeed, with one line that says why."""
 
+import asyncio
 import contextlib
 import logging
 import multiprocessing
 import os
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -26,6 +28,10 @@ def abort_start(server: MLServer, message: str) -> NoReturn:
             responses.put(END_OF_QUEUE)
     for worker in multiprocessing.active_children():
         worker.kill()
+    if getattr(getattr(server._rest_server, "_server", None), "started", False):
+        # This may be a request's task, in which the server would catch the exception.
+        asyncio.get_running_loop().call_soon(sys.exit, f"error: {message}")
+        raise asyncio.CancelledError
     raise SystemExit(f"error: {message}")
 
 

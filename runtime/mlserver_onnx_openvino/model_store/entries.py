@@ -13,6 +13,7 @@ from mlserver.settings import ModelParameters
 from pydantic import ValidationError
 
 from ..core.errors import LoadError
+from ..core.files import Stamp, stamp_of
 from ..core.settings import describe_invalid
 from ..core.versions import is_scratch
 from .settings_files import (
@@ -98,7 +99,7 @@ def _files(folder: Path, depth: int) -> Iterator[Path]:
                 yield from _files(child, depth - 1)
 
 
-def _stamps(files: set[Path]) -> Iterator[tuple[Path, int, int, int]]:
+def _stamps(files: set[Path]) -> Iterator[tuple[Path, Stamp]]:
     # Skip the server's own log. If it lay beside the model, each load would change the
     # fingerprint and so cause the next.
     logs = []
@@ -109,4 +110,4 @@ def _stamps(files: set[Path]) -> Iterator[tuple[Path, int, int, int]]:
         with contextlib.suppress(OSError):
             found = file.stat()
             if not any(os.path.samestat(found, log) for log in logs):
-                yield file, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+                yield file, stamp_of(found)

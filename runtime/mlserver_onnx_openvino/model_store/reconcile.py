@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ..core.versions import version_key
+
 # None stands for a model without version folders.
 Version = str | None
 
@@ -40,30 +42,53 @@ class Unload:
     version: Version
 
 
+@dataclass(frozen=True)
+class Cancel:
+    version: Version
+
+
 def reconcile(
     desired: Desired,
     loaded: Mapping[Version, int | None],
     failed: Mapping[Version, int],
-) -> list[Load | Unload]:
-    """The next actions towards the desired state. An empty list means it is reached.
+    loading: Mapping[Version, int],
+) -> list[Load | Unload | Cancel]:
+    """The next actions towards the desired state.
 
-    `loaded` and `failed` give the fingerprint with which each version was loaded, or
-    failed to load. None is a fingerprint that matches nothing.
-
-    What follows a load depends on whether it works, so a load is always the only
-    action. Apply it, record the outcome, and call this again. Unloads come last, so
-    a version goes on serving until its successor is ready.
+    The mappings give the fingerprint with which each version was loaded, failed to
+    load, or is loading. None is a fingerprint that matches nothing. Apply the actions,
+    and call this again whenever a load ends. A `Load` replaces any load of that version
+    which is under way.
     """
-    kept: set[Version] = set()
+    actions: list[Load | Unload | Cancel] = []
+    # Both are newest first.
+    kept: list[Version] = []
+    awaited: list[Version] = []
     for candidate in desired.candidates:
         if len(kept) == desired.limit:
             break
-        version = candidate.version
-        tried = (loaded.get(version), failed.get(version))
-        if candidate.stable and candidate.fingerprint not in tried:
-            return [Load(version)]
+        version, fingerprint = candidate.version, candidate.fingerprint
+        # An older version that finished first would answer in place of the newest.
+        may_start = not awaited or (kept and len({*kept, *awaited}) < desired.limit)
+        is_new = fingerprint not in (loaded.get(version), failed.get(version))
+        if version in loading and (
+            loading[version] == fingerprint or not candidate.stable
+        ):
+            awaited.append(version)
+        elif candidate.stable and is_new and may_start:
+            actions.append(Load(version))
+            awaited.append(version)
         if version in loaded:
-            kept.add(version)
-    if not (kept or desired.removed):
-        return []  # Nothing on disk can serve, so what serves now has to stay.
-    return [Unload(v) for v in loaded if v not in kept and v not in desired.protected]
+            kept.append(version)
+    staying = {*kept, *desired.protected}
+    actions += [Cancel(v) for v in loading if v not in {*awaited, *desired.protected}]
+    # If nothing on disk can serve, what serves now has to stay. And the version that
+    # answers by default goes on doing so until its successor is ready.
+    if kept or desired.removed:
+        actions += [
+            Unload(version)
+            for version in loaded
+            if version not in staying
+            and not (awaited and version_key(version) > version_key(kept[0]))
+        ]
+    return actions

@@ -21,13 +21,30 @@ _BUILT_IN = {
     "text_to_text": ("generation", "TextToText", "text"),
 }
 _import_lock = threading.Lock()
+_IMPORT_PATIENCE_SECONDS = 5
 
 
-def load_pipeline(setting: Mapping[str, Any], files: ModelFiles) -> Pipeline:
+class ImportBusy(LoadError):
+    """Users' modules are imported one at a time, and another model's may be stuck."""
+
+
+def load_pipeline(
+    setting: Mapping[str, Any], files: ModelFiles, waits_for_imports: bool = True
+) -> Pipeline:
+    """Without `waits_for_imports`, this raises `ImportBusy` after a few seconds."""
     options = dict(setting)
     name = options.pop("type")
     with as_load_error(name):
-        kind = _built_in(name) if name in _BUILT_IN else _users(name, files)
+        if name in _BUILT_IN:
+            kind = _built_in(name)
+        else:
+            patience = -1 if waits_for_imports else _IMPORT_PATIENCE_SECONDS
+            if not _import_lock.acquire(timeout=patience):
+                raise ImportBusy("another model's pipeline is still being imported")
+            try:
+                kind = _users(name, files)
+            finally:
+                _import_lock.release()
         pipeline = kind(**options)
     pipeline.options = getattr(pipeline, "options", options)
     return pipeline
@@ -92,29 +109,27 @@ def _holds(folder: Path, top: str) -> bool:
 def _import_privately(module: str, folder: Path) -> ModuleType:
     """Import a fresh copy, and keep the folder's modules out of `sys.modules`.
 
-    Another model or version may have a module of the same name.
+    Another model or version may have a module of the same name. The caller holds
+    `_import_lock`.
     """
 
     def pop_modules(names: set[str]) -> dict[str, ModuleType]:
         return {name: sys.modules.pop(name) for name in names}
 
-    with _import_lock:
-        top = module.partition(".")[0]
-        shadowed = pop_modules(
-            {name for name in list(sys.modules) if name.partition(".")[0] == top}
-        )
-        before, bytecode = set(sys.modules), sys.dont_write_bytecode
-        # Cached bytecode would hide an edit made within the same second.
-        sys.dont_write_bytecode = True
-        sys.path.insert(0, str(folder))
-        importlib.invalidate_caches()
-        try:
-            return importlib.import_module(module)
-        finally:
-            sys.path.remove(str(folder))
-            sys.dont_write_bytecode = bytecode
-            added = set(sys.modules) - before
-            pop_modules(
-                {name for name in added if _holds(folder, name.partition(".")[0])}
-            )
-            sys.modules.update(shadowed)
+    top = module.partition(".")[0]
+    shadowed = pop_modules(
+        {name for name in list(sys.modules) if name.partition(".")[0] == top}
+    )
+    before, bytecode = set(sys.modules), sys.dont_write_bytecode
+    # Cached bytecode would hide an edit made within the same second.
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        return importlib.import_module(module)
+    finally:
+        sys.path.remove(str(folder))
+        sys.dont_write_bytecode = bytecode
+        added = set(sys.modules) - before
+        pop_modules({name for name in added if _holds(folder, name.partition(".")[0])})
+        sys.modules.update(shadowed)

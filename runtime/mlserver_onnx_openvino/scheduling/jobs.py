@@ -2,12 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..core.errors import RequestError, as_request_error
 from ..core.logs import request_id
 from ..core.messages import InferResult
+from ..core.runs import active_runs
 from ..core.tensors import Tensors
 from ..engine.runner import Runner
 from .policy import BatchPolicy
@@ -23,6 +24,7 @@ class Job:
     queued_at: float
     deadline: float
     future: asyncio.Future[InferResult]
+    call: int
     # True while the job is in the queue, from which it can still be withdrawn.
     queued: bool = False
 
@@ -31,16 +33,23 @@ Completion = tuple[Job, InferResult | RequestError]
 
 
 def run_jobs(
-    runner: Runner, policy: BatchPolicy, instance: int, jobs: list[Job]
+    runner: Runner,
+    policy: BatchPolicy,
+    instance: int,
+    jobs: list[Job],
+    on_rerun: Callable[[], None],
 ) -> Iterator[list[Completion]]:
     """Run the jobs as one batch or, if that fails, one by one. Yields after each run.
 
     Alone, each job gets its own result or error, so a bad request harms no other.
     """
-    if len(jobs) > 1 and (batch := _run_batch(runner, policy, instance, jobs)):
-        yield batch
-    else:
-        for job in jobs:
+    if len(jobs) > 1:
+        if batch := _run_batch(runner, policy, instance, jobs):
+            yield batch
+            return
+        on_rerun()
+    for job in jobs:
+        if not job.future.cancelled():
             yield [(job, _run_alone(runner, instance, job))]
 
 
@@ -58,15 +67,17 @@ def complete(completions: Sequence[Completion]) -> None:
 def _run_alone(runner: Runner, instance: int, job: Job) -> InferResult | RequestError:
     token = request_id.set(job.request_id)
     started = time.monotonic()
+    active_runs.begin((job.call,))
     try:
         run = runner.run(instance, job.inputs)
     except Exception as error:
         return as_request_error(error)
     finally:
+        active_runs.end()
         request_id.reset(token)
     waited, ran = started - job.queued_at, time.monotonic() - started
     return InferResult(
-        run.outputs, waited, ran, runner.placement, job.cost, run.diverted
+        run.outputs, waited, ran, runner.placement, (job.cost,), run.diverted
     )
 
 
@@ -74,16 +85,19 @@ def _run_batch(
     runner: Runner, policy: BatchPolicy, instance: int, jobs: list[Job]
 ) -> list[Completion] | None:
     started, costs = time.monotonic(), [job.cost for job in jobs]
+    active_runs.begin([job.call for job in jobs])
     try:
         inputs = policy.collate([job.inputs for job in jobs])
         outputs = runner.run(instance, inputs, batched=True).outputs
         parts = policy.split(outputs, costs)
     except Exception:
         return None
+    finally:
+        active_runs.end()
     ran, placement = time.monotonic() - started, runner.placement
     results = [
         InferResult(part, started - job.queued_at, ran, placement)
         for job, part in zip(jobs, parts, strict=True)
     ]
-    results[0].batch_rows = sum(costs)
+    results[0].batch_rows = (sum(costs),)
     return list(zip(jobs, results, strict=True))

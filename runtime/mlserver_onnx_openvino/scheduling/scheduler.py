@@ -3,11 +3,12 @@
 import asyncio
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Iterator
 
 from ..core.errors import TimedOut, Unavailable
-from ..core.messages import InferResult
+from ..core.messages import InferResult, Statistics
+from ..core.runs import current_call
 from ..core.tensors import Tensors
 from ..engine.runner import Runner
 from .coalescer import Coalescer
@@ -38,8 +39,6 @@ class Scheduler:
 
     A model may always use one instance, so a busy model cannot starve a quiet one. It
     uses more only while all models together stay within `cpus` threads.
-
-    `on_depth` is called, from any thread, with each change in the queue's length.
     """
 
     def __init__(
@@ -47,11 +46,11 @@ class Scheduler:
         runner: Runner,
         policy: BatchPolicy,
         cpus: int,
-        on_depth: Callable[[int], None],
     ) -> None:
-        self._runner, self._policy, self._on_depth = runner, policy, on_depth
+        self._runner, self._policy = runner, policy
         self._cpus = max(cpus, runner.instances * runner.instance_threads)
         self._times = RunTimes()
+        self._counts = Counter(batch_reruns=0)
         # A thread's CPU time leaves out its waits for the GIL, and others' work too.
         self._clock = time.thread_time if runner.computes_on_caller else time.monotonic
         # These are changed only on the event loop's thread, so they need no lock.
@@ -81,7 +80,8 @@ class Scheduler:
         key = self._policy.key(inputs)
         cost = 1 if key is None else self._policy.cost(inputs)
         future: asyncio.Future[InferResult] = self._loop.create_future()
-        job = Job(request_id, inputs, key, cost, time.monotonic(), deadline, future)
+        now, call = time.monotonic(), current_call.get()
+        job = Job(request_id, inputs, key, cost, now, deadline, future, call)
         self._coalescer.add(job, self._pending > 0)
         self._pending += 1
         try:
@@ -91,6 +91,9 @@ class Scheduler:
             raise
         finally:
             self._pending -= 1
+
+    def statistics(self) -> Statistics:
+        return Statistics(len(self._queue), self._counts.copy())
 
     def close(self) -> None:
         """Blocks until the jobs that were accepted have run."""
@@ -114,7 +117,6 @@ class Scheduler:
             for job in jobs:
                 job.queued = True
             self._queue += jobs
-            self._on_depth(len(jobs))
             self._wake_one()
         if self._expiry_timer is None:
             self._schedule_expiry()
@@ -158,7 +160,6 @@ class Scheduler:
                 return False
             job.queued = False
             self._queue.remove(job)
-            self._on_depth(-1)
             return True
 
     def _wake_one(self) -> None:
@@ -221,7 +222,6 @@ class Scheduler:
             queue.extendleft(reversed(skipped))
         for job in jobs:
             job.queued = False
-        self._on_depth(-len(jobs))
         return jobs
 
     def _run_batch(self, instance: int, jobs: list[Job]) -> Iterator[list[Completion]]:
@@ -229,11 +229,15 @@ class Scheduler:
         if late := [job for job in jobs if job.deadline <= now]:
             yield [(job, TimedOut.in_queue()) for job in late]
             jobs = [job for job in jobs if job.deadline > now]
-        started = self._clock()
-        for completions in run_jobs(self._runner, self._policy, instance, jobs):
+        started, runner, policy = self._clock(), self._runner, self._policy
+        for completions in run_jobs(runner, policy, instance, jobs, self._count_rerun):
             job, result = completions[0]
             # A failed run may have ended early, so it says nothing about the others.
             if isinstance(result, InferResult):
-                self._times.observe(job.key, result.batch_rows, self._clock() - started)
+                took = self._clock() - started
+                self._times.observe(job.key, result.batch_rows[0], took)
             yield completions
             started = self._clock()
+
+    def _count_rerun(self) -> None:
+        self._counts["batch_reruns"] += 1

@@ -2,15 +2,21 @@
 
 import asyncio
 import contextlib
+import copy
+import functools
 import time
 
-from np_gzip_core.limits import SETTING, max_request_bytes
+from np_gzip_core.limits import SETTING
 
 from ..core.errors import Overloaded
+from .memory import BUDGET_IN_SIZE_LIMITS, memory_budget
 
-# The memory budget, as a multiple of the request size limit. One request may count
-# three times: on the wire, inflated and decoded.
-BUDGET_IN_SIZE_LIMITS = 4
+# A request of up to this size is never refused for lack of memory. The length of the
+# queue bounds what such requests hold.
+SMALL_BYTES = 64 * 1024
+# One version may hold half of the budget, and can count on this share whatever the
+# others hold.
+_RESERVED_SHARE = 1 / 64
 # Clients that retry at once would spend the CPU on being refused. Past this many
 # refusals in a second, each is delayed, by at most the pause below.
 _REFUSALS_A_SECOND = 400
@@ -21,23 +27,37 @@ class AdmissionController:
     """Counts the requests of one model version. Only the event loop uses it."""
 
     def __init__(self, max_queue: int, instances: int) -> None:
-        self._max_queue, self._max_requests = max_queue, max_queue + instances
-        self.free_bytes = BUDGET_IN_SIZE_LIMITS * max_request_bytes()
+        self._max_queue, self.max_requests = max_queue, max_queue + instances
+        self.budget = memory_budget()
         self._next_refusal = 0.0
         self.emptied: asyncio.Event | None = None
-        self.in_flight = 0
+        # Requests in the queue or in a run; and those, plus any still being uploaded.
+        self.in_flight = self.unanswered = 0
+        self.used_bytes = 0
 
-    def admit(self, size: int) -> "Permit":
-        if self.in_flight >= self._max_requests:
-            raise Overloaded(
-                f"the queue is full at {self._max_queue} requests "
-                "(the model's `max_queue`)"
+    def queue_full(self) -> Overloaded:
+        return Overloaded(
+            f"the queue is full at {self._max_queue} requests (the model's `max_queue`)"
+        )
+
+    def require_bytes(self, size: int) -> None:
+        """Raise `Overloaded` unless there is room for `size` more."""
+        budget = self.budget
+
+        def fits() -> bool:
+            own = self.used_bytes + size
+            return own <= budget.capacity * _RESERVED_SHARE or (
+                own <= budget.capacity / 2 and budget.used + size <= budget.capacity
             )
-        permit = Permit(self)
-        if size:
-            permit.charge(size)
-        self.in_flight += 1
-        return permit
+
+        if not fits():
+            budget.evict_slow_clients(until=fits)
+        if not fits():
+            raise Overloaded(
+                f"the memory budget is used up. It is {budget.capacity} bytes "
+                f"({BUDGET_IN_SIZE_LIMITS} times {SETTING}), and half of that for "
+                "one model"
+            )
 
     def refusal_delay(self) -> float:
         """How many seconds to hold back a 429. The first ones of a burst get 0."""
@@ -47,37 +67,89 @@ class AdmissionController:
         return max(0, self._next_refusal - now)
 
     async def wait_until_empty(self, timeout: float) -> None:
-        if self.in_flight:
+        if self.unanswered:
             self.emptied = self.emptied or asyncio.Event()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.emptied.wait(), timeout)
 
 
-class Permit:
-    """One request's place in the queue and its bytes, until its `with` block ends."""
+@functools.cache
+def unrouted_admission() -> AdmissionController:
+    """For bytes that belong to no model of ours, or not yet: they wait in no queue."""
+    return AdmissionController(max_queue=0, instances=1)
 
-    __slots__ = ("_controller", "_size", "acquired_at")
+
+class Permit:
+    """One request's bytes, until `release` or the end of its `with` block.
+
+    The request has a place in the queue only between `enter_queue` and `leave_queue`,
+    so a client that is slow to send or to read keeps no other waiting.
+    """
+
+    __slots__ = ("_controller", "_is_answered", "_is_queued", "_size", "acquired_at")
 
     def __init__(self, controller: AdmissionController) -> None:
+        """Raises `Overloaded` if the queue is full, so that no body is read in vain."""
+        if controller.in_flight >= controller.max_requests:
+            raise controller.queue_full()
+        controller.unanswered += 1
         self._controller, self._size = controller, 0
+        self._is_queued = self._is_answered = False
         self.acquired_at = time.monotonic()
+
+    def enter_queue(self) -> None:
+        controller = self._controller
+        if controller.in_flight >= controller.max_requests:
+            raise controller.queue_full()
+        controller.in_flight += 1
+        self._is_queued = True
 
     def charge(self, size: int) -> None:
         """Count more bytes against the memory budget, or raise `Overloaded`."""
-        if size > self._controller.free_bytes:
-            raise Overloaded(
-                f"the queue is full at {BUDGET_IN_SIZE_LIMITS * max_request_bytes()} "
-                f"bytes ({BUDGET_IN_SIZE_LIMITS} times {SETTING})"
-            )
-        self._controller.free_bytes -= size
+        controller = self._controller
+        # A lone request is bounded by the size limit and by `max_memory_bytes`.
+        if self._size + size > SMALL_BYTES and (controller.budget.used > self._size):
+            controller.require_bytes(size)
+        controller.used_bytes += size
+        controller.budget.used += size
         self._size += size
+
+    def expect(self, size: int) -> None:
+        """Raise `Overloaded` now if `size` more bytes would not fit."""
+        self.charge(size)
+        self.hold(-size)
+
+    def hold(self, size: int) -> None:
+        """Count bytes that exist already, so that later requests find less room."""
+        self._controller.used_bytes += size
+        self._controller.budget.used += size
+        self._size += size
+
+    def leave_queue(self, reply_bytes: int) -> None:
+        """The model is done with the request. Only its reply is counted from now on."""
+        controller, change = self._controller, reply_bytes - self._size
+        controller.used_bytes += change
+        controller.budget.used += change
+        self._size = reply_bytes
+        if not self._is_answered:
+            self._is_answered = True
+            controller.in_flight -= self._is_queued
+            controller.unanswered -= 1
+            if controller.emptied and not controller.unanswered:
+                controller.emptied.set()
+
+    def hand_over(self, reply_bytes: int) -> "Permit":
+        """As `leave_queue`, but the reply goes to a new permit that outlives this."""
+        self.release()
+        successor = copy.copy(self)
+        successor.hold(reply_bytes)
+        return successor
+
+    def release(self) -> None:
+        self.leave_queue(0)
 
     def __enter__(self) -> "Permit":
         return self
 
     def __exit__(self, *_: object) -> None:
-        controller = self._controller
-        controller.free_bytes += self._size
-        controller.in_flight -= 1
-        if controller.emptied and not controller.in_flight:
-            controller.emptied.set()
+        self.leave_queue(0)

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator
 
+from ..core.errors import Overloaded
 from ..core.logs import logger
 from ..core.messages import Backend, InferRequest, InferResult
 from ..core.resources import available_cpus
@@ -47,17 +48,30 @@ class ModelHandle:
         self.metrics = metrics().of(interface.name, interface.version)
         self._requests = 0
         self.metrics.admissions.add(self.admission)
+        self.metrics.backends.add(backend)
         self.metrics.set_placement(self.placement)
 
-    def acquire(self, size: int = 0) -> Permit:
-        """Admit a request that holds `size` bytes so far, or raise `Overloaded`."""
+    def reserve(self) -> Permit:
+        """A permit for a request that has yet to be read, or `Overloaded`."""
         self._requests += 1
         if not self._requests % _REQUESTS_A_FOLD:
             self.metrics.fold()
-        return self.admission.admit(size)
+        return Permit(self.admission)
+
+    def acquire(self, size: int = 0) -> Permit:
+        """Admit a request of `size` bytes to the queue, or raise `Overloaded`."""
+        permit = self.reserve()
+        try:
+            permit.charge(size)
+        except Overloaded:
+            permit.release()
+            raise
+        permit.enter_queue()
+        return permit
 
     async def infer(self, request: InferRequest, permit: Permit) -> InferResult:
         permit.charge(request.size)
+        request.hold = permit.hold
         result = await self._backend.infer(request)
         self._record(result)
         return result
@@ -67,6 +81,7 @@ class ModelHandle:
     ) -> AsyncGenerator[InferResult, None]:
         """As `infer`, but yields each part of the result as soon as it is made."""
         permit.charge(request.size)
+        request.hold = permit.hold
         async with contextlib.aclosing(self._backend.stream(request)) as parts:
             async for part in parts:
                 self._record(part)
@@ -86,14 +101,15 @@ class ModelHandle:
     async def close(self) -> None:
         """Wait for the requests that were admitted."""
         await self.admission.wait_until_empty(self.timeout + _CLOSE_SECONDS)
+        self.metrics.backends.discard(self._backend)
         self.threads.close()
 
     def _record(self, result: InferResult) -> None:
         series = self.metrics
         series.queue.observe(result.queued_seconds)
         series.inference.observe(result.run_seconds)
-        if result.batch_rows:
-            series.batch.observe(result.batch_rows)
+        for rows in result.batch_rows:
+            series.batch.observe(rows)
         if result.diverted:
             series.fallbacks["request"] += 1
         if result.placement.fallback_reason and not self.placement.fallback_reason:

@@ -1,97 +1,84 @@
 """A model that is loaded in this process."""
 
-import asyncio
-import contextvars
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from ..core import strings
-from ..core.files import ModelFiles
-from ..core.labels import Labels, labels_by_output, read_labels, width_of
+from ..core.errors import LoadError
+from ..core.labels import Labels, labels_by_output, width_of
 from ..core.logs import logger
-from ..core.messages import Backend, InferRequest, InferResult, ModelInfo
-from ..core.settings import ModelOptions
+from ..core.messages import Backend, InferRequest, InferResult, ModelInfo, Statistics
 from ..core.tensors import Tensors
 from ..engine.engine import Engine
-from ..engine.tuning import tune
+from ..engine.workspace import Workspace
 from ..pipelines.loading import load_pipeline
 from ..pipelines.runner import PipelineRunner
+from ..scheduling.pieces import Pieces, UnevenPieces
 from ..scheduling.policy import RowBatching
 from ..scheduling.scheduler import Scheduler
-from ..verification.launcher import open_engine
-from .threads import WorkerThreads
-
-# At most two loads run at a time, as each starts a process with two copies of a model.
-_loaders = ThreadPoolExecutor(2, thread_name_prefix="load")
+from .admission import SMALL_BYTES
+from .preprocessing import Preprocessor
+from .recipe import Recipe
+from .threads import WorkerThreads, run_detached
 
 
 class LocalBackend(Backend):
     """Checks a request, preprocesses it, has it scheduled, and postprocesses it."""
 
     @classmethod
-    async def load(
+    async def open(
         cls,
-        name: str,
-        files: ModelFiles,
-        options: ModelOptions,
-        *,
-        cpus: int,
-        max_batch_size: int,
-        on_depth: Callable[[int], None],
+        recipe: Recipe,
+        on_close: Callable[[], None] = lambda: None,
+        waits_for_imports: bool = True,
     ) -> "LocalBackend":
-        """`on_depth` is told of each change in the number of waiting requests."""
+        """`on_close` is called in a thread. `load_pipeline` explains the flag."""
 
-        def open_all() -> tuple[Engine, PipelineRunner | None, Labels]:
-            tuning = tune(options, cpus, max_batch_size)
-            steps = load_pipeline(options.pipeline, files) if options.pipeline else None
-            engine = open_engine(name, files.model, tuning)
+        def open_all() -> tuple[Engine, PipelineRunner | None]:
+            name, plan, files, pipeline = recipe.name, recipe.plan, recipe.files, None
             try:
-                graph = engine.plan.signature
-                pipeline = PipelineRunner(steps, name, graph, files) if steps else None
-                return engine, pipeline, read_labels(files.folders)
-            except BaseException:
-                engine.close()
-                raise
+                workspace = Workspace(recipe.workspace)
+            except OSError as error:
+                raise LoadError(f"cannot open the model's copy: {error}") from None
+            if setting := recipe.options.pipeline:
+                steps = load_pipeline(setting, files, waits_for_imports)
+                pipeline = PipelineRunner(steps, name, plan.signature, files)
+            return Engine(name, plan, recipe.tuning, workspace), pipeline
 
-        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
-        engine, pipeline, labels = await loop.run_in_executor(
-            _loaders, context.run, open_all
-        )
-        optional = [spec.name for spec in engine.plan.signature.optional_inputs]
-        policy = RowBatching(engine.max_batch_size, optional)
-        scheduler = Scheduler(engine.runner, policy, cpus, on_depth)
-        return cls(name, engine, scheduler, pipeline, labels)
+        parts = await run_detached(open_all, discard=lambda parts: parts[0].close())
+        return cls(recipe, *parts, on_close)
 
     def __init__(
         self,
-        name: str,
+        recipe: Recipe,
         engine: Engine,
-        scheduler: Scheduler,
         pipeline: PipelineRunner | None,
-        labels: Labels,
+        on_close: Callable[[], None],
     ) -> None:
-        self._name, self._engine = name, engine
-        self._scheduler, self._pipeline = scheduler, pipeline
+        self._name, self._engine, self._pipeline = recipe.name, engine, pipeline
+        self._on_close = on_close
         self._graph = graph = engine.plan.signature
-        has_text = any(s.datatype == "BYTES" for s in graph.all_inputs + graph.outputs)
-        self._run_graph = self._run_on_text if has_text else scheduler.run
+        self._guards = engine.plan.guards
+        self._max_memory_bytes = recipe.tuning.max_memory_bytes
+        optional = [spec.name for spec in graph.optional_inputs]
+        self._policy = RowBatching(max(engine.max_batch_size, 1), optional)
+        self._scheduler = Scheduler(engine.runner, self._policy, recipe.cpus)
+        self._has_text = any(
+            spec.datatype == "BYTES" for spec in graph.all_inputs + graph.outputs
+        )
         runner = engine.runner
-        self._threads = WorkerThreads(runner.instances * runner.instance_threads)
+        threads = runner.instances * runner.instance_threads
+        self._threads = WorkerThreads(threads)
+        if pipeline:
+            step = pipeline.preprocess
+            self._preprocessor = Preprocessor(step, self._threads, threads)
         self.info = ModelInfo(
             pipeline.signature if pipeline else graph,
             graph,
             runner.placement,
-            self._assign_labels(labels),
+            self._assign_labels(recipe.labels),
             runner.instances,
-        )
-        logger.info(
-            "model %r runs on %s in %d instance(s) of %d thread(s), "
-            "in batches of up to %d",
-            name,
-            runner.placement.provider,
-            runner.instances,
-            runner.instance_threads,
-            engine.max_batch_size,
         )
 
     def _assign_labels(
@@ -119,28 +106,78 @@ class LocalBackend(Backend):
         self._graph.check(request.inputs, self._name)
         return self._run_graph(request.id, request.inputs, request.deadline)
 
+    def statistics(self) -> Statistics:
+        return self._scheduler.statistics()
+
+    async def close(self) -> None:
+        """Waits for the runs that have begun, as those cannot be interrupted."""
+
+        def close_all() -> None:
+            self._scheduler.close()
+            self._engine.close()
+            self._on_close()
+
+        self._threads.close()
+        await run_detached(close_all)
+
     async def _run_pipeline(
         self, pipeline: PipelineRunner, request: InferRequest
     ) -> InferResult:
         pipeline.signature.check(request.inputs, self._name)
-        inputs = await self._threads.start_by(
-            request.deadline, pipeline.preprocess, request.inputs, request.parameters
-        )
-        result = await self._run_graph(request.id, inputs, request.deadline)
-        result.outputs = await self._threads.run(
-            pipeline.postprocess, result.outputs, inputs, request.parameters
-        )
+        inputs, size = await self._preprocessor.prepare(request)
+        try:
+            if request.hold and size > SMALL_BYTES:
+                request.hold(size)
+            result = await self._run_graph(request.id, inputs, request.deadline)
+            result.outputs = await self._threads.run(
+                pipeline.postprocess, result.outputs, inputs, request.parameters
+            )
+        finally:
+            self._preprocessor.release(size)
         return result
+
+    def _run_graph(
+        self, identifier: str, inputs: Tensors, deadline: float
+    ) -> Awaitable[InferResult]:
+        if self._guards.length_limits and len(inputs) == len(self._graph.inputs):
+            self._guards.refuse_too_long(inputs, self._name)
+        run = self._run_on_text if self._has_text else self._schedule
+        return run(identifier, inputs, deadline)
 
     async def _run_on_text(
         self, identifier: str, inputs: Tensors, deadline: float
     ) -> InferResult:
         inputs = await self._threads.run(strings.to_text, inputs, self._name)
-        result = await self._scheduler.run(identifier, inputs, deadline)
+        result = await self._schedule(identifier, inputs, deadline)
         result.outputs = await self._threads.run(strings.to_bytes, result.outputs)
         return result
 
-    async def close(self) -> None:
-        await asyncio.to_thread(self._scheduler.close)
-        self._threads.close()
-        await asyncio.to_thread(self._engine.close)
+    def _schedule(
+        self, identifier: str, inputs: Tensors, deadline: float
+    ) -> Awaitable[InferResult]:
+        most, policy = self._engine.max_batch_size, self._policy
+        if most and policy.cost(inputs) > most and policy.key(inputs) is not None:
+            return self._run_in_pieces(identifier, inputs, deadline)
+        return self._scheduler.run(identifier, inputs, deadline)
+
+    async def _run_in_pieces(
+        self, identifier: str, inputs: Tensors, deadline: float
+    ) -> InferResult:
+        run = functools.partial(self._scheduler.run, identifier)
+        pieces = Pieces(inputs, self._engine.max_batch_size, self._max_memory_bytes)
+        try:
+            return await pieces.run(run, self.info.instances, deadline)
+        except UnevenPieces:
+            return await run(inputs, deadline)
+
+
+@contextlib.asynccontextmanager
+async def opened(recipe: Recipe | None) -> AsyncIterator[Backend]:
+    """The `Opener` of a process that is sent the recipe of its model."""
+    if recipe is None:
+        raise LoadError("the server sent no model")
+    backend = await LocalBackend.open(recipe)
+    try:
+        yield backend
+    finally:
+        await backend.close()

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from prometheus_client import REGISTRY, Gauge
+from prometheus_client import REGISTRY
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -21,9 +21,10 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from ..core.messages import CPU, OPENVINO, Placement
+from ..core.messages import CPU, OPENVINO, Backend, Placement
 from ..core.tensors import Array
 from .admission import AdmissionController
+from .memory import memory_budget
 
 _VERSION = ["model", "version"]
 _SECONDS = (
@@ -74,6 +75,7 @@ class VersionMetrics:
         self.batch = Histogram(_ROWS)
         # There are two while a replaced handle finishes its requests.
         self.admissions = weakref.WeakSet[AdmissionController]()
+        self.backends = weakref.WeakSet[Backend]()
         self.provider = OPENVINO
         self.refusals = Counter[str]()
         self.fallbacks = Counter[str](request=0, model=0)
@@ -117,6 +119,13 @@ class Metrics(Collector):
         codec = histogram("codec_seconds", "Time to decode or to encode", "direction")
         batch = histogram("batch_rows", "Rows in a run")
         in_flight = gauge("requests_in_flight", "Requests admitted and not answered")
+        depth = gauge("queue_depth", "Requests that wait for an instance")
+        events = {
+            "batch_reruns": counter(
+                "batch_reruns", "Batches that were run again singly"
+            ),
+            "restarts": counter("restarts", "Times that the model's process was lost"),
+        }
         provider = gauge("model_provider", "1 for the provider in use", "provider")
         refusals = counter("refusals", "Requests that got no result", "reason")
         fallbacks = counter("fallbacks", "Hand-overs to the CPU provider", "scope")
@@ -132,6 +141,10 @@ class Metrics(Collector):
             version.encode.add_to(codec, [*labels, "encode"])
             version.batch.add_to(batch, labels)
             in_flight.add_metric(labels, sum(a.in_flight for a in version.admissions))
+            found = [backend.statistics() for backend in list(version.backends)]
+            depth.add_metric(labels, sum(each.queued for each in found))
+            for event, series in events.items():
+                series.add_metric(labels, sum(each.counts[event] for each in found))
             for name in (OPENVINO, CPU):
                 provider.add_metric([*labels, name], name == version.provider)
             for reason, count in list(version.refusals.items()):
@@ -143,7 +156,9 @@ class Metrics(Collector):
         for labels, count in list(self.reloads.items()):
             reloads.add_metric(labels, count)
         yield from (queue, inference, codec, batch, in_flight, provider)
-        yield from (refusals, fallbacks, reloads)
+        yield from (refusals, fallbacks, reloads, depth, *events.values())
+        meaning = "Bytes of the memory budget that requests and replies hold"
+        yield GaugeMetricFamily("openvino_held_bytes", meaning, memory_budget().used)
 
 
 @functools.cache
@@ -151,17 +166,3 @@ def metrics() -> Metrics:
     collector = Metrics()
     REGISTRY.register(collector)
     return collector
-
-
-@functools.cache
-def queue_depth() -> Gauge:
-    """The one metric that workers write, so it uses the library's multiprocess mode.
-
-    It is created on first use, after MLServer has switched that mode on.
-    """
-    return Gauge(
-        "openvino_queue_depth",
-        "Requests that wait for an instance",
-        _VERSION,
-        multiprocess_mode="livesum",
-    )

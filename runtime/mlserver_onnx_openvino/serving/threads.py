@@ -2,12 +2,14 @@
 
 import asyncio
 import contextvars
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from ..core.errors import TimedOut, Unavailable
+from ..core.runs import active_runs, current_call
 
 _Value = TypeVar("_Value")
 
@@ -49,9 +51,50 @@ class WorkerThreads:
         # The context carries the request id into what `work` logs.
         context = contextvars.copy_context()
         try:
-            return self._pool.submit(context.run, work, *arguments)
+            return self._pool.submit(context.run, _as_run, work, *arguments)
         except RuntimeError:
             raise Unavailable("the model was unloaded") from None
 
     def close(self) -> None:
         self._pool.shutdown(wait=False)
+
+
+def _as_run(work: Callable[..., _Value], *arguments: Any) -> _Value:
+    active_runs.begin((current_call.get(),))
+    try:
+        return work(*arguments)
+    finally:
+        active_runs.end()
+
+
+async def run_detached(
+    work: Callable[[], _Value],
+    *,
+    discard: Callable[[_Value], object] | None = None,
+    cancelled: threading.Event | None = None,
+) -> _Value:
+    """Run `work` in a thread of its own, which nothing waits for if it never ends.
+
+    If the caller is cancelled, `cancelled` is set, and a result goes to `discard`.
+    """
+    future, context = Future[_Value](), contextvars.copy_context()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(context.run(work))
+        except BaseException as error:
+            future.set_exception(error)
+
+    def clean_up(done: Future[_Value]) -> None:
+        if discard and not done.exception():
+            discard(done.result())
+
+    threading.Thread(target=run, name="detached", daemon=True).start()
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        if cancelled:
+            cancelled.set()
+        future.add_done_callback(clean_up)
+        raise

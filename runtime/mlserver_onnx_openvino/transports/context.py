@@ -6,7 +6,10 @@ from typing import Protocol
 
 from ..core.errors import Unavailable
 from ..serving.handle import ModelHandle
+from .auth import ApiKey
 
+# A key of the ASGI scope. The fast server sets it if `receive` will not have to wait.
+HAS_WHOLE_BODY = "openvino.has_whole_body"
 # The CloudEvents headers that are the same in all replies of one model.
 EventHeaders = tuple[tuple[bytes, bytes], ...]
 # The labels of a finished request: its route, or None on gRPC; its HTTP status or the
@@ -40,6 +43,7 @@ class ServerContext:
     metrics: ServerMetrics
     # By a model's name.
     event_headers: Callable[[str], EventHeaders]
+    api_key: ApiKey | None = None
     draining: bool = False
 
     def refuse_if_draining(self) -> None:

@@ -16,9 +16,12 @@ from ..protocols.v2_tensors import NeedsThread
 from ..serving.admission import Permit
 from ..serving.handle import ModelHandle
 from ..serving.metrics import metrics
+from .storms import storms
 
 # A string costs about this many times more to encode than its pointer's size suggests.
 _TEXT_FACTOR = 32
+# In log lines, in the place of a handle's label.
+NO_MODEL = "model=-"
 
 
 async def respond(
@@ -38,6 +41,7 @@ async def respond(
     if _is_small(result.outputs):
         encoded = _encode(handle, codec, result)
     else:
+        permit.charge(sum(array.nbytes for array in result.outputs.values()))
         encoded = await handle.threads.run(_encode, handle, codec, result)
     handle.log_success(result, permit)
     return encoded
@@ -63,20 +67,26 @@ async def respond_in_parts(
 
 
 def report_failure(
-    handle: ModelHandle | None, identifier: str, fault: Exception, started: float
+    handle: ModelHandle | None,
+    identifier: str | None,
+    fault: Exception,
+    started: float,
+    place: str = NO_MODEL,
 ) -> RequestError:
     """Count and log a failed request, and return the error that its caller gets.
 
-    `handle` is None if the request reached no model.
+    `handle` is None if the request reached no model. The log then names `place`.
     """
     error = as_request_error(fault)
+    counts = handle.metrics.refusals if handle else metrics().unrouted_refusals
+    counts[error.reason] += 1
+    if not storms.deserves_line(handle.label if handle else NO_MODEL, error):
+        return error
     if handle:
-        handle.metrics.refusals[error.reason] += 1
         took = (time.monotonic() - started) * 1000
         summary = f"{handle.label} status={error.status} total={took:.1f}ms"
     else:
-        metrics().unrouted_refusals[error.reason] += 1
-        summary = f"model=- status={error.status}"
+        summary = f"{place} status={error.status}"
     lines = [f"{summary} error={error.message}", *error.trace.splitlines()]
     log = logger.error if error.status == 500 else logger.warning
     token = request_id.set(identifier)

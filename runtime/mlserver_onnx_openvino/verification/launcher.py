@@ -1,16 +1,17 @@
 """Starts the process that verifies a model, so a crash cannot harm the server."""
 
-import os
 import pickle
 import signal
 import subprocess
-import sys
+import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..core.errors import LoadError
 from ..core.messages import CPU
+from ..core.processes import start_child
 from ..engine.engine import Engine
 from ..engine.plan import ExecutionPlan
 from ..engine.tuning import Tuning
@@ -18,6 +19,7 @@ from ..engine.workspace import Workspace
 
 REQUEST_FILE, RESULT_FILE = "request.pickle", "result.pickle"
 _TIMEOUT_SECONDS = 30 * 60
+_CANCEL_POLL_SECONDS = 0.05
 # A process raises these by its own fault. Any other signal came from outside.
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
@@ -55,23 +57,28 @@ def open_engine(name: str, model: Path, tuning: Tuning) -> Engine:
         raise
 
 
-def _run_child(folder: Path) -> Exit:
-    child = subprocess.run(
-        # -P keeps a module in the working folder from shadowing a library.
-        [sys.executable, "-P", "-m", str(__package__), str(folder)],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        timeout=_TIMEOUT_SECONDS,
-        # A Ctrl-C is meant for the server.
-        start_new_session=True,
-        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-    )
-    lines = child.stderr.decode(errors="replace").strip().splitlines()
-    return Exit(child.returncode, lines[-1] if lines else "")
+def run_child(folder: Path, cancelled: threading.Event | None = None) -> Exit:
+    """Another thread may set `cancelled`, to have the child killed."""
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with start_child(str(__package__), str(folder), **streams) as child:
+        try:
+            while not (cancelled and cancelled.is_set()):
+                try:
+                    _, errors = child.communicate(timeout=_CANCEL_POLL_SECONDS)
+                except subprocess.TimeoutExpired:
+                    if time.monotonic() > deadline:
+                        raise
+                else:
+                    lines = errors.decode(errors="replace").strip().splitlines()
+                    return Exit(child.returncode, lines[-1] if lines else "")
+        finally:
+            child.kill()
+    raise LoadError("the load was cancelled")
 
 
 def verify(
-    request: VerifyRequest, folder: Path, run_child: Callable[[Path], Exit] = _run_child
+    request: VerifyRequest, folder: Path, run_child: Callable[[Path], Exit] = run_child
 ) -> ExecutionPlan:
     """Write the model's prepared graphs into `folder`, and say how to serve them."""
     try:

@@ -10,45 +10,36 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ..core.tensors import Signature, Tensors
+from ..core.tensors import Tensors
 from ..engine.guards import Guards
 from ..engine.sessions import Run, RunFailure
+from .dimensions import FreeDimensions, Sizes
 from .graph.index import Graph
-from .probes import Probe, ProbeGenerator, Style
+from .probes import Probe, ProbeGenerator
 from .tracing import Tracer
 
-# The sizes of the free dimensions. Those of one name share an entry.
-Sizes = dict[object, int]
 _STEP = 8
 
 
 class LeastShapes:
     def __init__(
         self,
-        signature: Signature,
+        dimensions: FreeDimensions,
         generator: ProbeGenerator,
         watched: set[str],
         runs: tuple[Run, Tracer],
     ) -> None:
         """`watched` are the tensors that must not be empty."""
-        self._specs, self._generator = signature.inputs, generator
+        self._dimensions, self._generator = dimensions, generator
         self._watched = watched
         self._cpu, self._tracer = runs
         self._saw_empty = False
         self._least: Sizes = {}
-        # For each input and axis, its entry in `Sizes`, or None if its size is fixed.
-        self._entries = [
-            [
-                (spec.dimension_names[axis] or (spec.name, axis)) if size < 0 else None
-                for axis, size in enumerate(spec.shape or ())
-            ]
-            for spec in self._specs
-        ]
 
     def search(self, probes: Sequence[Probe], guards: Guards) -> list[Probe]:
         """Note the least shapes in `guards`. Returns any new probes that have them."""
         first, last = (
-            self._sizes_of(probe.inputs) for probe in (probes[0], probes[-1])
+            self._dimensions.sizes_of(probe.inputs) for probe in (probes[0], probes[-1])
         )
         if not first:
             return []
@@ -60,17 +51,16 @@ class LeastShapes:
             least = self._lowered(first if self._is_sound(first) else last)
         self._least = least
         guards.empties_below_least = self._saw_empty
+        entries = self._dimensions.entries
         guards.least_shapes = {
-            spec.name: shape
-            for spec, shape, entries in zip(
-                self._specs, self._shapes(least), self._entries, strict=True
-            )
-            if any(least.get(entry, 1) > 1 for entry in entries)
+            name: shape
+            for name, shape in zip(entries, self._dimensions.shapes(least), strict=True)
+            if any(least.get(entry, 1) > 1 for entry in entries[name])
         }
         if least == first:
             return []
         found = self._generator.in_styles(
-            self._cpu, self._shapes(least), is_first=False
+            self._cpu, self._dimensions.shapes(least), is_first=False
         )
         return [replace(probe, is_extreme=True) for probe in found]
 
@@ -79,7 +69,7 @@ class LeastShapes:
         for entry, size in self._least.items():
             # A stride can hide one step, but hardly both.
             for larger in (size + 1, size + _STEP):
-                inputs = self._request(self._least | {entry: larger})
+                inputs = self._dimensions.request(self._least | {entry: larger})
                 try:
                     self._cpu(inputs)
                 except RunFailure:
@@ -106,7 +96,7 @@ class LeastShapes:
 
     def _empty_tensors(self, sizes: Sizes) -> set[str] | None:
         """None if the request is invalid."""
-        inputs = self._request(sizes)
+        inputs = self._dimensions.request(sizes)
         with contextlib.suppress(RunFailure):
             if not self._watched:
                 self._cpu(inputs)
@@ -114,29 +104,6 @@ class LeastShapes:
             shapes = self._tracer(inputs).shapes
             return {name for name in self._watched if 0 in shapes.get(name, ())}
         return None
-
-    def _sizes_of(self, inputs: Tensors) -> Sizes:
-        return {
-            entry: size
-            for spec, entries in zip(self._specs, self._entries, strict=True)
-            for entry, size in zip(entries, inputs[spec.name].shape, strict=False)
-            if entry is not None
-        }
-
-    def _shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
-        usual = self._generator.shapes(1, self._generator.size or 1)
-        return [
-            tuple(
-                sizes.get(entry, size)
-                for entry, size in zip(entries, shape, strict=True)
-            )
-            if entries
-            else shape
-            for entries, shape in zip(self._entries, usual, strict=True)
-        ]
-
-    def _request(self, sizes: Sizes) -> Tensors:
-        return self._generator.inputs(self._shapes(sizes), Style.POSITIVE)
 
 
 def may_be_empty(graph: Graph) -> set[str]:

@@ -13,7 +13,7 @@ from .graph.index import Graph
 from .graph.normalise import normalise
 from .graph.protos import ML_DOMAIN, STANDARD_DOMAINS, graphs
 from .guards import hazards, repairs, traps
-from .guards.sizes import time_follows_shapes
+from .guards.sizes import time_follows_shapes, unbounded_reason
 from .guards.substitutes import drop_idle_casts
 from .precision import is_quantised, tolerance_for
 
@@ -50,9 +50,11 @@ def prepare(path: Path, folder: Path, config: SessionConfig) -> Prepared:
     is_repaired = repairs.repair(model)
 
     trap_meanings: dict[int, str] = {}
+    unbounded = None
     if signature.optional_inputs:
         graph = Graph(model, folder, types)
         trap_meanings |= _save_with_traps(graph, model, folder / OPTIONAL_GRAPH)
+        unbounded = unbounded_reason(graph)
     interface.use_defaults(model)
     graph = Graph(model, folder, types)
     trap_meanings |= _save_with_traps(graph, model, folder / CPU_GRAPH)
@@ -76,6 +78,7 @@ def prepare(path: Path, folder: Path, config: SessionConfig) -> Prepared:
         labels,
         [*warnings, _QUANTISED] if is_quantised(graph) else warnings,
         time_follows_shapes=time_follows_shapes(graph),
+        unbounded_reason=unbounded or unbounded_reason(graph),
     )
     return Prepared(plan, findings, model, graph, stored.external_files, is_repaired)
 

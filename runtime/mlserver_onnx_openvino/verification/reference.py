@@ -49,6 +49,7 @@ class Reference:
         options = tuning.session.session_options | {"enable_cpu_mem_arena": False}
         config = replace(tuning.session, session_options=options)
         self._session = open_cpu(path, config, tuning.threads, files)
+        self.compile_seconds = self._session.compile_seconds
 
     def __call__(self, inputs: Tensors, fill: int = FILLS[0]) -> Tensors:
         # Generated inputs may keep a loop in the graph from ever ending.

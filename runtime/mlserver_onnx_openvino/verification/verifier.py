@@ -7,6 +7,7 @@ from ..core.errors import LoadError
 from ..core.tensors import Tensors
 from ..engine.plan import (
     CPU_GRAPH,
+    LARGE_WEIGHT_BYTES,
     OPENVINO_GRAPH,
     OPTIONAL_GRAPH,
     ExecutionPlan,
@@ -21,13 +22,18 @@ from ..engine.sessions import (
     openvino_devices,
 )
 from .batching.decision import unbatched_reason
+from .dimensions import FreeDimensions
+from .growth import measure_growth
 from .launcher import REQUEST_FILE, RESULT_FILE, OpenVINOCrashed, VerifyRequest
 from .least_shapes import LeastShapes, may_be_empty
+from .length_limits import find_length_limits
 from .preparation import prepare
 from .probes import Probe, ProbeGenerator
 from .reference import Original, Reference
 from .tracing import Tracer
 from .trials import answers_any, choose_samples, compare, run_guarded
+
+_LARGEST_MEMORY_FACTOR = 1000
 
 
 def verify_here(folder: Path) -> None:
@@ -80,6 +86,7 @@ class _Verifier:
                 else missing
             )
         self._tracer = Tracer(self._prepared.graph, folder, self._tuning.threads)
+        self._dimensions = FreeDimensions(self._plan.signature, self._generator)
         self._cpu: Reference | None = None
         self._probes: list[Probe] = []
 
@@ -94,11 +101,29 @@ class _Verifier:
         if serving is None:
             self._expect_cpu_crash()
             serving = self._cpu or self._try_cpu()
-        if tuning.max_batch_size > 1:
+        if tuning.max_batch_size:
             plan.unbatched_reason = unbatched_reason(
                 self._prepared, self._generator, serving, self._tracer
             )
+        self._find_bounds()
         return plan
+
+    def _find_bounds(self) -> None:
+        """Note in the plan how long a request may be, and how much memory it takes."""
+        plan, graph = self._plan, self._prepared.graph
+        self._expect_cpu_crash()
+        if self._generator.size and not plan.guards.control_inputs:
+            plan.guards.length_limits = find_length_limits(
+                graph, self._dimensions, self._folder
+            )
+        # Such models get a process of their own, whose memory is watched.
+        if plan.unbounded_reason or plan.weight_bytes >= LARGE_WEIGHT_BYTES:
+            return
+        growth = measure_growth(graph, self._generator, self._tracer)
+        if growth.is_superlinear or growth.factor > _LARGEST_MEMORY_FACTOR:
+            plan.unbounded_reason = "its tensors can grow far larger than its inputs"
+        if not growth.is_superlinear:
+            plan.memory_factor = growth.factor
 
     def _expect_cpu_crash(self) -> None:
         error = LoadError(
@@ -112,6 +137,7 @@ class _Verifier:
         plan = self._plan
         self._expect_cpu_crash()
         self._cpu = cpu = self._open_reference(CPU_GRAPH)
+        plan.compile_seconds = max(plan.compile_seconds, cpu.compile_seconds)
         self._add_probes(cpu, self._generator.accepted_by(cpu))
         plan.samples = choose_samples(self._probes)
         self._compare_with_original()
@@ -161,7 +187,7 @@ class _Verifier:
             return []
         watched = may_be_empty(graph) - self._prepared.findings.sized_by_data
         runs = (self._cpu, self._tracer)
-        shapes = LeastShapes(plan.signature, self._generator, watched, runs)
+        shapes = LeastShapes(self._dimensions, self._generator, watched, runs)
         self._add_probes(self._cpu, shapes.search(self._probes, plan.guards))
         return list(shapes.invalid_neighbours())
 
@@ -174,6 +200,7 @@ class _Verifier:
             session = open_openvino(
                 self._folder / OPENVINO_GRAPH, tuning.session, threads
             )
+            plan.compile_seconds = max(plan.compile_seconds, session.compile_seconds)
             openvino = run_guarded(session, plan.guards)
             plan.fallback_reason = self._note_assignment(session.assignment())
             if plan.fallback_reason:

@@ -22,6 +22,7 @@ from mlserver_onnx_openvino.core.logs import logger
 from mlserver_onnx_openvino.engine.runner import Runner
 from mlserver_onnx_openvino.engine.sessions import SessionConfig
 from mlserver_onnx_openvino.engine.tuning import Tuning
+from mlserver_onnx_openvino.engine.workspace import Workspace
 from mlserver_onnx_openvino.verification import launcher
 from mlserver_onnx_openvino.verification.reference import FILLS, memory_filled_with
 from mlserver_onnx_openvino.verification.verifier import verify_here
@@ -130,7 +131,7 @@ def our_judge(plan, folder):
         return lambda _: REFUSED
     try:
         runners = [
-            Runner("m", plan, replace(TUNING, use_openvino=on), folder)
+            Runner("m", plan, replace(TUNING, use_openvino=on), Workspace(folder))
             for on in (False, True)
         ]
     except LoadError:

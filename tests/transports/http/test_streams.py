@@ -4,19 +4,10 @@ import asyncio
 import gc
 import json
 
-import numpy as np
 import pytest
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest
-from mlserver_onnx_openvino.core.messages import (
-    CPU,
-    Backend,
-    InferResult,
-    ModelInfo,
-    Placement,
-)
 from mlserver_onnx_openvino.core.settings import ModelOptions
-from mlserver_onnx_openvino.core.tensors import Signature, TensorSpec
 from mlserver_onnx_openvino.protocols.codec import ModelInterface
 from mlserver_onnx_openvino.protocols.v2_request import ContentTypes
 from mlserver_onnx_openvino.serving.handle import ModelHandle
@@ -25,36 +16,23 @@ from mlserver_onnx_openvino.transports.http.dispatch import DispatchMiddleware
 from mlserver_onnx_openvino.transports.http.inference import InferenceApp
 from mlserver_onnx_openvino.transports.http.request import HttpRequest
 from mlserver_onnx_openvino.transports.server.server import AsgiServer
+from tests.support.backends import PartsBackend
 from tests.support.server import free_ports
 
-SPEC = TensorSpec("x", "INT64", (1,))
-SIGNATURE, PLACEMENT = Signature((SPEC,), (SPEC,)), Placement(CPU, "CPU", "f32", 0, 1)
 
+class Rig(PartsBackend):
+    """The model, the directory and the metrics."""
 
-class Rig(Backend):
-    """The model, the directory and the metrics. It streams what is put in `parts`."""
-
-    info = ModelInfo(SIGNATURE, SIGNATURE, PLACEMENT, ({}, {}), 1)
     rest_in_progress = 0
 
     def __init__(self):
-        self.parts, self.statuses = asyncio.Queue(), asyncio.Queue()
-        self.is_stream_open = False
+        super().__init__()
+        self.statuses = asyncio.Queue()
         interface = ModelInterface("parts", None, self.info, ContentTypes())
         self.handle = ModelHandle(interface, self, ModelOptions())
 
     def infer(self, request):
         pytest.fail("a stream route must not ask for the whole result")
-
-    async def stream(self, request):
-        self.is_stream_open = True
-        try:
-            while (part := await self.parts.get()) is not None:
-                if isinstance(part, Exception):
-                    raise part
-                yield InferResult({"x": np.array([part])}, 0, 0, PLACEMENT)
-        finally:
-            self.is_stream_open = False
 
     def handle_for(self, name, version):
         return self.handle
@@ -72,7 +50,9 @@ class Rig(Backend):
 async def rig():
     made, (port,) = Rig(), free_ports(1)
     context = ServerContext(made, made, lambda _: ())
-    server = AsgiServer(DispatchMiddleware(context, InferenceApp(context, True), None))
+    server = AsgiServer(
+        DispatchMiddleware(context, InferenceApp(context, True), None, False)
+    )
     await server.listen("127.0.0.1", port)
     made.reader, made.writer = await asyncio.open_connection("127.0.0.1", port)
     head = b"POST /v2/models/parts/generate_stream HTTP/1.1\r\nContent-Length: 8"

@@ -40,14 +40,14 @@ def check_model(
             pipeline = load_pipeline(options.pipeline, files)
             PipelineRunner(pipeline, subject.name, plan.signature, files)
         say("compiling")
-        serving = Runner(subject.name, plan, tuning, workspace.path)
+        serving = Runner(subject.name, plan, tuning, workspace)
         findings = _describe(subject, plan, serving)
         if plan.samples:
             inputs = plan.samples[-1].inputs
             runners = {serving.placement.provider: serving}
             if OPENVINO in runners:
                 on_cpu = replace(tuning, use_openvino=False)
-                runners[CPU] = Runner(subject.name, plan, on_cpu, workspace.path)
+                runners[CPU] = Runner(subject.name, plan, on_cpu, workspace)
             for provider, runner in runners.items():
                 say(f"timing {provider}")
                 findings["speed"][provider] = {

@@ -1,1 +1,1 @@
-"""Calls to a model that is loaded in another process of this server."""
+"""Calls to a model in another process: its own, or one of MLServer's workers."""

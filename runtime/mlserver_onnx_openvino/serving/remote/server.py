@@ -1,41 +1,120 @@
-"""The worker's side: runs the calls that arrive, and withdraws those it is told to."""
+"""The side of the process that runs a model: it answers the calls of one `Link`."""
 
 import asyncio
+import contextlib
+import functools
 import socket
 from collections.abc import Callable
 
-from ...core.errors import RequestError, as_request_error
-from ...core.logs import request_id
+from ...core.errors import LoadError, as_request_error
+from ...core.logs import logger, request_id
 from ...core.messages import Backend, InferRequest, InferResult
-from .channel import Channel
+from ...core.runs import current_call
+from ..recipe import Recipe
+from .channel import Channel, Kind
+from .packets import pack, unpack
+
+# Gives the model for an OPEN message's value, and takes it back at the end of the
+# block.
+Opener = Callable[[Recipe | None], contextlib.AbstractAsyncContextManager[Backend]]
+
+# How many parts of a stream may be on their way to a caller who is slow to take them.
+_STREAM_WINDOW = 8
+# The status is sent when it has changed, and also after this many looks at it.
+_STATUS_SECONDS, _LOOKS_A_HEARTBEAT = 0.2, 5
 
 
 class RpcServer:
-    """Serves one model over one connection. A call of None withdraws its number."""
+    """Serves one model over one connection, on the event loop."""
 
-    def __init__(self, backend: Backend, on_close: Callable[[], None]) -> None:
-        self._backend = backend
-        self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._channel = Channel(self._receive, on_close)
+    _backend: Backend
 
-    async def open(self, end: socket.socket) -> None:
-        await self._channel.open(end)
+    def __init__(self, opener: Opener) -> None:
+        self._opener = opener
+        self.calls: dict[int, asyncio.Task[None]] = {}
+        self.on_call: Callable[[], None] = lambda: None
+        # What the inputs of the calls take.
+        self.input_bytes = 0
+        self._windows: dict[int, asyncio.Semaphore] = {}
+        self._closed = asyncio.Event()
+        self.channel = Channel(self._receive, self._closed.set)
+        self._lifetime: asyncio.Task[None] | None = None
 
-    def _receive(self, number: int, request: InferRequest | None) -> None:
-        if request is not None:
-            self._tasks[number] = asyncio.create_task(self._answer(number, request))
-        elif task := self._tasks.pop(number, None):
-            task.cancel()
+    async def serve(self, end: socket.socket) -> None:
+        """Returns once the connection has closed, without waiting for any run."""
+        await self.channel.open(end)
+        await self._closed.wait()
+        for task in [*self.calls.values(), self._lifetime]:
+            if task:
+                task.cancel()
 
-    async def _answer(self, number: int, request: InferRequest) -> None:
-        request_id.set(request.id)
-        result: InferResult | RequestError
+    def _receive(self, kind: int, number: int, body: memoryview) -> None:
+        if kind in (Kind.INFER, Kind.STREAM):
+            self.on_call()
+            answer = self._answer(number, body, is_stream=kind == Kind.STREAM)
+            self.calls[number] = asyncio.create_task(answer)
+        elif kind == Kind.WITHDRAW:
+            if task := self.calls.pop(number, None):
+                task.cancel()
+        elif kind == Kind.MORE:
+            if window := self._windows.get(number):
+                window.release()
+        elif kind == Kind.OPEN:
+            self._lifetime = asyncio.create_task(self._hold_open(number, body))
+
+    async def _hold_open(self, number: int, body: memoryview) -> None:
         try:
-            result = await self._backend.infer(request)
+            async with self._opener((await unpack(body))[0]) as self._backend:
+                self._placement = self._backend.info.placement
+                self.channel.send_value(Kind.RESULT, number, self._backend.info)
+                await self._report_status()
+        except LoadError as error:
+            self.channel.send_value(Kind.ERROR, number, LoadError(str(error)))
         except Exception as error:
-            result = as_request_error(error)
-        self._tasks.pop(number, None)
+            logger.exception("the load failed with an unexpected error")
+            self.channel.send_value(Kind.ERROR, number, LoadError(repr(error)))
+
+    async def _report_status(self) -> None:
+        last, looks = None, 0
+        while True:
+            status = self._backend.is_ready, self._backend.statistics()
+            if status != last or (looks := looks + 1) >= _LOOKS_A_HEARTBEAT:
+                self.channel.send_value(Kind.STATUS, 0, status)
+                last, looks = status, 0
+            await asyncio.sleep(_STATUS_SECONDS)
+
+    async def _answer(self, number: int, body: memoryview, is_stream: bool) -> None:
+        self.input_bytes += len(body)
         try:
-            self._channel.send(number, result)
-        except Exception as error:  # A pipeline's output that cannot be pickled.
-            self._channel.send(number, as_request_error(error))
+            (identifier, *fields), inputs = await unpack(body)
+            request = InferRequest(identifier, inputs, *fields)
+            request.hold = functools.partial(self.channel.send_value, Kind.HOLD, number)
+            request_id.set(identifier)
+            current_call.set(number)
+            if is_stream:
+                await self._stream(number, request)
+            else:
+                await self._send(number, await self._backend.infer(request))
+        except Exception as error:
+            self.channel.send_value(Kind.ERROR, number, as_request_error(error))
+        finally:
+            self.input_bytes -= len(body)
+            self.calls.pop(number, None)
+
+    async def _stream(self, number: int, request: InferRequest) -> None:
+        window = self._windows[number] = asyncio.Semaphore(_STREAM_WINDOW)
+        try:
+            async with contextlib.aclosing(self._backend.stream(request)) as parts:
+                async for part in parts:
+                    await window.acquire()
+                    await self._send(number, part)
+        finally:
+            del self._windows[number]
+        self.channel.send(Kind.END, number)
+
+    async def _send(self, number: int, result: InferResult) -> None:
+        # The placement hardly ever differs from the one that OPEN was answered with.
+        placement = None if result.placement is self._placement else result.placement
+        times = (result.queued_seconds, result.run_seconds)
+        fields = (*times, placement, result.batch_rows, result.diverted)
+        self.channel.send(Kind.RESULT, number, await pack(fields, result.outputs))

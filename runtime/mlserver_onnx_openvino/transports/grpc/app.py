@@ -32,7 +32,8 @@ class GrpcApp:
     """Runs grpc.aio's method handlers and interceptors, in place of `grpc.aio.server`.
 
     The server has to cancel a call's task when its client leaves. `on_refusal` is told
-    of each call that is refused for its size, since its method may never see it.
+    of each call that is refused for its size or its pace, since its method may never
+    see it.
     """
 
     def __init__(
@@ -63,6 +64,9 @@ class GrpcApp:
                 await self._run_within(headers.timeout_seconds, call)
         except Exception as error:
             self._set_failure(call, error)
+        finally:
+            if call.reply_permit:
+                call.reply_permit.release()
         await call.finish()
 
     async def _find_handler(self, call: Call) -> Any:
@@ -110,6 +114,7 @@ class GrpcApp:
             response = await (handler.unary_unary or handler.stream_unary)(
                 request, call
             )
+            del request  # The client may be slow to take the response.
             await call.write_message(serialise(response), is_last=True)
 
     async def _requests(self, call: Call, handler: Any) -> AsyncIterator[Any]:

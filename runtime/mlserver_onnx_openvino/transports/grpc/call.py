@@ -11,7 +11,11 @@ from np_gzip_core.limits import max_request_bytes, over_limit
 from np_gzip_core.streams import Buffer
 
 from ...core.errors import Abandoned, InvalidRequest, TooLarge
+from ...serving.admission import Permit, unrouted_admission
+from ...serving.memory import Transfer
 from ..compression import inflate_request
+from ..context import HAS_WHOLE_BODY
+from ..http.bodies import PART_BYTES, send_in_parts
 from . import wire
 from .status import CallError
 
@@ -43,6 +47,9 @@ class Call:
     _deadline: float | None = None  # On `time.monotonic`.
     _reader: wire.MessageReader | None = None
     _is_request_complete = _is_head_sent = _is_body_sent = False
+    _is_unary = _is_cut_short = False
+    # A method leaves this here, for the memory of a large reply.
+    reply_permit: Permit | None = None
     _code: grpc.StatusCode | None = None
     _details = ""
     _trailing_metadata: _Metadata = ()
@@ -62,12 +69,12 @@ class Call:
 
     async def read_only_message(self) -> Buffer:
         """For a method that takes a single request."""
-        event = await self._receive()
-        if not event.get("more_body") and (
-            whole := wire.whole_message(event.get("body", b""), self._limit)
-        ):
-            return whole  # A small request usually arrives in one piece.
-        self._feed(event)
+        self._is_unary = True
+        if HAS_WHOLE_BODY in self._scope:
+            event = await self._receive()
+            if whole := wire.whole_message(event.get("body", b""), self._limit):
+                return whole  # A small request usually arrives in one piece.
+            self._feed(event)
         message = await self.read_message()
         if message is None or await self.read_message() is not None:
             got = "none" if message is None else "more"
@@ -77,20 +84,41 @@ class Call:
 
     async def read_message(self) -> Buffer | None:
         """The next message, inflated if need be, or None after the last."""
-        reader = self._reader or self._feed(await self._receive())
+        reader = self._reader = self._reader or wire.MessageReader(self._limit)
         try:
-            while (found := reader.next_message()) is None:
-                if not self._is_request_complete:
-                    self._feed(await self._receive())
-                elif reader.buffered_bytes:
-                    details = "the request ends in the middle of a message"
-                    raise CallError(grpc.StatusCode.INTERNAL, details)
-                else:
-                    return None
+            # Between the messages of a stream, a client may pause as long as it likes.
+            while not (
+                self._is_unary or reader.buffered_bytes or self._is_request_complete
+            ):
+                self._feed(await self._receive())
+            found = reader.next_message() or await self._read_rest(reader)
         except wire.MessageTooLong:
             raise self._too_large() from None
+        if found is None:
+            return None
         message, is_compressed = found
         return await self._inflate(message) if is_compressed else message
+
+    async def _read_rest(
+        self, reader: wire.MessageReader
+    ) -> tuple[Buffer, bool] | None:
+        """The message names its model, so until it is whole its bytes are nobody's."""
+        if not self._is_request_complete:
+            with (
+                Permit(unrouted_admission()) as permit,
+                Transfer(permit.release) as wait,
+            ):
+                permit.charge(reader.buffered_bytes)
+                while not self._is_request_complete:
+                    size = self._feed(await self._receive())
+                    wait.progress(size)
+                    permit.charge(size)
+                    if found := reader.next_message():
+                        return found
+        if reader.buffered_bytes:
+            details = "the request ends in the middle of a message"
+            raise CallError(grpc.StatusCode.INTERNAL, details)
+        return None
 
     async def write_message(self, message: bytes, is_last: bool) -> None:
         if len(message) > self._max_message_bytes:
@@ -99,13 +127,27 @@ class Call:
         if not self._is_head_sent:
             self._is_head_sent = True
             await self._send(_HEAD)
-        self._is_body_sent, body = is_last, wire.with_prefix(message)
-        await self._send(
-            {"type": "http.response.body", "body": body, "more_body": not is_last}
-        )
+        if len(message) <= PART_BYTES and is_last:
+            self._is_body_sent, body = True, wire.with_prefix(message)
+            await self._send({"type": "http.response.body", "body": body})
+            return
+        self._is_cut_short = True
+        prefix = wire.prefix_of(message)
+        with Transfer(self.release_reply):
+            await self._send(
+                {"type": "http.response.body", "body": prefix, "more_body": True}
+            )
+        await send_in_parts(self._send, message, self.release_reply, more_body=True)
+        self._is_cut_short = False
+
+    def release_reply(self) -> None:
+        if self.reply_permit:
+            self.reply_permit.release()
 
     async def finish(self) -> None:
         """Send the status. Without any message, it goes into the headers."""
+        if self._is_cut_short:
+            return  # The server resets a stream that is left unfinished.
         status = wire.write_status(self._code, self._details) if self._code else _OK
         trailers = [*status, *wire.write_metadata(self._trailing_metadata)]
         if not self._is_head_sent:
@@ -117,13 +159,14 @@ class Call:
         if self._is_head_sent:
             await self._send({"type": "http.response.trailers", "headers": trailers})
 
-    def _feed(self, event: Message) -> wire.MessageReader:
+    def _feed(self, event: Message) -> int:
+        """Returns how many bytes came."""
         if event["type"] != "http.request":
             raise Abandoned.by_caller()
         self._reader = self._reader or wire.MessageReader(self._limit)
-        self._reader.feed(event.get("body", b""))
+        self._reader.feed(data := event.get("body", b""))
         self._is_request_complete = not event.get("more_body")
-        return self._reader
+        return len(data)
 
     async def _inflate(self, message: Buffer) -> bytes:
         if self._headers.encoding == b"identity":

@@ -14,8 +14,10 @@ from np_gzip_core.streams import Buffer
 from ...core.errors import Abandoned, RequestError, TimedOut, TooLarge
 from ...protocols import v2_grpc
 from ...protocols.grpc_codec import GrpcCodec
+from ...serving.admission import Permit
 from ..context import ServerContext
 from ..headers import REQUEST_ID, error_id_header, reply_headers
+from ..http.bodies import PART_BYTES
 from ..steps import delay_refusal, report_failure, respond
 from .call import Call
 from .status import CODES, status_details
@@ -54,6 +56,8 @@ class ModelInfer:
                     )
                     with handle.acquire(len(message)) as permit:
                         reply = await respond(handle, codec, permit, deadline)
+                        if len(reply) > PART_BYTES:
+                            _hold_until_sent(permit.hand_over(len(reply)), context)
                     headers = reply_headers(codec.id, server.event_headers(name))
                     context.set_trailing_metadata(_as_metadata(headers, context))
                 else:
@@ -91,6 +95,13 @@ class ModelInfer:
         context.set_trailing_metadata((error_id_header(identifier),))
         if context.method == METHOD:
             self._server.metrics.record((None, CODES[error.status].name, None, None), 0)
+
+
+def _hold_until_sent(permit: Permit, context: Any) -> None:
+    if isinstance(context, Call):
+        context.reply_permit = permit
+    else:
+        context.add_done_callback(lambda _: permit.release())
 
 
 def _as_metadata(headers: list[tuple[bytes, bytes]], context: Any) -> Sequence[Any]:

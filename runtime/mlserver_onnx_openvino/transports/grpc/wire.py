@@ -88,6 +88,10 @@ def whole_message(data: bytes, limit: int) -> Buffer | None:
     return None
 
 
+def prefix_of(message: bytes) -> bytes:
+    return _PREFIX.pack(0, len(message))
+
+
 def with_prefix(message: bytes) -> bytes:
     return _PREFIX.pack(0, len(message)) + message
 

@@ -5,48 +5,59 @@ import re
 from collections.abc import Callable, Mapping
 
 import deflate
-from starlette.types import Receive, Send
+from starlette.types import Message, Receive, Send
 
 from np_gzip_core.limits import max_request_bytes, over_limit
 from np_gzip_core.streams import compress
 
 from ...core.errors import Abandoned, InvalidRequest, RequestError, TooLarge
 from ...protocols.v2_rest import dumps
+from ...serving.admission import Permit
+from ...serving.memory import Transfer
 
 Headers = Mapping[bytes, bytes]
 HeaderList = list[tuple[bytes, bytes]]
 
 JSON = (b"content-type", b"application/json")
 SMALLEST_COMPRESSED = 500
+# A larger reply is handed to the server in parts, and charged to the memory budget
+# until the client has taken them.
+PART_BYTES = 256 * 1024
+_ERROR_HEADERS = {401: (b"www-authenticate", b"Bearer"), 429: (b"retry-after", b"1")}
 _REFUSED_CODING = re.compile(rb"q=0(\.0*)?$")
 
 
 async def read_body(
-    receive: Receive,
-    headers: Headers,
-    chunks: list[bytes],
-    on_chunk: Callable[[int], None] = lambda _: None,
+    receive: Receive, headers: Headers, chunks: list[bytes], permit: Permit
 ) -> bytes:
-    """`chunks` collects the pieces, so that the caller has them even after an error.
-
-    `on_chunk` is called with the size of each piece, and may raise to stop the read.
-    """
+    """`chunks` collects the pieces, so that the caller has them even after an error."""
     limit, size = max_request_bytes(), 0
-    if int(headers.get(b"content-length", 0)) > limit:
+    if (announced := int(headers.get(b"content-length", 0))) > limit:
         raise TooLarge(over_limit("the request's body"))
-    while True:
-        message = await receive()
-        if message["type"] != "http.request":
-            raise Abandoned("the caller hung up before the end of the body")
-        chunks.append(chunk := message.get("body", b""))
-        size += len(chunk)
-        if size > limit:
-            raise TooLarge(over_limit("the request's body"))
-        on_chunk(len(chunk))
-        if not message.get("more_body"):
-            if len(chunks) > 1:
-                chunks[:] = [b"".join(chunks)]
-            return chunks[0]
+    permit.expect(announced)
+    with Transfer(permit.release) as transfer:
+        while True:
+            message = await receive()
+            size += take_chunk(message, chunks, permit, size)
+            transfer.progress(len(chunks[-1]))
+            if not message.get("more_body"):
+                break
+    if len(chunks) > 1:
+        chunks[:] = [b"".join(chunks)]
+    return chunks[0]
+
+
+def take_chunk(
+    message: Message, chunks: list[bytes], permit: Permit, size_so_far: int = 0
+) -> int:
+    """Add a received piece of a body to `chunks`, and return its size."""
+    if message["type"] != "http.request":
+        raise Abandoned("the caller hung up before the end of the body")
+    chunks.append(chunk := message.get("body", b""))
+    if size_so_far + len(chunk) > max_request_bytes():
+        raise TooLarge(over_limit("the request's body"))
+    permit.charge(len(chunk))
+    return len(chunk)
 
 
 def is_compressed(headers: Headers) -> bool:
@@ -80,10 +91,28 @@ def error_body(error: RequestError, **fields: str) -> bytes:
 
 
 def error_headers(error: RequestError) -> HeaderList:
-    return [JSON, (b"retry-after", b"1")] if error.status == 429 else [JSON]
+    extra = _ERROR_HEADERS.get(error.status)
+    return [JSON, extra] if extra else [JSON]
 
 
 async def send_body(send: Send, status: int, headers: HeaderList, body: bytes) -> None:
     headers.append((b"content-length", b"%d" % len(body)))
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
+
+
+async def send_closing(send: Send, error: Abandoned) -> None:
+    """For a client that was given up on, in case it still reads: Request Timeout."""
+    await send_body(send, 408, [JSON, (b"connection", b"close")], error_body(error))
+
+
+async def send_in_parts(
+    send: Send, body: bytes, release: Callable[[], None], more_body: bool = False
+) -> None:
+    """Send a body as fast as the client takes it. See `Transfer` for a slow client."""
+    with Transfer(release) as transfer:
+        for start in range(0, len(body), PART_BYTES):
+            part = body[start : start + PART_BYTES]
+            more = more_body or start + PART_BYTES < len(body)
+            await send({"type": "http.response.body", "body": part, "more_body": more})
+            transfer.progress(len(part))

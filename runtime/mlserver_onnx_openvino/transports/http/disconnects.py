@@ -1,4 +1,4 @@
-"""Cancels the requests of HTTP clients that have hung up or stopped sending.
+"""Cancels the requests of HTTP clients that have hung up.
 
 ASGI reports a disconnect only to a task that waits in `receive`. Such a task for every
 request would cost too much, so only requests that last for two ticks get one.
@@ -9,28 +9,23 @@ from typing import Any
 
 from starlette.types import Receive
 
-_TICK_SECONDS = 0.05
-# The longest pause that a client may make while it sends a body.
-SILENCE_SECONDS = 60
+_TICK_SECONDS, _TICKS_BEFORE_LISTENING = 0.05, 2
 
 
 class MonitoredRequest:
     """Create it in the request's task, which is cancelled if the client is gone."""
 
-    # The request's task sets `has_body`, and resets `silent_ticks` with each chunk.
+    # The request's task sets `has_body`, as until then it calls `receive` itself.
     has_body = is_gone = False
-    silent_ticks = 0
+    _ticks = 0
     _listener: asyncio.Task[Any] | None = None
 
     def __init__(self, receive: Receive) -> None:
         self._receive, self._task = receive, asyncio.current_task()
 
     def tick(self) -> None:
-        self.silent_ticks += 1
-        if not self.has_body:
-            if self.silent_ticks * _TICK_SECONDS > SILENCE_SECONDS:
-                self._cancel()
-        elif self._listener is None and self.silent_ticks > 1:
+        self._ticks += self.has_body
+        if self._ticks == _TICKS_BEFORE_LISTENING and not self._listener:
             self._listener = asyncio.create_task(self._listen())
 
     def stop(self) -> None:

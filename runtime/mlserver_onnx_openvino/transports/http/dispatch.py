@@ -1,44 +1,57 @@
 """The first stop of an HTTP request, which picks our application or MLServer's."""
 
 import asyncio
+import time
 from collections.abc import Awaitable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...core.errors import RequestError, as_request_error
-from ...core.logs import logger, printable
-from ...serving.metrics import metrics
+from ...core.errors import Abandoned, RequestError, as_request_error
+from ...serving.admission import Permit, unrouted_admission
+from ..auth import ApiKey, is_open_route
 from ..compression import inflate_request
 from ..context import ServerContext
-from .bodies import error_body, error_headers, read_body, send_body
+from ..steps import report_failure
+from .bodies import error_body, error_headers, read_body, send_body, send_closing
 from .inference import ROUTE, TARGET
 from .routes import Route, match
 
 _BODY_HEADERS = (b"content-length", b"content-encoding", b"transfer-encoding")
+_PREFLIGHT_HEADERS = {b"origin", b"access-control-request-method"}
 
 
 class DispatchMiddleware:
     """Sends inference on our models to `inference`, and everything else to `fallback`.
 
-    This is where a request's model is looked up, and where the drain refuses it.
+    This is where a request's key is checked and its model looked up, and where the
+    drain refuses it.
     """
 
     def __init__(
-        self, context: ServerContext, inference: ASGIApp, fallback: ASGIApp
+        self,
+        context: ServerContext,
+        inference: ASGIApp,
+        fallback: ASGIApp,
+        has_cors: bool,
     ) -> None:
         self._context, self._inference, self.fallback = context, inference, fallback
-        self._passed_on = 0
+        self._has_cors, self._passed_on = has_cors, 0
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         """Returns the chosen application's coroutine, which saves one of its own."""
         if scope["type"] != "http":
+            if scope["type"] == "websocket" and self._context.api_key:
+                return send({"type": "websocket.close"})
             return self.fallback(scope, receive, send)
-        if scope["method"] != "POST":
-            return self._pass_on(None, scope, receive, send)
-        route = match(scope["path"], scope.get("root_path", ""))
+        is_post, route, handle = scope["method"] == "POST", None, None
         try:
-            self._context.refuse_if_draining()
-            handle = route.find_handle(self._context.models) if route else None
+            if is_post:
+                route = match(scope["path"], scope.get("root_path", ""))
+            if self._context.api_key:
+                self._authenticate(self._context.api_key, scope)
+            if is_post:
+                self._context.refuse_if_draining()
+                handle = route.find_handle(self._context.models) if route else None
         except RequestError as error:
             return self._refuse(route, error, scope, receive, send)
         if handle is None:
@@ -50,17 +63,30 @@ class DispatchMiddleware:
         while self._passed_on or self._context.metrics.rest_in_progress:
             await asyncio.sleep(0.02)
 
+    def _authenticate(self, key: ApiKey, scope: Scope) -> None:
+        method, headers = scope["method"], dict(scope["headers"])
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        # A browser sends no credentials with this, and no route of a model gets it.
+        is_preflight = method == "OPTIONS" and headers.keys() >= _PREFLIGHT_HEADERS
+        if not (is_open_route(method, path) or (is_preflight and self._has_cors)):
+            key.check(headers.get(b"authorization", b""))
+
     async def _pass_on(
         self, route: Route | None, scope: Scope, receive: Receive, send: Send
     ) -> None:
         self._passed_on += 1
         try:
-            try:
-                replay = await _read_within_limit(scope, receive)
-            except RequestError as error:
-                await self._refuse(route, error, scope, receive, send)
-            else:
-                await self.fallback(scope, replay, send)
+            with Permit(unrouted_admission()) as permit:
+                try:
+                    replay = await _read_within_limit(scope, receive, permit)
+                except RequestError as fault:
+                    error = as_request_error(fault)
+                else:
+                    # What another runtime makes of a request is its own business.
+                    permit.release()
+                    await self.fallback(scope, replay, send)
+                    return
+            await self._refuse(route, error, scope, receive, send)
         finally:
             self._passed_on -= 1
 
@@ -77,15 +103,16 @@ class DispatchMiddleware:
             scope[ROUTE], scope[TARGET] = route, error
             await self._inference(scope, receive, send)
             return
-        metrics().unrouted_refusals[error.reason] += 1
-        path, message = printable(scope["path"][:200]), printable(error.message)
-        logger.warning("%s status=%d error=%s", path, error.status, message)
-        await send_body(send, error.status, error_headers(error), error_body(error))
+        report_failure(None, None, error, time.monotonic(), scope["path"][:200])
+        if isinstance(error, Abandoned):
+            await send_closing(send, error)
+        else:
+            await send_body(send, error.status, error_headers(error), error_body(error))
 
 
-async def _read_within_limit(scope: Scope, receive: Receive) -> Receive:
+async def _read_within_limit(scope: Scope, receive: Receive, permit: Permit) -> Receive:
     """Read the body for MLServer, which would read and inflate one of any size."""
-    body = await read_body(receive, dict(scope["headers"]), [])
+    body = await read_body(receive, dict(scope["headers"]), [], permit)
     # MLServer inflates only this spelling, and leaves any other to the runtime.
     if (b"content-encoding", b"gzip") in scope["headers"]:
         body = await inflate_request(body, "body")

@@ -8,7 +8,8 @@ from starlette.types import Receive, Scope, Send
 from ...core.errors import Abandoned, RequestError, as_request_error
 from ...serving.handle import ModelHandle
 from ..context import ServerContext
-from ..steps import delay_refusal, report_failure, respond, respond_in_parts
+from ..steps import NO_MODEL, delay_refusal, report_failure, respond, respond_in_parts
+from ..storms import storms
 from .bodies import SMALLEST_COMPRESSED
 from .disconnects import DisconnectMonitor
 from .request import HttpRequest
@@ -41,12 +42,13 @@ class InferenceApp:
             else:
                 await _fail(None, request, target, started)
         except asyncio.CancelledError:
+            error = Abandoned.by_caller()
             if request.status is None:
                 handle = target if isinstance(target, ModelHandle) else None
-                report_failure(handle, request.codec.id, Abandoned.by_caller(), started)
+                report_failure(handle, request.codec.id, error, started)
             if not request.is_gone:
                 raise
-            await request.close_connection()
+            await request.close_connection(error)
         finally:
             self._monitor.remove(request)
             metrics.rest_in_progress -= 1
@@ -59,22 +61,21 @@ class InferenceApp:
         codec = request.codec
         events = self._context.event_headers(handle.interface.name)
         try:
-            with handle.acquire() as permit:
+            with handle.reserve() as permit:
                 await request.read(handle, permit)
                 if codec.is_stream:
                     await request.send_events(
-                        respond_in_parts(handle, codec, permit), events
+                        respond_in_parts(handle, codec, permit), events, permit
                     )
                     return
                 body, json_length = await respond(handle, codec, permit)
                 coding = None
                 if len(body) >= SMALLEST_COMPRESSED and self._compress_replies:
                     body, coding = await request.compress(body, handle)
+                await request.send_reply(body, json_length, coding, events, permit)
+                return
         except Exception as fault:
             error = as_request_error(fault)
-        else:
-            await request.send_reply(body, json_length, coding, events)
-            return
         # Out here, the exception no longer keeps the request's tensors alive.
         await _fail(handle, request, error, started)
 
@@ -85,8 +86,12 @@ async def _fail(
     error: RequestError,
     started: float,
 ) -> None:
-    await request.find_id()
+    is_storm = storms.is_raging(handle.label if handle else NO_MODEL, error.reason)
+    await request.find_id(may_wait=not (is_storm or isinstance(error, Abandoned)))
     request.status = error.status
     report_failure(handle, request.codec.id, error, started)
-    await delay_refusal(handle, error)
-    await request.send_error(error)
+    if isinstance(error, Abandoned):
+        await request.close_connection(error)
+    else:
+        await delay_refusal(handle, error)
+        await request.send_error(error)

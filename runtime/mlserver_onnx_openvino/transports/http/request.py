@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable
 
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from ...core.errors import Abandoned, InvalidRequest, RequestError
 from ...core.logs import request_id
@@ -14,7 +14,7 @@ from ...protocols.v2_rest import HEADER_LENGTH
 from ...serving.admission import Permit
 from ...serving.handle import ModelHandle
 from ..compression import inflate_request
-from ..context import EventHeaders
+from ..context import HAS_WHOLE_BODY, EventHeaders
 from ..headers import REQUEST_ID, error_id_header, reply_headers
 from . import bodies
 from .disconnects import MonitoredRequest
@@ -22,6 +22,7 @@ from .disconnects import MonitoredRequest
 _HEADER_LENGTH = HEADER_LENGTH.lower().encode()
 _BINARY = (b"content-type", b"application/octet-stream")
 _EVENTS = (b"content-type", b"text/event-stream; charset=utf-8")
+_EVENT = b"data: %b\n\n"
 # How long a refusal waits for the start of a body, in which to look for the id.
 _PEEK_SECONDS = 0.05
 
@@ -37,6 +38,7 @@ class HttpRequest(MonitoredRequest):
         super().__init__(receive)
         self._headers, self._send = dict(scope["headers"]), send
         self._chunks: list[bytes] = []
+        self._has_whole_body = HAS_WHOLE_BODY in scope
         given_id = self._headers.get(REQUEST_ID)
         self.codec = RestCodec(action, given_id and given_id.decode(errors="replace"))
 
@@ -44,32 +46,36 @@ class HttpRequest(MonitoredRequest):
         headers = self._headers
         is_compressed = b"content-encoding" in headers and bodies.is_compressed(headers)
         json_length = self._json_length() if _HEADER_LENGTH in headers else None
-        self._permit = permit
-        body = await bodies.read_body(
-            self._receive, headers, self._chunks, self._charge
-        )
+        if self._has_whole_body:
+            bodies.take_chunk(await self._receive(), self._chunks, permit)
+            body = self._chunks[0]
+        else:
+            body = await bodies.read_body(self._receive, headers, self._chunks, permit)
+        permit.enter_queue()
         self.has_body = True
         if is_compressed:
             body = await inflate_request(body, "body", handle.threads)
             permit.charge(len(body))
         self.codec.set_body(body, json_length)
 
-    def _charge(self, size: int) -> None:
-        self.silent_ticks = 0
-        self._permit.charge(size)
-
-    async def find_id(self) -> None:
-        """After a failure, look for the id in whatever has arrived of the body."""
-        # A refusal may be delayed, and must not hold on to the body meanwhile.
-        chunks, self._chunks = self._chunks, []
+    def drop_body(self) -> None:
+        self._chunks = []
         self.codec.drop_body()
+
+    async def find_id(self, may_wait: bool) -> None:
+        """After a failure, look for the id in whatever has arrived of the body."""
+        start = self._chunks[:1]
+        # A refusal may be delayed, and must not hold on to the body meanwhile.
+        self.drop_body()
         if self.codec.is_parsed:
             return
-        if not chunks and b"expect" not in self._headers:
+        if not start and self._has_whole_body:
+            start.append((await self._receive()).get("body", b""))
+        elif not start and may_wait and b"expect" not in self._headers:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_PEEK_SECONDS):
-                    chunks.append((await self._receive()).get("body", b""))
-        self.codec.guess_id(b"".join(chunks[:1]))
+                    start.append((await self._receive()).get("body", b""))
+        self.codec.guess_id(b"".join(start))
 
     async def compress(
         self, body: bytes, handle: ModelHandle
@@ -88,6 +94,7 @@ class HttpRequest(MonitoredRequest):
         json_length: int | None,
         coding: bytes | None,
         events: EventHeaders,
+        permit: Permit,
     ) -> Awaitable[None]:
         headers = reply_headers(self.codec.id, events)
         if json_length is None:
@@ -97,10 +104,27 @@ class HttpRequest(MonitoredRequest):
         if coding:
             headers += [(b"content-encoding", coding), (b"vary", b"Accept-Encoding")]
         self.status, self._has_reply_started = 200, True
-        return bodies.send_body(self._send, 200, headers, body)
+        if len(body) <= bodies.PART_BYTES:
+            permit.release()
+            return bodies.send_body(self._send, 200, headers, body)
+        self.drop_body()
+        permit.leave_queue(len(body))
+        return self._send_large(headers, body, permit)
+
+    async def _send_large(
+        self, headers: bodies.HeaderList, body: bytes, permit: Permit
+    ) -> None:
+        headers.append((b"content-length", b"%d" % len(body)))
+        await self._send(
+            {"type": "http.response.start", "status": 200, "headers": headers}
+        )
+        await bodies.send_in_parts(self._send, body, permit.release)
 
     async def send_events(
-        self, parts: AsyncGenerator[RestBody, None], events: EventHeaders
+        self,
+        parts: AsyncGenerator[RestBody, None],
+        events: EventHeaders,
+        permit: Permit,
     ) -> None:
         """The status waits for the first part, so an early error gets its own."""
         async with contextlib.aclosing(parts):
@@ -111,7 +135,8 @@ class HttpRequest(MonitoredRequest):
                 {"type": "http.response.start", "status": 200, "headers": headers}
             )
             while part:
-                await self._send(_event(part[0], is_last=False))
+                event = _EVENT % part[0]
+                await bodies.send_in_parts(self._send, event, permit.release, True)
                 part = await anext(parts, None)
         self.status = 200
         await self._send({"type": "http.response.body"})
@@ -122,18 +147,17 @@ class HttpRequest(MonitoredRequest):
         body = bodies.error_body(error, id=self.codec.id)
         if self._has_reply_started:
             # The status has been sent, so the error becomes the stream's last event.
-            await self._send(_event(body, is_last=True))
+            await self._send({"type": "http.response.body", "body": _EVENT % body})
             return
         self._has_reply_started = True
         headers = bodies.error_headers(error)
         headers.append(error_id_header(self.codec.id))
         await bodies.send_body(self._send, error.status, headers, body)
 
-    async def close_connection(self) -> None:
+    async def close_connection(self, error: Abandoned) -> None:
         if not self._has_reply_started:
             request_id.set(self.codec.id)
-            headers = [(b"connection", b"close")]
-            await bodies.send_body(self._send, Abandoned.status, headers, b"")
+            await bodies.send_closing(self._send, error)
 
     def _json_length(self) -> int:
         text = self._headers[_HEADER_LENGTH].strip()
@@ -143,8 +167,3 @@ class HttpRequest(MonitoredRequest):
                 f"{text.decode('latin-1')!r:.40}"
             )
         return int(text)
-
-
-def _event(data: bytes, is_last: bool) -> Message:
-    body = b"data: %b\n\n" % data
-    return {"type": "http.response.body", "body": body, "more_body": not is_last}

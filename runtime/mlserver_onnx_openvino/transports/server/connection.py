@@ -8,6 +8,8 @@ from typing import Any, cast
 
 from starlette.types import ASGIApp, Scope
 
+from ...core.server_settings import server_settings
+
 HeaderList = list[tuple[bytes, bytes]]
 
 # Longer than the minute after which load balancers usually drop an idle connection.
@@ -45,7 +47,7 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
     def __init__(self, state: ServerState) -> None:
         self.state, self.loop = state, asyncio.get_running_loop()
         self.is_write_paused = self.is_closing = self.writes_at_once = False
-        self._idle_seconds = 0
+        self._idle_seconds = self._stalled_seconds = self._unsent_bytes = 0
 
     @abc.abstractmethod
     def feed(self, data: bytes | memoryview) -> None:
@@ -89,6 +91,7 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
 
     def resume_writing(self) -> None:
         self.is_write_paused = False
+        self._stalled_seconds = self._unsent_bytes = 0
 
     def write_at_once(self, at_once: bool) -> None:
         """Otherwise uvloop does all writes together, at the end of its iteration.
@@ -96,18 +99,29 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
         That is cheaper when there are many, but keeps a single client waiting.
         """
         self.writes_at_once = at_once
-        self.transport.set_write_buffer_limits(0 if at_once else None)
+        # With TLS, a limit of 0 would leave writing paused for good.
+        if self._scope["scheme"] == "http":
+            self.transport.set_write_buffer_limits(0 if at_once else None)
 
     def tick(self) -> None:
         """Called once a second."""
-        if self.transport.get_write_buffer_size() or not (
-            self.is_closing or self.is_idle()
-        ):
+        unsent = self.transport.get_write_buffer_size()
+        is_stalled = 0 < self._unsent_bytes <= unsent
+        self._stalled_seconds = self._stalled_seconds + 1 if is_stalled else 0
+        self._unsent_bytes = unsent
+        if self._stalled_seconds >= server_settings().client_timeout_seconds:
+            self.transport.abort()
+        elif unsent or not (self.is_closing or self.is_idle()):
             self._idle_seconds = 0
-            return
-        self._idle_seconds += 1
-        if self._idle_seconds >= (_LINGER_SECONDS if self.is_closing else IDLE_SECONDS):
-            self.transport.close()
+        else:
+            self._idle_seconds += 1
+            limit = _LINGER_SECONDS if self.is_closing else IDLE_SECONDS
+            if self._idle_seconds >= limit:
+                self.transport.close()
+
+    def stalled_bytes(self) -> int:
+        """The bytes of replies that wait for a client who has stopped reading."""
+        return self._unsent_bytes if self._stalled_seconds else 0
 
     def close_gracefully(self) -> None:
         """Send what is buffered, and discard whatever the client still sends.

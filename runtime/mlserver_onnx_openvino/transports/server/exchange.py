@@ -9,6 +9,7 @@ import urllib.parse
 from starlette.types import Message, Scope
 
 from ...core.logs import logger, printable
+from ..context import HAS_WHOLE_BODY
 from .connection import Connection
 
 # The same logger and format as in stock mode, so that logging settings apply to both.
@@ -112,6 +113,8 @@ class Exchange(abc.ABC):
 
     async def _run(self) -> None:
         self._state.tasks.add(self._task)
+        if self.has_whole_body:
+            self.scope[HAS_WHOLE_BODY] = True
         try:
             try:
                 await self._state.app(self.scope, self.receive, self.send)

@@ -7,6 +7,7 @@ import httptools
 import orjson
 from starlette.types import Message
 
+from ...core.server_settings import server_settings
 from .connection import Connection, HeaderList, ServerState
 from .exchange import Exchange
 
@@ -36,7 +37,7 @@ class Http1Connection(Connection):
         # The one whose body is arriving. It may have been answered already.
         self._incoming: Http1Exchange | None = None
         # Received since the parser last completed a head or a piece of a body.
-        self._unparsed_bytes = 0
+        self._unparsed_bytes = self._head_seconds = 0
         self._is_read_paused = self._is_broken = False
 
     def feed(self, data: bytes | memoryview) -> None:
@@ -61,7 +62,7 @@ class Http1Connection(Connection):
 
     def on_headers_complete(self) -> None:
         parser, target = self._parser, self._target
-        self._unparsed_bytes = 0
+        self._unparsed_bytes = self._head_seconds = 0
         if parser.should_upgrade():
             return
         if target[:1] == b"h":  # The absolute form, which clients send to proxies.
@@ -88,6 +89,7 @@ class Http1Connection(Connection):
                 self.update_reading()
 
     def on_message_complete(self) -> None:
+        self._unparsed_bytes = 0
         if self._incoming:
             self._incoming.end_body()
             self._incoming, self._target, self._headers = None, b"", []
@@ -111,6 +113,16 @@ class Http1Connection(Connection):
             self._exchanges[0].start()
         if self._is_read_paused:
             self.update_reading()
+
+    def tick(self) -> None:
+        super().tick()
+        # Each byte of a head resets the idle time, so that alone would not end a
+        # trickle.
+        if self._unparsed_bytes and not (self._incoming or self._exchanges):
+            self._head_seconds += 1
+            limit = server_settings().head_timeout_seconds
+            if self._head_seconds > limit and not self.is_closing:
+                self._reject(408, f"the request's headers took more than {limit:g} s")
 
     def is_idle(self) -> bool:
         return not self._exchanges

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import ngh2
 from starlette.types import Message, Scope
 
+from ...core.server_settings import server_settings
 from .connection import Connection, HeaderList, ServerState
 from .exchange import Exchange
 
@@ -49,6 +50,9 @@ class Http2Connection(Connection):
         self.blocked: set[Http2Exchange] = set()
         self._is_flush_due = self._is_going_away = False
         self._last_headers: object = None
+        # For each complete response that is not all sent: how many bytes are left, and
+        # for how many seconds that has not changed.
+        self._unread: dict[int, tuple[int, int]] = {}
         # The number of streams whose response is not complete.
         self.unanswered = 0
 
@@ -80,6 +84,33 @@ class Http2Connection(Connection):
         """With a size of 0, the client may only use up the credit that it has."""
         with contextlib.suppress(ngh2.NGH2Error):  # The stream may have closed.
             self.h2.set_local_window_size(size, stream_id=stream_id)
+        self.flush_soon()
+
+    def tick(self) -> None:
+        """A client can also leave a reply unread by keeping its window shut."""
+        super().tick()
+        unsent = {
+            stream_id: self.h2.queued_body_size(stream_id)
+            for stream_id, stream in self._streams.items()
+            if stream.is_finished
+        }
+        self._unread = {
+            stream_id: (size, seconds + 1 if size >= before else 0)
+            for stream_id, size in unsent.items()
+            if size
+            for before, seconds in [self._unread.get(stream_id, (size + 1, 0))]
+        }
+        for stream_id, (_, seconds) in self._unread.items():
+            if seconds >= server_settings().client_timeout_seconds:
+                self.reset(stream_id)
+
+    def stalled_bytes(self) -> int:
+        in_streams = sum(size for size, seconds in self._unread.values() if seconds)
+        return super().stalled_bytes() + in_streams
+
+    def reset(self, stream_id: int) -> None:
+        with contextlib.suppress(ngh2.NGH2Error):
+            self.h2.reset_stream(stream_id, ngh2.ErrorCode.INTERNAL_ERROR)
         self.flush_soon()
 
     def is_idle(self) -> bool:
@@ -261,6 +292,5 @@ class Http2Exchange(Exchange):
             self._connection.set_window(self._id, _STREAM_WINDOW_BYTES)
 
     def _abort(self) -> None:
-        with contextlib.suppress(ngh2.NGH2Error):
-            self._connection.h2.reset_stream(self._id, ngh2.ErrorCode.INTERNAL_ERROR)
-        self._connection.flush_soon()
+        self._connection.blocked.discard(self)
+        self._connection.reset(self._id)

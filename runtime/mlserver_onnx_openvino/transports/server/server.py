@@ -3,8 +3,11 @@
 import asyncio
 import contextlib
 import email.utils
+import ssl
 
 from starlette.types import ASGIApp
+
+from np_gzip_core.limits import max_request_bytes
 
 from .connection import Connection, ServerState
 from .http1 import Http1Connection
@@ -36,11 +39,20 @@ class AsgiServer:
         return _NewConnection(self._state)
 
     async def listen(
-        self, host: str | None, port: int, reuse_port: bool = False
+        self,
+        host: str | None,
+        port: int,
+        reuse_port: bool = False,
+        tls: ssl.SSLContext | None = None,
     ) -> None:
         """None as `host` means every address, IPv4 and IPv6."""
         self._listener = await asyncio.get_running_loop().create_server(
-            self.new_connection, host, port, reuse_port=reuse_port, backlog=2048
+            self.new_connection,
+            host,
+            port,
+            reuse_port=reuse_port,
+            backlog=2048,
+            ssl=tls,
         )
 
     async def stop(self, grace: float) -> None:
@@ -63,6 +75,16 @@ class AsgiServer:
         self._timer = asyncio.get_running_loop().call_later(1, self._tick)
         for connection in list(self._state.connections):
             connection.tick()
+        self._drop_stalled()
+
+    def _drop_stalled(self) -> None:
+        """Bounds the ends of replies, which the memory budget has let go of by now."""
+        stalled = [(n, c) for c in self._state.connections if (n := c.stalled_bytes())]
+        excess = sum(size for size, _ in stalled) - max_request_bytes()
+        for size, connection in sorted(stalled, key=lambda pair: -pair[0]):
+            if excess > 0:
+                connection.transport.abort()
+                excess -= size
 
 
 class _NewConnection(Connection):

@@ -8,6 +8,38 @@ from ..graph import operators
 from ..graph.index import Graph
 from ..graph.protos import ML_DOMAIN, STANDARD_DOMAINS, bodies
 
+# The operands whose values say how large a result is, or how much work it takes.
+_SIZE_OPERANDS = {
+    **dict.fromkeys(
+        operators.names(
+            "Expand Tile Reshape Pad OneHot Upsample Col2Im CenterCropPad AffineGrid "
+            "DFT RoiAlign"
+        ),
+        (1,),
+    ),
+    **dict.fromkeys(
+        operators.names("ConstantOfShape HannWindow HammingWindow BlackmanWindow"), (0,)
+    ),
+    "MaxUnpool": (2,),
+    "MelWeightMatrix": (0, 1),
+    "NonMaxSuppression": (0,),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "STFT": (1, 3),
+}
+
+
+def unbounded_reason(graph: Graph) -> str | None:
+    """Why a small request could ask for any amount of time or memory, if it could."""
+    for node in graph.nodes:
+        is_foreign = node.domain not in (*STANDARD_DOMAINS, ML_DOMAIN)
+        if node.op_type == "Loop" or (is_foreign and bodies(node)):
+            return f"its graph has a {node.op_type}"
+        slots = _SIZE_OPERANDS.get(node.op_type, ())
+        if any(n in graph.from_values for i, n in enumerate(node.input) if i in slots):
+            return f"a request's values set the size of a {node.op_type}"
+    return None
+
 
 def time_follows_shapes(graph: Graph) -> bool:
     """False for any loop, branch or text, and for any size that comes from a value."""

@@ -1,0 +1,81 @@
+"""Starting our own child processes, and having them end with their parent."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_PARENT_VARIABLE = "_MLSERVER_OPENVINO_PARENT"
+# The option of `prctl` for a signal at the parent's death, from prctl.h.
+_PR_SET_PDEATHSIG = 1
+_PARENT_POLL_SECONDS = 0.25
+
+
+def start_child(module: str, argument: str, **options: Any) -> subprocess.Popen[bytes]:
+    """Run a module, which has to call `become_child`. The options are `Popen`'s."""
+    # numpy would start a thread for each of the machine's cores.
+    variables = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
+    return subprocess.Popen(
+        # -P keeps a module in the working folder from shadowing a library. With -u,
+        # no output is lost when the process is killed.
+        [sys.executable, "-P", "-u", "-m", module, argument],
+        stdin=subprocess.DEVNULL,
+        env=variables | {_PARENT_VARIABLE: str(os.getpid())},
+        # A Ctrl-C is meant for the server.
+        start_new_session=True,
+        **options,
+    )
+
+
+def become_child() -> int:
+    """Returns the parent's id. From here on, the parent's death kills this process."""
+    parent = int(os.environ.pop(_PARENT_VARIABLE))
+    _signal_at_parents_death(signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # If memory runs out, the kernel should take this process and spare the server.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    return parent
+
+
+def exit_after_parent(parent: int, clean_up: Callable[[], None]) -> None:
+    """As the parent's death would kill this process, but `clean_up` runs first.
+
+    That takes the GIL, which a compile holds for seconds, so call this after one.
+    """
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_PARENT_POLL_SECONDS)
+        try:
+            clean_up()
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=watch, name="parent watch", daemon=True).start()
+    _signal_at_parents_death(0)
+
+
+def describe_exit(code: int) -> str:
+    """How a process ended, from its return code. A negative one is a signal's."""
+    if code >= 0:
+        return f"exited with code {code}"
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL, from outside or for lack of memory"
+    name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+    return f"died of {name}"
+
+
+def _signal_at_parents_death(number: int) -> None:
+    if prctl := getattr(ctypes.CDLL(None), "prctl", None):
+        prctl(_PR_SET_PDEATHSIG, number)

@@ -1,0 +1,53 @@
+"""uvicorn's HTTP/1.1 connection, with the time-outs that it lacks."""
+
+import asyncio
+
+import h11
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from ..core.server_settings import server_settings
+
+
+class TimedH11Protocol(H11Protocol):
+    """Closes a connection whose request's head or whose reply does not move on."""
+
+    _waiting_seconds = _unread_seconds = _unread_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._timer = self.loop.call_later(1, self._tick)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def resume_writing(self) -> None:
+        self._unread_seconds = 0
+        super().resume_writing()
+
+    def on_response_complete(self) -> None:
+        self._waiting_seconds = 0
+        super().on_response_complete()
+
+    def _tick(self) -> None:
+        settings, unread = server_settings(), self.transport.get_write_buffer_size()
+        is_stalled = 0 < self._unread_bytes <= unread
+        self._unread_seconds = self._unread_seconds + 1 if is_stalled else 0
+        self._unread_bytes = unread
+        # After an early refusal, the rest of the body may still be on its way.
+        is_head = self.conn.their_state is h11.IDLE
+        limit = (
+            settings.head_timeout_seconds
+            if is_head
+            else settings.client_timeout_seconds
+        )
+        is_answering = unread or (self.cycle and not self.cycle.response_complete)
+        if not (is_answering or self.timeout_keep_alive_task):
+            self._waiting_seconds += 1
+        if (
+            self._waiting_seconds > limit
+            or self._unread_seconds >= settings.client_timeout_seconds
+        ):
+            self.transport.abort()
+        else:
+            self._timer = self.loop.call_later(1, self._tick)

@@ -1,0 +1,39 @@
+"""Decides how many models load at a time."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+from ..core.resources import available_cpus, free_memory
+
+_MOST_AT_ONCE = 4
+# A load that has taken this long makes room for the next, so a stuck one blocks none.
+_SLOT_SECONDS = 3
+# About what verifying takes: a Python process, and several copies of the weights.
+_BASE_BYTES, _COPIES = 256 << 20, 4
+_POLL_SECONDS = 0.05
+
+# For each load in this process: when it began, and the memory that it may come to need.
+_loads: dict[object, tuple[float, int]] = {}
+
+
+@contextlib.asynccontextmanager
+async def load_slot(file_bytes: int) -> AsyncIterator[None]:
+    """Waits until the machine has the cores and the memory for another load."""
+    needed, key = _BASE_BYTES + _COPIES * file_bytes, object()
+    while _loads and not _has_room(needed):
+        await asyncio.sleep(_POLL_SECONDS)
+    _loads[key] = time.monotonic(), needed
+    try:
+        yield
+    finally:
+        del _loads[key]
+
+
+def _has_room(needed: int) -> bool:
+    since = time.monotonic() - _SLOT_SECONDS
+    # What the older loads need is in use by now, and so no longer free.
+    recent = [size for started, size in _loads.values() if started > since]
+    slots = min(max(available_cpus(), 2), _MOST_AT_ONCE)
+    return len(recent) < slots and sum(recent) + needed <= free_memory()

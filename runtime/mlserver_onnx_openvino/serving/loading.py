@@ -1,0 +1,112 @@
+"""Loads a model: verifies it, and opens it here or in other processes."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+
+from ..core.files import ModelFiles
+from ..core.logs import logger, printable
+from ..core.messages import Backend
+from ..core.resources import available_cpus
+from ..core.settings import ModelOptions
+from ..engine.tuning import Tuning, tune
+from ..pipelines.loading import ImportBusy
+from .isolation import check_isolation, isolation_reason
+from .load_slots import load_slot
+from .local import LocalBackend
+from .recipe import VerifiedModel
+from .remote.backend import RemoteBackend
+from .remote.hosts import Host, OwnProcess
+from .threads import run_detached
+
+
+async def load_backend(
+    name: str,
+    files: ModelFiles,
+    options: ModelOptions,
+    *,
+    max_batch_size: int,
+    cpus: int | None = None,
+    workers: Sequence[Callable[[], Host]] = (),
+) -> Backend:
+    """Cancelling this ends the load, and leaves nothing of it behind.
+
+    `workers` stand for MLServer's workers. The model is opened in each of them or, if
+    it is isolated, in as many processes of its own.
+    """
+    check_isolation(options)
+    cpus = cpus or max(1, available_cpus() // max(len(workers), 1))
+    tuning, cancelled = tune(options, cpus, max_batch_size), threading.Event()
+    async with load_slot(_file_bytes(files)):
+        verified = await run_detached(
+            functools.partial(
+                VerifiedModel, name, files, options, tuning, cpus, cancelled
+            ),
+            discard=VerifiedModel.close,
+            cancelled=cancelled,
+        )
+        try:
+            backend, place = await _open(verified, options, workers)
+        except BaseException:
+            await run_detached(verified.close)
+            raise
+    _log_facts(name, verified, tuning, backend, place)
+    return backend
+
+
+async def _open(
+    verified: VerifiedModel,
+    options: ModelOptions,
+    workers: Sequence[Callable[[], Host]],
+) -> tuple[Backend, str]:
+    """The backend, which owns `verified` from then on, and where it runs in words."""
+    reason = isolation_reason(options, verified.plan)
+    if not reason and workers:
+        return await RemoteBackend.open(workers, verified), "in MLServer's workers"
+    if not reason:
+        recipe, is_auto = (
+            await run_detached(verified.recipe),
+            options.isolation == "auto",
+        )
+        try:
+            local = await LocalBackend.open(recipe, verified.close, not is_auto)
+        except ImportBusy as busy:
+            reason = str(busy)
+        else:
+            return local, "in the server's process"
+    hosts = [OwnProcess] * max(len(workers), 1)
+    place = f"{len(hosts)} processes" if len(hosts) > 1 else "a process"
+    return await RemoteBackend.open(
+        hosts, verified
+    ), f"in {place} of its own, as {reason}"
+
+
+def _file_bytes(files: ModelFiles) -> int:
+    """The size of the model's file, and of external data that is named after it."""
+    try:
+        beside = files.model.parent.iterdir()
+        named = (path for path in beside if path.name.startswith(files.model.name))
+        return sum(path.stat().st_size for path in named)
+    except OSError:
+        return 0  # The load itself reports this.
+
+
+def _log_facts(
+    name: str, verified: VerifiedModel, tuning: Tuning, backend: Backend, place: str
+) -> None:
+    plan, batch = verified.plan, tuning.max_batch_size
+    for warning in plan.warnings:
+        logger.warning("model %r: %s", name, printable(warning))
+    if batch > 1 and (reason := plan.unbatched_reason):
+        logger.warning("model %r is served unbatched: %s", name, printable(reason))
+        batch = 1
+    logger.info(
+        "model %r runs on %s in %d instance(s) of %d thread(s), in batches of up to "
+        "%d, %s",
+        name,
+        backend.info.placement.provider,
+        backend.info.instances,
+        tuning.threads // tuning.instances(plan.weight_bytes),
+        max(batch, 1),
+        place,
+    )

@@ -1,0 +1,97 @@
+"""The server's memory budget, and the clients that hold some of it while they stall."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from types import TracebackType
+
+from np_gzip_core.limits import max_request_bytes
+
+from ..core.errors import Abandoned
+from ..core.server_settings import server_settings
+
+# The budget, as a multiple of the request size limit.
+BUDGET_IN_SIZE_LIMITS = 8
+_TICK_SECONDS = 0.25
+# A transfer is slow once it is this many seconds behind this rate.
+_SLACK_SECONDS, _SLOW_BYTES_A_SECOND = 2.0, 64 * 1024
+
+
+class MemoryBudget:
+    """The bytes that all requests together hold. Only the event loop uses it."""
+
+    def __init__(self) -> None:
+        self.capacity, self.used = BUDGET_IN_SIZE_LIMITS * max_request_bytes(), 0
+        self.transfers: set[Transfer] = set()
+        self.ticking_loop: asyncio.AbstractEventLoop | None = None
+
+    def evict_slow_clients(self, until: Callable[[], bool]) -> None:
+        """Drop slow transfers, so that their memory goes to callers who can use it."""
+        for transfer in [each for each in self.transfers if each.slack <= 0]:
+            if until():
+                return
+            transfer.drop("the caller was too slow, and its memory was needed")
+
+    def start_ticking(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.ticking_loop = loop
+        loop.call_later(_TICK_SECONDS, self._tick, loop)
+
+    def _tick(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Time is counted in ticks, so a pause of our own counts against no client."""
+        timeout = server_settings().client_timeout_seconds
+        for transfer in list(self.transfers):
+            transfer.slack -= _TICK_SECONDS
+            transfer.silence += _TICK_SECONDS
+            if transfer.silence > timeout:
+                transfer.drop(f"the caller sent or read nothing for {timeout:g} s")
+        self.ticking_loop = None
+        if self.transfers:
+            self.start_ticking(loop)
+
+
+@functools.cache
+def memory_budget() -> MemoryBudget:
+    return MemoryBudget()
+
+
+class Transfer:
+    """A `with` block in which the current task waits for a client to send or to read.
+
+    The block ends with `Abandoned` if the client falls silent, or if it is slow while
+    memory is short. `release` is called first, to give its memory back at once.
+    """
+
+    __slots__ = ("_cause", "_release", "_task", "silence", "slack")
+
+    def __init__(self, release: Callable[[], None]) -> None:
+        self._release, self._cause = release, ""
+        self.slack, self.silence = _SLACK_SECONDS, 0.0
+
+    def __enter__(self) -> "Transfer":
+        self._task, budget = asyncio.current_task(), memory_budget()
+        budget.transfers.add(self)
+        if budget.ticking_loop is not (loop := asyncio.get_running_loop()):
+            budget.start_ticking(loop)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, _: object, __: TracebackType | None
+    ) -> None:
+        memory_budget().transfers.discard(self)
+        task, self._task = self._task, None
+        was_dropped = task and self._cause and not task.uncancel()
+        if was_dropped and kind is asyncio.CancelledError:
+            raise Abandoned(self._cause) from None
+
+    def progress(self, size: int) -> None:
+        earned = size / _SLOW_BYTES_A_SECOND
+        self.slack = min(max(self.slack, 0) + earned, _SLACK_SECONDS)
+        self.silence = 0.0
+
+    def drop(self, cause: str) -> None:
+        # The task that asks for memory is not waiting, so it cannot be interrupted.
+        if self._task and self._task is not asyncio.current_task():
+            memory_budget().transfers.discard(self)
+            self._cause = cause
+            self._release()
+            self._task.cancel()

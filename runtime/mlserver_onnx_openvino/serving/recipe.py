@@ -1,0 +1,79 @@
+"""A verified model, and what any process needs in order to serve it."""
+
+import functools
+import threading
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..core.errors import LoadError
+from ..core.files import ModelFiles
+from ..core.labels import Labels, read_labels
+from ..core.settings import ModelOptions
+from ..engine.plan import ExecutionPlan
+from ..engine.tuning import Tuning
+from ..engine.workspace import Workspace
+from ..verification.launcher import VerifyRequest, run_child, verify
+from .snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`LocalBackend.open` turns it into a serving model. It can be pickled."""
+
+    name: str
+    options: ModelOptions
+    tuning: Tuning
+    # The process's share of the machine.
+    cpus: int
+    plan: ExecutionPlan
+    workspace: Path
+    files: ModelFiles
+    labels: Labels
+
+
+class VerifiedModel:
+    """Owns the copy of a model that was verified, until `close`. Its methods block."""
+
+    def __init__(
+        self,
+        name: str,
+        files: ModelFiles,
+        options: ModelOptions,
+        tuning: Tuning,
+        cpus: int,
+        cancelled: threading.Event,
+    ) -> None:
+        self.name, self._workspace, self._lock = name, Workspace(), threading.Lock()
+        folder = self._workspace.path
+        try:
+            labels = read_labels(files.folders)
+            self._snapshot = Snapshot(files, folder) if options.pipeline else None
+            request = VerifyRequest(files.model, tuning)
+            self.plan = verify(
+                request, folder, functools.partial(run_child, cancelled=cancelled)
+            )
+            self._workspace.hold_files()
+        except OSError as error:
+            self.close()
+            raise LoadError(f"cannot prepare {files.model}: {error}") from None
+        except BaseException:
+            self.close()
+            raise
+        self._recipe = Recipe(
+            name, options, tuning, cpus, self.plan, folder, files, labels
+        )
+
+    def recipe(self) -> Recipe:
+        """Puts back whatever has been lost of the copy, and says where it is now."""
+        with self._lock:
+            folder, files = self._workspace.restored(), self._recipe.files
+            try:
+                if self._snapshot:
+                    files = self._snapshot.restore(folder)
+            except OSError as error:
+                raise LoadError(f"cannot restore the model's files: {error}") from None
+        return replace(self._recipe, workspace=folder, files=files)
+
+    def close(self) -> None:
+        with self._lock:
+            self._workspace.close()

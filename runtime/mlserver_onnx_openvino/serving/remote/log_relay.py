@@ -1,0 +1,41 @@
+"""Has the server write the log records of a model's own process, in its own format."""
+
+import logging
+from collections.abc import Callable
+
+from ...core.logs import request_id
+
+# The logger's name, the level, the message with any traceback, and the request's id.
+Record = tuple[str, int, str, str | None]
+
+
+class RelayHandler(logging.Handler):
+    """In the model's process. `send` is called from the thread that logs."""
+
+    def __init__(self, send: Callable[[Record], object]) -> None:
+        super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._send(
+                (record.name, record.levelno, self.format(record), request_id.get())
+            )
+        except Exception:
+            self.handleError(record)
+
+
+def levels() -> dict[str, int]:
+    """In the server: the level of each logger that has one, by its name."""
+    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+    return {
+        x.name: x.level for x in loggers if isinstance(x, logging.Logger) and x.level
+    }
+
+
+def write_record(record: Record) -> None:
+    """In the server."""
+    name, level, message, identifier = record
+    token = request_id.set(identifier)
+    logging.getLogger(name).log(level, "%s", message)
+    request_id.reset(token)

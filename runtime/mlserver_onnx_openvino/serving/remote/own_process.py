@@ -1,0 +1,54 @@
+"""The life of a model's own process."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import socket
+import time
+from collections.abc import AsyncIterator, Collection
+
+from ...core.errors import RequestError
+from ...core.messages import Backend
+from ...core.processes import exit_after_parent
+from ...core.runtime_tuning import tune_process
+from ...engine.workspace import remove_workspaces
+from ..local import opened
+from ..recipe import Recipe
+from .channel import Kind
+from .log_relay import RelayHandler
+from .server import RpcServer
+from .watchdog import Watchdog
+
+
+async def serve(end: socket.socket, parent: int, started: float) -> None:
+    """Never returns. The server kills this process when it has no more use for it."""
+    has_ended = False
+
+    def end_process(blamed: Collection[int], error: RequestError) -> None:
+        nonlocal has_ended
+        has_ended = True
+        server.channel.send_value(Kind.ENDING, 0, (blamed, error))
+        server.channel.close(flush=True)
+
+    @contextlib.asynccontextmanager
+    async def watched(recipe: Recipe | None) -> AsyncIterator[Backend]:
+        async with opened(recipe) as backend:
+            if recipe:
+                took = time.monotonic() - started
+                server.on_call = Watchdog(server, recipe, took, end_process).wake
+            tune_process()
+            exit_after_parent(parent, remove_workspaces)
+            yield backend
+
+    server, loop = RpcServer(watched), asyncio.get_running_loop()
+    send = functools.partial(server.channel.send_value, Kind.LOG, 0)
+    logging.root.addHandler(
+        RelayHandler(functools.partial(loop.call_soon_threadsafe, send))
+    )
+    await server.serve(end)
+    if has_ended:
+        # The run must stop now, even if the server is too busy to kill us at once.
+        os._exit(1)
+    await asyncio.Event().wait()

@@ -1,0 +1,41 @@
+"""The server's certificate, in the forms that Python's and grpcio's servers take."""
+
+import ssl
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from ..core.server_settings import PREFIX
+
+
+class Certificate:
+    """Raises a `ValueError` that names the variables, if the files are of no use."""
+
+    def __init__(self, chain: Path, key: Path) -> None:
+        self._chain, self._key = chain, key
+        try:
+            self._pair = key.read_bytes(), chain.read_bytes()
+            self.context(["h2"])
+        except (ssl.SSLError, ValueError) as error:
+            cause = getattr(error, "reason", None) or error
+            raise ValueError(
+                f"{PREFIX}TLS_CERT and {PREFIX}TLS_KEY: expected a certificate and its "
+                f"unencrypted key, both in PEM ({cause})"
+            ) from None
+        except OSError as error:
+            variable = "TLS_KEY" if error.filename == str(key) else "TLS_CERT"
+            raise ValueError(
+                f"{PREFIX}{variable}: cannot read {error.filename}: {error.strerror}"
+            ) from None
+
+    def context(self, protocols: list[str]) -> ssl.SSLContext:
+        """`protocols` are offered by ALPN. TLS before 1.2 is refused."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        # Without a password, OpenSSL would ask for one on the terminal and wait.
+        context.load_cert_chain(self._chain, self._key, password="")
+        context.set_alpn_protocols(protocols)
+        return context
+
+    def grpc_credentials(self) -> Any:
+        return grpc.ssl_server_credentials([self._pair])
