@@ -7,7 +7,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: serve test lint bench bench-triton bench-sizes bench-guards bench-overload \
-	conformance soak test-kserve test-grpcurl check-deploy digits resnet embeddings \
+	bench-isolation conformance soak test-kserve test-grpcurl check-deploy digits resnet embeddings \
 	summaries verify-examples constraints
 
 serve: .venv/installed
@@ -29,7 +29,7 @@ bench: .venv/dev-installed
 bench-triton: .venv/dev-installed .venv-triton/installed
 	$(BIN)/python -m benchmarks.compare --triton .venv-triton $(ARGS)
 
-bench-sizes bench-guards bench-overload: bench-%: .venv/dev-installed
+bench-sizes bench-guards bench-overload bench-isolation: bench-%: .venv/dev-installed
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 conformance soak: .venv/dev-installed

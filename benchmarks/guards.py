@@ -20,11 +20,9 @@ from mlserver_onnx_openvino.verification.launcher import (
     open_engine,
     verify,
 )
-from tests.support.server import PROJECT
 
-from .workloads import DIGITS, MINILM, photo, workload
+from .workloads import DIGITS, MINILM, RESNET, photo, workload
 
-RESNET = PROJECT / "models/resnet/1/model.onnx"
 # Two sessions of one graph can differ in speed by several percent, as their memory lies
 # differently. So there are many pairs, and each side is opened first in half of them.
 PAIRS, SECONDS = 12, 2

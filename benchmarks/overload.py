@@ -9,7 +9,6 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import psutil
 import uvloop
 
 from tests.support import graphs
@@ -81,7 +80,7 @@ def observe(server: Server) -> tuple[float, float, list[int]]:
         reply = server.post("/v2/models/quiet/generate", json={"x": 1})
         reply.raise_for_status()
         quiet = max(quiet, reply.elapsed.total_seconds())
-        memory.append(psutil.Process(server.process.pid).memory_info().rss // 10**6)
+        memory.append(server.memory() // 10**6)
     return live * 1000, quiet * 1000, memory
 
 

@@ -15,6 +15,7 @@ from tests.support.server import PROJECT
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 DIGITS = PROJECT / "models/mnist-onnx-openvino/v0.1.0/model.onnx"
+RESNET = PROJECT / "models/resnet/1/model.onnx"
 
 
 @dataclass(frozen=True)

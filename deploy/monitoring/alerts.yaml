@@ -16,6 +16,10 @@ groups:
         expr: sum by (model) (rate(openvino_refusals_total{reason="internal"}[5m])) > 0
         annotations:
           summary: "{{ $labels.model }} answers 500. The log has the traceback."
+      - alert: ModelRestarts
+        expr: sum by (model) (increase(openvino_restarts_total[15m])) > 0
+        annotations:
+          summary: "The process of {{ $labels.model }} crashed or was ended. The log says why."
       - alert: ModelOffOpenVINO
         expr: max by (model, version) (openvino_model_provider{provider="CPUExecutionProvider"}) == 1
         for: 5m

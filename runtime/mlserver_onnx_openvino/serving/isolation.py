@@ -15,6 +15,13 @@ def check_isolation(options: ModelOptions) -> None:
         raise LoadError(f"`{bound}` needs a process: remove it, or `isolation: none`")
 
 
+def is_likely_isolated(options: ModelOptions, file_bytes: int) -> bool:
+    """A guess at `isolation_reason`, from what is known before verification."""
+    if options.isolation != "auto":
+        return options.isolation == "process"
+    return file_bytes >= LARGE_WEIGHT_BYTES or bool(_bound_of(options))
+
+
 def isolation_reason(options: ModelOptions, plan: ExecutionPlan) -> str | None:
     """Why the model gets a process of its own, or None if it does not."""
     if options.isolation != "auto":

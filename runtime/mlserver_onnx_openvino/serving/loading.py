@@ -11,12 +11,12 @@ from ..core.resources import available_cpus
 from ..core.settings import ModelOptions
 from ..engine.tuning import Tuning, tune
 from ..pipelines.loading import ImportBusy
-from .isolation import check_isolation, isolation_reason
+from .isolation import check_isolation, is_likely_isolated, isolation_reason
 from .load_slots import load_slot
 from .local import LocalBackend
 from .recipe import VerifiedModel
 from .remote.backend import RemoteBackend
-from .remote.hosts import Host, OwnProcess
+from .remote.hosts import Host, head_start
 from .threads import run_detached
 
 
@@ -37,7 +37,9 @@ async def load_backend(
     check_isolation(options)
     cpus = cpus or max(1, available_cpus() // max(len(workers), 1))
     tuning, cancelled = tune(options, cpus, max_batch_size), threading.Event()
-    async with load_slot(_file_bytes(files)):
+    size, copies = _file_bytes(files), max(len(workers), 1)
+    early = copies if is_likely_isolated(options, size) else 0
+    async with load_slot(size), head_start(early) as new_process:
         verified = await run_detached(
             functools.partial(
                 VerifiedModel, name, files, options, tuning, cpus, cancelled
@@ -46,7 +48,7 @@ async def load_backend(
             cancelled=cancelled,
         )
         try:
-            backend, place = await _open(verified, options, workers)
+            backend, place = await _open(verified, options, workers, new_process)
         except BaseException:
             await run_detached(verified.close)
             raise
@@ -58,6 +60,7 @@ async def _open(
     verified: VerifiedModel,
     options: ModelOptions,
     workers: Sequence[Callable[[], Host]],
+    new_process: Callable[[], Host],
 ) -> tuple[Backend, str]:
     """The backend, which owns `verified` from then on, and where it runs in words."""
     reason = isolation_reason(options, verified.plan)
@@ -74,7 +77,7 @@ async def _open(
             reason = str(busy)
         else:
             return local, "in the server's process"
-    hosts = [OwnProcess] * max(len(workers), 1)
+    hosts = [new_process] * max(len(workers), 1)
     place = f"{len(hosts)} processes" if len(hosts) > 1 else "a process"
     return await RemoteBackend.open(
         hosts, verified

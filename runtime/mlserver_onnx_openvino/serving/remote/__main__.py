@@ -1,4 +1,4 @@
-"""A model's own process. Its one argument comes from `OwnProcess.connect`."""
+"""A model's own process. Its one argument comes from `OwnProcess`."""
 
 import json
 import logging
@@ -24,4 +24,4 @@ if __name__ == "__main__":
         logging.getLogger(name).setLevel(level)
     end = socket.socket(fileno=given["socket"])
     end.set_inheritable(False)
-    uvloop.run(serve(end, parent, started))
+    uvloop.run(serve(end, parent, time.monotonic() - started))

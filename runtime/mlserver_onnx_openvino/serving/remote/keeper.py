@@ -11,15 +11,13 @@ from ...core.logs import logger, printable
 from ...core.messages import ModelInfo
 from ...core.processes import describe_exit
 from ..recipe import Recipe
-from .hosts import Host
+from .hosts import Host, wait_for_exit
 from .link import Link
 
 _POLL_SECONDS = 0.25
 # A process reports every second, unless it is stopped or some code keeps its GIL. After
 # the first of these times it is not ready, and after the second it is killed.
 _UNREADY_SECONDS, _HUNG_SECONDS = 5, 30
-# A process's socket closes a moment before its exit code can be read.
-_EXIT_SECONDS = 2
 _LONGEST_RETRY_SECONDS = 30
 
 
@@ -95,7 +93,7 @@ class Keeper:
             link.fail("the model was unloaded")
             host.release()
             if host.is_own:
-                await _exit_code(host)
+                await wait_for_exit(host)
         logger.error("model %r is being restarted, as %s", self._name, printable(cause))
         self.past_counts += link.statistics.counts
         self.past_counts["restarts"] += 1
@@ -143,17 +141,10 @@ class Keeper:
                 await asyncio.wait_for(link.closed.wait(), _POLL_SECONDS)
             if link.ending:
                 how = f"was ended: {link.ending[1].message}"
-            elif (code := await _exit_code(host)) is not None:
+            elif (code := await wait_for_exit(host)) is not None:
                 how = describe_exit(code)
             else:
                 how = "closed its connection"
         cause = f"the model's {'process' if host.is_own else 'worker'} {how}"
         link.fail(cause)
         return cause
-
-
-async def _exit_code(host: Host) -> int | None:
-    deadline = time.monotonic() + _EXIT_SECONDS
-    while (code := host.exit_code()) is None and time.monotonic() < deadline:
-        await asyncio.sleep(0.005)
-    return code

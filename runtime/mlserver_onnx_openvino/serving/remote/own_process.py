@@ -22,7 +22,7 @@ from .server import RpcServer
 from .watchdog import Watchdog
 
 
-async def serve(end: socket.socket, parent: int, started: float) -> None:
+async def serve(end: socket.socket, parent: int, start_seconds: float) -> None:
     """Never returns. The server kills this process when it has no more use for it."""
     has_ended = False
 
@@ -34,6 +34,7 @@ async def serve(end: socket.socket, parent: int, started: float) -> None:
 
     @contextlib.asynccontextmanager
     async def watched(recipe: Recipe | None) -> AsyncIterator[Backend]:
+        started = time.monotonic() - start_seconds
         async with opened(recipe) as backend:
             if recipe:
                 took = time.monotonic() - started
