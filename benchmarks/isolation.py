@@ -17,7 +17,9 @@ from tests.support.server import Server
 from . import load
 from .workloads import MINILM, RESNET, photo, request, workload
 
-ROUNDS, SECONDS = 16, 2
+# Two sessions of one graph can differ by several percent, so several pairs of servers
+# take part.
+PAIRS, ROUNDS, SECONDS = 4, 6, 2
 # Six of these make 600 MB.
 WIDTH, LAYERS = 5000, 6
 
@@ -83,7 +85,6 @@ def main() -> None:
     text = request("m", "JSON", workload("text").inputs)
     cases = [
         ("MiniLM, 16 connections", minilm, 32, *text, 16),
-        ("MiniLM, one connection", minilm, 32, *text, 1),
     ]
     if RESNET.exists():
         picture = request("m", "binary", {"pixel_values": photo()})
@@ -92,7 +93,8 @@ def main() -> None:
         print("`make resnet` adds a row for ResNet-50\n")
     print("| Model | Throughput when isolated | Quartiles |\n|---|--:|--:|")
     for name, *case in cases:
-        low, median, high = statistics.quantiles(throughput_ratios(*case))
+        ratios = [ratio for _ in range(PAIRS) for ratio in throughput_ratios(*case)]
+        low, median, high = statistics.quantiles(ratios)
         print(f"| {name} | {median:.2f}x | {low:.2f} to {high:.2f} |", flush=True)
 
 

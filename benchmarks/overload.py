@@ -4,11 +4,13 @@ import asyncio
 import math
 import re
 import resource
+import statistics
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
+import psutil
 import uvloop
 
 from tests.support import graphs
@@ -17,7 +19,7 @@ from tests.support.server import Server
 from . import load, servers
 from .workloads import request, workload
 
-SECONDS = 20
+ROUNDS, SECONDS = 5, 6
 MAX_QUEUE = 32
 # Ten times what the model can hold, and enough never to run short at a fixed rate.
 EAGER, PLENTY = 340, 3000
@@ -73,6 +75,7 @@ async def offer(
 
 def observe(server: Server) -> tuple[float, float, list[int]]:
     """The slowest liveness probe and quiet request, in ms, and memory in MB."""
+    processes = [psutil.Process(server.process.pid), *server.model_processes()]
     live, quiet, memory, end = 0.0, 0.0, [], time.monotonic() + SECONDS
     while time.monotonic() < end:
         time.sleep(0.25)
@@ -80,8 +83,31 @@ def observe(server: Server) -> tuple[float, float, list[int]]:
         reply = server.post("/v2/models/quiet/generate", json={"x": 1})
         reply.raise_for_status()
         quiet = max(quiet, reply.elapsed.total_seconds())
-        memory.append(server.memory() // 10**6)
+        memory.append(sum(each.memory_info().rss for each in processes) // 10**6)
     return live * 1000, quiet * 1000, memory
+
+
+async def measure(
+    server: Server,
+    body: bytes,
+    headers: dict[str, str],
+    factor: float,
+    connections: int,
+) -> tuple[float, float, float, float, int]:
+    """One round: the peak rate, and at once a flood that is measured against it."""
+    await asyncio.sleep(1)
+    url = f"{server.url}/v2/models/text/infer"
+    run = load.over_rest(url, body, headers, MAX_QUEUE, SECONDS // 2)
+    peak = run.answers / run.seconds
+    await asyncio.sleep(0.5)  # The requests that wrk left behind are still running.
+    statuses, (live, quiet, memory) = await asyncio.gather(
+        offer(server, body, factor * peak, connections),
+        asyncio.to_thread(observe, server),
+    )
+    if statuses.keys() - {200, 429}:
+        raise RuntimeError(f"unexpected replies: {statuses}")
+    at_peak = SECONDS * peak
+    return statuses.total() / at_peak, statuses[200] / at_peak, live, quiet, max(memory)
 
 
 async def main() -> None:
@@ -97,24 +123,20 @@ async def main() -> None:
     with tempfile.TemporaryDirectory() as root:
         graphs.save(Path(root, "quiet"), graphs.adder(1))
         with servers.start_ours(Path(root), "text", max_queue=MAX_QUEUE) as server:
-            url = f"{server.wait().url}/v2/models/text/infer"
+            server.wait()
             for title, factor, connections in [
                 (f"{EAGER} clients that retry at once", math.inf, EAGER),
                 ("a fixed rate", 10, PLENTY),
             ]:
-                await asyncio.sleep(1)
-                run = load.over_rest(url, body, headers, MAX_QUEUE, 10)
-                peak = run.answers / run.seconds
-                statuses, (live, quiet, memory) = await asyncio.gather(
-                    offer(server, body, factor * peak, connections),
-                    asyncio.to_thread(observe, server),
-                )
-                if statuses.keys() - {200, 429}:
-                    raise RuntimeError(f"unexpected replies: {statuses}")
+                rounds = [
+                    await measure(server, body, headers, factor, connections)
+                    for _ in range(ROUNDS)
+                ]
+                offered, answered, live, quiet, memory = zip(*rounds, strict=True)
                 print(
-                    f"| {title} | {statuses.total() / SECONDS / peak:.1f}x "
-                    f"| {statuses[200] / SECONDS / peak:.0%} | {live:.0f} ms "
-                    f"| {quiet:.0f} ms | {memory[len(memory) // 4]} to {memory[-1]} |"
+                    f"| {title} | {statistics.median(offered):.1f}x "
+                    f"| {statistics.median(answered):.0%} | {max(live):.0f} ms "
+                    f"| {max(quiet):.0f} ms | {memory[1]} to {memory[-1]} |"
                 )
 
 

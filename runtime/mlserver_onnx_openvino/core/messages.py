@@ -36,6 +36,7 @@ class ModelInfo:
     # By output, for `signature` and then for `graph_signature`.
     labels: tuple[Mapping[str, Labels], Mapping[str, Labels]]
     instances: int
+    max_batch_size: int = 0
 
     def signature_for(self, raw: bool) -> Signature:
         return self.graph_signature if raw else self.signature

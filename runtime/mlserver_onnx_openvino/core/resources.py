@@ -1,6 +1,9 @@
 """How much CPU and memory this process may use."""
 
+import contextlib
+import functools
 import math
+import mmap
 import os
 import resource
 from collections.abc import Iterator
@@ -38,17 +41,23 @@ def free_memory(root: Path = _ROOT) -> int:
 
 def own_memory() -> int:
     """This process's resident bytes, without the files that it has mapped."""
-    try:
-        with open("/proc/self/statm", "rb", buffering=0) as file:
-            _, resident, shared, *_ = file.read(256).split()
-    except FileNotFoundError:
+    if (descriptor := _open_own_statistics()) is None:
         # macOS has no such file. There, this is the peak so far, in bytes.
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
+    _, resident, shared, _ = os.pread(descriptor, 256, 0).split(maxsplit=3)
+    return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+
+@functools.cache
+def _open_own_statistics() -> int | None:
+    """It stays open, as opening it costs three times as much as reading it."""
+    with contextlib.suppress(FileNotFoundError):
+        return os.open("/proc/self/statm", os.O_RDONLY)
+    return None
 
 
 def _physical_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 
 def _quotas(root: Path) -> Iterator[float]:

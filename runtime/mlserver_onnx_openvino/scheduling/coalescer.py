@@ -8,8 +8,9 @@ is alone waits only for the end of the loop's current iteration.
 import asyncio
 import time
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
-from .jobs import Job
+Job = TypeVar("Job")
 
 _LONGEST_WAIT_SECONDS = 0.005
 # The event loop counts as idle after this many iterations in a row that are this short.
@@ -18,23 +19,24 @@ _IDLE_ITERATIONS, _IDLE_ITERATION_SECONDS = 2, 0.00005
 _CONCURRENCY_MEMORY_SECONDS = 0.05
 
 
-class Coalescer:
+class Coalescer(Generic[Job]):
     """Passes groups of up to `limit` jobs to `submit`, all on the event loop."""
 
     def __init__(self, limit: int, submit: Callable[[list[Job]], None]) -> None:
         self._limit, self._submit = limit, submit
         self._loop = asyncio.get_running_loop()
         self._jobs: list[Job] = []
-        self._concurrent_until = 0.0
+        self._concurrent_until = self._first_added = 0.0
 
-    def add(self, job: Job, others_pending: bool) -> None:
-        jobs, now = self._jobs, job.queued_at
+    def add(self, job: Job, now: float, others_pending: bool) -> None:
+        jobs = self._jobs
         jobs.append(job)
         if others_pending:
             self._concurrent_until = now + _CONCURRENCY_MEMORY_SECONDS
         if len(jobs) >= self._limit:
             self._flush()
         elif len(jobs) == 1:
+            self._first_added = now
             self._loop.call_soon(self._flush_when_idle, jobs, now, 0)
 
     def _flush_when_idle(self, jobs: list[Job], since: float, idle: int) -> None:
@@ -42,7 +44,7 @@ class Coalescer:
             return  # These were flushed already.
         now = time.monotonic()
         idle = idle + 1 if now - since < _IDLE_ITERATION_SECONDS else 0
-        until = min(self._concurrent_until, jobs[0].queued_at + _LONGEST_WAIT_SECONDS)
+        until = min(self._concurrent_until, self._first_added + _LONGEST_WAIT_SECONDS)
         if idle < _IDLE_ITERATIONS and now < until:
             self._loop.call_soon(self._flush_when_idle, jobs, now, idle)
         else:
@@ -50,5 +52,4 @@ class Coalescer:
 
     def _flush(self) -> None:
         jobs, self._jobs = self._jobs, []
-        if waiting := [job for job in jobs if not job.future.done()]:
-            self._submit(waiting)
+        self._submit(jobs)

@@ -82,7 +82,7 @@ class Scheduler:
         future: asyncio.Future[InferResult] = self._loop.create_future()
         now, call = time.monotonic(), current_call.get()
         job = Job(request_id, inputs, key, cost, now, deadline, future, call)
-        self._coalescer.add(job, self._pending > 0)
+        self._coalescer.add(job, now, self._pending > 0)
         self._pending += 1
         try:
             return await future
@@ -105,6 +105,8 @@ class Scheduler:
             thread.join()
 
     def _submit(self, jobs: list[Job]) -> None:
+        if not (jobs := [job for job in jobs if not job.future.done()]):
+            return
         with self._lock:
             if self._closed:
                 complete([(job, Unavailable("the model was unloaded")) for job in jobs])

@@ -79,6 +79,7 @@ class LocalBackend(Backend):
             runner.placement,
             self._assign_labels(recipe.labels),
             runner.instances,
+            engine.max_batch_size,
         )
 
     def _assign_labels(

@@ -1,10 +1,10 @@
 """The steps of a request that every transport shares: decode, infer, encode, report."""
 
-import asyncio
 import contextlib
 import math
 import time
 from collections.abc import AsyncGenerator
+from typing import cast
 
 from ..core.errors import Overloaded, RequestError, as_request_error
 from ..core.logs import logger, printable, request_id
@@ -77,7 +77,8 @@ def report_failure(
 
     `handle` is None if the request reached no model. The log then names `place`.
     """
-    error = as_request_error(fault)
+    is_converted = isinstance(fault, RequestError) and not fault.__traceback__
+    error = cast(RequestError, fault) if is_converted else as_request_error(fault)
     counts = handle.metrics.refusals if handle else metrics().unrouted_refusals
     counts[error.reason] += 1
     if not storms.deserves_line(handle.label if handle else NO_MODEL, error):
@@ -99,7 +100,7 @@ async def delay_refusal(handle: ModelHandle | None, error: RequestError) -> None
     """Slow down a storm of 429s, from clients that retry without backing off."""
     is_overloaded = isinstance(error, Overloaded)
     if handle and is_overloaded and (delay := handle.admission.refusal_delay()):
-        await asyncio.sleep(delay)
+        await storms.pause(delay)
 
 
 def _decode_inline(

@@ -1,6 +1,7 @@
-"""Summarises a storm of refusals, whose log lines would cost more than the refusals."""
+"""Makes a storm of refusals cheap: few lines in the log, and few timers."""
 
 import asyncio
+import math
 from dataclasses import dataclass
 
 from ..core.errors import RequestError
@@ -9,6 +10,7 @@ from ..core.logs import logger, printable
 # These say nothing about the request itself, so one line is much like the next.
 _REASONS = {"queue_full", "timeout", "unavailable", "abandoned", "unauthenticated"}
 _WINDOW_SECONDS, _LINES_A_WINDOW = 5, 50
+_PAUSE_STEP_SECONDS = 0.025
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Storms:
 
     def __init__(self) -> None:
         self._windows: dict[tuple[str, str], _Window] = {}
+        self._paused: dict[int, list[asyncio.Future[None]]] = {}
 
     def is_raging(self, label: str, reason: str) -> bool:
         window = self._windows.get((label, reason))
@@ -40,6 +43,21 @@ class Storms:
         window.unlogged += 1
         window.last_error = error.message
         return False
+
+    def pause(self, seconds: float) -> asyncio.Future[None]:
+        """As `asyncio.sleep`, but rounded up so that many refusals share one timer."""
+        loop = asyncio.get_running_loop()
+        step = math.ceil((loop.time() + seconds) / _PAUSE_STEP_SECONDS)
+        if step not in self._paused:
+            self._paused[step] = []
+            loop.call_at(step * _PAUSE_STEP_SECONDS, self._resume, step)
+        self._paused[step].append(future := loop.create_future())
+        return future
+
+    def _resume(self, step: int) -> None:
+        for future in self._paused.pop(step):
+            if not future.done():
+                future.set_result(None)
 
     def _open(self, key: tuple[str, str], lines: int) -> _Window:
         window = self._windows[key] = _Window(lines)

@@ -39,7 +39,10 @@ def test_messages_arrive_whole_however_they_are_cut(messages, random):
     sender.connection_made(wire)
     for number, arrays in enumerate(messages):
         named = {str(index): array.T for index, array in enumerate(arrays)}
-        sender.send(Kind.INFER, number, asyncio.run(packets.pack("value", named)))
+        parts = random.random() < 0.5 and packets.pack_small("value", named)
+        sender.send(
+            Kind.INFER, number, parts or asyncio.run(packets.pack("value", named))
+        )
     while len(wire):
         space = receiver.get_buffer(-1)
         size = random.randint(1, min(len(space), len(wire)))

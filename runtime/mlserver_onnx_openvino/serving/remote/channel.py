@@ -11,7 +11,7 @@ import numpy as np
 
 from np_gzip_core.streams import Buffer
 
-from .packets import pack_small
+from .packets import pack_value
 
 # A message's kind, the number of its call, and the length of its body.
 _HEADER = struct.Struct("<BQQ")
@@ -71,7 +71,7 @@ class Channel(asyncio.BufferedProtocol):
                 self._transport.writelines([header, *filter(len, parts)])
 
     def send_value(self, kind: Kind, call: int, value: Any) -> None:
-        self.send(kind, call, pack_small(value))
+        self.send(kind, call, pack_value(value))
 
     def close(self, flush: bool = False) -> None:
         if self._transport:
@@ -100,10 +100,12 @@ class Channel(asyncio.BufferedProtocol):
             kind, call, length = _HEADER.unpack_from(data)
             present, data = data[_HEADER.size :][:length], data[_HEADER.size + length :]
             if len(present) == length:
-                self._on_message(kind, call, memoryview(bytearray(present)))
+                self._on_message(kind, call, memoryview(bytes(present)))
             else:
                 # Unlike a bytearray, this is not filled with zeros first.
                 body = np.empty(length, np.uint8).data
                 body[: len(present)] = present
                 self._arriving, self._missing = (kind, call, body), body[len(present) :]
-        self._buffer[: len(data)], self._buffered = bytes(data), len(data)
+        self._buffered = len(data)
+        if data:
+            self._buffer[: len(data)] = bytes(data)

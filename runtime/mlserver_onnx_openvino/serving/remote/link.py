@@ -3,17 +3,41 @@
 import asyncio
 import itertools
 import socket
+import time
 from collections.abc import AsyncGenerator, Collection
+
+from np_gzip_core.streams import Buffer
 
 from ...core.errors import RequestError, Unavailable
 from ...core.messages import InferRequest, InferResult, ModelInfo, Placement, Statistics
+from ...scheduling.coalescer import Coalescer
 from ..recipe import Recipe
 from .channel import Channel, Kind
 from .log_relay import write_record
-from .packets import pack, unpack, unpack_small
+from .packets import pack, pack_small, unpack, unpack_small
 
 # A call gets the kind and body of each of its messages, or the error that ends it.
-_Inbox = asyncio.Queue[tuple[int, memoryview] | RequestError]
+_Message = tuple[int, memoryview] | RequestError
+_Call = tuple[Kind, int, list[Buffer]]
+
+
+class _Inbox:
+    """A queue with one reader, which costs less than asyncio's."""
+
+    __slots__ = ("_waiter", "messages")
+
+    def __init__(self) -> None:
+        self.messages: list[_Message] = []
+        self._waiter: asyncio.Future[None] | None = None
+
+    def put(self, message: _Message) -> None:
+        self.messages.append(message)
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def arrival(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.Future()
+        return self._waiter
 
 
 class Interrupted(Unavailable):
@@ -38,6 +62,7 @@ class Link:
         self.ending: tuple[Collection[int], RequestError] | None = None
         self._failure: RequestError | None = None
         self._channel = Channel(self._receive, self.closed.set)
+        self._coalescer: Coalescer[_Call] | None = None
         self._numbers = itertools.count(1)
 
     async def open(self, end: socket.socket, recipe: Recipe | None) -> ModelInfo:
@@ -51,6 +76,9 @@ class Link:
             del self.calls[number]
         info: ModelInfo = (await unpack(body))[0]
         self.placement = info.placement
+        if info.max_batch_size > 1:
+            # The other process cannot see that this one is busy reading more requests.
+            self._coalescer = Coalescer(info.max_batch_size, self._send_together)
         return info
 
     async def infer(self, request: InferRequest) -> InferResult:
@@ -83,25 +111,37 @@ class Link:
         blamed, error = self.ending or ((), None)
         self._failure = (Interrupted if error else Unavailable)(cause)
         for number, inbox in self.calls.items():
-            inbox.put_nowait(error if error and number in blamed else self._failure)
+            inbox.put(error if error and number in blamed else self._failure)
 
     def _new_call(self) -> tuple[int, _Inbox]:
         number = next(self._numbers)
         inbox = self.calls[number] = _Inbox()
         if self._failure:
-            inbox.put_nowait(self._failure)
+            inbox.put(self._failure)
         return number, inbox
 
     async def _send(self, kind: Kind, number: int, request: InferRequest) -> None:
         fields = (request.id, request.parameters, request.raw, request.deadline)
-        parts = await pack((*fields, request.size), request.inputs)
-        self._channel.send(kind, number, parts)
+        value = (*fields, request.size)
+        parts = None if request.parameters else pack_small(value, request.inputs)
+        call = kind, number, parts or await pack(value, request.inputs)
+        if self._coalescer:
+            self._coalescer.add(call, time.monotonic(), len(self.calls) > 1)
+        else:
+            self._channel.send(*call)
+
+    def _send_together(self, calls: list[_Call]) -> None:
+        for kind, number, parts in calls:
+            if number in self.calls:
+                self._channel.send(kind, number, parts)
 
     async def _next(
         self, inbox: _Inbox, request: InferRequest | None
     ) -> tuple[int, memoryview]:
         while True:
-            message = await inbox.get()
+            if not inbox.messages:
+                await inbox.arrival()
+            message = inbox.messages.pop(0)
             if isinstance(message, RequestError):
                 # Each call gets its own copy, as raising one attaches a traceback.
                 raise type(message)(*message.args)
@@ -120,7 +160,7 @@ class Link:
 
     def _receive(self, kind: int, number: int, body: memoryview) -> None:
         if inbox := self.calls.get(number):
-            inbox.put_nowait((kind, body))
+            inbox.put((kind, body))
         elif kind == Kind.STATUS:
             self.is_ready, self.statistics = unpack_small(body)[0]
             self.silent_seconds = 0

@@ -1,7 +1,7 @@
 """A message between two processes: a pickled value, and tensors as their own bytes.
 
-Numeric tensors are never pickled or copied here. Anything else that is large, such as
-a tensor of many strings, is pickled in a thread and in small steps.
+Large numeric tensors are never pickled or copied here. Anything else that is large,
+such as a tensor of many strings, is pickled in a thread and in small steps.
 """
 
 import asyncio
@@ -15,15 +15,37 @@ from np_gzip_core.streams import Buffer
 
 from ...core.tensors import Tensors
 
-# A body is the length of its pickle, the pickle, and then the bytes of each tensor.
+# A body is the length of its pickle, the pickle, and then each tensor that is not in
+# it.
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
 _PADDING = bytes(_ALIGNMENT)
 _INLINE_BYTES, _INLINE_OBJECTS = 64 * 1024, 1024
+_NUMERIC = "fiub"
 
 
 class _NeedsThread(Exception):
     pass
+
+
+def pack_value(value: Any, entries: dict[str, Any] | None = None) -> list[Buffer]:
+    """The parts of a body that has no tensors outside its pickle."""
+    pickled = pickle.dumps((value, entries or {}), pickle.HIGHEST_PROTOCOL)
+    return [_LENGTH.pack(len(pickled)), pickled]
+
+
+def pack_small(value: Any, tensors: Tensors) -> list[Buffer] | None:
+    """The parts of a body, or None if the tensors need `pack`. `value` must be small.
+
+    For the usual small request, this takes half of the time that `pack` does.
+    """
+    entries, room = {}, _INLINE_BYTES // 2
+    for name, array in tensors.items():
+        dtype, room = array.dtype, room - array.nbytes
+        if room < 0 or dtype.kind not in _NUMERIC:
+            return None
+        entries[name] = array.shape, dtype.str, array.tobytes()
+    return pack_value(value, entries)
 
 
 async def pack(value: Any, tensors: Tensors) -> list[Buffer]:
@@ -34,13 +56,9 @@ async def pack(value: Any, tensors: Tensors) -> list[Buffer]:
         return await asyncio.to_thread(_pack, value, tensors, inline=False)
 
 
-def pack_small(value: Any) -> list[Buffer]:
-    return _pack(value, {}, inline=False)
-
-
 async def unpack(body: memoryview) -> tuple[Any, Tensors]:
-    """The tensors are views of `body`."""
-    if _LENGTH.unpack_from(body)[0] <= _INLINE_BYTES:
+    """The tensors may be views of `body`, and may be read-only."""
+    if len(body) <= _INLINE_BYTES or _LENGTH.unpack_from(body)[0] <= _INLINE_BYTES:
         return unpack_small(body)
     return await asyncio.to_thread(unpack_small, body)
 
@@ -50,16 +68,19 @@ def unpack_small(body: memoryview) -> tuple[Any, Tensors]:
     end = _LENGTH.size + _LENGTH.unpack_from(body)[0]
     pickled = body[_LENGTH.size : end]
     is_small = len(pickled) <= _INLINE_BYTES
-    value, entries = (
+    value, tensors = (
         pickle.loads(pickled) if is_small else pickle.load(_Reader(pickled))
     )
-    tensors = {}
-    for name, entry in entries.items():
-        if type(entry) is tuple:
+    for name, entry in tensors.items():
+        if type(entry) is not tuple:
+            continue
+        shape, dtype, data = entry
+        if data is None:
             start = end + -end % _ALIGNMENT
-            entry = np.ndarray(entry[0], entry[1], body, start)
-            end = start + entry.nbytes
-        tensors[name] = entry
+            tensors[name] = np.ndarray(shape, dtype, body, start)
+            end = start + tensors[name].nbytes
+        else:
+            tensors[name] = np.ndarray(shape, dtype, data)
     return value, tensors
 
 
@@ -67,13 +88,13 @@ def _pack(value: Any, tensors: Tensors, inline: bool) -> list[Buffer]:
     entries: dict[str, Any] = {}
     arrays = []
     for name, array in tensors.items():
-        is_numeric = array.dtype.kind in "fiub"
+        is_numeric = array.dtype.kind in _NUMERIC
         if not (is_numeric and array.flags.c_contiguous):
             most = _INLINE_BYTES // array.itemsize if is_numeric else _INLINE_OBJECTS
             if inline and array.size > most:
                 raise _NeedsThread
         if is_numeric:
-            entries[name] = array.shape, array.dtype.str
+            entries[name] = array.shape, array.dtype.str, None
             arrays.append(array.ravel())
         else:
             entries[name] = array

@@ -12,7 +12,7 @@ from ...core.messages import Backend, InferRequest, InferResult
 from ...core.runs import current_call
 from ..recipe import Recipe
 from .channel import Channel, Kind
-from .packets import pack, unpack
+from .packets import pack, pack_small, unpack
 
 # Gives the model for an OPEN message's value, and takes it back at the end of the
 # block.
@@ -117,4 +117,5 @@ class RpcServer:
         placement = None if result.placement is self._placement else result.placement
         times = (result.queued_seconds, result.run_seconds)
         fields = (*times, placement, result.batch_rows, result.diverted)
-        self.channel.send(Kind.RESULT, number, await pack(fields, result.outputs))
+        parts = pack_small(fields, result.outputs) or await pack(fields, result.outputs)
+        self.channel.send(Kind.RESULT, number, parts)

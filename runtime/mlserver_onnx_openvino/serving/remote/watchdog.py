@@ -13,7 +13,7 @@ from ...core.runs import ActiveRun, active_runs
 from ..recipe import Recipe
 from .server import RpcServer
 
-_TICK_SECONDS = 0.025
+_TICK_SECONDS = 0.05
 # A run that nobody waits for gets this long to finish, or as long as a restart takes.
 _LEAST_GRACE_SECONDS = 1.0
 # Runs that have taken this share of the container's memory are ended when less than
@@ -43,7 +43,7 @@ class Watchdog:
         self._grace = max(_LEAST_GRACE_SECONDS, load_seconds)
         self._is_ticking = False
         # The time and the process's memory at the last look.
-        self._looked_at, self._memory = 0.0, 0
+        self._looked_at, self._memory = time.monotonic(), self._own_memory()
         # The memory before each run began, and when its last caller left.
         self._memory_before: dict[ActiveRun, int] = {}
         self._abandoned_at: dict[ActiveRun, float] = {}
@@ -52,7 +52,6 @@ class Watchdog:
         """Call this before a request starts."""
         if not self._is_ticking:
             self._is_ticking = True
-            self._looked_at, self._memory = time.monotonic(), self._own_memory()
             asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
     def _own_memory(self) -> int:

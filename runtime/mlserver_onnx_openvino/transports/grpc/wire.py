@@ -148,7 +148,9 @@ def write_metadata(
     ]
 
 
-def write_status(code: grpc.StatusCode, details: str) -> Headers:
+@functools.lru_cache(16)
+def write_status(code: grpc.StatusCode, details: str) -> Sequence[tuple[bytes, bytes]]:
+    """In a storm of refusals, the same status is written again and again."""
     headers = [(b"grpc-status", b"%d" % code.value[0])]
     if details:
         # HTTP/2 forbids a space at either end of a value, so those are escaped too.

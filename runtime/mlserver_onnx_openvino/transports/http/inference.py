@@ -38,7 +38,11 @@ class InferenceApp:
         try:
             if isinstance(target, ModelHandle):
                 name, version = target.interface.name, route.version
-                await self._answer(target, request, started)
+                admission = target.admission
+                if admission.in_flight < admission.max_requests:
+                    await self._answer(target, request, started)
+                else:  # As `_answer` would, but a storm cannot afford its exception.
+                    await _fail(target, request, admission.queue_full(), started)
             else:
                 await _fail(None, request, target, started)
         except asyncio.CancelledError:
