@@ -52,7 +52,7 @@ spec:
         periodSeconds: 2
         timeoutSeconds: 2
         failureThreshold: 300
-      # Compiling a new version pauses the process for seconds: hence the timeouts.
+      # With `isolation: none`, a compile pauses the server for seconds.
       readinessProbe:
         httpGet: {path: /v2/health/ready, port: 8080}
         periodSeconds: 10

@@ -60,7 +60,7 @@ async def test_texts_of_different_lengths_share_batches(load, folder):
     )
     for result in results:
         assert_allclose(result.outputs["embedding"], [[0, 0, 0, 0, 1]])
-    assert max(result.batch_rows for result in results) > 1
+    assert max(sum(result.batch_rows) for result in results) > 1
 
 
 async def test_a_missing_tokenizer_is_named(load):

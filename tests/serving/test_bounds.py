@@ -117,6 +117,8 @@ async def test_more_rows_than_a_batch_run_in_pieces(load):
     )
     assert_array_equal(whole.outputs["y"], a, strict=True)
     assert (max(whole.batch_rows), short["y"]) == (8, 3)
+    ones = np.ones(102_400, np.int64)
+    assert max((await served.result({"a": ones, "b": ones})).batch_rows) == 100
     with pytest.raises(InvalidRequest, match="division by zero"):
         await served(a=a, b=a - 19)
 

@@ -15,6 +15,9 @@ from ..core.tensors import Tensors
 RunPiece = Callable[[Tensors, float], Awaitable[InferResult]]
 # Outputs of more than this are copied in a thread.
 _INLINE_BYTES = 1 << 20
+# A million tiny rows would otherwise spend minutes on the overhead of their runs. Under
+# the default size limit, a piece that this enlarges still has at most 128 KiB.
+_MOST_PIECES = 1024
 
 
 class UnevenPieces(Exception):
@@ -31,10 +34,10 @@ class Pieces:
     def __init__(
         self, inputs: Tensors, rows_of_each: int, max_output_bytes: float
     ) -> None:
-        self._inputs, self._step = inputs, rows_of_each
-        self._rows = len(next(iter(inputs.values())))
+        self._inputs, self._rows = inputs, len(next(iter(inputs.values())))
+        self._step = max(rows_of_each, math.ceil(self._rows / _MOST_PIECES))
         self._max_output_bytes = max_output_bytes
-        self._starts = iter(range(0, self._rows, rows_of_each))
+        self._starts = iter(range(0, self._rows, self._step))
         self._whole: InferResult | None = None
 
     async def run(self, run: RunPiece, instances: int, deadline: float) -> InferResult:
