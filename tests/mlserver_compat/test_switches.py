@@ -48,6 +48,9 @@ def server(request, folder):
         server.url = server.url.replace("http:", "https:")
         server.http.verify = str(folder / "ca.pem")
         yield server.wait()
+        # The client keeps its connection open, and does not confirm TLS's close.
+        server.wait().process.terminate()
+        assert server.process.wait(20) == 0
         assert KEY not in server.log
 
 

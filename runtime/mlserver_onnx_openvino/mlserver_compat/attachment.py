@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import time
 from typing import Any
 
@@ -48,7 +49,10 @@ class Attachment:
         self.servers = Servers(server, self.context, self._dispatcher, self.settings)
         self._apply_model_control()
         workers.attach(server)
-        self._taking_over = asyncio.create_task(self.servers.take_over())
+        # In the caller's context, the server's log lines would name the first model.
+        self._taking_over = asyncio.create_task(
+            self.servers.take_over(), context=contextvars.Context()
+        )
         tune_process()
 
     def manage(self, catalogue: Catalogue) -> Rollout:

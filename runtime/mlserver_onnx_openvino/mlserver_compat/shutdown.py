@@ -8,6 +8,7 @@ import threading
 import time
 
 from ..core.logs import logger
+from ..core.runs import active_runs
 from ..engine.workspace import remove_workspaces
 
 # Once MLServer has stopped, this is plenty for Python's own exit.
@@ -26,8 +27,9 @@ class ExitTimer:
         signal.alarm(math.ceil(seconds) + 1)
 
     def server_has_stopped(self, exit_code: int) -> None:
-        """Python would still wait for any thread of a pool that is stuck."""
-        self._deadline = min(self._deadline, time.monotonic() + _EXIT_SECONDS)
+        """Python would still wait for the thread of a run that nobody wants."""
+        if active_runs.all():
+            self._deadline = min(self._deadline, time.monotonic() + _EXIT_SECONDS)
         self._code = exit_code
 
     def _wait(self) -> None:

@@ -12,6 +12,7 @@ class TimedH11Protocol(H11Protocol):
     """Closes a connection whose request's head or whose reply does not move on."""
 
     _waiting_seconds = _unread_seconds = _unread_bytes = 0
+    _is_stopping = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -29,6 +30,10 @@ class TimedH11Protocol(H11Protocol):
         self._waiting_seconds = 0
         super().on_response_complete()
 
+    def shutdown(self) -> None:
+        self._is_stopping = True
+        super().shutdown()
+
     def _tick(self) -> None:
         settings, unread = server_settings(), self.transport.get_write_buffer_size()
         is_stalled = 0 < self._unread_bytes <= unread
@@ -44,8 +49,11 @@ class TimedH11Protocol(H11Protocol):
         is_answering = unread or (self.cycle and not self.cycle.response_complete)
         if not (is_answering or self.timeout_keep_alive_task):
             self._waiting_seconds += 1
+        # TLS would wait half a minute for an idle client to confirm the close.
+        is_done = self._is_stopping and self.transport.is_closing() and not unread
         if (
-            self._waiting_seconds > limit
+            is_done
+            or self._waiting_seconds > limit
             or self._unread_seconds >= settings.client_timeout_seconds
         ):
             self.transport.abort()

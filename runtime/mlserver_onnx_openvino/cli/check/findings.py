@@ -14,6 +14,7 @@ from ...engine.tuning import tune
 from ...engine.workspace import Workspace
 from ...pipelines.loading import load_pipeline
 from ...pipelines.runner import PipelineRunner
+from ...serving.isolation import check_isolation
 from ...verification.launcher import VerifyRequest, verify
 from .advice import curl_command, suggested_settings
 from .subject import CheckedModel
@@ -32,6 +33,7 @@ def check_model(
     say: Callable[[str], None],
 ) -> Findings:
     options, files = subject.options, subject.files
+    check_isolation(options)
     tuning = replace(tune(options, available_cpus(), _TRIED_BATCH), verify=True)
     with contextlib.closing(Workspace()) as workspace:
         say("comparing OpenVINO with the CPU provider")

@@ -52,6 +52,7 @@ class Keeper:
         return await self._first_load
 
     async def close(self) -> None:
+        self._first_load.cancel()
         self._task.cancel()
         await asyncio.wait([self._task])
 

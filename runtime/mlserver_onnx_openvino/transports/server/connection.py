@@ -116,7 +116,10 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
         else:
             self._idle_seconds += 1
             limit = _LINGER_SECONDS if self.is_closing else IDLE_SECONDS
-            if self._idle_seconds >= limit:
+            if self.state.is_stopping and self.transport.is_closing():
+                # TLS would wait half a minute for an idle client to confirm the close.
+                self.transport.abort()
+            elif self._idle_seconds >= limit:
                 self.transport.close()
 
     def stalled_bytes(self) -> int:
