@@ -7,7 +7,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: serve test lint bench bench-triton bench-sizes bench-guards bench-overload \
-	bench-isolation conformance soak test-kserve test-grpcurl check-deploy digits resnet embeddings \
+	bench-isolation bench-infinity conformance soak test-kserve test-grpcurl check-deploy digits resnet embeddings \
 	summaries verify-examples constraints
 
 serve: .venv/installed
@@ -25,9 +25,14 @@ lint: .venv/dev-installed
 # The heavier checks take options in ARGS, such as ARGS=--help.
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+	$(BIN)/python -m benchmarks.bulk_text \
+		$(if $(wildcard .venv-infinity/installed),--infinity .venv-infinity)
 
 bench-triton: .venv/dev-installed .venv-triton/installed
 	$(BIN)/python -m benchmarks.compare --triton .venv-triton $(ARGS)
+
+bench-infinity: .venv/dev-installed .venv-infinity/installed
+	$(BIN)/python -m benchmarks.bulk_text --infinity .venv-infinity $(ARGS)
 
 bench-sizes bench-guards bench-overload bench-isolation: bench-%: .venv/dev-installed
 	$(BIN)/python -m benchmarks.$* $(ARGS)
@@ -49,10 +54,11 @@ digits embeddings summaries: .venv/dev-installed
 	$(BIN)/python examples/$@/prepare.py models
 
 resnet: .venv-export/installed
-	.venv-export/bin/python examples/$@/prepare.py models
+	.venv-export/bin/optimum-cli export onnx --model microsoft/resnet-50 models/resnet/1.tmp
+	rm -rf models/resnet/1 && mv models/resnet/1.tmp models/resnet/1
 
-verify-examples: .venv-export/installed
-	.venv-export/bin/python examples/verify.py
+verify-examples: .venv/dev-installed .venv-export/installed
+	$(BIN)/python -m tests.heavy.examples .venv-export $(ARGS)
 
 constraints:
 	$(PYTHON) -m venv --clear .venv-constraints
@@ -73,9 +79,14 @@ constraints:
 	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[dev]'
 	touch $@ .venv/installed
 
-# These three cannot share an environment with MLServer, or are too large to.
+# These cannot share an environment with MLServer, or are too large to.
 .venv-triton/installed: | .venv-triton/bin/python
 	.venv-triton/bin/python $(PIP) nvidia-pytriton==0.7.0 onnxruntime-openvino==1.24.1
+	touch $@
+
+.venv-infinity/installed: | .venv-infinity/bin/python
+	.venv-infinity/bin/python $(PIP) torch==2.13.0 sentence-transformers \
+		'infinity-emb[server]==0.0.78'
 	touch $@
 
 .venv-kserve/installed: | .venv-kserve/bin/python

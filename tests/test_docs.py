@@ -38,6 +38,8 @@ def test_every_variable_is_listed():
     [
         ("image_classification", "image"),
         ("text_embedding", "embedding"),
+        ("text_classification", "classification"),
+        ("rerank", "rerank"),
         ("text_to_text", "generation"),
     ],
 )

@@ -1,20 +1,13 @@
-"""Put all-MiniLM-L6-v2, behind the embedding pipeline, in MODELS/embeddings."""
+"""Download all-MiniLM-L6-v2 to MODELS/embeddings. Its own files say how to serve it."""
 
-import json
-import shutil
 import sys
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
-# sentence-transformers cuts this model's texts at 256 tokens.
-PIPELINE = {"type": "text_embedding", "max_length": 256}
-SETTINGS = {"max_batch_size": 32, "parameters": {"extra": {"pipeline": PIPELINE}}}
-
-names = ("tokenizer.json", "onnx/model.onnx")
-files = [hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in names]
 folder = Path(sys.argv[1], "embeddings")
-(folder / "1").mkdir(parents=True, exist_ok=True)
-for file in files:
-    shutil.copyfile(file, folder / "1" / Path(file).name)
-(folder / "model-settings.json").write_text(json.dumps(SETTINGS, indent=2))
+# The graph comes last, as a server loads a folder once it has one.
+snapshot_download(
+    "sentence-transformers/all-MiniLM-L6-v2", local_dir=folder, allow_patterns="*.json"
+)
+hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", local_dir=folder)

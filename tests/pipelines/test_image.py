@@ -1,5 +1,6 @@
 import base64
 import io
+import struct
 
 import numpy as np
 import pytest
@@ -7,6 +8,11 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
+from mlserver_onnx_openvino.core.files import ModelFiles
+from mlserver_onnx_openvino.core.settings import ModelOptions
+from mlserver_onnx_openvino.pipelines.pictures import open_picture
+from mlserver_onnx_openvino.pipelines.tasks import open_pipeline
+from tests.support import graphs, hub
 from tests.support.graphs import model, node, tensor
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)
@@ -98,3 +104,51 @@ async def test_options_labels_and_refusals(load, tmp_path):
     ]:
         with pytest.raises(InvalidRequest, match=message):
             await colour(served, data)
+
+
+def test_a_mistyped_exif_tag_does_not_keep_a_picture_from_being_turned():
+    # Orientation 6, and ImageWidth as a text.
+    entries = struct.pack("<HHI4s", 0x0100, 2, 2, b"x") + struct.pack(
+        "<HHII", 0x0112, 3, 1, 6
+    )
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    data = encoded(Image.new("RGB", (40, 20)), "JPEG", exif=exif)
+    assert open_picture(data, "RGB", 10**6, drops_alpha=False).size == (20, 40)
+
+
+def first_score(open_model, folder, onnx_model, **options):
+    """For a white picture."""
+    opened = open_model(graphs.save(folder, onnx_model))
+    settings = ModelOptions(pipeline={"type": "image_classification", **options})
+    steps, _ = open_pipeline("m", settings, opened.plan, ModelFiles.locate(folder))
+    picture = np.array([encoded(Image.new("RGB", (9, 9), "white"))], object)
+    inputs = steps.preprocess({"image": picture}, {})
+    return steps.postprocess(opened(**inputs), inputs, {})["score"][0, 0]
+
+
+@pytest.mark.parametrize("ends_in_sigmoid", [True, False])
+def test_a_single_score_goes_through_one_sigmoid(open_model, tmp_path, ends_in_sigmoid):
+    mean = node("ReduceMean", "x axes", "m")
+    last = node("Sigmoid" if ends_in_sigmoid else "Identity", "f", "y")
+    graph = graphs.chain(
+        [mean, node("Flatten", "m", "f"), last], ["n", 3, 8, 8], axes=[1, 2, 3]
+    )
+    assert first_score(open_model, tmp_path, graph, mean=259) == pytest.approx(
+        0.018, 0.01
+    )
+
+
+def test_settings_override_the_processor_s_file(open_model, tmp_path):
+    def white(**options):
+        return first_score(
+            open_model, tmp_path, top_left_pixel(), softmax=False, **options
+        )
+
+    assert white(mean=0) == white(mean=[0, 0, 0]) == pytest.approx(1)
+    vit = {"image_processor_type": "ViTImageProcessor", "size": 8, "image_std": 0.25}
+    hub.write(tmp_path, preprocessor_config=vit)
+    assert [white(), white(mean=0), white(mean=55, std=2)] == pytest.approx([2, 4, 100])
+    hub.write(tmp_path, preprocessor_config={"image_processor_type": "Novel"})
+    with pytest.raises(LoadError, match="'Novel' is not one that we know"):
+        white()
+    assert white(resize=8, scale=2) == 510

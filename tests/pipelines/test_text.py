@@ -1,5 +1,3 @@
-import asyncio
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -7,7 +5,6 @@ from onnx import TensorProto
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
-from mlserver_onnx_openvino.core.messages import InferRequest
 from tests.support.graphs import model, node, tensor
 
 WORDS = ["[PAD]", "[UNK]", "a", "b", "c"]
@@ -45,22 +42,6 @@ async def test_embeddings_hide_padding_and_are_cut_at_max_length(load, folder):
     )
     with pytest.raises(InvalidRequest, match="UTF-8"):
         await embed(**texts(b"\xff"))
-
-
-async def test_texts_of_different_lengths_share_batches(load, folder):
-    embed = await load(
-        ONE_HOT, folder, 64, pipeline={"type": "text_embedding"}, threads=1
-    )
-    requests = [texts(b"c " * length) for length in range(1, 13)]
-    # A large raw request keeps the lane busy while these arrive.
-    ids = np.ones((4000, 1000), np.int64)
-    raw = InferRequest("", {"input_ids": ids, "attention_mask": ids}, {}, True, 1e9)
-    _, *results = await asyncio.gather(
-        embed.backend.infer(raw), *map(embed.result, requests)
-    )
-    for result in results:
-        assert_allclose(result.outputs["embedding"], [[0, 0, 0, 0, 1]])
-    assert max(sum(result.batch_rows) for result in results) > 1
 
 
 async def test_a_missing_tokenizer_is_named(load):

@@ -2,15 +2,19 @@
 
 import abc
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .errors import InvalidRequest
 from .labels import Labels
 from .tensors import Signature, Tensors
 
 OPENVINO = "OpenVINOExecutionProvider"
 CPU = "CPUExecutionProvider"
+# Request parameters by which OpenAI's and Cohere's routes give an embedder tokens in
+# place of texts, and ask a reranker for scores from 0 to 1.
+TOKEN_IDS, RELEVANCE = "_token_ids", "_relevance"
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,28 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class Task:
+    """A model's pipeline, as its callers see it."""
+
+    # The pipeline's type.
+    name: str
+    # Where texts are cut, in tokens.
+    max_length: int | None = None
+    # Set if the task was found from the model's files. It then answers only requests
+    # that have one of these inputs, and all others go to the graph.
+    claimed_inputs: frozenset[str] | None = None
+    # Why a task that was found cannot be served.
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class TokenIds:
+    """The value of the parameter `TOKEN_IDS`. No V2 request can hold one of these."""
+
+    rows: list[list[int]]
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """The facts about a loaded model that are fixed at its load."""
 
@@ -37,6 +63,18 @@ class ModelInfo:
     labels: tuple[Mapping[str, Labels], Mapping[str, Labels]]
     instances: int
     max_batch_size: int = 0
+    task: Task | None = None
+
+    def is_for_graph(self, input_names: Iterable[str]) -> bool:
+        """Whether a request with these inputs bypasses a task that was only found."""
+        task = self.task
+        if task is None or task.claimed_inputs is None:
+            return False
+        if task.claimed_inputs.isdisjoint(input_names):
+            return True
+        if task.problem:
+            raise InvalidRequest(task.problem)
+        return False
 
     def signature_for(self, raw: bool) -> Signature:
         return self.graph_signature if raw else self.signature
@@ -74,6 +112,8 @@ class InferResult:
     batch_rows: tuple[int, ...] = ()
     # A guard sent this request to the CPU provider.
     diverted: bool = False
+    # How many tokens a text task ran on, without padding.
+    tokens: int = 0
 
 
 @dataclass

@@ -57,6 +57,7 @@ class ModelOptions(Options):
     ] = "auto"
     max_run_seconds: Annotated[float, _Number, Field(gt=0)] | None = None
     max_memory_bytes: Count | None = None
+    max_batch_tokens: Count = 512
     pipeline: dict[str, Any] | None = None
     versions: Literal["all"] | Latest | list[str] = "all"
     log_requests: bool = False

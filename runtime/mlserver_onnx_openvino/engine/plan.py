@@ -45,6 +45,8 @@ class ExecutionPlan:
     off_openvino: Counter[str] = field(default_factory=Counter)
     # No value in a request can make a run take longer than others of the same shapes.
     time_follows_shapes: bool = False
+    # The outputs that a Softmax or a Sigmoid has made already.
+    probability_outputs: frozenset[str] = frozenset()
     # Why a small request could ask for any amount of time or memory.
     unbounded_reason: str | None = None
     # The bytes of a run's largest tensor for each byte of its inputs, or 0 if unknown.

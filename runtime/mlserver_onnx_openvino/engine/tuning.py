@@ -47,6 +47,8 @@ class Tuning:
     verify: bool = True
     # 0 means that requests are neither put together nor split.
     max_batch_size: int = 0
+    # Find out whether rows are independent even so, for the texts of a task.
+    checks_rows: bool = False
     max_memory_bytes: float = math.inf
 
     def instances(self, weight_bytes: int) -> int:

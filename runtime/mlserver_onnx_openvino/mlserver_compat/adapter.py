@@ -138,9 +138,15 @@ class ServedModel(MLModel):
 
     async def metadata(self, raw: bool = False) -> MetadataModelResponse:
         handle, settings = self.open_handle(), self.settings
-        signature = handle.interface.info.signature_for(raw)
+        task = handle.interface.info.task
+        is_found = task is not None and task.claimed_inputs is not None
+        signature = handle.interface.info.signature_for(raw or is_found)
         chosen = handle.interface.content_types
         facts = {"content_type": chosen.model, **asdict(handle.placement)}
+        if task and task.problem:
+            facts["task_error"] = task.problem
+        elif task:
+            facts |= {"task": task.name, "max_length": task.max_length}
         return MetadataModelResponse(
             name=self.name,
             platform=settings.platform or "onnx_onnxv1",

@@ -47,6 +47,7 @@ class ModelRegistry:
         self._registry = registry
         # With the name and the version of each.
         self._loading: dict[MLModel, tuple[str, str | None]] = {}
+        self._known: set[str] = set()
         self._retiring: set[asyncio.Task[None]] = set()
         self._original_load = registry.load
         around(registry, "load")(lambda _, settings: self.load(settings))
@@ -96,12 +97,23 @@ class ModelRegistry:
     def names(self) -> list[str]:
         return sorted({model.name for model in self.all()})
 
+    def handles(self) -> list[ModelHandle]:
+        found = (self.find(name, None) for name in self._registry._models)
+        ours = (
+            m for m in found if isinstance(m, ServedModel) and not has_own_predict(m)
+        )
+        return [model.handle for model in ours if model.handle]
+
+    def knows(self, name: str) -> bool:
+        return name in self._known or name in self._registry._models
+
     def versions(self, name: str) -> list[str]:
         found = (m.version for m in self.all() if m.name == name and m.ready)
         return sorted(filter(None, found), key=version_key)
 
     async def load(self, settings: ModelSettings) -> MLModel:
         key = settings.name, settings.version
+        self._known.add(settings.name)
         present = self.find(*key)
         if present and present.version != settings.version:
             present = None

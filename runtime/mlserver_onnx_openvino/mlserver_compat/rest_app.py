@@ -1,7 +1,10 @@
 """Adds our routes to MLServer's FastAPI application."""
 
+import functools
+
 from fastapi import FastAPI
 from fastapi.exception_handlers import http_exception_handler
+from fastapi.routing import APIRoute
 from mlserver import MLServer
 from mlserver.errors import MLServerError
 from mlserver.handlers import DataPlane, ModelRepositoryHandlers
@@ -12,15 +15,18 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.routing import Match, Route
+from starlette.types import ASGIApp, Scope
 
 from ..core.errors import RequestError
+from ..core.parameters import flag
 from ..protocols.json_body import parse_object
-from ..protocols.v2_request import flag
+from ..protocols.openai import error_message
 from ..transports.context import ServerContext
 from ..transports.http.dispatch import DispatchMiddleware
 from ..transports.http.inference import ROUTE, InferenceApp
+from ..transports.http.openai import model_entries
+from ..transports.http.routes import OPENAI_PREFIXES
 from .adapter import ServedModel
 from .registry import ModelRegistry
 
@@ -28,6 +34,19 @@ _MODEL_PATHS = (
     "/v2/models/{model_name}",
     "/v2/models/{model_name}/versions/{model_version}",
 )
+
+
+class _YieldingRoute(Route):
+    """Gives way to a model's custom handler for the same request."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        found = super().matches(scope)
+        if found[0] is not Match.NONE and any(
+            isinstance(route, APIRoute) and route.matches(scope)[0] is Match.FULL
+            for route in scope["app"].routes
+        ):
+            return Match.NONE, {}
+        return found
 
 
 def install_rest_app(
@@ -52,6 +71,7 @@ def install_rest_app(
         )
     stock, has_cors = app.build_middleware_stack(), settings.cors_settings is not None
     dispatcher = DispatchMiddleware(context, inference, stock, has_cors)
+    dispatcher.is_taken = functools.partial(_has_custom_route, app)
     app.middleware_stack = dispatcher
     return dispatcher
 
@@ -92,7 +112,21 @@ def _add_routes(
         items = await repository.index(RepositoryIndexRequest(ready=only_ready))
         return JSONResponse(items.model_dump(mode="json", exclude_none=True))
 
+    async def openai_models(request: Request) -> Response:
+        entries = model_entries(models)
+        if (name := request.path_params.get("name")) is None:
+            return JSONResponse({"object": "list", "data": entries})
+        if entry := next((each for each in entries if each["id"] == name), None):
+            return JSONResponse(entry)
+        error = models.why_unavailable(name, None)
+        return JSONResponse(error_message(error), error.status)
+
     app.router.routes[:0] = [
+        *(
+            _YieldingRoute(f"{prefix}/models{rest}", openai_models)
+            for prefix in OPENAI_PREFIXES
+            for rest in ("", "/{name}")
+        ),
         Route("/v2/health/live", live),
         Route("/v2/health/ready", ready),
         *(Route(f"{path}/ready", model_ready) for path in _MODEL_PATHS),
@@ -100,6 +134,13 @@ def _add_routes(
         Route("/v2/repository/index", index, methods=["POST"]),
     ]
     app.add_exception_handler(HTTPException, _no_route)
+
+
+def _has_custom_route(app: FastAPI, path: str) -> bool:
+    return any(
+        isinstance(route, APIRoute) and route.path_regex.match(path)
+        for route in app.routes
+    )
 
 
 def _model_of(request: Request) -> tuple[str, str | None]:

@@ -27,6 +27,10 @@ from .settings_files import (
 
 _UNREAD_SUFFIXES = (".log", ".out", ".md", ".pyc", ".pbtxt")
 _DEEPEST = 4
+_TASK_FILES = (
+    *("labels.txt", "*config.json", "config_sentence_transformers.json"),
+    *("modules.json", "tokenizer.json", "[0-9]_*/config.json"),
+)
 
 
 @dataclass(frozen=True)
@@ -76,10 +80,9 @@ class Entry:
             if folder.name in (self.version, "onnx")
             else {self.home}
         )
-        for place in shared:
-            files.update(
-                _files(place, 0) if extra.get("pipeline") else [place / "labels.txt"]
-            )
+        for place in shared | {folder}:
+            files.update(_files(place, 0) if extra.get("pipeline") else [])
+            files.update(_task_files(place))
         text = json.dumps(values, sort_keys=True)
         return hash((text, self.problem, folder.resolve(), frozenset(_stamps(files))))
 
@@ -97,6 +100,13 @@ def _files(folder: Path, depth: int) -> Iterator[Path]:
                 depth > 0 or child.name == "onnx" or (child / "__init__.py").exists()
             ):
                 yield from _files(child, depth - 1)
+
+
+def _task_files(folder: Path) -> Iterator[Path]:
+    """Those that give a model its labels or its task even without a `pipeline`."""
+    for pattern in _TASK_FILES:
+        with contextlib.suppress(OSError):
+            yield from folder.glob(pattern)
 
 
 def _stamps(files: set[Path]) -> Iterator[tuple[Path, Stamp]]:

@@ -1,14 +1,29 @@
-"""What the built-in pipelines share: choosing an output, reading parameters."""
+"""What the built-in pipelines share: their base, outputs and parameters."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from ..core.errors import InvalidRequest, LoadError
+from ..core.errors import LoadError
 from ..core.tensors import TensorSpec, listed
+from ..engine.plan import ExecutionPlan
+from .base import Pipeline
 
 
-def choose_output(outputs: Sequence[TensorSpec], name: str | None) -> TensorSpec:
-    """The output that the `output` option names, or else the first."""
+class BuiltIn(Pipeline):
+    """One of our own pipelines, which knows more of its graph than a user's does."""
+
+    # From `load` on.
+    plan: ExecutionPlan
+    optional_inputs: Sequence[TensorSpec] = ()
+    # Where texts are cut, if it takes any.
+    max_length: int | None = None
+
+
+def choose_output(
+    outputs: Sequence[TensorSpec], name: str | None, *usual: str
+) -> TensorSpec:
+    """The output that the `output` option names, or a `usual` one, or the first."""
+    names = [spec.name for spec in outputs]
+    name = name or next(filter(names.__contains__, usual), None)
     for spec in outputs:
         if name in (None, spec.name):
             return spec
@@ -16,14 +31,3 @@ def choose_output(outputs: Sequence[TensorSpec], name: str | None) -> TensorSpec
         f"pipeline.output: expected one of {listed(s.name for s in outputs)}, "
         f"got {name!r}"
     )
-
-
-def whole_number(parameters: Mapping[str, Any], key: str, default: int) -> int:
-    value = parameters.get(key)
-    if value is None:
-        return default
-    if type(value) is not int or value < 1:
-        raise InvalidRequest(
-            f"parameter {key!r}: expected a whole number from 1 up, got {value!r:.40}"
-        )
-    return value

@@ -1,66 +1,197 @@
-"""`text_embedding`: text in, one pooled and normalised vector out."""
+"""`text_embedding`: text in, one vector out."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from ..core.errors import LoadError
+from ..core.errors import InvalidRequest, LoadError
+from ..core.logs import logger
+from ..core.messages import TOKEN_IDS, TokenIds
+from ..core.parameters import whole_number
 from ..core.settings import Count, Options, parse_options
-from ..core.tensors import Tensors, TensorSpec
-from .base import Pipeline
+from ..core.tensors import Array, Tensors, TensorSpec, listed
+from ..scheduling.texts import Text
 from .common import choose_output
-from .tokens import Tokens, other_inputs
+from .hub.config import Config, read_config
+from .hub.sentence import Modules, Pooling, read_encoder, read_modules, read_wrapper
+from .text_task import TextTask
+from .tokens import decoded
 
-# Requests whose lengths round up to the same multiple can share a batch.
-_LENGTH_STEP = 16
+_OWN_VECTOR = "sentence_embedding"
+_TOKEN_VECTORS = ("token_embeddings", "last_hidden_state")
+# Each takes the vectors of a text's tokens, and the position of the first of them.
+_POOL: dict[Pooling, Callable[[Array, int], Any]] = {
+    "cls": lambda vectors, _: vectors[0],
+    "max": lambda vectors, _: vectors.max(axis=0),
+    "mean": lambda vectors, _: vectors.mean(axis=0),
+    "mean_sqrt_len": lambda vectors, _: vectors.sum(axis=0) / len(vectors) ** 0.5,
+    "weighted_mean": lambda vectors, first: np.average(
+        vectors, axis=0, weights=np.arange(len(vectors)) + first + 1
+    ),
+    "last_token": lambda vectors, _: vectors[-1],
+}
 
 
 class _Options(Options):
-    pooling: Literal["mean", "cls"] = "mean"
-    normalize: bool = True
+    pooling: Pooling | None = None
+    normalize: bool | None = None
     max_length: Count | None = None
+    prefix: str | None = None
     output: str | None = None
 
 
-class TextEmbedding(Pipeline):
+class TextEmbedding(TextTask):
     inputs = (TensorSpec("text_input", "BYTES", (-1,)),)
 
     def __init__(self, **options: Any) -> None:
         self._options = parse_options(_Options, options, "pipeline")
 
     def load(self) -> None:
-        self._tokens = Tokens(self, self._options.max_length)
-        if others := other_inputs(self.graph_inputs):
-            raise LoadError(f"text_embedding has no value for input {others[0].name!r}")
-        if all(spec.name != "attention_mask" for spec in self.graph_inputs):
-            raise LoadError(
-                "text_embedding needs an input 'attention_mask', to hide padding"
+        options, config = self._options, read_config(self.folders)
+        modules, wrapper = read_modules(self.folders), read_wrapper(self.folders)
+        if wrapper.model_type not in ("", "SentenceTransformer"):
+            raise LoadError(f"text_embedding cannot serve a {wrapper.model_type}")
+        self.load_tokens(config, options.max_length)
+        self._prompts = {name: text or "" for name, text in wrapper.prompts.items()}
+        default = self._prompts.get(wrapper.default_prompt_name or "", "")
+        self._prefix = default if options.prefix is None else options.prefix
+        self._skips_prefix = not modules.include_prompt
+        output = self._choose_output(config, modules)
+        self._output, shape = output.name, list(output.shape or ())
+        self._pooling = self._choose_pooling(config, modules) if len(shape) == 3 else ()
+        is_finished = output.name == _OWN_VECTOR and not options.output
+        choices = (options.normalize, modules.normalize, not is_finished)
+        self._normalizes = next(choice for choice in choices if choice is not None)
+        has_length = options.max_length or read_encoder(self.folders).max_seq_length
+        if is_finished and modules.normalize is None and not has_length:
+            logger.warning(
+                "%s has no sentence_bert_config.json, which exports leave out. Copy it "
+                "from the original model, which may cut texts before %d tokens",
+                str(self.folders[0]),
+                self.tokens.max_length,
             )
-        output = choose_output(self.graph_outputs, self._options.output)
-        if not output.shape or len(output.shape) not in (2, 3):
+        self._cut = wrapper.truncate_dim
+        width = max(-1, shape[-1] * max(len(self._pooling), 1))
+        self._width = min(width, self._cut or width)
+        self.outputs = [TensorSpec("embedding", "FP32", (-1, self._width))]
+
+    def _choose_output(self, config: Config, modules: Modules) -> TensorSpec:
+        options = self._options
+        has_prefix = any([self._prefix, *self._prompts.values()])
+        # The graph's own vector is pooled in its own way, and over all tokens.
+        must_pool = options.pooling or (self._skips_prefix and has_prefix)
+        usual = (
+            [*_TOKEN_VECTORS, _OWN_VECTOR]
+            if must_pool
+            else [_OWN_VECTOR, *_TOKEN_VECTORS]
+        )
+        output = choose_output(self.graph_outputs, options.output, *usual)
+        shape = list(output.shape or ())
+        is_score = (
+            output.name == "logits"
+            or shape[-1:] == [1]
+            or (len(shape) == 2 and config.is_for("ForSequenceClassification"))
+        )
+        if is_score and not (options.output and shape[-1:] != [1]):
+            raise LoadError(
+                f"text_embedding: output {output.name!r} holds scores, not vectors. "
+                "Use the pipeline rerank or text_classification"
+            )
+        if len(shape) not in (2, 3):
             raise LoadError(
                 f"text_embedding: expected output {output.name!r} to have rank 2 or 3"
             )
-        self._output = output.name
-        self.outputs = [TensorSpec("embedding", "FP32", (-1, output.shape[-1]))]
-
-    def preprocess(self, inputs: Tensors, parameters: Mapping[str, Any]) -> Tensors:
-        return self._tokens.encode(
-            inputs["text_input"], "text_input", step=_LENGTH_STEP
-        )[0]
-
-    def postprocess(
-        self, outputs: Tensors, inputs: Tensors, parameters: Mapping[str, Any]
-    ) -> Tensors:
-        vectors = outputs[self._output].astype(np.float32, copy=False)
-        if vectors.ndim == 3 and self._options.pooling == "cls":
-            vectors = vectors[:, 0]
-        elif vectors.ndim == 3:
-            mask = inputs["attention_mask"].astype(np.float32)[..., None]
-            vectors = (vectors * mask).sum(axis=1) / np.maximum(mask.sum(axis=1), 1)
-        if self._options.normalize:
-            vectors = vectors / np.maximum(
-                np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12
+        if modules.lacked and output.name != _OWN_VECTOR:
+            raise LoadError(
+                f"modules.json has the module {modules.lacked}, which is not in the "
+                "graph. Export with `optimum-cli export onnx --library-name "
+                "sentence_transformers`, and set no `pooling`"
             )
-        return {"embedding": vectors}
+        if len(shape) == 2 and self._skips_prefix and has_prefix:
+            raise LoadError(
+                "the pooling has include_prompt false, but the graph pools all tokens"
+            )
+        return output
+
+    def _choose_pooling(self, config: Config, modules: Modules) -> tuple[Pooling, ...]:
+        if self._options.pooling:
+            return (self._options.pooling,)
+        if modules.pooling:
+            return modules.pooling
+        is_causal = config.is_for("ForCausalLM") and config.is_causal
+        pooling: Pooling = "last_token" if is_causal else "mean"
+        logger.warning(
+            "no file in %s says how to pool, so it is by %s. If the model's card says "
+            "otherwise, set the pipeline's `pooling`",
+            str(self.folders[0]),
+            pooling,
+        )
+        return (pooling,)
+
+    def texts(
+        self, inputs: Tensors, parameters: Mapping[str, Any]
+    ) -> Iterator[list[Text]]:
+        texts, given = inputs["text_input"], parameters.get(TOKEN_IDS)
+        prefix, tokens = self._prefix_for(parameters), self.tokens
+        self._dimensions(parameters, self._width)
+
+        def parts_of(group: slice) -> Iterator[Sequence[Sequence[int]]]:
+            if isinstance(given, TokenIds):
+                start = tokens.tokenise([prefix])[0]
+                return (
+                    [[*start, *tokens.without_specials(x)]] for x in given.rows[group]
+                )
+            found = decoded(texts[group], "text_input")
+            return zip(tokens.tokenise([prefix + text for text in found]))
+
+        skipped = tokens.leading_tokens(prefix) if prefix and self._skips_prefix else 0
+        for group in self.in_groups("text_input", len(texts), parameters, parts_of):
+            yield (
+                [replace(text, skipped=skipped) for text in group] if skipped else group
+            )
+
+    def rows(self, outputs: Tensors, texts: Sequence[Text]) -> Array:
+        vectors = outputs[self._output].astype(np.float32, copy=False)
+        if not self._pooling:
+            return vectors[: len(texts)]
+        rows = np.zeros((len(texts), len(self._pooling), vectors.shape[2]), np.float32)
+        for row, text in enumerate(texts):
+            if len(own := vectors[row, text.skipped : len(text.ids)]):
+                rows[row] = [_POOL[name](own, text.skipped) for name in self._pooling]
+        return rows.reshape(len(texts), -1)
+
+    def reply(self, rows: Array, parameters: Mapping[str, Any]) -> Tensors:
+        vectors = (_unit(rows) if self._normalizes else rows)[:, : self._cut]
+        if (count := self._dimensions(parameters, vectors.shape[1])) < vectors.shape[1]:
+            # As OpenAI does, a vector of length 1 is scaled to that length again.
+            is_unit = np.abs(np.linalg.norm(rows, axis=1) - 1).max() < 1e-3
+            vectors = vectors[:, :count]
+            vectors = _unit(vectors) if self._normalizes or is_unit else vectors
+        return {"embedding": np.ascontiguousarray(vectors)}
+
+    def _prefix_for(self, parameters: Mapping[str, Any]) -> str:
+        if (name := parameters.get("prompt_name")) is None:
+            return self._prefix
+        if not (isinstance(name, str) and name in self._prompts):
+            raise InvalidRequest(
+                f"parameter 'prompt_name': expected one of {listed(self._prompts)}, "
+                f"got {name!r:.40}"
+            )
+        return self._prompts[name]
+
+    def _dimensions(self, parameters: Mapping[str, Any], width: int) -> int:
+        count = whole_number(parameters, "dimensions", width)
+        if 0 < width < count:
+            raise InvalidRequest(
+                f"parameter 'dimensions': expected at most {width}, got {count}"
+            )
+        return count
+
+
+def _unit(vectors: Array) -> Array:
+    scaled: Array = vectors / np.maximum(
+        np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12
+    )
+    return scaled

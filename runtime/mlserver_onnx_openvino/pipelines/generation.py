@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import InvalidRequest, LoadError
+from ..core.parameters import flag, whole_number
 from ..core.settings import Count, Options, parse_options, unknown_key
 from ..core.tensors import Array, Tensors, TensorSpec
-from .base import Pipeline
-from .common import choose_output, whole_number
-from .tokens import Tokens, other_inputs
+from .common import BuiltIn, choose_output
+from .hub.config import read_config
+from .tokens import Tokens, decoded, other_inputs
 
+# Short texts are padded, so the size limit does not bound their tensors.
+_MOST_TEXTS = 1024
 _LENGTH_INPUTS = ("sequence_length", "input_lengths")
 # The request parameter that usually feeds an input. Any other is fed by its own name.
 _USUAL = {
@@ -36,7 +39,7 @@ class _Options(Options):
     output: str | None = None
 
 
-class TextToText(Pipeline):
+class TextToText(BuiltIn):
     inputs = (TensorSpec("text_input", "BYTES", (-1,)),)
     outputs = (TensorSpec("text_output", "BYTES", (-1,)),)
 
@@ -45,7 +48,8 @@ class TextToText(Pipeline):
 
     def load(self) -> None:
         options = self._options
-        self._tokens = Tokens(self, options.max_length)
+        self._tokens = Tokens(self, read_config(self.folders), options.max_length)
+        self.max_length = self._tokens.max_length
         self._output = choose_output(self.graph_outputs, options.output).name
         self._controls = other_inputs(self.graph_inputs)
         names = [spec.name for spec in self._controls]
@@ -65,9 +69,17 @@ class TextToText(Pipeline):
                 f"parameter 'max_tokens' is over the limit of {limit} "
                 "(the pipeline's max_tokens_limit)"
             )
-        prefix = self._options.prefix.encode()
-        texts = np.array([prefix + text for text in inputs["text_input"]], object)
-        tensors, lengths = self._tokens.encode(texts, "text_input", step=1)
+        tokens, given = self._tokens, decoded(inputs["text_input"], "text_input")
+        fewest, most = (1, _MOST_TEXTS) if tokens.rows < 0 else (tokens.rows,) * 2
+        if not fewest <= len(given) <= most:
+            raise InvalidRequest(
+                f"input 'text_input': expected {fewest} to {most} texts, "
+                f"got {len(given)}"
+            )
+        found = tokens.tokenise([self._options.prefix + text for text in given])
+        may_cut = flag(parameters, "truncate", True)
+        texts = [tokens.assemble([ids], may_cut) for ids in found]
+        tensors, lengths = tokens.collate(texts), [len(text.ids) for text in texts]
         if len(set(lengths)) > 1 and not self._can_pad:
             raise InvalidRequest(
                 "input 'text_input': this graph cannot mask padding; send one text"

@@ -7,48 +7,53 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
-from ..core.errors import InvalidRequest, LoadError, RequestError
-from ..core.labels import mismatch, read_labels, width_of
+from ..core.errors import InvalidRequest, LoadError
+from ..core.parameters import whole_number
 from ..core.settings import Count, Options, parse_options
 from ..core.tensors import Array, Tensors, TensorSpec
-from .base import Pipeline
-from .common import choose_output, whole_number
+from .common import BuiltIn, choose_output
+from .hub.config import Activation, Config, read_config
+from .hub.processors import FILE, read_processor
 from .pictures import open_picture
+from .scores import OUTPUTS, Classes
 
 _Size = Count | tuple[Count, Count]
 _Positive = Annotated[float, Field(gt=0)]
 # A tiny file becomes a full-sized tensor, so the request size limit is no bound here.
 _MOST_IMAGES = 256
 _LONGEST_ASPECT = 100
+_STEPS = {"resize", "crop", "mean", "std", "scale"}
 
 
 class _Options(Options):
     # A number is the shorter side; a pair is [height, width].
     resize: _Size | None = None
     crop: _Size | None = None
-    resample: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
+    resample: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] = (
+        "bilinear"
+    )
     # Each pixel in 0..255 becomes (pixel * scale - mean) / std.
     scale: _Positive | None = None
     mean: float | list[float] | None = None
     std: _Positive | list[_Positive] | None = None
     top_k: Count = 5
+    activation: Activation | None = None
     softmax: bool | Literal["auto"] = "auto"
     output: str | None = None
     max_pixels: Count = 50_000_000
 
 
-class ImageClassification(Pipeline):
+class ImageClassification(BuiltIn):
     inputs = (TensorSpec("image", "BYTES", (-1,)),)
-    outputs = (
-        TensorSpec("label", "BYTES", (-1, -1)),
-        TensorSpec("score", "FP32", (-1, -1)),
-    )
+    outputs = OUTPUTS
+    _keeps_hidden_colours = False
 
     def __init__(self, **options: Any) -> None:
         self._options = parse_options(_Options, options, "pipeline")
 
     def load(self) -> None:
-        options = self._options
+        config = read_config(self.folders)
+        options = self._options = self._with_files(config)
         self._input, *others = self.graph_inputs
         shape = list(self._input.shape or ())
         if others or len(shape) != 4:
@@ -65,22 +70,42 @@ class ImageClassification(Pipeline):
         self._size = self._final_size((shape[1], shape[2]))
         mean, std = self._per_channel("mean", 0), self._per_channel("std", 1)
         # Means and deviations up to 1 are those of pixels in 0..1.
-        in_unit_range = (options.mean or options.std) and max(*mean, *std) <= 1
+        is_given = options.mean is not None or options.std is not None
+        in_unit_range = is_given and max(*mean, *std) <= 1
         scale = options.scale or (1 / 255 if in_unit_range else 1)
         self._gain, self._offset = np.float32(scale) / std, -mean / std
-        if self._input.dtype.kind != "f" and (
-            scale != 1 or options.mean or options.std
-        ):
+        changes_pixels = np.any(self._gain != 1) or np.any(self._offset)
+        if self._input.dtype.kind != "f" and changes_pixels:
             raise LoadError(
                 "image_classification: the graph takes integers; "
                 "remove scale, mean and std"
             )
-        output = choose_output(self.graph_outputs, options.output)
-        self._output, self._labels = output.name, read_labels(self.folders)
-        # In a vector, the classes cannot be told from the rows before a run.
-        width = width_of(output) if len(output.shape or ()) > 1 else None
-        if self._labels and width and width != len(self._labels):
-            raise LoadError(f"image_classification: {mismatch(self._labels, width)}")
+        output = choose_output(self.graph_outputs, options.output, "logits")
+        by_flag: dict[object, Activation] = {True: "softmax", False: "none"}
+        chosen = options.activation or by_flag.get(options.softmax)
+        self._output, self._classes = output.name, Classes(self, output, config, chosen)
+
+    def _with_files(self, config: Config) -> _Options:
+        """The settings, laid over what preprocessor_config.json says."""
+        own = self._options.model_dump(exclude_unset=True)
+        has_geometry = not own.keys().isdisjoint(("resize", "crop"))
+        try:
+            declared = read_processor(self.folders, config.model_type)
+        except LoadError:
+            if has_geometry and not own.keys().isdisjoint(("mean", "std", "scale")):
+                return self._options
+            raise
+        if config.is_for("ForImageClassification") and not (
+            declared or own.keys() & _STEPS
+        ):
+            raise LoadError(f"the pipeline needs {FILE}: put it in {self.folders[0]}")
+        # transformers shows whatever colour a transparent pixel holds.
+        self._keeps_hidden_colours = bool(declared) and not has_geometry
+        if has_geometry:  # The two only make sense together.
+            declared |= {"resize": None, "crop": None}
+        if np.max(np.append(own.get("mean", 0), own.get("std", 0))) > 1:
+            declared.pop("scale", None)  # These are for pixels in 0..255.
+        return parse_options(_Options, declared | own, FILE)
 
     def _final_size(self, of_graph: tuple[int, int]) -> tuple[int, int]:
         options = self._options
@@ -105,7 +130,8 @@ class ImageClassification(Pipeline):
         return size
 
     def _per_channel(self, key: str, default: float) -> Array:
-        values = np.array(getattr(self._options, key) or default, np.float32).ravel()
+        given = getattr(self._options, key)
+        values = np.array(default if given is None else given, np.float32).ravel()
         if len(values) not in (1, len(self._mode)):
             raise LoadError(
                 f"pipeline.{key}: expected {len(self._mode)} value(s), "
@@ -125,7 +151,12 @@ class ImageClassification(Pipeline):
         for row, data in enumerate(files):
             try:
                 picture = self._fit(
-                    open_picture(data, self._mode, self._options.max_pixels)
+                    open_picture(
+                        data,
+                        self._mode,
+                        self._options.max_pixels,
+                        self._keeps_hidden_colours,
+                    )
                 )
             except InvalidRequest as error:
                 raise error.within(f"element {row} of input 'image'") from None
@@ -155,29 +186,7 @@ class ImageClassification(Pipeline):
     def postprocess(
         self, outputs: Tensors, inputs: Tensors, parameters: Mapping[str, Any]
     ) -> Tensors:
-        scores = (
-            outputs[self._output]
-            .astype(np.float32)
-            .reshape(len(inputs[self._input.name]), -1)
-        )
-        if self._labels and len(self._labels) != scores.shape[1]:
-            raise RequestError(mismatch(self._labels, scores.shape[1]))
-        scores = np.stack([self._probabilities(row) for row in scores])
+        rows = len(inputs[self._input.name])
+        logits = outputs[self._output].astype(np.float32).reshape(rows, -1)
         top_k = whole_number(parameters, "top_k", self._options.top_k)
-        best = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
-        labels = [
-            [self._labels[i] if self._labels else str(i) for i in row] for row in best
-        ]
-        return {
-            "label": np.array(labels, object),
-            "score": np.take_along_axis(scores, best, 1),
-        }
-
-    def _probabilities(self, row: Array) -> Array:
-        wanted = self._options.softmax
-        if wanted == "auto":
-            wanted = not (row.min() >= 0 and abs(row.sum() - 1) < 1e-2)
-        if not wanted:
-            return row
-        powers: Array = np.exp(row - row.max())
-        return powers / float(powers.sum())
+        return self._classes.best(logits, top_k)

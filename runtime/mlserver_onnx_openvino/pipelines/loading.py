@@ -17,8 +17,17 @@ from .base import Pipeline
 # For each: its module, its class, and the extra that installs its libraries.
 _BUILT_IN = {
     "image_classification": ("image", "ImageClassification", "image"),
+    "rerank": ("rerank", "Rerank", "text"),
+    "text_classification": ("classification", "TextClassification", "text"),
     "text_embedding": ("embedding", "TextEmbedding", "text"),
     "text_to_text": ("generation", "TextToText", "text"),
+}
+# The inputs of those that can be detected, which are known even without their extra.
+INPUT_NAMES = {
+    "image_classification": frozenset({"image"}),
+    "rerank": frozenset({"query", "documents"}),
+    "text_classification": frozenset({"text_input"}),
+    "text_embedding": frozenset({"text_input"}),
 }
 _import_lock = threading.Lock()
 _IMPORT_PATIENCE_SECONDS = 5

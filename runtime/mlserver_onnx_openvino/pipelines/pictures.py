@@ -3,7 +3,7 @@
 import io
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from np_gzip_core.errors import FormatError
 from np_gzip_core.streams import from_base64
@@ -11,8 +11,21 @@ from np_gzip_core.streams import from_base64
 from ..core.errors import InvalidRequest
 from ..core.images import IMAGE_FORMATS, is_image_file
 
+# By the value of EXIF's Orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
-def open_picture(data: bytes, mode: str, max_pixels: int) -> Image.Image:
+
+def open_picture(
+    data: bytes, mode: str, max_pixels: int, drops_alpha: bool
+) -> Image.Image:
     """`data` is the file, its base64, or a data URL. `mode` is "L" or "RGB"."""
     try:
         image: Image.Image = Image.open(
@@ -24,7 +37,7 @@ def open_picture(data: bytes, mode: str, max_pixels: int) -> Image.Image:
                 "pixels (the pipeline's max_pixels)"
             )
         image.load()
-        return _flatten(ImageOps.exif_transpose(image)).convert(mode)
+        return _flatten(_upright(image), drops_alpha).convert(mode)
     except InvalidRequest:
         raise
     except Image.DecompressionBombError:
@@ -47,11 +60,17 @@ def _file_bytes(data: bytes) -> bytes:
     return from_base64(data)
 
 
-def _flatten(image: Image.Image) -> Image.Image:
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's own function rewrites the other tags, and fails on mistyped ones."""
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
+
+
+def _flatten(image: Image.Image, drops_alpha: bool) -> Image.Image:
     if image.mode.startswith("I"):
         # `convert` would clip 16-bit grey to white instead of scaling it.
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if not image.has_transparency_data:
+    if drops_alpha or not image.has_transparency_data:
         return image
     # `convert` would show whatever colour the transparent pixels happen to hold.
     background = Image.new("RGBA", image.size, "white")

@@ -9,30 +9,43 @@ from ..core import strings
 from ..core.errors import InvalidRequest, LoadError, RequestError, as_request_error
 from ..core.files import ModelFiles
 from ..core.tensors import Signature, Tensors, TensorSpec
+from ..engine.plan import ExecutionPlan
 from .base import Pipeline
+from .common import BuiltIn
 from .loading import as_load_error
+from .text_task import TextTask
 
 
 class PipelineRunner:
     """Wraps a loaded `Pipeline`. Its steps block, so worker threads call them."""
 
     def __init__(
-        self, pipeline: Pipeline, model: str, graph: Signature, files: ModelFiles
+        self, pipeline: Pipeline, model: str, plan: ExecutionPlan, files: ModelFiles
     ) -> None:
+        graph = plan.signature
         self._pipeline, self._model, self._graph = pipeline, model, graph
         self._name = type(pipeline).__name__
         pipeline.graph_inputs, pipeline.graph_outputs = graph.inputs, graph.outputs
         pipeline.folders = files.folders
+        own = pipeline if isinstance(pipeline, BuiltIn) else None
+        if own:
+            own.plan = plan
         with as_load_error(self._name):
             pipeline.load()
+            optional = tuple(own.optional_inputs) if own else ()
+            if pipeline.inputs is None:
+                optional = graph.optional_inputs
             self.signature = Signature(
                 self._specs("inputs", pipeline.inputs, graph.inputs),
                 self._specs("outputs", pipeline.outputs, graph.outputs),
-                graph.optional_inputs if pipeline.inputs is None else (),
+                optional,
                 enforces_dimension_names=pipeline.inputs is not None,
             )
         # The outputs of ours are not scores in the order of the classes.
-        self.is_built_in = type(pipeline).__module__.startswith(f"{__package__}.")
+        self.is_built_in = own is not None
+        self.max_length = own.max_length if own else None
+        # If this is set, it takes the place of `preprocess` and `postprocess`.
+        self.text_task = pipeline if isinstance(pipeline, TextTask) else None
 
     def _specs(
         self,

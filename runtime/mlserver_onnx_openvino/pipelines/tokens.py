@@ -1,93 +1,192 @@
-"""Text to padded token ids, with the model's own tokenizer.json."""
+"""Text to token ids, and token ids to a graph's inputs."""
 
-import json
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from ..core.errors import InvalidRequest, LoadError
-from ..core.files import read_text, refuse_placeholder
 from ..core.tensors import Array, Tensors, TensorSpec
-from .base import Pipeline
+from ..scheduling.texts import Text
+from .common import BuiltIn
+from .hub.config import Config
+from .hub.tokenizer import read_tokenizer
 
-_DEFAULT_LENGTH = 512
-# Short texts are padded, so the size limit does not bound their tensors.
-_MOST_TEXTS = 1024
-# Far more than any token spans. The rest of a longer text would be cut off anyway.
-_CHARACTERS_PER_TOKEN = 256
-FIELDS = {
-    "input_ids": "ids",
-    "attention_mask": "attention_mask",
-    "token_type_ids": "type_ids",
-}
+FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+# Only the part of a long text that can be kept is tokenised. It is cut in the middle of
+# a word, so it has to give this many tokens more than are kept.
+_CHARACTERS_A_TOKEN, _SPARE_TOKENS, _MOST_CHARACTERS = 12, 128, 1 << 21
+
+# For each position around the texts of a pair: its id, its type, and None. For each
+# text: any id, its type, and its number.
+_Template = list[tuple[int, int, int | None]]
 
 
 class Tokens:
-    def __init__(self, pipeline: Pipeline, max_length: int | None) -> None:
-        self._specs = {
-            spec.name: spec for spec in pipeline.graph_inputs if spec.name in FIELDS
-        }
+    """Any thread may use it."""
+
+    def __init__(
+        self, pipeline: BuiltIn, config: Config, max_length: int | None
+    ) -> None:
+        self._specs = {s.name: s for s in pipeline.graph_inputs if s.name in FIELDS}
         ids = self._specs.get("input_ids")
         if ids is None or len(ids.shape or ()) != 2:
             raise LoadError(
                 "the pipeline needs a graph whose input 'input_ids' has rank 2"
             )
-        path = pipeline.file("tokenizer.json")
-        refuse_placeholder(path)
-        text = read_text(path)
-        self._tokenizer = Tokenizer.from_str(text)
-        stored = json.loads(text)
-        self._rows, self._width = ids.shape or (-1, -1)
-        limit = max_length or (stored.get("truncation") or {}).get(
-            "max_length", _DEFAULT_LENGTH
-        )
-        self._limit: int = (
-            limit if self._width == -1 else min(max_length or self._width, self._width)
-        )
-        known = (self._tokenizer.token_to_id(token) for token in ("[PAD]", "<pad>"))
-        guess = next((found for found in known if found is not None), 0)
-        self._pad_id: int = (stored.get("padding") or {}).get("pad_id", guess)
-        self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(self._limit)
-
-    def encode(
-        self, texts: Array, input_name: str, *, step: int
-    ) -> tuple[Tensors, list[int]]:
-        """The graph's token inputs, padded to a multiple of `step`, and each length."""
-        fewest, most = (
-            (1, _MOST_TEXTS) if self._rows == -1 else (self._rows, self._rows)
-        )
-        if not fewest <= len(texts) <= most:
-            raise InvalidRequest(
-                f"input {input_name!r}: expected {fewest} to {most} texts, "
-                f"got {len(texts)}"
+        setup = read_tokenizer(pipeline.folders, config)
+        self._tokenizer, self._cuts_left = setup.tokenizer, setup.cuts_left
+        self._pad_id, self._first_position = setup.pad_id, config.first_position
+        # Each is -1 unless the graph fixes it.
+        self.rows, self.width = ids.shape or (-1, -1)
+        of_graph = [limit.longest for limit in pipeline.plan.guards.length_limits]
+        of_graph += [self.width] * (self.width > 0)
+        self.max_length = min([max_length or setup.max_length, *of_graph])
+        self._templates = {count: _template(self._tokenizer, count) for count in (1, 2)}
+        ends = self._templates[1][0], self._templates[1][-1]
+        for is_needed, (_, _, part) in zip(setup.needs_specials, ends, strict=True):
+            if is_needed and part is not None:
+                raise LoadError(
+                    "tokenizer_config.json adds a special token that tokenizer.json "
+                    "lacks: load the tokenizer in transformers, and save it again"
+                )
+        if self.max_length < len(self._templates[1]):
+            raise LoadError(
+                f"a max_length of {self.max_length} leaves no room for a text"
             )
-        try:
-            decoded = [
-                text.decode()[: self._limit * _CHARACTERS_PER_TOKEN] for text in texts
-            ]
-        except UnicodeDecodeError:
-            raise InvalidRequest(f"input {input_name!r}: expected UTF-8 text") from None
-        encodings = [self._tokenizer.encode(text) for text in decoded]
-        lengths = [len(encoding) for encoding in encodings]
-        longest = max(1, *lengths)
-        width = (
-            min(longest + -longest % step, self._limit)
-            if self._width == -1
-            else self._width
+
+    def tokenise(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without special tokens. Of a long text, only enough for `assemble`."""
+        enough = self.max_length + _SPARE_TOKENS
+        found = self._encode(texts, characters := enough * _CHARACTERS_A_TOKEN)
+        for index, text in enumerate(texts):
+            size = characters
+            while len(text) > size and len(found[index]) < enough:
+                if size > _MOST_CHARACTERS:
+                    raise InvalidRequest(
+                        f"a text has {len(found[index])} tokens in {size} characters"
+                    )
+                (found[index],) = self._encode([text], size := size * 4)
+        return found
+
+    def assemble(self, parts: Sequence[Sequence[int]], may_cut: bool = True) -> Text:
+        """One text or a pair, within the length and with the special tokens."""
+        template = self._templates[len(parts)]
+        room = self.max_length - len(template) + len(parts)
+        lengths = [len(part) for part in parts]
+        if sum(lengths) > room:
+            if not may_cut or room < len(parts):
+                raise InvalidRequest(
+                    f"it is longer than the model's {self.max_length} tokens"
+                    + (", and `truncate` is false" if not may_cut else "")
+                )
+            lengths = _longest_first(lengths, room)
+        ids: list[int] = []
+        types: list[int] = []
+        for token, kind, part in template:
+            if part is None:
+                ids.append(token)
+            elif self._cuts_left:
+                ids += parts[part][len(parts[part]) - lengths[part] :]
+            else:
+                ids += parts[part][: lengths[part]]
+            types += [kind] * (len(ids) - len(types))
+        return Text(np.array(ids, np.int32), np.array(types, np.int8))
+
+    def without_specials(self, ids: Sequence[int]) -> Sequence[int]:
+        """A caller's own ids, which may or may not have the special tokens already."""
+        size = self._tokenizer.get_vocab_size()
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            raise InvalidRequest(
+                f"expected token ids from 0 to {size - 1}. These are of another "
+                "tokenizer: send text instead. In LangChain, set "
+                "check_embedding_ctx_length=False"
+            )
+        template = self._templates[1]
+        at = next(index for index, entry in enumerate(template) if entry[2] == 0)
+        before, after = (
+            [t for t, _, _ in x] for x in (template[:at], template[at + 1 :])
         )
-        tensors = {}
-        for name, spec in self._specs.items():
-            filler = self._pad_id if name == "input_ids" else 0
-            tensors[name] = np.full((len(texts), width), filler, spec.dtype)
-            for row, encoding in zip(tensors[name], encodings, strict=True):
-                row[: len(encoding)] = getattr(encoding, FIELDS[name])
-        return tensors, lengths
+        ids = ids[len(before) :] if list(ids[: len(before)]) == before else ids
+        end = len(ids) - len(after)
+        return ids[:end] if list(ids[end:]) == after else ids
+
+    def leading_tokens(self, prefix: str) -> int:
+        """How many of a text's first tokens are its prefix, or come before that."""
+        specials = itertools.takewhile(
+            lambda entry: entry[2] is None, self._templates[1]
+        )
+        return len(list(specials)) + len(self.tokenise([prefix])[0])
+
+    def collate(self, texts: Sequence[Text]) -> Tensors:
+        """The graph's inputs. Copies of the last text fill any fixed number of rows."""
+        texts = [*texts, *[texts[-1]] * (self.rows - len(texts))]
+        width = max(1, self.width, *(len(text.ids) for text in texts))
+        tensors = {
+            name: np.zeros((len(texts), width), spec.dtype)
+            for name, spec in self._specs.items()
+        }
+        tensors["input_ids"].fill(self._pad_id)
+        positions = np.arange(width) + self._first_position
+        for row, text in enumerate(texts):
+            count = len(text.ids)
+            values: tuple[Any, ...] = (text.ids, 1, text.types, positions[:count])
+            for name, value in zip(FIELDS, values, strict=True):
+                if name in tensors:
+                    tensors[name][row, :count] = value
+        return tensors
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
+    def _encode(self, texts: Sequence[str], characters: int) -> list[list[int]]:
+        cut = [t[-characters:] if self._cuts_left else t[:characters] for t in texts]
+        # Unlike `encode`, this releases the GIL.
+        found = self._tokenizer.encode_batch_fast(cut, add_special_tokens=False)
+        return [encoding.ids for encoding in found]
+
+
+def decoded(texts: Array, name: str) -> list[str]:
+    try:
+        return [text.decode() for text in texts]
+    except UnicodeDecodeError:
+        raise InvalidRequest(f"input {name!r}: expected UTF-8 text") from None
+
 
 def other_inputs(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
     return [spec for spec in specs if spec.name not in FIELDS]
+
+
+def _template(tokenizer: Any, count: int) -> _Template:
+    """We add the special tokens, as the library takes gigabytes to cut a long pair."""
+    words = (
+        "a",
+        *map(tokenizer.id_to_token, range(min(tokenizer.get_vocab_size(), 999))),
+    )
+    for word in filter(None, words):
+        if size := len(tokenizer.encode(word, add_special_tokens=False)):
+            break
+    else:
+        raise LoadError("tokenizer.json makes no token of any text")
+    sample = tokenizer.encode(*[word] * count)
+    seen = 0
+    template: _Template = []
+    entries = zip(sample.ids, sample.type_ids, sample.special_tokens_mask, strict=True)
+    for token, kind, is_special in entries:
+        if is_special:
+            template.append((token, kind, None))
+        else:
+            if not seen % size:
+                template.append((token, kind, seen // size))
+            seen += 1
+    return template
+
+
+def _longest_first(lengths: list[int], room: int) -> list[int]:
+    """The longer text loses tokens first, and keeps the odd one."""
+    if len(lengths) == 1:
+        return [room]
+    shorter = min(*lengths, room // 2)
+    is_first_longer = lengths[0] > lengths[1]
+    return [room - shorter, shorter] if is_first_longer else [shorter, room - shorter]

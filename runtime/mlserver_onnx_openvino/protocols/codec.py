@@ -7,14 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from ..core.messages import InferRequest, InferResult, ModelInfo
+from ..core.parameters import flag
 from .json_body import Frame
-from .v2_request import (
-    LONGEST_CACHED_HEADER,
-    ContentTypes,
-    RequestHeader,
-    flag,
-    read_header,
-)
+from .v2_request import LONGEST_CACHED_HEADER, ContentTypes, RequestHeader, read_header
 from .v2_response import (
     RequestedOutput,
     V2Response,
@@ -66,6 +61,7 @@ class ModelInterface:
         """A V2 message's layout, and the values of each input."""
         header = read_header(message, self.content_types)
         raw = raw or flag(header.parameters, "raw")
+        raw = raw or self.info.is_for_graph(tensor.name for tensor in header.inputs)
         signature, labels = self.info.signature_for(raw), self.info.labels_for(raw)
         outputs = read_requested_outputs(
             header, signature, labels, self.content_types, self.name

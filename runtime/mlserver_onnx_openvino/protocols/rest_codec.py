@@ -1,6 +1,7 @@
 """The bodies of the inference routes: `infer`, `infer:raw`, `generate`, streams."""
 
 import contextlib
+import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
@@ -10,10 +11,12 @@ import orjson
 
 from ..core.errors import InvalidRequest
 from ..core.images import is_image_file
+from ..core.messages import ModelInfo
+from ..core.parameters import flag
 from . import generate, v2_rest
 from .codec import Layout, ModelInterface, V2Codec
 from .json_body import Frame, cut_data, parse_object, parse_v2
-from .v2_request import INLINE_BYTES, flag, given_id
+from .v2_request import INLINE_BYTES, given_id
 from .v2_response import V2Response
 
 _ID = re.compile(rb'"id"\s*:\s*("(?:[^"\\]|\\.){1,1024}"|\d{1,18})')
@@ -99,8 +102,12 @@ class RestCodec(V2Codec[RestBody]):
 
     def _bare_input(self, model: ModelInterface) -> Mapping[str, Any]:
         """The request that a body without any JSON stands for."""
-        signature = model.info.signature_for(self._is_raw)
-        self.is_parsed = True
+        # The bytes of a tensor may happen to start as those of a picture do.
+        is_picture = is_image_file(self._body) and not (
+            self._json_length == 0 and _fills_graph(self._body, model.info)
+        )
+        raw = self._is_raw or model.info.is_for_graph(["image"] * is_picture)
+        signature, self.is_parsed = model.info.signature_for(raw), True
         if self._json_length == 0:
             self._is_flat = False
             return v2_rest.bare_tensor(self._body, signature)
@@ -118,6 +125,7 @@ class RestCodec(V2Codec[RestBody]):
             message = parse_object(self._body)
         members = generate.merge(message)
         raw = "raw" not in names and flag(members, "raw")
+        raw = raw or model.info.is_for_graph(members)
         return generate.to_v2(members, model.info.signature_for(raw))
 
     def _write(self, response: V2Response) -> RestBody:
@@ -127,6 +135,15 @@ class RestCodec(V2Codec[RestBody]):
             for output in response.outputs:
                 output.binary = False
         return v2_rest.write_response(response)
+
+
+def _fills_graph(body: bytes, info: ModelInfo) -> bool:
+    """Whether the body is a whole number of rows of the graph's first input."""
+    return any(
+        not len(body) % max(abs(math.prod(spec.shape)) * spec.dtype.itemsize, 1)
+        for spec in info.graph_signature.inputs[:1]
+        if spec.shape and list(spec.shape).count(-1) <= 1
+    )
 
 
 def _values_for(layout: Layout, cut: list[Any], binary: memoryview | None) -> list[Any]:

@@ -143,14 +143,3 @@ def check_depth(value: Any, depth: int = 1) -> None:
     for inner in value.values() if type(value) is dict else value:
         if type(inner) in (dict, list):
             check_depth(inner, depth + 1)
-
-
-def flag(parameters: Mapping[str, Any], key: str, default: bool = False) -> bool:
-    value = parameters.get(key)
-    if value is None:
-        return default
-    if type(value) is not bool:
-        raise InvalidRequest(
-            f"parameter {key!r}: expected true or false, got {value!r:.40}"
-        )
-    return value

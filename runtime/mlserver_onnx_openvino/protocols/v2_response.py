@@ -12,8 +12,9 @@ from np_gzip_core.tensors import datatype_of, to_bytes
 
 from ..core.errors import InvalidRequest
 from ..core.labels import Labels
+from ..core.parameters import flag
 from ..core.tensors import Array, Signature, Tensors
-from .v2_request import BASE64, NP_GZIP, ContentTypes, RequestHeader, flag
+from .v2_request import BASE64, NP_GZIP, ContentTypes, RequestHeader
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from ..core.runs import active_runs
 from ..core.tensors import Tensors
 from ..engine.runner import Runner
 from .policy import BatchPolicy
+from .texts import TextJob
 
 
 @dataclass(slots=True, eq=False)
@@ -53,7 +54,9 @@ def run_jobs(
             yield [(job, _run_alone(runner, instance, job))]
 
 
-def complete(completions: Sequence[Completion]) -> None:
+def complete(
+    completions: Sequence[tuple[Job | TextJob, InferResult | RequestError]],
+) -> None:
     """Resolve the futures of the jobs. Call this on the event loop."""
     for job, result in completions:
         if job.future.done():

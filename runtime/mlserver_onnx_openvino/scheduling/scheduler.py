@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ..core.errors import TimedOut, Unavailable
 from ..core.messages import InferResult, Statistics
@@ -15,6 +15,8 @@ from .coalescer import Coalescer
 from .jobs import Completion, Job, complete, run_jobs
 from .policy import BatchPolicy
 from .run_times import RunTimes
+from .text_runs import TextCompletion, TextModel, TextRunner
+from .texts import Text, TextJob, TextLimits, TextQueue
 
 # How often the queue is searched for jobs that have passed their deadline.
 _EXPIRY_INTERVAL_SECONDS = 0.05
@@ -37,6 +39,8 @@ class Scheduler:
     jobs that are queued at that moment, so the size of batches follows the load. A
     very quick batch is run on the event loop instead, if all instances are idle.
 
+    The texts of a text task have a queue of their own, and share the instances.
+
     A model may always use one instance, so a busy model cannot starve a quiet one. It
     uses more only while all models together stay within `cpus` threads.
     """
@@ -46,6 +50,7 @@ class Scheduler:
         runner: Runner,
         policy: BatchPolicy,
         cpus: int,
+        texts: tuple[TextModel, TextLimits] | None = None,
     ) -> None:
         self._runner, self._policy = runner, policy
         self._cpus = max(cpus, runner.instances * runner.instance_threads)
@@ -61,9 +66,11 @@ class Scheduler:
         # These are shared with the instances' threads, under the lock.
         self._lock = threading.Lock()
         self._queue: deque[Job] = deque()
+        self._texts = TextQueue(texts[1] if texts else TextLimits(1, 1, pads=False))
+        self._text_runner = TextRunner(runner, texts[0]) if texts else None
         # The cost of the batch of each instance that is running one.
         self._running: dict[int, int] = {}
-        self._closed = False
+        self._closed = self._is_turn_of_texts = False
         # One wake-up lock for each idle thread. The last has the warmest CPU cache.
         self._idle: list[threading.Lock] = []
         self._threads = [
@@ -92,8 +99,33 @@ class Scheduler:
         finally:
             self._pending -= 1
 
+    async def run_texts(
+        self, request_id: str, texts: Sequence[Text], deadline: float
+    ) -> InferResult:
+        """As `run`, for a text task. The deadline is for the first of the runs."""
+        job = TextJob(request_id, texts, current_call.get(), self._loop.create_future())
+
+        def expire() -> None:
+            with self._lock:
+                if job.started_at is None:
+                    self._texts.remove(job)
+                    complete([(job, TimedOut.in_queue())])
+
+        with self._lock:
+            if self._closed:
+                raise Unavailable("the model was unloaded")
+            self._texts.add(job)
+            self._wake_one()
+        timer = self._loop.call_later(max(deadline - job.queued_at, 0), expire)
+        try:
+            return await job.future
+        finally:
+            timer.cancel()
+            with self._lock:
+                self._texts.remove(job)
+
     def statistics(self) -> Statistics:
-        return Statistics(len(self._queue), self._counts.copy())
+        return Statistics(len(self._queue) + len(self._texts.jobs), self._counts.copy())
 
     def close(self) -> None:
         """Blocks until the jobs that were accepted have run."""
@@ -112,7 +144,9 @@ class Scheduler:
                 complete([(job, Unavailable("the model was unloaded")) for job in jobs])
                 return
             # Only this thread adds jobs, so idle instances stay idle while it runs one.
-            if not (self._queue or self._running) and self._is_quick(jobs):
+            if not (
+                self._queue or self._running or self._texts.jobs
+            ) and self._is_quick(jobs):
                 for completions in self._run_batch(0, jobs):
                     complete(completions)
                 return
@@ -175,21 +209,37 @@ class Scheduler:
             with self._lock:
                 _busy_threads.pop(wakeup, None)
                 self._running.pop(instance, None)
-                jobs = self._take_batch() if self._queue and self._may_start() else None
-                if jobs:
-                    self._running[instance] = sum(job.cost for job in jobs)
+                runs = self._take(instance) if self._may_start() else None
+                if runs:
                     _busy_threads[wakeup] = self._runner.instance_threads
-                    if self._queue:
+                    if self._queue or self._texts.jobs:
                         self._wake_one()
                 elif self._closed:
                     return  # An instance that is still running takes what is left.
                 else:
                     self._idle.append(wakeup)
-            if jobs:
-                for completions in self._run_batch(instance, jobs):
-                    self._loop.call_soon_threadsafe(complete, completions)
+            if runs:
+                for completions in runs:
+                    if completions:
+                        self._loop.call_soon_threadsafe(complete, completions)
             else:
                 wakeup.acquire()
+
+    def _take(
+        self, instance: int
+    ) -> Iterator[list[Completion]] | Iterator[list[TextCompletion]] | None:
+        """Take a batch under the lock. It runs when the result is iterated over."""
+        # While both queues have work, they take turns.
+        self._is_turn_of_texts = not (self._queue and self._is_turn_of_texts)
+        if self._text_runner and self._texts.jobs and self._is_turn_of_texts:
+            batch = self._texts.take(self._runner.instances - len(self._running))
+            self._running[instance] = 0
+            return self._text_runner.run(instance, batch, self._count_rerun)
+        if not self._queue:
+            return None
+        jobs = self._take_batch()
+        self._running[instance] = sum(job.cost for job in jobs)
+        return self._run_batch(instance, jobs)
 
     def _may_start(self) -> bool:
         if not self._running:

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ..core.files import ModelFiles
 from ..core.logs import logger, printable
@@ -10,6 +11,7 @@ from ..core.messages import Backend
 from ..core.resources import available_cpus
 from ..core.settings import ModelOptions
 from ..engine.tuning import Tuning, tune
+from ..pipelines.hub.detection import may_have_task
 from ..pipelines.loading import ImportBusy
 from .isolation import check_isolation, is_likely_isolated, isolation_reason
 from .load_slots import load_slot
@@ -36,7 +38,9 @@ async def load_backend(
     """
     check_isolation(options)
     cpus = cpus or max(1, available_cpus() // max(len(workers), 1))
-    tuning, cancelled = tune(options, cpus, max_batch_size), threading.Event()
+    has_task = bool(options.pipeline) or may_have_task(files.folders)
+    tuning = replace(tune(options, cpus, max_batch_size), checks_rows=has_task)
+    cancelled = threading.Event()
     size, copies = _file_bytes(files), max(len(workers), 1)
     early = copies if is_likely_isolated(options, size) else 0
     async with load_slot(size), head_start(early) as new_process:
@@ -113,3 +117,11 @@ def _log_facts(
         max(batch, 1),
         place,
     )
+    if (task := backend.info.task) and not task.problem:
+        logger.info(
+            "model %r serves %s, as its %s say%s",
+            name,
+            printable(task.name),
+            "settings" if task.claimed_inputs is None else "files",
+            f". Texts are cut at {task.max_length} tokens" if task.max_length else "",
+        )

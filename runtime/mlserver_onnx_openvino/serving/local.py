@@ -3,24 +3,44 @@
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import NamedTuple
 
 from ..core import strings
 from ..core.errors import LoadError
 from ..core.labels import Labels, labels_by_output, width_of
 from ..core.logs import logger
-from ..core.messages import Backend, InferRequest, InferResult, ModelInfo, Statistics
+from ..core.messages import (
+    Backend,
+    InferRequest,
+    InferResult,
+    ModelInfo,
+    Statistics,
+    Task,
+)
 from ..core.tensors import Tensors
 from ..engine.engine import Engine
 from ..engine.workspace import Workspace
-from ..pipelines.loading import load_pipeline
 from ..pipelines.runner import PipelineRunner
+from ..pipelines.tasks import open_pipeline
 from ..scheduling.pieces import Pieces, UnevenPieces
 from ..scheduling.policy import RowBatching
 from ..scheduling.scheduler import Scheduler
+from ..scheduling.text_runs import TextModel
+from ..scheduling.texts import TextLimits
 from .admission import SMALL_BYTES
 from .preprocessing import Preprocessor
 from .recipe import Recipe
+from .text_path import find_text_limits, run_text_task
 from .threads import WorkerThreads, run_detached
+
+
+class _Parts(NamedTuple):
+    """What a load makes in its thread."""
+
+    engine: Engine
+    pipeline: PipelineRunner | None
+    task: Task | None
+    texts: tuple[TextModel, TextLimits] | None
 
 
 class LocalBackend(Backend):
@@ -35,27 +55,30 @@ class LocalBackend(Backend):
     ) -> "LocalBackend":
         """`on_close` is called in a thread. `load_pipeline` explains the flag."""
 
-        def open_all() -> tuple[Engine, PipelineRunner | None]:
-            name, plan, files, pipeline = recipe.name, recipe.plan, recipe.files, None
+        def open_all() -> _Parts:
+            name, plan, options = recipe.name, recipe.plan, recipe.options
             try:
                 workspace = Workspace(recipe.workspace)
             except OSError as error:
                 raise LoadError(f"cannot open the model's copy: {error}") from None
-            if setting := recipe.options.pipeline:
-                steps = load_pipeline(setting, files, waits_for_imports)
-                pipeline = PipelineRunner(steps, name, plan.signature, files)
-            return Engine(name, plan, recipe.tuning, workspace), pipeline
+            pipeline, task = open_pipeline(
+                name, options, plan, recipe.files, waits_for_imports
+            )
+            engine, texts = Engine(name, plan, recipe.tuning, workspace), None
+            if pipeline and (text_task := pipeline.text_task):
+                limits = find_text_limits(
+                    name, text_task, engine, options.max_batch_tokens
+                )
+                texts = text_task, limits
+            return _Parts(engine, pipeline, task, texts)
 
-        parts = await run_detached(open_all, discard=lambda parts: parts[0].close())
-        return cls(recipe, *parts, on_close)
+        parts = await run_detached(open_all, discard=lambda parts: parts.engine.close())
+        return cls(recipe, parts, on_close)
 
     def __init__(
-        self,
-        recipe: Recipe,
-        engine: Engine,
-        pipeline: PipelineRunner | None,
-        on_close: Callable[[], None],
+        self, recipe: Recipe, parts: _Parts, on_close: Callable[[], None]
     ) -> None:
+        engine, pipeline, task, texts = parts
         self._name, self._engine, self._pipeline = recipe.name, engine, pipeline
         self._on_close = on_close
         self._graph = graph = engine.plan.signature
@@ -63,7 +86,7 @@ class LocalBackend(Backend):
         self._max_memory_bytes = recipe.tuning.max_memory_bytes
         optional = [spec.name for spec in graph.optional_inputs]
         self._policy = RowBatching(max(engine.max_batch_size, 1), optional)
-        self._scheduler = Scheduler(engine.runner, self._policy, recipe.cpus)
+        self._scheduler = Scheduler(engine.runner, self._policy, recipe.cpus, texts)
         self._has_text = any(
             spec.datatype == "BYTES" for spec in graph.all_inputs + graph.outputs
         )
@@ -80,6 +103,7 @@ class LocalBackend(Backend):
             self._assign_labels(recipe.labels),
             runner.instances,
             engine.max_batch_size,
+            task,
         )
 
     def _assign_labels(
@@ -125,6 +149,8 @@ class LocalBackend(Backend):
         self, pipeline: PipelineRunner, request: InferRequest
     ) -> InferResult:
         pipeline.signature.check(request.inputs, self._name)
+        if task := pipeline.text_task:
+            return await run_text_task(task, request, self._scheduler, self._threads)
         inputs, size = await self._preprocessor.prepare(request)
         try:
             if request.hold and size > SMALL_BYTES:

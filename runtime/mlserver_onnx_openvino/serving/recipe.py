@@ -12,6 +12,7 @@ from ..core.settings import ModelOptions
 from ..engine.plan import ExecutionPlan
 from ..engine.tuning import Tuning
 from ..engine.workspace import Workspace
+from ..pipelines.hub.detection import may_have_task
 from ..verification.launcher import VerifyRequest, run_child, verify
 from .snapshot import Snapshot
 
@@ -47,7 +48,8 @@ class VerifiedModel:
         folder = self._workspace.path
         try:
             labels = read_labels(files.folders)
-            self._snapshot = Snapshot(files, folder) if options.pipeline else None
+            has_pipeline = options.pipeline or may_have_task(files.folders)
+            self._snapshot = Snapshot(files, folder) if has_pipeline else None
             request = VerifyRequest(files.model, tuning)
             self.plan = verify(
                 request, folder, functools.partial(run_child, cancelled=cancelled)
@@ -70,6 +72,9 @@ class VerifiedModel:
             try:
                 if self._snapshot:
                     files = self._snapshot.restore(folder)
+                else:
+                    # A file that has appeared since must not give the model a task.
+                    files = replace(files, folders=())
             except OSError as error:
                 raise LoadError(f"cannot restore the model's files: {error}") from None
         return replace(self._recipe, workspace=folder, files=files)

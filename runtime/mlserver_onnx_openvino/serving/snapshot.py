@@ -12,7 +12,7 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..core.files import ModelFiles, Stamp, stamp_of
+from ..core.files import ModelFiles, Stamp, onnx_files, stamp_of
 from ..core.versions import is_scratch, is_version
 
 _ARCHIVE, _TREE = "files.zip", "files"
@@ -85,7 +85,7 @@ def _walk(top: Path) -> Iterator[Path]:
                 if child.is_file():
                     yield child
                 elif child.is_dir() and not (
-                    (folder == top and is_version(child.name))
+                    (folder == top and is_version(child.name) and onnx_files(child))
                     or any((child / name).exists() for name in _FOREIGN)
                 ):
                     folders.append(child)

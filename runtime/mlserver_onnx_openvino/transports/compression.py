@@ -26,7 +26,7 @@ async def inflate_request(
                 return _inflate(data, min(limit, INLINE_BYTES))
             except OverflowingStream:
                 pass
-        return await (threads or _shared_thread()).run(_inflate, data, limit)
+        return await (threads or shared_thread()).run(_inflate, data, limit)
     except OverflowingStream:
         raise TooLarge(over_limit(f"the request's inflated {what}")) from None
     except FormatError as error:
@@ -40,5 +40,5 @@ def _inflate(data: Buffer, limit: int) -> bytes:
 
 
 @functools.cache
-def _shared_thread() -> WorkerThreads:
+def shared_thread() -> WorkerThreads:
     return WorkerThreads(1)

@@ -11,6 +11,7 @@ from ..engine.sessions import RunFailure, SessionConfig, open_for_inspection
 from .graph import interface, storage
 from .graph.index import Graph
 from .graph.normalise import normalise
+from .graph.operators import RESHAPING
 from .graph.protos import ML_DOMAIN, STANDARD_DOMAINS, graphs
 from .guards import hazards, repairs, traps
 from .guards.sizes import time_follows_shapes, unbounded_reason
@@ -18,6 +19,7 @@ from .guards.substitutes import drop_idle_casts
 from .precision import is_quantised, tolerance_for
 
 _SCRATCH_GRAPH = "scratch.onnx"
+_KEEPING_VALUES = RESHAPING | {"Cast", "QuantizeLinear", "DequantizeLinear"}
 _QUANTISED = (
     "it is quantised, so its answers depend on the provider and the processor. We "
     "catch only gross errors, and close labels or ranks may come out differently"
@@ -78,9 +80,18 @@ def prepare(path: Path, folder: Path, config: SessionConfig) -> Prepared:
         labels,
         [*warnings, _QUANTISED] if is_quantised(graph) else warnings,
         time_follows_shapes=time_follows_shapes(graph),
+        probability_outputs=frozenset(
+            name for name in graph.outputs if _holds_probabilities(graph, name)
+        ),
         unbounded_reason=unbounded or unbounded_reason(graph),
     )
     return Prepared(plan, findings, model, graph, stored.external_files, is_repaired)
+
+
+def _holds_probabilities(graph: Graph, name: str) -> bool:
+    while (node := graph.producers.get(name)) and node.op_type in _KEEPING_VALUES:
+        name = node.input[0]
+    return node is not None and node.op_type in ("Softmax", "Sigmoid")
 
 
 def _save_with_traps(

@@ -101,7 +101,9 @@ class _Verifier:
         if serving is None:
             self._expect_cpu_crash()
             serving = self._cpu or self._try_cpu()
-        if tuning.max_batch_size:
+        if tuning.max_batch_size or (
+            tuning.checks_rows and "input_ids" in plan.signature.input_names
+        ):
             plan.unbatched_reason = unbatched_reason(
                 self._prepared, self._generator, serving, self._tracer
             )

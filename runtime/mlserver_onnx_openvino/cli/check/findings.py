@@ -12,8 +12,7 @@ from ...engine.plan import ExecutionPlan
 from ...engine.runner import Runner
 from ...engine.tuning import tune
 from ...engine.workspace import Workspace
-from ...pipelines.loading import load_pipeline
-from ...pipelines.runner import PipelineRunner
+from ...pipelines.tasks import open_pipeline
 from ...serving.isolation import check_isolation
 from ...verification.launcher import VerifyRequest, verify
 from .advice import curl_command, suggested_settings
@@ -38,9 +37,7 @@ def check_model(
     with contextlib.closing(Workspace()) as workspace:
         say("comparing OpenVINO with the CPU provider")
         plan = verify(VerifyRequest(files.model, tuning, shapes), workspace.path)
-        if options.pipeline:
-            pipeline = load_pipeline(options.pipeline, files)
-            PipelineRunner(pipeline, subject.name, plan.signature, files)
+        open_pipeline(subject.name, options, plan, files)
         say("compiling")
         serving = Runner(subject.name, plan, tuning, workspace)
         findings = _describe(subject, plan, serving)

@@ -2,11 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...core.errors import Abandoned, RequestError, as_request_error
+from ...protocols.openai import error_message
+from ...protocols.v2_rest import dumps
 from ...serving.admission import Permit, unrouted_admission
 from ..auth import ApiKey, is_open_route
 from ..compression import inflate_request
@@ -14,7 +16,7 @@ from ..context import ServerContext
 from ..steps import report_failure
 from .bodies import error_body, error_headers, read_body, send_body, send_closing
 from .inference import ROUTE, TARGET
-from .routes import Route, match
+from .routes import OPENAI_PREFIXES, Route, match
 
 _BODY_HEADERS = (b"content-length", b"content-encoding", b"transfer-encoding")
 _PREFLIGHT_HEADERS = {b"origin", b"access-control-request-method"}
@@ -36,6 +38,8 @@ class DispatchMiddleware:
     ) -> None:
         self._context, self._inference, self.fallback = context, inference, fallback
         self._has_cors, self._passed_on = has_cors, 0
+        # Whether some model has a route of its own at a path, which then goes first.
+        self.is_taken: Callable[[str], bool] = lambda _: False
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         """Returns the chosen application's coroutine, which saves one of its own."""
@@ -51,6 +55,8 @@ class DispatchMiddleware:
                 self._authenticate(self._context.api_key, scope)
             if is_post:
                 self._context.refuse_if_draining()
+                if route and route.is_openai:
+                    return self._to_openai(route, scope, receive, send)
                 handle = route.find_handle(self._context.models) if route else None
         except RequestError as error:
             return self._refuse(route, error, scope, receive, send)
@@ -62,6 +68,14 @@ class DispatchMiddleware:
     async def wait_until_idle(self) -> None:
         while self._passed_on or self._context.metrics.rest_in_progress:
             await asyncio.sleep(0.02)
+
+    def _to_openai(
+        self, route: Route, scope: Scope, receive: Receive, send: Send
+    ) -> Awaitable[None]:
+        if self.is_taken(route.template):
+            return self._pass_on(None, scope, receive, send)
+        scope[ROUTE], scope[TARGET] = route, None
+        return self._inference(scope, receive, send)
 
     def _authenticate(self, key: ApiKey, scope: Scope) -> None:
         method, headers = scope["method"], dict(scope["headers"])
@@ -106,8 +120,11 @@ class DispatchMiddleware:
         report_failure(None, None, error, time.monotonic(), scope["path"][:200])
         if isinstance(error, Abandoned):
             await send_closing(send, error)
-        else:
-            await send_body(send, error.status, error_headers(error), error_body(error))
+            return
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        is_openai = path.startswith(OPENAI_PREFIXES)
+        body = dumps(error_message(error)) if is_openai else error_body(error)
+        await send_body(send, error.status, error_headers(error), body)
 
 
 async def _read_within_limit(scope: Scope, receive: Receive, permit: Permit) -> Receive:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from typing import Any, cast
 
 from starlette.types import Receive, Scope, Send
 
@@ -12,11 +13,13 @@ from ..steps import NO_MODEL, delay_refusal, report_failure, respond, respond_in
 from ..storms import storms
 from .bodies import SMALLEST_COMPRESSED
 from .disconnects import DisconnectMonitor
-from .request import HttpRequest
+from .openai import OpenAiRequest
+from .request import HttpRequest, V2Request
 from .routes import Route
 
 # Keys of the scope: the request's `Route`, and its `ModelHandle` or the error that the
-# look-up gave. An error comes this way too, to get an id and CORS headers.
+# look-up gave. An error comes this way too, to get an id and CORS headers. None
+# means that the body names the model.
 ROUTE, TARGET = "openvino.route", "openvino.target"
 
 
@@ -29,13 +32,16 @@ class InferenceApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route: Route = scope[ROUTE]
-        target: ModelHandle | RequestError = scope[TARGET]
+        target: ModelHandle | RequestError | None = scope[TARGET]
         started, metrics = time.monotonic(), self._context.metrics
-        request = HttpRequest(scope, receive, send, route.action)
+        kind = OpenAiRequest if route.is_openai else V2Request
+        request: HttpRequest[Any] = kind(scope, receive, send, route.action)
         name = version = None
         metrics.rest_in_progress += 1
         self._monitor.add(request)
         try:
+            if target is None:
+                target = await self._find_model(cast(OpenAiRequest, request))
             if isinstance(target, ModelHandle):
                 name, version = target.interface.name, route.version
                 admission = target.admission
@@ -59,15 +65,21 @@ class InferenceApp:
             key = (route.template, request.status or Abandoned.status, name, version)
             metrics.record(key, time.monotonic() - started)
 
+    async def _find_model(self, request: OpenAiRequest) -> ModelHandle | RequestError:
+        try:
+            return await request.find_handle(self._context.models)
+        except Exception as fault:
+            return as_request_error(fault)
+
     async def _answer(
-        self, handle: ModelHandle, request: HttpRequest, started: float
+        self, handle: ModelHandle, request: HttpRequest[Any], started: float
     ) -> None:
         codec = request.codec
         events = self._context.event_headers(handle.interface.name)
         try:
             with handle.reserve() as permit:
                 await request.read(handle, permit)
-                if codec.is_stream:
+                if request.is_stream:
                     await request.send_events(
                         respond_in_parts(handle, codec, permit), events, permit
                     )
@@ -86,7 +98,7 @@ class InferenceApp:
 
 async def _fail(
     handle: ModelHandle | None,
-    request: HttpRequest,
+    request: HttpRequest[Any],
     error: RequestError,
     started: float,
 ) -> None:

@@ -1,23 +1,30 @@
 """The reading and writing of one HTTP request on an inference route."""
 
+import abc
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable
+import functools
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Generic, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
 from ...core.errors import Abandoned, InvalidRequest, RequestError
 from ...core.logs import request_id
+from ...protocols.codec import MessageCodec
 from ...protocols.rest_codec import RestBody, RestCodec
 from ...protocols.v2_request import INLINE_BYTES
 from ...protocols.v2_rest import HEADER_LENGTH
 from ...serving.admission import Permit
 from ...serving.handle import ModelHandle
+from ...serving.threads import WorkerThreads
 from ..compression import inflate_request
 from ..context import HAS_WHOLE_BODY, EventHeaders
 from ..headers import REQUEST_ID, error_id_header, reply_headers
 from . import bodies
 from .disconnects import MonitoredRequest
+
+Codec = TypeVar("Codec", bound=MessageCodec[RestBody])
 
 _HEADER_LENGTH = HEADER_LENGTH.lower().encode()
 _BINARY = (b"content-type", b"application/octet-stream")
@@ -27,55 +34,55 @@ _EVENT = b"data: %b\n\n"
 _PEEK_SECONDS = 0.05
 
 
-class HttpRequest(MonitoredRequest):
-    """Reads the body into `codec`, and sends a reply, events or an error."""
+class HttpRequest(MonitoredRequest, abc.ABC, Generic[Codec]):
+    """Reads a body, and sends a reply, events or an error, in some protocol."""
 
     # For the metrics. It is set once the outcome is known.
     status: int | None = None
-    _has_reply_started = False
+    is_stream = _has_reply_started = False
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, action: str) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        new_codec: Callable[[str | None], Codec],
+    ) -> None:
         super().__init__(receive)
         self._headers, self._send = dict(scope["headers"]), send
         self._chunks: list[bytes] = []
         self._has_whole_body = HAS_WHOLE_BODY in scope
         given_id = self._headers.get(REQUEST_ID)
-        self.codec = RestCodec(action, given_id and given_id.decode(errors="replace"))
+        self.codec = new_codec(given_id and given_id.decode(errors="replace"))
 
+    @abc.abstractmethod
     async def read(self, handle: ModelHandle, permit: Permit) -> None:
+        """Get `codec` ready to decode, and enter the model's queue."""
+
+    @abc.abstractmethod
+    def error_body(self, error: RequestError) -> bytes: ...
+
+    async def read_body(self, permit: Permit, threads: WorkerThreads) -> bytes:
         headers = self._headers
         is_compressed = b"content-encoding" in headers and bodies.is_compressed(headers)
-        json_length = self._json_length() if _HEADER_LENGTH in headers else None
         if self._has_whole_body:
             bodies.take_chunk(await self._receive(), self._chunks, permit)
             body = self._chunks[0]
         else:
             body = await bodies.read_body(self._receive, headers, self._chunks, permit)
-        permit.enter_queue()
         self.has_body = True
         if is_compressed:
-            body = await inflate_request(body, "body", handle.threads)
+            body = await inflate_request(body, "body", threads)
             permit.charge(len(body))
-        self.codec.set_body(body, json_length)
+        return body
 
     def drop_body(self) -> None:
         self._chunks = []
-        self.codec.drop_body()
 
     async def find_id(self, may_wait: bool) -> None:
-        """After a failure, look for the id in whatever has arrived of the body."""
-        start = self._chunks[:1]
+        """After a failure, this is the last chance to find an id in the body."""
         # A refusal may be delayed, and must not hold on to the body meanwhile.
         self.drop_body()
-        if self.codec.is_parsed:
-            return
-        if not start and self._has_whole_body:
-            start.append((await self._receive()).get("body", b""))
-        elif not start and may_wait and b"expect" not in self._headers:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_PEEK_SECONDS):
-                    start.append((await self._receive()).get("body", b""))
-        self.codec.guess_id(b"".join(start))
 
     async def compress(
         self, body: bytes, handle: ModelHandle
@@ -144,7 +151,7 @@ class HttpRequest(MonitoredRequest):
     async def send_error(self, error: RequestError) -> None:
         # The access log is written as the reply is sent, and should have the id too.
         request_id.set(self.codec.id)
-        body = bodies.error_body(error, id=self.codec.id)
+        body = self.error_body(error)
         if self._has_reply_started:
             # The status has been sent, so the error becomes the stream's last event.
             await self._send({"type": "http.response.body", "body": _EVENT % body})
@@ -158,6 +165,39 @@ class HttpRequest(MonitoredRequest):
         if not self._has_reply_started:
             request_id.set(self.codec.id)
             await bodies.send_closing(self._send, error)
+
+
+class V2Request(HttpRequest[RestCodec]):
+    """A request on `infer`, `generate` or one of their variants."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, action: str) -> None:
+        super().__init__(scope, receive, send, functools.partial(RestCodec, action))
+        self.is_stream = self.codec.is_stream
+
+    async def read(self, handle: ModelHandle, permit: Permit) -> None:
+        json_length = self._json_length() if _HEADER_LENGTH in self._headers else None
+        self.codec.set_body(await self.read_body(permit, handle.threads), json_length)
+        permit.enter_queue()
+
+    def error_body(self, error: RequestError) -> bytes:
+        return bodies.error_body(error, id=self.codec.id)
+
+    def drop_body(self) -> None:
+        super().drop_body()
+        self.codec.drop_body()
+
+    async def find_id(self, may_wait: bool) -> None:
+        start = self._chunks[:1]
+        self.drop_body()
+        if self.codec.is_parsed:
+            return
+        if not start and self._has_whole_body:
+            start.append((await self._receive()).get("body", b""))
+        elif not start and may_wait and b"expect" not in self._headers:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PEEK_SECONDS):
+                    start.append((await self._receive()).get("body", b""))
+        self.codec.guess_id(b"".join(start))
 
     def _json_length(self) -> int:
         text = self._headers[_HEADER_LENGTH].strip()

@@ -10,6 +10,12 @@ from ...serving.handle import ModelHandle
 from ..context import ModelDirectory
 
 _RAW = "infer:raw"
+# KServe has these routes under the second prefix.
+OPENAI_PREFIXES = ("/v1", "/openai/v1")
+_OPENAI_PATHS = {
+    *(f"{p}/{action}" for p in OPENAI_PREFIXES for action in ("embeddings", "rerank")),
+    "/v2/rerank",
+}
 _PATH = re.compile(
     r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
     r"/(infer|infer:raw|infer_stream|generate|generate_stream)"
@@ -24,6 +30,8 @@ class Route:
     action: str
     # The path with placeholders, as MLServer's metrics and traces name it.
     template: str
+    # It is one of OpenAI's or Cohere's routes, whose body names the model.
+    is_openai: bool = False
 
     def find_handle(self, models: ModelDirectory) -> ModelHandle | None:
         """As `ModelDirectory.handle_for`."""
@@ -39,6 +47,8 @@ def match(path: str, root_path: str) -> Route | None:
     path = path.removeprefix(root_path)
     if path == f"/{_RAW}":
         return Route(None, None, _RAW, path)
+    if path in _OPENAI_PATHS:
+        return Route(None, None, path.rpartition("/")[2], path, is_openai=True)
     found = _PATH.fullmatch(path)
     if found is None:
         return None

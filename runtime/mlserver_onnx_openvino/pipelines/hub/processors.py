@@ -1,0 +1,165 @@
+"""transformers' `preprocessor_config.json`, as options of `image_classification`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from ...core.errors import LoadError
+from .folder import HubFile, find, parse
+
+FILE = "preprocessor_config.json"
+# A number is the shorter side; a pair is the height and the width.
+Size = int | tuple[int, int]
+# In the order of Pillow's numbers for them.
+RESAMPLINGS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+
+_HALVES = ([0.5], [0.5])
+_IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+_CLIP = ([0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711])
+# From this size on, ConvNeXt's processor squashes a picture instead of cropping it.
+_CONVNEXT_SQUASHES_FROM = 384
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """A processor's defaults. A bare number in `size` is read like the default is."""
+
+    size: Size
+    resample: str
+    mean_and_std: tuple[list[float], list[float]] = _HALVES
+    # None for a processor that has no such step, whatever the file says.
+    crop: int | None = None
+    crops_by_default: bool = True
+
+
+_KINDS = {
+    "Beit": _Kind((256, 256), "bicubic", crop=224),
+    "Bit": _Kind(224, "bicubic", _CLIP, 224),
+    "CLIP": _Kind(224, "bicubic", _CLIP, 224),
+    "ConvNext": _Kind(384, "bilinear"),
+    "DeiT": _Kind((256, 256), "bicubic", crop=224),
+    "EfficientNet": _Kind((346, 346), "nearest", crop=289, crops_by_default=False),
+    "Levit": _Kind(224, "bicubic", _IMAGENET, 224),
+    "MobileNetV1": _Kind(256, "bilinear", crop=224),
+    "MobileNetV2": _Kind(256, "bilinear", crop=224),
+    "PoolFormer": _Kind(224, "bicubic", _IMAGENET, 224),
+    "Siglip": _Kind((224, 224), "bicubic"),
+    "ViT": _Kind((224, 224), "bilinear"),
+}
+# transformers goes by config.json where the file names no processor.
+_BY_MODEL_TYPE = {
+    **{name.lower(): name for name in _KINDS},
+    **dict.fromkeys(["resnet", "regnet", "cvt", "convnextv2"], "ConvNext"),
+    **dict.fromkeys(["swin", "swinv2"], "ViT"),
+    "dinov2": "Bit",
+    "mobilenet_v1": "MobileNetV1",
+    "mobilenet_v2": "MobileNetV2",
+}
+_Count = Annotated[int, Field(ge=1)]
+_GivenSize = _Count | tuple[_Count, _Count] | dict[str, _Count | None]
+
+
+class _Processor(HubFile):
+    image_processor_type: str = ""
+    feature_extractor_type: str = ""
+    auto_map: dict[str, Any] = Field(default_factory=dict)
+    do_resize: bool = True
+    size: _GivenSize | None = None
+    resample: Literal[0, 1, 2, 3, 4, 5] | None = None
+    crop_pct: Annotated[float, Field(gt=0)] | None = None
+    do_center_crop: bool | None = None
+    crop_size: _GivenSize | None = None
+    do_rescale: bool = True
+    rescale_factor: Annotated[float, Field(gt=0)] = 1 / 255
+    do_normalize: bool = True
+    image_mean: float | list[float] | None = None
+    image_std: float | list[float] | None = None
+    do_pad: bool = False
+    use_square_size: bool = False
+    # These two are EfficientNet's.
+    rescale_offset: bool = False
+    include_top: bool = True
+
+
+def read_processor(folders: Sequence[Path], model_type: str) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    if (path := find(folders, FILE)) is None:
+        return {}
+    file = parse(_Processor, path)
+    declared = file.image_processor_type or file.feature_extractor_type
+    name = declared.removesuffix("Fast").removesuffix("Pil")
+    name = name.removesuffix("ImageProcessor").removesuffix("FeatureExtractor")
+    name = name or _BY_MODEL_TYPE.get(model_type, "")
+    try:
+        if name not in _KINDS or file.auto_map:
+            raise LoadError(f"the processor {declared!r} is not one that we know")
+        if file.do_pad or not file.do_resize:
+            raise LoadError(
+                "a processor that pads, or does not resize, is not supported"
+            )
+        return _geometry(name, file) | _values(name, file)
+    except LoadError as error:
+        raise LoadError(
+            f"{path}: {error}. Give the pipeline `resize` or `crop`, and `mean`, "
+            "`std` or `scale`, to do without that file"
+        ) from None
+
+
+def _geometry(name: str, file: _Processor) -> dict[str, Any]:
+    kind, crop = _KINDS[name], None
+    size = _size(file.size, isinstance(kind.size, tuple)) if file.size else kind.size
+    crops = (
+        kind.crops_by_default if file.do_center_crop is None else file.do_center_crop
+    )
+    if kind.crop and crops:
+        crop = _size(file.crop_size or kind.crop, is_square=True)
+    if isinstance(size, int) and (file.use_square_size and name == "CLIP"):
+        size = (size, size)
+    if name == "ConvNext":
+        if not isinstance(size, int):
+            raise LoadError("expected a shortest_edge as its size")
+        if size >= _CONVNEXT_SQUASHES_FROM:
+            size = (size, size)
+        else:
+            size, crop = int(size / (file.crop_pct or 224 / 256)), (size, size)
+    elif name == "Levit" and isinstance(size, int):
+        size = int(256 / 224 * size)
+    elif name == "PoolFormer":
+        sides = (size, size) if isinstance(size, int) else size
+        height, width = (int(side / (file.crop_pct or 0.9)) for side in sides)
+        size = height if sides[0] == sides[1] else (height, width)
+    if crop is None and isinstance(size, int):
+        raise LoadError("it leaves each picture with a size of its own")
+    if crop and (isinstance(crop, int) or np.any(np.less(size, crop))):
+        raise LoadError("its crop does not fit in the resized picture")
+    resample = kind.resample if file.resample is None else RESAMPLINGS[file.resample]
+    return {"resize": size, "crop": crop, "resample": resample}
+
+
+def _size(given: Any, is_square: bool) -> Size:
+    if not isinstance(given, dict):
+        size: Size = (given, given) if is_square and isinstance(given, int) else given
+        return size
+    sides = {key: value for key, value in given.items() if value is not None}
+    if sides.keys() == {"height", "width"}:
+        return sides["height"], sides["width"]
+    if sides.keys() == {"shortest_edge"}:
+        return int(sides["shortest_edge"])
+    raise LoadError(f"expected a height and a width, or a shortest_edge, got {given}")
+
+
+def _values(name: str, file: _Processor) -> dict[str, Any]:
+    usual = _KINDS[name].mean_and_std
+    mean = np.ravel(usual[0] if file.image_mean is None else file.image_mean)
+    std = divisor = np.ravel(usual[1] if file.image_std is None else file.image_std)
+    if not file.do_normalize:
+        mean, divisor = np.zeros(1), np.ones(1)
+    if name == "EfficientNet":
+        mean = mean + (file.do_rescale and file.rescale_offset)
+        divisor = divisor * std if file.include_top else divisor
+    scale = file.rescale_factor if file.do_rescale else 1
+    return {"scale": scale, "mean": mean.tolist(), "std": divisor.tolist()}

@@ -1,0 +1,136 @@
+"""Compares a server's models with the libraries that they come from.
+
+It runs in the environment that has PyTorch. Its arguments are the server's URL, and
+then NAME,SOURCE,TASK for each model.
+"""
+
+import io
+import sys
+
+import numpy as np
+import requests
+import skimage.data
+import transformers
+from PIL import Image
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+URL = sys.argv[1]
+LEAST_COSINE, SCORE_TOLERANCE = 0.9999, 0.001
+ARTICLE = (
+    "The town council voted on Tuesday to rebuild the old stone bridge, which has been "
+    "closed since the spring floods. The work will cost 4 million euros and take two "
+    "years. Until then, a ferry will carry people and bicycles across the river every "
+    "twenty minutes. Shop owners on the east bank say that they have lost a third of "
+    "their customers, and have asked the council for help with their rent. "
+)
+# The long ones pass 128, 256 and 512 tokens, and each ends differently.
+TEXTS = [
+    *(
+        "A cat sleeps.",
+        "",
+        " ",
+        "What a dull, dreadful film!",
+        "Où est la gare ? 日本語 🙂",
+    ),
+    *(ARTICLE, ARTICLE * 2 + "I loved it.", ARTICLE * 4 + "Awful.", ARTICLE * 90),
+]
+PHOTOGRAPHS = ("chelsea", "coffee", "rocket", "astronaut", "camera", "coins")
+
+
+def post(path, **request):
+    reply = requests.post(URL + path, timeout=300, **request)
+    assert reply.ok, reply.text
+    return reply.json()
+
+
+def generate(model, **body):
+    return post(f"/v2/models/{model}/generate", json=body)
+
+
+def judge_classes(labels, scores, theirs):
+    """`theirs` has a list of labels with their scores for each input."""
+    flat = [entry for entries in theirs for entry in entries]
+    error = np.abs(np.subtract(scores, [entry["score"] for entry in flat])).max()
+    are_same = labels == [entry["label"] for entry in flat]
+    return (
+        are_same and error <= SCORE_TOLERANCE,
+        f"same labels: {are_same}; scores within {error:.1e}",
+    )
+
+
+def embeddings(name, source):
+    theirs = SentenceTransformer(source).encode(TEXTS)
+    data = post("/v1/embeddings", json={"model": name, "input": TEXTS})["data"]
+    ours = np.array([entry["embedding"] for entry in data])
+    lengths = [np.linalg.norm(vectors, axis=1) for vectors in (ours, theirs)]
+    cosine = ((ours * theirs).sum(axis=1) / np.prod(lengths, axis=0)).min()
+    is_as_long = np.allclose(*lengths, rtol=SCORE_TOLERANCE)
+    return cosine >= LEAST_COSINE and is_as_long, f"lowest cosine {cosine:.7f}"
+
+
+def rerank(name, source):
+    model, errors, are_same = CrossEncoder(source), [], True
+    for query in ("When will the bridge open?", "", "Où dort le chat ?", ARTICLE * 5):
+        theirs = model.predict([(query, text) for text in TEXTS])
+        body = {"query": query, "documents": TEXTS}
+        errors.append(np.abs(generate(name, **body)["score"] - theirs).max())
+        results = post("/v2/rerank", json={"model": name, **body})["results"]
+        # Texts with the same tokens tie.
+        steps = np.diff(theirs[[result["index"] for result in results]])
+        are_same &= bool(steps.max() <= 1e-4)
+    summary = f"same order: {are_same}; scores within {max(errors):.1e}"
+    return are_same and max(errors) <= SCORE_TOLERANCE, summary
+
+
+def text_classes(name, source):
+    classify = transformers.pipeline("text-classification", source)
+    ours = generate(name, text_input=TEXTS)
+    pairs = generate(name, text_input=TEXTS, text_pair=[ARTICLE * 3] * len(TEXTS))
+    inputs = [*TEXTS, *({"text": text, "text_pair": ARTICLE * 3} for text in TEXTS)]
+    theirs = classify(inputs, top_k=None, truncation=True)
+    return judge_classes(
+        ours["label"] + pairs["label"], ours["score"] + pairs["score"], theirs
+    )
+
+
+def image_classes(name, source):
+    classify = transformers.pipeline("image-classification", source)
+    labels, scores, theirs = [], [], []
+    for photograph in PHOTOGRAPHS:
+        file = io.BytesIO()
+        Image.fromarray(getattr(skimage.data, photograph)()).save(file, "JPEG")
+        ours = post(f"/v2/models/{name}/generate", data=file.getvalue())
+        labels, scores = labels + ours["label"], scores + ours["score"]
+        theirs.append(classify(Image.open(file)))
+    return judge_classes(labels, scores, theirs)
+
+
+def summaries(name, source):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    t5 = transformers.T5ForConditionalGeneration.from_pretrained(source)
+    texts, theirs = [ARTICLE, ARTICLE[:200], ARTICLE * 3], []
+    for text in texts:
+        tokens = tokenizer(f"summarize: {text}", return_tensors="pt")
+        (ids,) = t5.generate(**tokens, max_new_tokens=60, do_sample=False)
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        theirs.append(tokenizer.decode(ids, **options))
+    are_same = generate(name, text_input=texts, max_tokens=60)["text_output"] == theirs
+    return are_same, f"same as greedy decoding: {are_same}"
+
+
+COMPARISONS = {
+    "text_embedding": embeddings,
+    "rerank": rerank,
+    "text_classification": text_classes,
+    "image_classification": image_classes,
+    "text_to_text": summaries,
+}
+
+if __name__ == "__main__":
+    passed = []
+    for argument in sys.argv[2:]:
+        name, source, task = argument.split(",")
+        is_right, summary = COMPARISONS[task](name, source)
+        print(f"{source}, {task}: {summary}{'' if is_right else '. WRONG'}", flush=True)
+        passed.append(is_right)
+    sys.exit(not all(passed))

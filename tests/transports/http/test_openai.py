@@ -1,0 +1,229 @@
+"""Folders without settings on a real server, and OpenAI's and Cohere's own clients."""
+
+import io
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import cohere
+import httpx
+import numpy as np
+import openai
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from PIL import Image
+
+from tests.support import graphs, hub, v2
+from tests.support.graphs import model, node, tensor
+from tests.support.hub import modules, texts
+from tests.support.server import Server, eventually
+from tests.support.strategies import json_values
+
+CLS, SEP, A, B, C, _ = hub.ONE_HOT[2:]
+CLASSIFIER = {"architectures": ["BertForSequenceClassification"]}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root, roomy = tmp_path_factory.mktemp("hub"), {"max_position_embeddings": 300}
+    pooling = {
+        "modules": modules("Pooling", "Normalize"),
+        "pooling": {"pooling_mode": "max"},
+    }
+    hub.save(
+        root / "snapshot", hub.encoder(), "onnx/model.onnx", config=roomy, **pooling
+    )
+    hub.save(root / "export/1", hub.encoder(own_vector=True), config=roomy)
+    graphs.save_settings(root / "export", {"isolation": "process"})
+    hub.save(root / "unmasked", hub.encoder(own_vector=True, masks=False), config=roomy)
+    hub.save(
+        root / "dense", hub.encoder(), modules=modules("Pooling", "Dense"), pooling={}
+    )
+    hub.save(root / "ranker", hub.classifier(1), config=CLASSIFIER | roomy)
+    mean = [
+        node("GlobalAveragePool", "pixel_values", "m"),
+        node("Flatten", "m", "logits"),
+    ]
+    ends = (
+        [tensor("pixel_values", shape=["n", 3, "h", "w"])],
+        [tensor("logits", shape=["n", 3])],
+    )
+    graphs.save(root / "image", model(mean, *ends))
+    hub.write(
+        root / "image",
+        config={
+            "architectures": ["ViTForImageClassification"],
+            "id2label": dict(enumerate("rgb")),
+        },
+        preprocessor_config={"image_processor_type": "ViTImageProcessor", "size": 4},
+    )
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(root):
+    with Server(root) as server:
+        yield server.wait()
+
+
+@pytest.fixture
+def http():
+    with httpx.Client(trust_env=False) as client:
+        yield client
+
+
+@pytest.fixture
+def client(server, http):
+    return openai.OpenAI(
+        base_url=f"{server.url}/v1", api_key="-", max_retries=0, http_client=http
+    )
+
+
+def vectors(client, given, model="export", **options):
+    data = client.embeddings.create(model=model, input=given, **options).data
+    assert [entry.index for entry in data] == list(range(len(data)))
+    return np.array([entry.embedding for entry in data])
+
+
+def test_embeddings_in_every_form(server, client):
+    expected = [CLS + A + B + SEP, CLS + SEP]
+    for sent in (["a b", ""], [[4, 5], [2, 3]], [[2, 4, 5, 3], [2, 3]]):
+        assert_allclose(vectors(client, sent), expected)
+    assert_allclose(
+        vectors(client, "a b", "export:1", encoding_format="float"), expected[:1]
+    )
+    assert_allclose(vectors(client, [4, 5]), expected[:1])
+    assert_allclose(vectors(client, "a b", "snapshot"), [expected[0] / 2])
+    assert_allclose(vectors(client, "a b", "snapshot", dimensions=3), [[0, 0, 1]])
+    elsewhere = client.with_options(base_url=f"{server.url}/openai/v1")
+    reply = elsewhere.embeddings.create(model="export", input=["a b", ""])
+    assert (reply.model, reply.usage.prompt_tokens) == ("export", 6)
+    assert {"export", "ranker"} < {entry.id for entry in elsewhere.models.list()}
+    assert client.models.retrieve("ranker").id == "ranker"
+    assert server.metric("rest_server_requests_total", path="/v1/embeddings") >= 7
+
+
+@pytest.mark.parametrize(
+    ("request_", "status", "message"),
+    [
+        ({"model": "nobody"}, 404, "among .*'export'"),
+        ({"model": "export:2"}, 404, "version 2 not found"),
+        ({"model": "ranker"}, 400, "serves rerank, not text_embedding"),
+        ({"model": "dense"}, 400, "module Dense"),
+        ({"input": []}, 400, "expected a text"),
+        ({"input": [[99999]]}, 400, "check_embedding_ctx_length"),
+        ({"dimensions": 9}, 400, "at most 8"),
+        ({"extra_body": {"input_type": "query"}}, 400, "does not support .*input_type"),
+        ({"input": "a " * 299, "extra_body": {"truncate": False}}, 400, "300 tokens"),
+    ],
+)
+def test_errors_have_openai_s_shape(client, request_, status, message):
+    with pytest.raises(openai.APIStatusError, match=message) as raised:
+        client.embeddings.create(**{"model": "export", "input": "a"} | request_)
+    assert (raised.value.status_code, raised.value.type) == (
+        status,
+        "invalid_request_error",
+    )
+
+
+def test_any_body_is_answered_or_refused(server):
+    keys = "input dimensions encoding_format truncate prompt_name query documents top_n"
+
+    @given(st.booleans(), st.sampled_from(keys.split()), json_values)
+    def check(is_rerank, key, value):
+        body = (
+            {"query": "a", "documents": ["a"]}
+            if is_rerank
+            else {"model": "snapshot", "input": "a"}
+        )
+        path = "/v1/rerank" if is_rerank else "/v1/embeddings"
+        reply = server.post(path, data=json.dumps(body | {key: value}))
+        assert reply.ok or (
+            reply.status_code == 400 and reply.json()["error"]["message"]
+        )
+
+    check()
+
+
+def test_rerank_with_both_of_cohere_s_clients(server, http):
+    options = {"api_key": "-", "base_url": server.url, "httpx_client": http}
+    # All but the first two are 1.0 in FP32.
+    documents = ["c", "a", "a " * 9, "a " * 10]
+    reply = cohere.ClientV2(**options).rerank(
+        model="any", query="b", documents=documents
+    )
+    assert [result.index for result in reply.results] == [3, 2, 1, 0]
+    assert [result.relevance_score for result in reply.results[2:]] == pytest.approx(
+        [0.8808, 0.5], 1e-4
+    )
+    reply = cohere.Client(**options).rerank(
+        query="b", documents=[{"text": "c"}, "a"], top_n=1, return_documents=True
+    )
+    assert [result.document.text for result in reply.results] == ["a"]
+
+
+def test_the_graph_is_served_as_if_no_task_had_been_found(server):
+    metadata = server.get("/v2/models/export").json()
+    assert [tensor["name"] for tensor in metadata["inputs"]] == [
+        t.name for t in hub.TOKENS
+    ]
+    facts = metadata["parameters"]
+    assert (facts["task"], facts["max_length"]) == ("text_embedding", 300)
+    assert "serves text_embedding, as its files say. Texts are cut at 300" in server.log
+    ones = {t.name: np.ones((1, 1), np.int64) for t in hub.TOKENS}
+    for name in ("export", "dense"):
+        assert "last_hidden_state" in v2.read(
+            server.post(f"/v2/models/{name}/infer", json=v2.plain(**ones))
+        )
+        assert (
+            "last_hidden_state"
+            in server.post(
+                f"/v2/models/{name}/generate", json=dict.fromkeys(ones, 1)
+            ).json()
+        )
+    assert (
+        "module Dense"
+        in server.post("/v2/models/dense/generate", json={"text_input": "a"}).text
+    )
+    assert (
+        "module Dense"
+        in server.get("/v2/models/dense").json()["parameters"]["task_error"]
+    )
+    with server.channel() as channel:
+        response = v2.stub(channel).ModelInfer(
+            v2.grpc_request("export", text_input=texts("c"))
+        )
+    assert_allclose(v2.grpc_read(response)["embedding"], [CLS + C + SEP])
+
+
+def test_a_picture_is_prepared_as_its_processor_says(server):
+    Image.new("RGB", (30, 20), (0, 255, 51)).save(file := io.BytesIO(), "PNG")
+    reply = server.post("/v2/models/image/generate", data=file.getvalue()).json()
+    assert reply["label"] == ["g", "b", "r"]
+    assert_allclose(
+        reply["score"], np.exp([1, -0.6, -1]) / np.exp([1, -0.6, -1]).sum(), rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize("name", ["export", "unmasked"])
+def test_a_text_s_result_does_not_depend_on_its_neighbours(server, client, name):
+    def embed(seed):
+        counts = np.random.default_rng(seed).integers(0, 40, [1, 200][seed % 2])
+        found = vectors(client, ["a " * count for count in counts], name)
+        assert_allclose(found, [CLS + count * A + SEP for count in counts])
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(embed, range(16)))
+    rows, runs = (
+        server.metric(f"openvino_batch_rows_{x}", model=name) for x in ("sum", "count")
+    )
+    assert rows > 2 * runs
+    assert (f"model '{name}' runs only texts of equal length" in server.log) == (
+        name == "unmasked"
+    )
+
+
+def test_a_change_to_the_pooling_rolls_out(client, root):
+    hub.write(root / "snapshot", pooling={"pooling_mode": "cls"})
+    eventually(lambda: np.allclose(vectors(client, "a", "snapshot"), CLS))
