@@ -86,7 +86,7 @@ constraints:
 
 .venv-infinity/installed: | .venv-infinity/bin/python
 	.venv-infinity/bin/python $(PIP) torch==2.13.0 sentence-transformers \
-		'infinity-emb[server]==0.0.78'
+		'infinity-emb[server]==0.0.78' 'transformers<5'
 	touch $@
 
 .venv-kserve/installed: | .venv-kserve/bin/python

@@ -70,7 +70,8 @@ class ModelInfo:
         task = self.task
         if task is None or task.claimed_inputs is None:
             return False
-        if task.claimed_inputs.isdisjoint(input_names):
+        names, of_graph = set(input_names), self.graph_signature.input_names
+        if task.claimed_inputs.isdisjoint(names) or of_graph <= names:
             return True
         if task.problem:
             raise InvalidRequest(task.problem)

@@ -152,4 +152,5 @@ class Permit:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.leave_queue(0)
+        if self._size or not self._is_answered:
+            self.leave_queue(0)

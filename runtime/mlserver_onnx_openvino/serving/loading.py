@@ -108,13 +108,12 @@ def _log_facts(
         logger.warning("model %r is served unbatched: %s", name, printable(reason))
         batch = 1
     logger.info(
-        "model %r runs on %s in %d instance(s) of %d thread(s), in batches of up to "
-        "%d, %s",
+        "model %r runs on %s in %d instance(s) of %d thread(s)%s, %s",
         name,
         backend.info.placement.provider,
         backend.info.instances,
         tuning.threads // tuning.instances(plan.weight_bytes),
-        max(batch, 1),
+        f", in batches of up to {batch}" if batch > 1 else "",
         place,
     )
     if (task := backend.info.task) and not task.problem:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
 from ..core import strings
-from ..core.errors import LoadError
+from ..core.errors import InvalidRequest, LoadError
 from ..core.labels import Labels, labels_by_output, width_of
 from ..core.logs import logger
 from ..core.messages import (
@@ -17,7 +17,7 @@ from ..core.messages import (
     Statistics,
     Task,
 )
-from ..core.tensors import Tensors
+from ..core.tensors import Tensors, listed
 from ..engine.engine import Engine
 from ..engine.workspace import Workspace
 from ..pipelines.runner import PipelineRunner
@@ -128,6 +128,13 @@ class LocalBackend(Backend):
     def infer(self, request: InferRequest) -> Awaitable[InferResult]:
         if self._pipeline and not request.raw:
             return self._run_pipeline(self._pipeline, request)
+        if self._pipeline and not request.inputs and self.info.is_for_graph(()):
+            # `generate` takes a misspelt input for a parameter.
+            raise InvalidRequest(
+                f"model {self._name!r}: expected inputs "
+                f"{listed(sorted(self._pipeline.signature.input_names))}, or those of "
+                f"its graph, {listed(spec.name for spec in self._graph.inputs)}"
+            )
         self._graph.check(request.inputs, self._name)
         return self._run_graph(request.id, request.inputs, request.deadline)
 

@@ -190,6 +190,8 @@ def test_the_graph_is_served_as_if_no_task_had_been_found(server):
         "module Dense"
         in server.get("/v2/models/dense").json()["parameters"]["task_error"]
     )
+    misspelt = server.post("/v2/models/export/generate", json={"text": "a"})
+    assert "expected inputs ['text_input'], or those of its graph" in misspelt.text
     with server.channel() as channel:
         response = v2.stub(channel).ModelInfer(
             v2.grpc_request("export", text_input=texts("c"))
