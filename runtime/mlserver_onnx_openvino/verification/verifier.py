@@ -14,6 +14,7 @@ from ..engine.plan import (
     Sample,
 )
 from ..engine.sessions import (
+    CANARY,
     Assignment,
     Run,
     RunFailure,
@@ -199,6 +200,8 @@ class _Verifier:
         _record(self._folder, OpenVINOCrashed("OpenVINO crashed on the model"))
         try:
             threads = tuning.threads // tuning.instances(plan.weight_bytes)
+            # The first session also loads the library, which is not the model's time.
+            open_openvino(self._folder / CANARY, tuning.session, 1)
             session = open_openvino(
                 self._folder / OPENVINO_GRAPH, tuning.session, threads
             )
