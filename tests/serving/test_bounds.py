@@ -127,3 +127,12 @@ async def test_rows_that_depend_on_each_other_run_whole(load):
     served = await load(graphs.unary("Softmax", axis=0), max_batch_size=2)
     result = await served.result({"x": floats(1, 1, 1, 1)})
     assert (result.outputs["y"].tolist(), result.batch_rows) == ([0.25] * 4, (4,))
+
+
+async def test_an_optional_scalar_may_come_first_in_a_batched_model(load):
+    onnx_model = graphs.adder(1)
+    onnx_model.graph.input.append(tensor("amount", shape=[]))
+    served = await load(onnx_model, max_batch_size=2)
+    assert served.backend.info.max_batch_size == 2
+    reply = await served(amount=np.array(5, "f"), x=np.zeros((3, 1), "f"))
+    assert reply["y"].tolist() == [[5]] * 3

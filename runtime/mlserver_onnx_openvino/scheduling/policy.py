@@ -54,7 +54,9 @@ class RowBatching:
         return frozenset(shapes) or None
 
     def cost(self, inputs: Tensors) -> int:
-        return len(next(iter(inputs.values())))
+        # It is also asked of requests without a key, whose first input may be a scalar.
+        shape = next(iter(inputs.values())).shape
+        return shape[0] if shape else 1
 
     def collate(self, requests: Sequence[Tensors]) -> Tensors:
         return {
