@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 
+from mlserver_onnx_openvino.engine.engine import Engine
 from mlserver_onnx_openvino.engine.runner import Runner
 from mlserver_onnx_openvino.engine.sessions import Session, open_openvino
 from mlserver_onnx_openvino.engine.tuning import Tuning
 from mlserver_onnx_openvino.engine.workspace import Workspace
 from mlserver_onnx_openvino.verification.launcher import (
     VerifyRequest,
-    open_engine,
     verify,
 )
 
@@ -62,7 +62,9 @@ def time_ratio(guarded: Runner, bare: Session, inputs: dict[str, np.ndarray]) ->
 
 def load_cost(path: Path, compare: bool) -> str:
     started = time.monotonic()
-    open_engine("measured", path, Tuning(threads=2, verify=compare)).close()
+    tuning, workspace = Tuning(threads=2, verify=compare), Workspace()
+    plan = verify(VerifyRequest(path, tuning), workspace.path)
+    Engine("measured", plan, tuning, workspace).close()
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1000
     return f"{time.monotonic() - started:.1f} s, {peak:.0f} MB"
 

@@ -24,6 +24,10 @@ class RequestError(Exception):
     def __str__(self) -> str:
         return f"{self.message}, {self.detail}" if self.detail else self.message
 
+    def as_text(self) -> str:
+        """For JSON, which cannot hold a lone surrogate quoted from a request."""
+        return str(self).encode(errors="replace").decode()
+
     def within(self, place: str) -> "RequestError":
         """The same error, with `place` (such as an input's name) before its message."""
         return self.rebuilt(f"{place}: {self.message}")
@@ -100,6 +104,8 @@ class OutOfMemory(Unavailable):
 
 def as_request_error(error: BaseException, culprit: str = "the server") -> RequestError:
     """Convert any exception to one that can be sent as a reply, logged and pickled."""
+    if isinstance(error, RequestError) and not error.__traceback__:
+        return error  # It was converted before, or was never raised.
     # The traceback's frames would keep the request's tensors alive until the next GC.
     traceback.clear_frames(error.__traceback__)
     if isinstance(error, RequestError):

@@ -141,11 +141,14 @@ class RerankCodec(OpenAiCodec):
 
 def error_message(error: RequestError) -> dict[str, Any]:
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    # The message may quote a lone surrogate from the request, which JSON cannot hold.
-    text = str(error).encode(errors="replace").decode()
     kind = _ERROR_TYPES.get(error.status, kind)
     return {
-        "error": {"message": text, "type": kind, "param": None, "code": error.reason}
+        "error": {
+            "message": error.as_text(),
+            "type": kind,
+            "param": None,
+            "code": error.reason,
+        }
     }
 
 

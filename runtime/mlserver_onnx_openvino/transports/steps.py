@@ -4,7 +4,6 @@ import contextlib
 import math
 import time
 from collections.abc import AsyncGenerator
-from typing import cast
 
 from ..core.errors import Overloaded, RequestError, as_request_error
 from ..core.logs import logger, printable, request_id
@@ -77,8 +76,7 @@ def report_failure(
 
     `handle` is None if the request reached no model. The log then names `place`.
     """
-    is_converted = isinstance(fault, RequestError) and not fault.__traceback__
-    error = cast(RequestError, fault) if is_converted else as_request_error(fault)
+    error = as_request_error(fault)
     counts = handle.metrics.refusals if handle else metrics().unrouted_refusals
     counts[error.reason] += 1
     if not storms.deserves_line(handle.label if handle else NO_MODEL, error):

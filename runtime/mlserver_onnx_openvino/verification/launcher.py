@@ -12,10 +12,8 @@ from pathlib import Path
 from ..core.errors import LoadError
 from ..core.messages import CPU
 from ..core.processes import start_child
-from ..engine.engine import Engine
 from ..engine.plan import ExecutionPlan
 from ..engine.tuning import Tuning
-from ..engine.workspace import Workspace
 
 REQUEST_FILE, RESULT_FILE = "request.pickle", "result.pickle"
 _TIMEOUT_SECONDS = 30 * 60
@@ -44,17 +42,6 @@ class Exit:
 
     code: int = 0
     last_line: str = ""
-
-
-def open_engine(name: str, model: Path, tuning: Tuning) -> Engine:
-    """Verify a model and open its sessions. This blocks for seconds or more."""
-    workspace = Workspace()
-    try:
-        plan = verify(VerifyRequest(model, tuning), workspace.path)
-        return Engine(name, plan, tuning, workspace)
-    except BaseException:
-        workspace.close()
-        raise
 
 
 def run_child(folder: Path, cancelled: threading.Event | None = None) -> Exit:

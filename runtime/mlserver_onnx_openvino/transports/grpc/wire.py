@@ -93,7 +93,7 @@ def prefix_of(message: bytes) -> bytes:
 
 
 def with_prefix(message: bytes) -> bytes:
-    return _PREFIX.pack(0, len(message)) + message
+    return prefix_of(message) + message
 
 
 @functools.lru_cache(64)

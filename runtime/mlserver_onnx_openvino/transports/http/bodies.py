@@ -86,8 +86,7 @@ def compress_body(body: bytes, coding: bytes) -> bytes:
 
 
 def error_body(error: RequestError, **fields: str) -> bytes:
-    # The message may quote a lone surrogate from the request, which JSON cannot hold.
-    return dumps({"error": str(error).encode(errors="replace").decode(), **fields})
+    return dumps({"error": error.as_text(), **fields})
 
 
 def error_headers(error: RequestError) -> HeaderList:
