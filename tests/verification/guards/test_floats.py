@@ -77,3 +77,35 @@ def test_a_layer_norm_that_is_written_out_needs_no_check(open_model):
     assert not open_model(chain(nodes, opset=13, **constants)).plan.guards.check_outputs
     constants["epsilon"] = np.float32(0)
     assert open_model(chain(nodes, opset=13, **constants)).plan.guards.check_outputs
+
+
+@pytest.mark.parametrize("choice", ["small x capped", "large capped x"])
+def test_a_nan_costs_openvino_only_where_it_is_chosen(open_model, choice):
+    nodes = [
+        node("Abs", "x", "size"),
+        node("Less", "size one", "small"),
+        node("Not", "small", "large"),
+        node("Log", "x", "log"),
+        node("Min", "log one", "capped"),
+        node("Where", choice, "y"),
+    ]
+    served = open_model(chain(nodes, ["n"], one=np.float32(1)))
+    assert_allclose(served(x=floats(0, -0.5, 2))["y"], [0, -0.5, np.log(2)], rtol=1e-5)
+    assert (served.placement.provider, served.diverted) == (OPENVINO, False)
+    assert np.isnan(served(x=floats(0, -2))["y"]).tolist() == [False, True]
+
+
+def test_what_exported_attention_has_stays_on_openvino(open_model):
+    nodes = [
+        node("Div", "x x", "ratio"),
+        node("IsNaN", "ratio", "blank"),
+        node("ConstantOfShape", "scalar", "zero"),
+        node("Where", "blank zero x", "y"),
+    ]
+    model = chain(nodes, ["n"], scalar=np.zeros(0, np.int64))
+    served = open_model(model, fallback=False)
+    assert not served.plan.off_openvino
+    assert served(x=floats(3, 0, -2))["y"].tolist() == [3, 0, -2]
+    tested = open_model(chain([nodes[0], node("IsNaN", "ratio", "y")], ["n"], "BOOL"))
+    assert tested(x=floats(3, 0, -2))["y"].tolist() == [False, True, False]
+    assert (tested.placement.provider, tested.diverted) == (OPENVINO, False)

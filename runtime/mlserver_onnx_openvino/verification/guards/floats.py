@@ -89,9 +89,31 @@ def limits_to_check(graph: Graph) -> dict[str, float]:
 
 def add_finite_check(name: str, limit: float, add: Additions) -> str:
     """Returns a tensor that is false where the named one is NaN or reaches `limit`."""
-    add.after_the_node()
     size = add.op("Abs", add.cast(name, _FLOAT))
     return add.op("Less", size, add.constant(limit, _FLOAT))
+
+
+def selecting_node(graph: Graph, name: str) -> tuple[NodeProto, int] | None:
+    """The Where, and its slot, that this tensor's values reach one by one and alone.
+
+    Exporters compute both sides of a choice, so the side that is not chosen may be
+    anything. T5 takes the logarithm of a distance of zero in every run.
+    """
+    while name not in graph.outputs:
+        users = [
+            (node, slot)
+            for node, slot in graph.users([name])
+            if node.op_type not in operators.MEASURING
+        ]
+        if len(users) != 1:
+            break
+        ((node, slot),) = users
+        if node.op_type == "Where" and slot > 0:
+            return node, slot
+        if node.op_type not in operators.ELEMENTWISE:
+            break
+        name = node.output[0]
+    return None
 
 
 def _keeps_mask(graph: Graph, node: NodeProto) -> bool:

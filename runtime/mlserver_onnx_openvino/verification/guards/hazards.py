@@ -1,6 +1,7 @@
 """Finds where a request could make OpenVINO compute wrongly, and guards it."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import onnx
@@ -16,6 +17,8 @@ from ..graph.protos import attribute, describe, graphs
 from . import floats, indices, integers, sizes, substitutes, traps
 from .operands import Operands
 from .preconditions import faults_of
+
+_NOT_FINITE = "a NaN or an infinity arises"
 
 
 @dataclass
@@ -130,6 +133,8 @@ class _NodeGuards:
         findings.sized_by_data = sizes.sized_by(graph, self._data)
         findings.values_set_sizes = sizes.has_size_from(graph, self._data)
         self._nested = False
+        # By the name of a Where: its slot, and the result and the node to check there.
+        self._selected: dict[str, list[tuple[int, str, str]]] = defaultdict(list)
 
     def apply(self, model: onnx.ModelProto) -> None:
         graph, guards = self._graph, self._findings.guards
@@ -150,6 +155,8 @@ class _NodeGuards:
             self._findings.guards.size_sensitive = True
         is_kept = self._needs_cpu_provider(node)
         place = describe(node)
+        for slot, source, origin in self._selected.get(node.name, []):
+            self._check_where_chosen(node.input[0], slot, source, origin, add)
         # What a kept node gives may go on to OpenVINO, so its size is checked too.
         if result in graph.from_values and integers.may_overflow(graph, node):
             check = integers.add_overflow_check(graph, node, add)
@@ -164,8 +171,19 @@ class _NodeGuards:
         else:
             substitutes.write_out(graph, node, add)
         if limit := self._float_limits.get(result):
-            check = floats.add_finite_check(result, limit, add)
-            self._note(check, "a NaN or an infinity arises", place)
+            if limit == math.inf and (found := floats.selecting_node(graph, result)):
+                self._selected[found[0].name].append((found[1], result, place))
+            else:
+                add.after_the_node()
+                check = floats.add_finite_check(result, limit, add)
+                self._note(check, _NOT_FINITE, place)
+
+    def _check_where_chosen(
+        self, condition: str, slot: int, source: str, place: str, add: Additions
+    ) -> None:
+        is_discarded = condition if slot == 2 else add.op("Not", condition)
+        is_finite = floats.add_finite_check(source, math.inf, add)
+        self._note(add.op("Or", is_discarded, is_finite), _NOT_FINITE, place)
 
     def _needs_cpu_provider(self, node: NodeProto) -> bool:
         graph, findings = self._graph, self._findings

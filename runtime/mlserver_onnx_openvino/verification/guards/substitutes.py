@@ -1,7 +1,8 @@
 """Operators that OpenVINO gets wrong on rare values, and what takes their place.
 
 Such a node is either written out in operators that OpenVINO computes rightly, or kept
-on the CPU provider while the rest of the graph stays on OpenVINO.
+on the CPU provider while the rest of the graph stays on OpenVINO. Operators that the
+provider declines, and that would cut common exports into pieces, are written out too.
 """
 
 import copy
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ...engine.sessions import CPU_ONLY_GRAPH, KEPT
 from ..graph import operators
@@ -18,7 +19,7 @@ from ..graph.index import Graph
 from ..graph.operators import INTEGERS, NARROW_FLOATS, names
 from ..graph.protos import all_nodes, attribute, attributes, graphs, operand
 
-_WHERE_FROM_OPSET = 9
+_WHERE_FROM_OPSET, _EQUAL_FLOATS_FROM_OPSET = 9, 11
 # The last bit of an operand can change the result of these by a whole step.
 _STEPS = operators.COMPARING | names("Floor Ceil Round Sign Mod Range NonZero")
 _KEEPING_WHOLE_NUMBERS = names(
@@ -115,6 +116,10 @@ def write_out(graph: Graph, node: NodeProto, add: Additions) -> None:
         _sum_of_magnitudes(node, add)
     elif node.op_type == "Cast" and kind == TensorProto.BOOL:
         _is_not_zero(graph, node, add)
+    elif node.op_type == "IsNaN":
+        _differs_from_itself(graph, node, add)
+    elif node.op_type == "ConstantOfShape":
+        _scalar_as_constant(graph, node)
     elif kind not in NARROW_FLOATS:
         return
     elif node.op_type == "ReduceLogSumExp":
@@ -174,6 +179,21 @@ def _is_not_zero(graph: Graph, node: NodeProto, add: Additions) -> None:
     source = graph.types.get(node.input[0])
     if source in NARROW_FLOATS:
         become(node, "Greater", add.op("Abs", node.input[0]), add.constant(0, source))
+
+
+def _differs_from_itself(graph: Graph, node: NodeProto, add: Additions) -> None:
+    """The provider declines IsNaN, which exported attention has in every layer."""
+    x = node.input[0]
+    if graph.types.get(x) in NARROW_FLOATS and graph.opset >= _EQUAL_FLOATS_FROM_OPSET:
+        become(node, "Not", add.op("Equal", x, x))
+
+
+def _scalar_as_constant(graph: Graph, node: NodeProto) -> None:
+    """The provider declines an empty operand, and the shape of a scalar is empty."""
+    shape = graph.constant(node.input[0])
+    if shape is not None and not shape.size:
+        value = numpy_helper.from_array(graph.fill_of(node).reshape(()))
+        become(node, "Constant", value=value)
 
 
 def _leaky_slopes(graph: Graph, node: NodeProto, add: Additions) -> None:
