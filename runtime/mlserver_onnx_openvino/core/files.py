@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .errors import LoadError
+from .exports import export_parts
 from .tensors import listed
 from .versions import version_folders
 
@@ -40,13 +41,15 @@ def is_openvino_ir(path: Path) -> bool:
     return path.suffix == ".xml" and path.with_suffix(".bin").exists()
 
 
-def find_model_file(path: Path) -> Path:
-    """The ONNX file that `path`, a file or a folder, stands for."""
+def find_model_files(path: Path) -> tuple[Path, ...]:
+    """The ONNX file that a file or a folder stands for, or the parts of an export."""
     try:
-        file = _choose(path) if path.is_dir() else path
-        if file.suffix in (".xml", ".bin") and is_openvino_ir(file.with_suffix(".xml")):
-            raise _not_onnx(file)
-        refuse_placeholder(file)
+        files = _choose(path) if path.is_dir() else (path,)
+        for file in files:
+            as_ir = file.with_suffix(".xml")
+            if file.suffix in (".xml", ".bin") and is_openvino_ir(as_ir):
+                raise _not_onnx(file)
+            refuse_placeholder(file)
     except FileNotFoundError as error:
         raise LoadError(
             f"{error.filename} does not exist: point parameters.uri at an .onnx file "
@@ -54,7 +57,7 @@ def find_model_file(path: Path) -> Path:
         ) from None
     except OSError as error:
         raise LoadError(f"cannot read {error.filename}: {error.strerror}") from None
-    return file
+    return files
 
 
 def refuse_placeholder(file: Path) -> None:
@@ -67,11 +70,13 @@ def refuse_placeholder(file: Path) -> None:
         raise LoadError(f"{file} is empty: copy or export it again")
 
 
-def _choose(folder: Path) -> Path:
+def _choose(folder: Path) -> tuple[Path, ...]:
     candidates = onnx_files(folder)
+    if parts := export_parts(candidates):
+        return parts
     for file in candidates:
         if file.name == "model.onnx" or len(candidates) == 1:
-            return file
+            return (file,)
     if candidates:
         raise LoadError(
             f"{folder} holds several models, {listed(f.name for f in candidates)}: "
@@ -99,6 +104,8 @@ class ModelFiles:
     model: Path
     # Where labels.txt, tokenizer.json and a pipeline's module may lie, nearest first.
     folders: tuple[Path, ...]
+    # All ONNX files of a model that has several. `model` is then the first.
+    parts: tuple[Path, ...] = ()
 
     @classmethod
     def locate(
@@ -107,13 +114,15 @@ class ModelFiles:
         """`home` is the folder of the model's settings file, if it has one."""
         if version and (uri / version).is_dir() and not onnx_files(uri):
             uri = uri / version
-        model = find_model_file(uri)
+        model, *others = find_model_files(uri)
         folders = [model.parent]
         if folders[-1].name == _HUB_FOLDER:
             folders.append(folders[-1].parent)
         if folders[-1].name == version:
             folders.append(folders[-1].parent)
-        return cls(model, tuple(dict.fromkeys([*folders, *([home] if home else [])])))
+        folders += [home] if home else []
+        parts = (model, *others) if others else ()
+        return cls(model, tuple(dict.fromkeys(folders)), parts)
 
 
 class Stamp(NamedTuple):

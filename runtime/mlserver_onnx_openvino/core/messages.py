@@ -12,9 +12,11 @@ from .tensors import Signature, Tensors
 
 OPENVINO = "OpenVINOExecutionProvider"
 CPU = "CPUExecutionProvider"
-# Request parameters by which OpenAI's and Cohere's routes give an embedder tokens in
+# Request parameters by which OpenAI's and Cohere's routes give a model tokens in
 # place of texts, and ask a reranker for scores from 0 to 1.
 TOKEN_IDS, RELEVANCE = "_token_ids", "_relevance"
+# The parameter by which OpenAI's routes give a generator a `Completion` or a `Chat`.
+COMPLETION = "_completion"
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,17 @@ class TokenIds:
     rows: list[list[int]]
 
 
+class Completion:
+    """Marks a request as one of OpenAI's completions, which have their own defaults."""
+
+
+@dataclass(frozen=True)
+class Chat:
+    """The messages that take the place of a request's one text."""
+
+    messages: list[dict[str, str]]
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     """The facts about a loaded model that are fixed at its load."""
@@ -64,6 +77,8 @@ class ModelInfo:
     instances: int
     max_batch_size: int = 0
     task: Task | None = None
+    # How many texts it can generate at a time, or 0 if it is no generator.
+    max_sequences: int = 0
 
     def is_for_graph(self, input_names: Iterable[str]) -> bool:
         """Whether a request with these inputs bypasses a task that was only found."""
@@ -102,6 +117,22 @@ class InferRequest:
 
 
 @dataclass(slots=True)
+class Progress:
+    """How far a generation has got with a result, or with one part of a stream."""
+
+    # For each prompt whose text ends in this part: "stop" or "length".
+    finish_reasons: list[str | None]
+    prompt_tokens: int
+    is_first: bool
+    is_last: bool = False
+    # The tokens that have been made so far.
+    completion_tokens: int = 0
+    # For each token of this part, the time since the request or since the last token.
+    first_token_seconds: list[float] = field(default_factory=list)
+    token_gaps: list[float] = field(default_factory=list)
+
+
+@dataclass(slots=True)
 class InferResult:
     """All outputs of a request, or of one part of a stream, and how they were run."""
 
@@ -115,6 +146,7 @@ class InferResult:
     diverted: bool = False
     # How many tokens a text task ran on, without padding.
     tokens: int = 0
+    progress: Progress | None = None
 
 
 @dataclass
@@ -123,7 +155,7 @@ class Statistics:
 
     # The requests that wait for an instance.
     queued: int = 0
-    # How often each kind of event has happened: "batch_reruns" and "restarts".
+    # How often each kind of event has happened, by the name of its metric.
     counts: Counter[str] = field(default_factory=Counter)
 
 
@@ -131,7 +163,7 @@ class Backend(abc.ABC):
     """Runs requests on a loaded model, in this process or in others.
 
     Its methods are called on the event loop. Cancelling one withdraws the request, if
-    its run has not started.
+    its run has not started, and ends a generation after its current step.
     """
 
     info: ModelInfo

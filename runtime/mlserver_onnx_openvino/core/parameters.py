@@ -17,12 +17,34 @@ def flag(parameters: Mapping[str, Any], key: str, default: bool = False) -> bool
     return value
 
 
-def whole_number(parameters: Mapping[str, Any], key: str, default: int) -> int:
+def whole_number(
+    parameters: Mapping[str, Any],
+    key: str,
+    default: int,
+    least: int = 1,
+    most: int | None = None,
+) -> int:
     value = parameters.get(key)
     if value is None:
         return default
-    if type(value) is not int or value < 1:
+    if type(value) is not int or value < least or (most is not None and value > most):
+        end = "up" if most is None else f"to {most}"
         raise InvalidRequest(
-            f"parameter {key!r}: expected a whole number from 1 up, got {value!r:.40}"
+            f"parameter {key!r}: expected a whole number from {least} {end}, "
+            f"got {value!r:.40}"
         )
     return value
+
+
+def number(
+    parameters: Mapping[str, Any], key: str, default: float, least: float, most: float
+) -> float:
+    value = parameters.get(key)
+    if value is None:
+        return default
+    if type(value) not in (int, float) or not least <= value <= most:
+        raise InvalidRequest(
+            f"parameter {key!r}: expected a number from {least} to {most}, "
+            f"got {value!r:.40}"
+        )
+    return float(value)

@@ -21,15 +21,15 @@ class Engine:
         self.runner = Runner(name, plan, tuning, workspace)
         # 0 unless the rows are independent, so that they may be put together or split.
         self.max_batch_size = 0 if plan.unbatched_reason else tuning.max_batch_size
-        _return_free_memory()
+        return_free_memory()
 
     def close(self) -> None:
         self.runner.close()
         self._workspace.close()
-        _return_free_memory()
+        return_free_memory()
 
 
-def _return_free_memory() -> None:
+def return_free_memory() -> None:
     """Compiling frees about as much memory as it keeps, and glibc would retain it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

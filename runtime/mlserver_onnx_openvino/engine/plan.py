@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ..core.tensors import Signature, Tensors
 from .comparison import Tolerance
+from .decoding.layout import Layout, Stage
 from .guards import Guards
 
 CPU_GRAPH = "cpu.onnx"
@@ -22,6 +23,16 @@ class Sample:
 
     inputs: Tensors
     outputs: Tensors
+
+
+@dataclass
+class GenerationPlan:
+    """How to drive an export that generates text."""
+
+    layout: Layout
+    stages: dict[Stage, "ExecutionPlan"]
+    # For requests that send the tensors of an export which is a single file.
+    bare_graph: "ExecutionPlan | None" = None
 
 
 @dataclass
@@ -57,3 +68,9 @@ class ExecutionPlan:
     # The CPU provider gave two answers to one request, so it must answer no caller.
     cpu_fault: str | None = None
     unbatched_reason: str | None = "batching was not verified"
+    # The start of the names of the graphs' files, if the workspace has several models.
+    prefix: str = ""
+    # If this is set, the rest of the plan sums up its stages.
+    generation: GenerationPlan | None = None
+    # Why a graph that has a KV cache has no such plan.
+    generation_problem: str | None = None

@@ -180,7 +180,7 @@ class Runner:
 
     def _open(self) -> Session:
         with active_runs.compiling():
-            path = self._workspace.restored() / OPENVINO_GRAPH
+            path = self._workspace.restored() / (self._plan.prefix + OPENVINO_GRAPH)
             return self._warm(
                 open_openvino(path, self._tuning.session, self.instance_threads)
             )
@@ -198,7 +198,7 @@ class Runner:
                 threads = self._tuning.threads - self.instances + 1
                 with active_runs.compiling():
                     self._cpu_sessions[graph] = open_cpu(
-                        self._workspace.restored() / graph,
+                        self._workspace.restored() / (self._plan.prefix + graph),
                         self._tuning.session,
                         threads,
                     )

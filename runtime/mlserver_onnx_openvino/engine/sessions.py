@@ -19,6 +19,7 @@ from ..core.settings import unknown_key
 from ..core.tensors import Array, Tensors
 
 ASSIGNMENT_ENTRY = "session.record_ep_graph_assignment_info"
+SPINNING_ENTRY = "session.intra_op.allow_spinning"
 # The start of the name of each node and tensor that we add to a graph.
 ADDED = "__guard_"
 # The start of the name of a wrapper that keeps one node on the CPU provider.
@@ -172,8 +173,9 @@ def open_cpu(
             list(external_files), contents, [content.size for content in contents]
         )
     options.intra_op_num_threads = threads
-    # Spinning threads take the core that the event loop needs.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if SPINNING_ENTRY not in config.config_entries:
+        # Spinning threads take the core that the event loop needs.
+        options.add_session_config_entry(SPINNING_ENTRY, "0")
     return Session(path, config, options, CPU)
 
 

@@ -51,6 +51,10 @@ class Tuning:
     checks_rows: bool = False
     max_memory_bytes: float = math.inf
 
+    @property
+    def insists_on_openvino(self) -> bool:
+        return not self.fallback or self.session.device != "CPU"
+
     def instances(self, weight_bytes: int) -> int:
         """Each instance holds compiled weights of its own, so large models get few."""
         if self.one_instance:
@@ -101,7 +105,7 @@ def tune(options: ModelOptions, cpus: int, max_batch_size: int) -> Tuning:
     )
     if next(iter(providers)) == OPENVINO:
         return tuning
-    if not options.fallback or options.device != "CPU":
+    if tuning.insists_on_openvino:
         raise LoadError(
             f"providers: put {OPENVINO} first, or remove `fallback: false` and `device`"
         )

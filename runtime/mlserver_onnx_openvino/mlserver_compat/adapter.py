@@ -26,8 +26,9 @@ from ..core.tensors import TensorSpec
 from ..protocols.codec import ModelInterface
 from ..protocols.v2_objects import ObjectCodec
 from ..protocols.v2_request import ContentTypes, check_content_type
+from ..serving.admission import Permit
 from ..serving.handle import ModelHandle
-from ..transports.steps import delay_refusal, report_failure, respond
+from ..transports.steps import delay_refusal, report_failure, respond, respond_in_parts
 
 
 class ServedModel(MLModel):
@@ -115,26 +116,23 @@ class ServedModel(MLModel):
 
     async def predict(self, payload: InferenceRequest) -> InferenceResponse:
         handle, codec = self.open_handle(), ObjectCodec(payload)
-        # The caller's task may go on to other requests, so the id is reset afterwards.
-        started, token = time.monotonic(), request_id.set(codec.id)
-        try:
-            with handle.acquire() as permit:
-                return await respond(handle, codec, permit)
-        except asyncio.CancelledError:
-            report_failure(handle, codec.id, Abandoned.by_caller(), started)
-            raise
-        except Exception as fault:
-            error = report_failure(handle, codec.id, fault, started)
-        finally:
-            request_id.reset(token)
-        await delay_refusal(handle, error)
-        raise MLServerError(str(error), error.status)
+        async with _admitted(handle, codec.id) as permit:
+            return await respond(handle, codec, permit)
 
     async def predict_stream(
         self, payloads: AsyncIterator[InferenceRequest]
     ) -> AsyncIterator[InferenceResponse]:
         async for payload in payloads:
-            yield await self.predict(payload)
+            if has_own_predict(self) or not (handle := self.open_handle()).generates:
+                yield await self.predict(payload)
+                continue
+            codec = ObjectCodec(payload)
+            async with (
+                _admitted(handle, codec.id) as permit,
+                contextlib.aclosing(respond_in_parts(handle, codec, permit)) as parts,
+            ):
+                async for part in parts:
+                    yield part
 
     async def metadata(self, raw: bool = False) -> MetadataModelResponse:
         handle, settings = self.open_handle(), self.settings
@@ -156,6 +154,28 @@ class ServedModel(MLModel):
             outputs=_tensors(signature.outputs, chosen.outputs),
             parameters=Parameters(**{k: v for k, v in facts.items() if v is not None}),
         )
+
+
+@contextlib.asynccontextmanager
+async def _admitted(handle: ModelHandle, identifier: str) -> AsyncIterator[Permit]:
+    """A permit for the block, whose failure is reported and raised as MLServer's."""
+    started, earlier_id = time.monotonic(), request_id.get()
+    request_id.set(identifier)
+    try:
+        with handle.acquire() as permit:
+            yield permit
+        return
+    except (asyncio.CancelledError, GeneratorExit):
+        report_failure(handle, identifier, Abandoned.by_caller(), started)
+        raise
+    except Exception as fault:
+        error = report_failure(handle, identifier, fault, started)
+    finally:
+        # The caller's task may go on to other requests. A stream may be closed in
+        # another context than it began in, where `reset` would fail.
+        request_id.set(earlier_id)
+    await delay_refusal(handle, error)
+    raise MLServerError(str(error), error.status)
 
 
 def is_ours(model: MLModel) -> bool:

@@ -17,7 +17,7 @@ from ..core.messages import Backend
 from ..core.processes import exit_after_parent
 from ..core.resources import available_cpus
 from ..engine.workspace import remove_workspaces
-from ..serving.local import opened
+from ..serving.opening import opened
 from ..serving.remote.server import RpcServer
 from . import logs
 from .adapter import ServedModel

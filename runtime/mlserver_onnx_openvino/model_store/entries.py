@@ -30,6 +30,7 @@ _DEEPEST = 4
 _TASK_FILES = (
     *("labels.txt", "*config.json", "config_sentence_transformers.json"),
     *("modules.json", "tokenizer.json", "[0-9]_*/config.json"),
+    *("chat_template.*", "special_tokens_map.json"),
 )
 
 

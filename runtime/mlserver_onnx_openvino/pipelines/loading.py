@@ -20,7 +20,8 @@ _BUILT_IN = {
     "rerank": ("rerank", "Rerank", "text"),
     "text_classification": ("classification", "TextClassification", "text"),
     "text_embedding": ("embedding", "TextEmbedding", "text"),
-    "text_to_text": ("generation", "TextToText", "text"),
+    "text_generation": ("generation.pipeline", "TextGeneration", "text"),
+    "text_to_text": ("text_to_text", "TextToText", "text"),
 }
 # The inputs of those that can be detected, which are known even without their extra.
 INPUT_NAMES = {
@@ -28,6 +29,7 @@ INPUT_NAMES = {
     "rerank": frozenset({"query", "documents"}),
     "text_classification": frozenset({"text_input"}),
     "text_embedding": frozenset({"text_input"}),
+    "text_generation": frozenset({"text_input"}),
 }
 _import_lock = threading.Lock()
 _IMPORT_PATIENCE_SECONDS = 5

@@ -12,6 +12,7 @@ from ..core.tensors import Signature, Tensors, TensorSpec
 from ..engine.plan import ExecutionPlan
 from .base import Pipeline
 from .common import BuiltIn
+from .generation.base import Generator
 from .loading import as_load_error
 from .text_task import TextTask
 
@@ -44,8 +45,9 @@ class PipelineRunner:
         # The outputs of ours are not scores in the order of the classes.
         self.is_built_in = own is not None
         self.max_length = own.max_length if own else None
-        # If this is set, it takes the place of `preprocess` and `postprocess`.
+        # If one of these is set, it takes the place of `preprocess` and `postprocess`.
         self.text_task = pipeline if isinstance(pipeline, TextTask) else None
+        self.generator = pipeline if isinstance(pipeline, Generator) else None
 
     def _specs(
         self,

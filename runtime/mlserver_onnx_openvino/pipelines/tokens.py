@@ -18,10 +18,6 @@ FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 # a word, so it has to give this many tokens more than are kept.
 _CHARACTERS_A_TOKEN, _SPARE_TOKENS, _MOST_CHARACTERS = 12, 128, 1 << 21
 
-# For each position around the texts of a pair: its id, its type, and None. For each
-# text: any id, its type, and its number.
-_Template = list[tuple[int, int, int | None]]
-
 
 class Tokens:
     """Any thread may use it."""
@@ -43,14 +39,7 @@ class Tokens:
         of_graph = [limit.longest for limit in pipeline.plan.guards.length_limits]
         of_graph += [self.width] * (self.width > 0)
         self.max_length = min([max_length or setup.max_length, *of_graph])
-        self._templates = {count: _template(self._tokenizer, count) for count in (1, 2)}
-        ends = self._templates[1][0], self._templates[1][-1]
-        for is_needed, (_, _, part) in zip(setup.needs_specials, ends, strict=True):
-            if is_needed and part is not None:
-                raise LoadError(
-                    "tokenizer_config.json adds a special token that tokenizer.json "
-                    "lacks: load the tokenizer in transformers, and save it again"
-                )
+        self._templates = setup.templates
         if self.max_length < len(self._templates[1]):
             raise LoadError(
                 f"a max_length of {self.max_length} leaves no room for a text"
@@ -156,31 +145,6 @@ def decoded(texts: Array, name: str) -> list[str]:
 
 def other_inputs(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
     return [spec for spec in specs if spec.name not in FIELDS]
-
-
-def _template(tokenizer: Any, count: int) -> _Template:
-    """We add the special tokens, as the library takes gigabytes to cut a long pair."""
-    words = (
-        "a",
-        *map(tokenizer.id_to_token, range(min(tokenizer.get_vocab_size(), 999))),
-    )
-    for word in filter(None, words):
-        if size := len(tokenizer.encode(word, add_special_tokens=False)):
-            break
-    else:
-        raise LoadError("tokenizer.json makes no token of any text")
-    sample = tokenizer.encode(*[word] * count)
-    seen = 0
-    template: _Template = []
-    entries = zip(sample.ids, sample.type_ids, sample.special_tokens_mask, strict=True)
-    for token, kind, is_special in entries:
-        if is_special:
-            template.append((token, kind, None))
-        else:
-            if not seen % size:
-                template.append((token, kind, seen // size))
-            seen += 1
-    return template
 
 
 def _longest_first(lengths: list[int], room: int) -> list[int]:

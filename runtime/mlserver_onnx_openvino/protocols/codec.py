@@ -87,6 +87,8 @@ class MessageCodec(abc.ABC, Generic[Encoded]):
 
     # Whether the message looks small enough to decode on the event loop.
     is_small = False
+    # Whether the caller wants the result in parts.
+    is_stream = False
 
     def __init__(self, request_id: str | None) -> None:
         # `decode` replaces this, if the message has an id of its own.
@@ -100,6 +102,10 @@ class MessageCodec(abc.ABC, Generic[Encoded]):
 
     @abc.abstractmethod
     def encode(self, model: ModelInterface, result: InferResult) -> Encoded: ...
+
+    def closing_events(self) -> list[bytes]:
+        """What follows the last part of a stream of server-sent events."""
+        return []
 
 
 class V2Codec(MessageCodec[Encoded]):

@@ -51,6 +51,14 @@ class OpenAiCodec(MessageCodec[RestBody]):
         size = self._size + _BYTES_A_VALUE * sum(a.size for a in inputs.values())
         return InferRequest(self.id, inputs, parameters, False, deadline, size)
 
+    @abc.abstractmethod
+    def _read(self, message: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
+        """The task's inputs and parameters."""
+
+
+class _NumbersCodec(OpenAiCodec):
+    """For a task whose one output holds floats."""
+
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
         (values,) = result.outputs.values()
         if not np.isfinite(values).all():
@@ -58,14 +66,10 @@ class OpenAiCodec(MessageCodec[RestBody]):
         return dumps(self._write(model.name, values, result.tokens)), None
 
     @abc.abstractmethod
-    def _read(self, message: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
-        """The task's inputs and parameters."""
-
-    @abc.abstractmethod
     def _write(self, model: str, values: Array, tokens: int) -> dict[str, Any]: ...
 
 
-class EmbeddingsCodec(OpenAiCodec):
+class EmbeddingsCodec(_NumbersCodec):
     task = "text_embedding"
     _PARAMETERS = ("dimensions", "truncate", "prompt_name")
     _KEYS = ("input", "encoding_format", "user", *_PARAMETERS)
@@ -78,12 +82,8 @@ class EmbeddingsCodec(OpenAiCodec):
                 f"got {self._format!r:.40}"
             )
         parameters = {key: message[key] for key in self._PARAMETERS if key in message}
-        given = message.get("input")
-        rows = [given] if isinstance(given, str) or _is_ids(given) else given
-        if isinstance(rows, list) and rows and all(map(_is_ids, rows)):
-            parameters[TOKEN_IDS], rows = TokenIds(rows), [""] * len(rows)
-        expected = "a text, texts, token ids or lists of token ids as 'input'"
-        return {"text_input": _texts(rows, expected)}, parameters
+        inputs, ids = read_texts_or_ids(message, "input")
+        return inputs, parameters | ids
 
     def _write(self, model: str, values: Array, tokens: int) -> dict[str, Any]:
         is_packed = self._format == "base64"
@@ -99,7 +99,7 @@ class EmbeddingsCodec(OpenAiCodec):
         }
 
 
-class RerankCodec(OpenAiCodec):
+class RerankCodec(_NumbersCodec):
     task = "rerank"
     _KEYS = ("query", "documents", "top_n", "return_documents", "truncate", "priority")
 
@@ -150,6 +150,18 @@ def error_message(error: RequestError) -> dict[str, Any]:
             "code": error.reason,
         }
     }
+
+
+def read_texts_or_ids(
+    message: dict[str, Any], key: str
+) -> tuple[Tensors, dict[str, Any]]:
+    """The input `text_input`, and the parameter that holds any ids in its place."""
+    given, parameters = message.get(key), {}
+    rows = [given] if isinstance(given, str) or _is_ids(given) else given
+    if isinstance(rows, list) and rows and all(map(_is_ids, rows)):
+        parameters[TOKEN_IDS], rows = TokenIds(rows), [""] * len(rows)
+    expected = f"a text, texts, token ids or lists of token ids as {key!r}"
+    return {"text_input": _texts(rows, expected)}, parameters
 
 
 def _is_ids(value: Any) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 
 from ..core.errors import Overloaded
 from ..core.logs import logger
-from ..core.messages import Backend, InferRequest, InferResult
+from ..core.messages import Backend, InferRequest, InferResult, Progress
 from ..core.resources import available_cpus
 from ..core.settings import ModelOptions
 from ..protocols.codec import ModelInterface
@@ -19,6 +19,8 @@ _MAX_CODEC_THREADS = 4
 _REQUESTS_A_FOLD = 512
 # An unloaded version waits this long, plus its `timeout`, for its last requests.
 _CLOSE_SECONDS = 60
+# A long text takes many minutes, and its caller can see that it is getting on.
+_GENERATOR_CLOSE_SECONDS = 3600
 
 
 class ModelHandle:
@@ -42,7 +44,9 @@ class ModelHandle:
         # How log lines name this version.
         self.label = f"model={interface.name!r} version={interface.version or '-'}"
         self._log_all = options.log_requests or logger.isEnabledFor(logging.DEBUG)
-        self.admission = AdmissionController(options.max_queue, backend.info.instances)
+        self.generates = bool(backend.info.max_sequences)
+        at_work = backend.info.max_sequences or backend.info.instances
+        self.admission = AdmissionController(options.max_queue, at_work)
         # For transports, to decode and encode what is too large for the event loop.
         self.threads = WorkerThreads(min(available_cpus(), _MAX_CODEC_THREADS))
         self.metrics = metrics().of(interface.name, interface.version)
@@ -50,6 +54,7 @@ class ModelHandle:
         self.metrics.admissions.add(self.admission)
         self.metrics.backends.add(backend)
         self.metrics.set_placement(self.placement)
+        self.metrics.generates = self.generates
 
     def reserve(self) -> Permit:
         """A permit for a request that has yet to be read, or `Overloaded`."""
@@ -91,27 +96,39 @@ class ModelHandle:
         """Call this once the reply is encoded, with the last part of a stream."""
         if self._log_all:
             logger.info(
-                "%s status=200 queued=%.1fms run=%.1fms total=%.1fms",
+                "%s status=200 queued=%.1fms run=%.1fms total=%.1fms%s",
                 self.label,
                 result.queued_seconds * 1000,
                 result.run_seconds * 1000,
                 (time.monotonic() - permit.acquired_at) * 1000,
+                _token_counts(result.progress) if result.progress else "",
             )
 
     async def close(self) -> None:
         """Wait for the requests that were admitted."""
-        await self.admission.wait_until_empty(self.timeout + _CLOSE_SECONDS)
+        seconds = _GENERATOR_CLOSE_SECONDS if self.generates else _CLOSE_SECONDS
+        await self.admission.wait_until_empty(self.timeout + seconds)
         self.metrics.backends.discard(self._backend)
         self.threads.close()
 
     def _record(self, result: InferResult) -> None:
-        series = self.metrics
-        series.queue.observe(result.queued_seconds)
-        series.inference.observe(result.run_seconds)
+        series, progress = self.metrics, result.progress
+        if progress is None or progress.is_last:
+            series.queue.observe(result.queued_seconds)
+            series.inference.observe(result.run_seconds)
         for rows in result.batch_rows:
             series.batch.observe(rows)
+        if progress:
+            series.add_progress(progress)
         if result.diverted:
             series.fallbacks["request"] += 1
         if result.placement.fallback_reason and not self.placement.fallback_reason:
             self.placement = result.placement
             series.set_placement(result.placement)
+
+
+def _token_counts(progress: Progress) -> str:
+    return (
+        f" prompt_tokens={progress.prompt_tokens}"
+        f" completion_tokens={progress.completion_tokens}"
+    )

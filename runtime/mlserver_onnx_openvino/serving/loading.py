@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from ..core.files import ModelFiles
 from ..core.logs import logger, printable
-from ..core.messages import Backend
+from ..core.messages import Backend, ModelInfo
 from ..core.resources import available_cpus
 from ..core.settings import ModelOptions
 from ..engine.tuning import Tuning, tune
-from ..pipelines.hub.detection import may_have_task
 from ..pipelines.loading import ImportBusy
+from ..pipelines.tasks import may_have_pipeline
 from .isolation import check_isolation, is_likely_isolated, isolation_reason
 from .load_slots import load_slot
-from .local import LocalBackend
+from .opening import open_here
 from .recipe import VerifiedModel
 from .remote.backend import RemoteBackend
 from .remote.hosts import Host, head_start
@@ -38,7 +38,7 @@ async def load_backend(
     """
     check_isolation(options)
     cpus = cpus or max(1, available_cpus() // max(len(workers), 1))
-    has_task = bool(options.pipeline) or may_have_task(files.folders)
+    has_task = may_have_pipeline(options, files)
     tuning = replace(tune(options, cpus, max_batch_size), checks_rows=has_task)
     cancelled = threading.Event()
     size, copies = _file_bytes(files), max(len(workers), 1)
@@ -57,6 +57,7 @@ async def load_backend(
             await run_detached(verified.close)
             raise
     _log_facts(name, verified, tuning, backend, place)
+    _log_task(name, backend.info, options)
     return backend
 
 
@@ -76,7 +77,7 @@ async def _open(
             options.isolation == "auto",
         )
         try:
-            local = await LocalBackend.open(recipe, verified.close, not is_auto)
+            local = await open_here(recipe, verified.close, not is_auto)
         except ImportBusy as busy:
             reason = str(busy)
         else:
@@ -89,10 +90,11 @@ async def _open(
 
 
 def _file_bytes(files: ModelFiles) -> int:
-    """The size of the model's file, and of external data that is named after it."""
+    """The size of the model's files, and of external data that is named after them."""
+    names = tuple(path.name for path in (files.model, *files.parts))
     try:
         beside = files.model.parent.iterdir()
-        named = (path for path in beside if path.name.startswith(files.model.name))
+        named = (path for path in beside if path.name.startswith(names))
         return sum(path.stat().st_size for path in named)
     except OSError:
         return 0  # The load itself reports this.
@@ -101,26 +103,32 @@ def _file_bytes(files: ModelFiles) -> int:
 def _log_facts(
     name: str, verified: VerifiedModel, tuning: Tuning, backend: Backend, place: str
 ) -> None:
-    plan, batch = verified.plan, tuning.max_batch_size
+    plan, info = verified.plan, backend.info
+    batch = info.max_sequences // info.instances or tuning.max_batch_size
     for warning in plan.warnings:
         logger.warning("model %r: %s", name, printable(warning))
     if batch > 1 and (reason := plan.unbatched_reason):
         logger.warning("model %r is served unbatched: %s", name, printable(reason))
         batch = 1
+    instances = 1 if info.max_sequences else tuning.instances(plan.weight_bytes)
     logger.info(
         "model %r runs on %s in %d instance(s) of %d thread(s)%s, %s",
         name,
-        backend.info.placement.provider,
-        backend.info.instances,
-        tuning.threads // tuning.instances(plan.weight_bytes),
+        info.placement.provider,
+        info.instances,
+        tuning.threads // instances,
         f", in batches of up to {batch}" if batch > 1 else "",
         place,
     )
-    if (task := backend.info.task) and not task.problem:
+
+
+def _log_task(name: str, info: ModelInfo, options: ModelOptions) -> None:
+    if (task := info.task) and not task.problem:
+        limit = "Prompts may have" if info.max_sequences else "Texts are cut at"
         logger.info(
             "model %r serves %s, as its %s say%s",
             name,
             printable(task.name),
-            "settings" if task.claimed_inputs is None else "files",
-            f". Texts are cut at {task.max_length} tokens" if task.max_length else "",
+            "settings" if options.pipeline else "files",
+            f". {limit} {task.max_length} tokens" if task.max_length else "",
         )

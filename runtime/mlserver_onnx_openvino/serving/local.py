@@ -1,12 +1,11 @@
 """A model that is loaded in this process."""
 
-import contextlib
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from ..core import strings
-from ..core.errors import InvalidRequest, LoadError
+from ..core.errors import InvalidRequest
 from ..core.labels import Labels, labels_by_output, width_of
 from ..core.logs import logger
 from ..core.messages import (
@@ -19,9 +18,7 @@ from ..core.messages import (
 )
 from ..core.tensors import Tensors, listed
 from ..engine.engine import Engine
-from ..engine.workspace import Workspace
 from ..pipelines.runner import PipelineRunner
-from ..pipelines.tasks import open_pipeline
 from ..scheduling.pieces import Pieces, UnevenPieces
 from ..scheduling.policy import RowBatching
 from ..scheduling.scheduler import Scheduler
@@ -50,21 +47,16 @@ class LocalBackend(Backend):
     async def open(
         cls,
         recipe: Recipe,
-        on_close: Callable[[], None] = lambda: None,
-        waits_for_imports: bool = True,
+        pipeline: PipelineRunner | None,
+        task: Task | None,
+        on_close: Callable[[], None],
     ) -> "LocalBackend":
-        """`on_close` is called in a thread. `load_pipeline` explains the flag."""
+        """`on_close` is called in a thread."""
 
         def open_all() -> _Parts:
-            name, plan, options = recipe.name, recipe.plan, recipe.options
-            try:
-                workspace = Workspace(recipe.workspace)
-            except OSError as error:
-                raise LoadError(f"cannot open the model's copy: {error}") from None
-            pipeline, task = open_pipeline(
-                name, options, plan, recipe.files, waits_for_imports
-            )
-            engine, texts = Engine(name, plan, recipe.tuning, workspace), None
+            name, options = recipe.name, recipe.options
+            engine = Engine(name, recipe.plan, recipe.tuning, recipe.open_workspace())
+            texts = None
             if pipeline and (text_task := pipeline.text_task):
                 limits = find_text_limits(
                     name, text_task, engine, options.max_batch_tokens
@@ -128,13 +120,8 @@ class LocalBackend(Backend):
     def infer(self, request: InferRequest) -> Awaitable[InferResult]:
         if self._pipeline and not request.raw:
             return self._run_pipeline(self._pipeline, request)
-        if self._pipeline and not request.inputs and self.info.is_for_graph(()):
-            # `generate` takes a misspelt input for a parameter.
-            raise InvalidRequest(
-                f"model {self._name!r}: expected inputs "
-                f"{listed(sorted(self._pipeline.signature.input_names))}, or those of "
-                f"its graph, {listed(spec.name for spec in self._graph.inputs)}"
-            )
+        if not request.inputs:
+            refuse_no_inputs(request, self.info, self._name)
         self._graph.check(request.inputs, self._name)
         return self._run_graph(request.id, request.inputs, request.deadline)
 
@@ -205,13 +192,12 @@ class LocalBackend(Backend):
             return await run(inputs, deadline)
 
 
-@contextlib.asynccontextmanager
-async def opened(recipe: Recipe | None) -> AsyncIterator[Backend]:
-    """The `Opener` of a process that is sent the recipe of its model."""
-    if recipe is None:
-        raise LoadError("the server sent no model")
-    backend = await LocalBackend.open(recipe)
-    try:
-        yield backend
-    finally:
-        await backend.close()
+def refuse_no_inputs(request: InferRequest, info: ModelInfo, model: str) -> None:
+    """`generate` takes a misspelt input for a parameter, which leaves it with none."""
+    task = info.task
+    if not request.inputs and task and not task.problem and info.is_for_graph(()):
+        raise InvalidRequest(
+            f"model {model!r}: expected inputs "
+            f"{listed(sorted(info.signature.input_names))}, or those of its graph, "
+            f"{listed(spec.name for spec in info.graph_signature.inputs)}"
+        )

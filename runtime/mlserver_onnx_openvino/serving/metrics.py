@@ -21,7 +21,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from ..core.messages import CPU, OPENVINO, Backend, Placement
+from ..core.messages import CPU, OPENVINO, Backend, Placement, Progress
 from ..core.tensors import Array
 from .admission import AdmissionController
 from .memory import memory_budget
@@ -32,6 +32,7 @@ _SECONDS = (
     *(0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0),
 )
 _ROWS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
+_TOKENS_A_FOLD = 4096
 
 
 class Histogram:
@@ -73,6 +74,10 @@ class VersionMetrics:
         self.queue, self.inference = Histogram(_SECONDS), Histogram(_SECONDS)
         self.decode, self.encode = Histogram(_SECONDS), Histogram(_SECONDS)
         self.batch = Histogram(_ROWS)
+        # Only a model that generates text has the next three.
+        self.generates = False
+        self.first_token, self.token_gap = Histogram(_SECONDS), Histogram(_SECONDS)
+        self.tokens = Counter[str](prompt=0, completion=0)
         # There are two while a replaced handle finishes its requests.
         self.admissions = weakref.WeakSet[AdmissionController]()
         self.backends = weakref.WeakSet[Backend]()
@@ -88,8 +93,21 @@ class VersionMetrics:
             self.decode,
             self.encode,
             self.batch,
+            self.first_token,
+            self.token_gap,
         ):
             series.fold()
+
+    def add_progress(self, progress: Progress) -> None:
+        for seconds in progress.first_token_seconds:
+            self.first_token.observe(seconds)
+        for seconds in progress.token_gaps:
+            self.token_gap.observe(seconds)
+        made = len(progress.first_token_seconds) + len(progress.token_gaps)
+        self.tokens["prompt"] += progress.prompt_tokens * progress.is_first
+        self.tokens["completion"] += made
+        if self.tokens["completion"] % _TOKENS_A_FOLD < made:
+            self.fold()
 
     def set_placement(self, placement: Placement) -> None:
         self.provider = placement.provider
@@ -118,6 +136,14 @@ class Metrics(Collector):
         inference = histogram("inference_seconds", "Time of a request's run")
         codec = histogram("codec_seconds", "Time to decode or to encode", "direction")
         batch = histogram("batch_rows", "Rows in a run")
+        first_token = histogram(
+            "time_to_first_token_seconds", "Time from a request to its first token"
+        )
+        token_gap = histogram(
+            "time_between_tokens_seconds", "Time from one token of a text to the next"
+        )
+        tokens = counter("tokens", "Tokens that were read or generated", "kind")
+        preemptions = counter("preemptions", "Texts that were paused for lack of cache")
         in_flight = gauge("requests_in_flight", "Requests admitted and not answered")
         depth = gauge("queue_depth", "Requests that wait for an instance")
         events = {
@@ -145,6 +171,13 @@ class Metrics(Collector):
             depth.add_metric(labels, sum(each.queued for each in found))
             for event, series in events.items():
                 series.add_metric(labels, sum(each.counts[event] for each in found))
+            if version.generates:
+                version.first_token.add_to(first_token, labels)
+                version.token_gap.add_to(token_gap, labels)
+                for kind, count in version.tokens.items():
+                    tokens.add_metric([*labels, kind], count)
+                count = sum(each.counts["preemptions"] for each in found)
+                preemptions.add_metric(labels, count)
             for name in (OPENVINO, CPU):
                 provider.add_metric([*labels, name], name == version.provider)
             for reason, count in list(version.refusals.items()):
@@ -157,6 +190,7 @@ class Metrics(Collector):
             reloads.add_metric(labels, count)
         yield from (queue, inference, codec, batch, in_flight, provider)
         yield from (refusals, fallbacks, reloads, depth, *events.values())
+        yield from (first_token, token_gap, tokens, preemptions)
         meaning = "Bytes of the memory budget that requests and replies hold"
         yield GaugeMetricFamily("openvino_held_bytes", meaning, memory_budget().used)
 

@@ -12,14 +12,14 @@ from ..core.settings import ModelOptions
 from ..engine.plan import ExecutionPlan
 from ..engine.tuning import Tuning
 from ..engine.workspace import Workspace
-from ..pipelines.hub.detection import may_have_task
-from ..verification.launcher import VerifyRequest, run_child, verify
+from ..pipelines.tasks import may_have_pipeline, verify_request
+from ..verification.launcher import run_child, verify
 from .snapshot import Snapshot
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`LocalBackend.open` turns it into a serving model. It can be pickled."""
+    """`open_here` turns it into a serving model. It can be pickled."""
 
     name: str
     options: ModelOptions
@@ -30,6 +30,20 @@ class Recipe:
     workspace: Path
     files: ModelFiles
     labels: Labels
+
+    def open_workspace(self) -> Workspace:
+        try:
+            return Workspace(self.workspace)
+        except OSError as error:
+            raise LoadError(f"cannot open the model's copy: {error}") from None
+
+    def for_bare_graph(self) -> "Recipe":
+        """If the model generates text, this is the recipe for its graph as exported."""
+        if not (self.plan.generation and (bare := self.plan.generation.bare_graph)):
+            return self
+        # It was verified on OpenVINO only if the settings insist on that.
+        tuning = replace(self.tuning, use_openvino=self.tuning.insists_on_openvino)
+        return replace(self, plan=bare, tuning=tuning)
 
 
 class VerifiedModel:
@@ -48,9 +62,9 @@ class VerifiedModel:
         folder = self._workspace.path
         try:
             labels = read_labels(files.folders)
-            has_pipeline = options.pipeline or may_have_task(files.folders)
+            has_pipeline = may_have_pipeline(options, files)
             self._snapshot = Snapshot(files, folder) if has_pipeline else None
-            request = VerifyRequest(files.model, tuning)
+            request = verify_request(options, files, tuning)
             self.plan = verify(
                 request, folder, functools.partial(run_child, cancelled=cancelled)
             )

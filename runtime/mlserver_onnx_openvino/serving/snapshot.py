@@ -10,6 +10,7 @@ import os
 import shutil
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from ..core.files import ModelFiles, Stamp, onnx_files, stamp_of
@@ -59,8 +60,9 @@ class Snapshot:
                 elif not target.exists():
                     with archive.open(name) as source, target.open("wb") as copy:
                         shutil.copyfileobj(source, copy)
-        return ModelFiles(
-            moved(self._files.model), tuple(map(moved, self._files.folders))
+        model, folders = self._files.model, self._files.folders
+        return replace(
+            self._files, model=moved(model), folders=tuple(map(moved, folders))
         )
 
 
@@ -70,7 +72,8 @@ def _stamps(files: ModelFiles) -> dict[Path, Stamp]:
         for path in itertools.islice(_walk(folder), _MOST_FILES):
             with contextlib.suppress(OSError):
                 stamps[path] = stamp_of(path.stat())
-    stamps.pop(files.model, None)
+    for graph in (files.model, *files.parts):
+        stamps.pop(graph, None)
     return stamps
 
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from ..core.errors import LoadError
 from ..core.messages import CPU
@@ -30,6 +31,12 @@ class VerifyRequest:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # Why OpenVINO is not to be tried.
     fallback_reason: str | None = None
+    # Whether the model is to generate text. `found` tries any graph with a KV cache.
+    generation: Literal["never", "found", "required"] = "never"
+    # As `ModelFiles.parts`.
+    parts: tuple[Path, ...] = ()
+    # How many tokens a model that generates has positions for, by its config.json.
+    positions: int | None = None
 
 
 class OpenVINOCrashed(LoadError):
@@ -42,6 +49,21 @@ class Exit:
 
     code: int = 0
     last_line: str = ""
+
+
+def record(folder: Path, result: ExecutionPlan | LoadError) -> None:
+    """Before a risky step, the child says here what holds if the step crashes it."""
+    draft = folder / "draft"
+    draft.write_bytes(pickle.dumps(result))
+    draft.replace(folder / RESULT_FILE)
+
+
+def expect_cpu_crash(request: VerifyRequest, folder: Path) -> None:
+    error = LoadError(
+        f"ONNX Runtime's CPU provider crashed on generated requests for "
+        f"{request.model}. A real one could end the server, so it is not served"
+    )
+    record(folder, error)
 
 
 def run_child(folder: Path, cancelled: threading.Event | None = None) -> Exit:
@@ -79,7 +101,6 @@ def verify(
 def _result_of(
     request: VerifyRequest, folder: Path, run_child: Callable[[Path], Exit]
 ) -> ExecutionPlan:
-    """Before each risky step, the child writes the error that holds if it crashes."""
     (folder / REQUEST_FILE).write_bytes(pickle.dumps(request))
     result_file = folder / RESULT_FILE
     # Being killed says nothing about the model, so that earns it a second try.

@@ -39,9 +39,10 @@ class Prepared:
     is_repaired: bool
 
 
-def prepare(path: Path, folder: Path, config: SessionConfig) -> Prepared:
-    """Write the graphs and their weights to `folder`."""
-    stored = storage.load(path, folder)
+def prepare(
+    stored: storage.StoredModel, folder: Path, config: SessionConfig, prefix: str = ""
+) -> Prepared:
+    """Write the graphs to `folder`, which has the weights. This changes `stored`."""
     model = stored.model
     normalise(model)
     labels = interface.replace_zipmaps(model)
@@ -55,11 +56,13 @@ def prepare(path: Path, folder: Path, config: SessionConfig) -> Prepared:
     unbounded = None
     if signature.optional_inputs:
         graph = Graph(model, folder, types)
-        trap_meanings |= _save_with_traps(graph, model, folder / OPTIONAL_GRAPH)
+        trap_meanings |= _save_with_traps(
+            graph, model, folder / (prefix + OPTIONAL_GRAPH)
+        )
         unbounded = unbounded_reason(graph)
     interface.use_defaults(model)
     graph = Graph(model, folder, types)
-    trap_meanings |= _save_with_traps(graph, model, folder / CPU_GRAPH)
+    trap_meanings |= _save_with_traps(graph, model, folder / (prefix + CPU_GRAPH))
 
     drop_idle_casts(graph, model)
     interface.strip_unused(model)
@@ -67,7 +70,7 @@ def prepare(path: Path, folder: Path, config: SessionConfig) -> Prepared:
     for_openvino = copy.deepcopy(model)
     findings = hazards.guard(graph, for_openvino)
     interface.copy_echoed_inputs(for_openvino)
-    storage.save(for_openvino, folder / OPENVINO_GRAPH)
+    storage.save(for_openvino, folder / (prefix + OPENVINO_GRAPH))
     storage.save_canary(folder)
 
     findings.guards.traps |= trap_meanings
@@ -84,6 +87,7 @@ def prepare(path: Path, folder: Path, config: SessionConfig) -> Prepared:
             name for name in graph.outputs if _holds_probabilities(graph, name)
         ),
         unbounded_reason=unbounded or unbounded_reason(graph),
+        prefix=prefix,
     )
     return Prepared(plan, findings, model, graph, stored.external_files, is_repaired)
 

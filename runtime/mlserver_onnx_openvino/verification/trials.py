@@ -2,18 +2,69 @@
 
 import contextlib
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from ..core.tensors import Array, Tensors
 from ..engine.guards import Guards
-from ..engine.plan import ExecutionPlan, Sample
+from ..engine.plan import OPENVINO_GRAPH, ExecutionPlan, Sample
 from ..engine.rounding import is_due_to_rounding
-from ..engine.sessions import Diverted, Run, RunFailure, Session
+from ..engine.sessions import (
+    CANARY,
+    Diverted,
+    Run,
+    RunFailure,
+    Session,
+    has_openvino,
+    open_openvino,
+)
+from ..engine.tuning import Tuning
+from .guards.hazards import Findings
+from .launcher import OpenVINOCrashed, VerifyRequest, record
+from .preparation import Prepared
 from .probes import LARGEST_ORDINARY, Probe, Style
 
 
-def run_guarded(session: Session, guards: Guards) -> Run:
+class Declined(RunFailure):
+    """OpenVINO takes too little of a graph. The text is a whole fallback reason."""
+
+
+def known_fallback_reason(request: VerifyRequest, findings: Findings) -> str | None:
+    """Why OpenVINO is not worth trying."""
+    if not has_openvino():
+        return "this installation of ONNX Runtime has no OpenVINO provider"
+    return request.fallback_reason or findings.fallback_reason
+
+
+def fallback_reason_of(failure: RunFailure) -> str:
+    if isinstance(failure, Declined):
+        return str(failure)
+    return f"OpenVINO cannot run the model: {failure}"
+
+
+def open_guarded(prepared: Prepared, folder: Path, tuning: Tuning, threads: int) -> Run:
+    """Open the graph on OpenVINO, and note in its plan where the nodes run."""
+    plan = prepared.plan
+    record(folder, OpenVINOCrashed("OpenVINO crashed on the model"))
+    # The first session also loads the library, which is not the model's time.
+    open_openvino(folder / CANARY, tuning.session, 1)
+    path = folder / (plan.prefix + OPENVINO_GRAPH)
+    session = open_openvino(path, tuning.session, threads)
+    plan.compile_seconds = max(plan.compile_seconds, session.compile_seconds)
+    nodes = session.assignment()
+    plan.on_openvino, plan.off_openvino = nodes.on, nodes.off
+    if not prepared.findings.untrapped_nodes.isdisjoint(nodes.refused):
+        plan.guards.screened = True
+    if nodes.on and (tuning.fallback or not nodes.refused):
+        return _run_guarded(session, plan.guards)
+    if not nodes.refused:
+        raise Declined("the graph computes nothing that OpenVINO could take")
+    names = ", ".join(sorted(set(nodes.refused.values())))
+    raise Declined(f"OpenVINO does not support {names} as the model uses it")
+
+
+def _run_guarded(session: Session, guards: Guards) -> Run:
     def run(inputs: Tensors) -> Tensors:
         if reason := guards.fallback_reason(inputs):
             raise Diverted(reason)

@@ -1,38 +1,45 @@
 """The steps of a verification. Any of them may crash the process that runs it."""
 
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 from ..core.errors import LoadError
+from ..core.exports import CannotGenerate
 from ..core.tensors import Tensors
 from ..engine.plan import (
     CPU_GRAPH,
     LARGE_WEIGHT_BYTES,
-    OPENVINO_GRAPH,
     OPTIONAL_GRAPH,
     ExecutionPlan,
     Sample,
 )
 from ..engine.sessions import (
-    CANARY,
-    Assignment,
     Run,
     RunFailure,
-    has_openvino,
-    open_openvino,
     openvino_devices,
 )
 from .batching.decision import unbatched_reason
 from .dimensions import FreeDimensions
+from .generation.export import files_to_read, has_cache
+from .generation.verifier import GenerationVerifier
+from .graph import storage
 from .growth import measure_growth
-from .launcher import REQUEST_FILE, RESULT_FILE, OpenVINOCrashed, VerifyRequest
+from .launcher import REQUEST_FILE, VerifyRequest, expect_cpu_crash, record
 from .least_shapes import LeastShapes, may_be_empty
 from .length_limits import find_length_limits
 from .preparation import prepare
 from .probes import Probe, ProbeGenerator
 from .reference import Original, Reference
 from .tracing import Tracer
-from .trials import answers_any, choose_samples, compare, run_guarded
+from .trials import (
+    answers_any,
+    choose_samples,
+    compare,
+    fallback_reason_of,
+    known_fallback_reason,
+    open_guarded,
+)
 
 _LARGEST_MEMORY_FACTOR = 1000
 
@@ -42,22 +49,51 @@ def verify_here(folder: Path) -> None:
     request: VerifyRequest = pickle.loads((folder / REQUEST_FILE).read_bytes())
     try:
         _require_device(request.tuning.session.device)
-        _record(folder, _Verifier(request, folder).run())
+        record(folder, _verify(request, folder))
     except LoadError as error:
-        _record(folder, error)
+        record(folder, error)
     except OSError as error:
-        _record(
+        record(
             folder, LoadError(f"cannot prepare {request.model} in {folder}: {error}")
         )
     except Exception as error:
-        _record(folder, LoadError(f"cannot verify {request.model}: {error!r:.500}"))
+        record(folder, LoadError(f"cannot verify {request.model}: {error!r:.500}"))
 
 
-def _record(folder: Path, result: ExecutionPlan | LoadError) -> None:
-    """Before a risky step, this says what holds if the step crashes the process."""
-    draft = folder / "draft"
-    draft.write_bytes(pickle.dumps(result))
-    draft.replace(folder / RESULT_FILE)
+def _verify(request: VerifyRequest, folder: Path) -> ExecutionPlan:
+    try:
+        if request.parts:
+            files = {
+                part.name: storage.load(part, folder, f"{part.stem}.")
+                for part in files_to_read(request.parts)
+            }
+            return GenerationVerifier(request, folder, files).run()
+        stored = storage.load(request.model, folder)
+        if request.generation == "required" or (
+            request.generation == "found" and has_cache(stored.model)
+        ):
+            return _verify_decoder(request, folder, stored)
+    except CannotGenerate as cause:
+        if request.generation == "required":
+            raise cause.explained() from None
+        plan = _Verifier(request, folder, stored).run()
+        return replace(plan, generation_problem=str(cause))
+    return _Verifier(request, folder, stored).run()
+
+
+def _verify_decoder(
+    request: VerifyRequest, folder: Path, stored: storage.StoredModel
+) -> ExecutionPlan:
+    """An export of one file generates text, and also answers for its own tensors."""
+    plan = GenerationVerifier(request, folder, {request.model.name: stored}).run()
+    assert plan.generation
+    if request.tuning.insists_on_openvino:
+        plan.generation.bare_graph = _Verifier(request, folder, stored).run()
+    else:
+        # Few ever send a cache, and verifying OpenVINO for them would double the load.
+        prepared = prepare(stored, folder, request.tuning.session)
+        plan.generation.bare_graph = prepared.plan
+    return plan
 
 
 def _require_device(wanted: str) -> None:
@@ -72,20 +108,18 @@ def _require_device(wanted: str) -> None:
 
 
 class _Verifier:
-    def __init__(self, request: VerifyRequest, folder: Path) -> None:
+    def __init__(
+        self, request: VerifyRequest, folder: Path, stored: storage.StoredModel
+    ) -> None:
         self._path, self._tuning, self._folder = request.model, request.tuning, folder
-        self._prepared = prepare(request.model, folder, request.tuning.session)
+        self._request = request
+        self._prepared = prepare(stored, folder, request.tuning.session)
         self._plan, findings = self._prepared.plan, self._prepared.findings
         self._generator = ProbeGenerator(
             self._plan.signature, findings, request.shapes, self._plan.weight_bytes
         )
         if self._tuning.use_openvino:
-            missing = "this installation of ONNX Runtime has no OpenVINO provider"
-            self._plan.fallback_reason = (
-                request.fallback_reason or findings.fallback_reason
-                if has_openvino()
-                else missing
-            )
+            self._plan.fallback_reason = known_fallback_reason(request, findings)
         self._tracer = Tracer(self._prepared.graph, folder, self._tuning.threads)
         self._dimensions = FreeDimensions(self._plan.signature, self._generator)
         self._cpu: Reference | None = None
@@ -100,7 +134,7 @@ class _Verifier:
         if tries_openvino:
             serving = self._try_openvino(self._explore_shapes())
         if serving is None:
-            self._expect_cpu_crash()
+            expect_cpu_crash(self._request, self._folder)
             serving = self._cpu or self._try_cpu()
         if tuning.max_batch_size or (
             tuning.checks_rows and "input_ids" in plan.signature.input_names
@@ -114,7 +148,7 @@ class _Verifier:
     def _find_bounds(self) -> None:
         """Note in the plan how long a request may be, and how much memory it takes."""
         plan, graph = self._plan, self._prepared.graph
-        self._expect_cpu_crash()
+        expect_cpu_crash(self._request, self._folder)
         if self._generator.size and not plan.guards.control_inputs:
             plan.guards.length_limits = find_length_limits(
                 graph, self._dimensions, self._folder
@@ -128,17 +162,10 @@ class _Verifier:
         if not growth.is_superlinear:
             plan.memory_factor = growth.factor
 
-    def _expect_cpu_crash(self) -> None:
-        error = LoadError(
-            f"ONNX Runtime's CPU provider crashed on generated requests for "
-            f"{self._path}. A real one could end the server, so it is not served"
-        )
-        _record(self._folder, error)
-
     def _try_cpu(self) -> Reference:
         """Find the probes that the model takes, and check the answers to them."""
         plan = self._plan
-        self._expect_cpu_crash()
+        expect_cpu_crash(self._request, self._folder)
         self._cpu = cpu = self._open_reference(CPU_GRAPH)
         plan.compile_seconds = max(plan.compile_seconds, cpu.compile_seconds)
         self._add_probes(cpu, self._generator.accepted_by(cpu))
@@ -197,19 +224,9 @@ class _Verifier:
     def _try_openvino(self, invalid: list[Tensors]) -> Run | None:
         """Returns how to run the model on OpenVINO, or notes in the plan why not."""
         plan, tuning = self._plan, self._tuning
-        _record(self._folder, OpenVINOCrashed("OpenVINO crashed on the model"))
+        threads = tuning.threads // tuning.instances(plan.weight_bytes)
         try:
-            threads = tuning.threads // tuning.instances(plan.weight_bytes)
-            # The first session also loads the library, which is not the model's time.
-            open_openvino(self._folder / CANARY, tuning.session, 1)
-            session = open_openvino(
-                self._folder / OPENVINO_GRAPH, tuning.session, threads
-            )
-            plan.compile_seconds = max(plan.compile_seconds, session.compile_seconds)
-            openvino = run_guarded(session, plan.guards)
-            plan.fallback_reason = self._note_assignment(session.assignment())
-            if plan.fallback_reason:
-                return None
+            openvino = open_guarded(self._prepared, self._folder, tuning, threads)
             if self._cpu:
                 compare(plan, self._probes, self._cpu, openvino)
                 if not plan.fallback_reason:
@@ -217,18 +234,5 @@ class _Verifier:
             else:
                 plan.samples = choose_samples(self._generator.accepted_by(openvino))
         except RunFailure as failure:
-            plan.fallback_reason = f"OpenVINO cannot run the model: {failure}"
+            plan.fallback_reason = fallback_reason_of(failure)
         return None if plan.fallback_reason else openvino
-
-    def _note_assignment(self, nodes: Assignment) -> str | None:
-        """Returns any reason why this is not good enough."""
-        plan = self._plan
-        plan.on_openvino, plan.off_openvino = nodes.on, nodes.off
-        if not self._prepared.findings.untrapped_nodes.isdisjoint(nodes.refused):
-            plan.guards.screened = True
-        if nodes.on and (self._tuning.fallback or not nodes.refused):
-            return None
-        if not nodes.refused:
-            return "the graph computes nothing that OpenVINO could take"
-        names = ", ".join(sorted(set(nodes.refused.values())))
-        return f"OpenVINO does not support {names} as the model uses it"

@@ -34,6 +34,8 @@ class Config(HubFile):
     max_position_embeddings: int = -1
     n_positions: int = -1
     pad_token_id: int | None = None
+    # What an encoder-decoder model wants before each text.
+    prefix: str = ""
     # sentence-transformers notes a cross-encoder's activation in one of these.
     sentence_transformers: dict[str, Any] = Field(default_factory=dict)
     sbert_ce_default_activation_function: str | None = None

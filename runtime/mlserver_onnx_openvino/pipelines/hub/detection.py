@@ -8,6 +8,7 @@ from ...core.errors import LoadError
 from ...core.tensors import Signature
 from .config import Config, read_config
 from .folder import find
+from .generation_config import FILE as _GENERATION
 from .processors import FILE
 from .sentence import read_wrapper
 
@@ -15,7 +16,7 @@ _EMBEDDING_OUTPUTS = {"sentence_embedding", "token_embeddings", "last_hidden_sta
 
 
 def may_have_task(folders: Sequence[Path]) -> bool:
-    return find(folders, "config.json", "modules.json", FILE) is not None
+    return find(folders, "config.json", "modules.json", FILE, _GENERATION) is not None
 
 
 def detect_task(folders: Sequence[Path], graph: Signature) -> str | None:
@@ -36,6 +37,9 @@ def detect_task(folders: Sequence[Path], graph: Signature) -> str | None:
             config.is_for("ForImageClassification") or not config.architectures
         )
         return "image_classification" if is_classifier and len(shape) == 2 else None
+    is_causal = config.is_for("ForCausalLM") or config.is_for("LMHeadModel")
+    if is_causal and logits and "input_ids" in graph.input_names:
+        return "text_generation"
     if "input_ids" not in graph.input_names or any(
         name.startswith(("past_key_values", "decoder_", "encoder_", "pixel_"))
         for name in graph.input_names

@@ -23,6 +23,10 @@ _BERT_KEYS = {
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
 
+# For each position around the texts of a pair: its id, its type, and None. For each
+# text: any id, its type, and its number.
+_Template = list[tuple[int, int, int | None]]
+
 
 class _TokenizerConfig(HubFile):
     model_max_length: float = _NO_LIMIT
@@ -35,6 +39,7 @@ class _TokenizerConfig(HubFile):
     add_bos_token: bool = False
     add_eos_token: bool = False
     split_special_tokens: bool = False
+    clean_up_tokenization_spaces: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,9 @@ class TokenizerSetup:
     max_length: int
     cuts_left: bool
     pad_id: int
-    # A special token must come before each text, and after it.
-    needs_specials: tuple[bool, bool]
+    # Where the special tokens go, for one text and for a pair.
+    templates: dict[int, _Template]
+    cleans_up_spaces: bool
 
 
 def read_tokenizer(folders: Sequence[Path], config: Config) -> TokenizerSetup:
@@ -69,16 +75,12 @@ def read_tokenizer(folders: Sequence[Path], config: Config) -> TokenizerSetup:
         if 0 < min(limits) < _NO_LIMIT
         else stored.get("max_length", _DEFAULT_LENGTH)
     )
-    setup = TokenizerSetup(
-        tokenizer,
-        length,
-        (given.truncation_side or stored.get("direction")) == "left",
-        _pad_id(tokenizer, given, config),
-        (given.add_bos_token, given.add_eos_token),
-    )
+    cuts_left = (given.truncation_side or stored.get("direction")) == "left"
+    pad_id = _pad_id(tokenizer, given, config)
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    return setup
+    templates, cleans = _templates(tokenizer, given), given.clean_up_tokenization_spaces
+    return TokenizerSetup(tokenizer, length, cuts_left, pad_id, templates, cleans)
 
 
 def _apply(given: _TokenizerConfig, tokenizer: Any) -> None:
@@ -90,6 +92,42 @@ def _apply(given: _TokenizerConfig, tokenizer: Any) -> None:
     if is_byte_level and given.add_prefix_space is not None:
         tokenizer.pre_tokenizer.add_prefix_space = given.add_prefix_space
     tokenizer.encode_special_tokens = given.split_special_tokens
+
+
+def _templates(tokenizer: Any, given: _TokenizerConfig) -> dict[int, _Template]:
+    templates = {count: _template(tokenizer, count) for count in (1, 2)}
+    (_, _, first), (_, _, last) = templates[1][0], templates[1][-1]
+    if (given.add_bos_token and first == 0) or (given.add_eos_token and last == 0):
+        raise LoadError(
+            "tokenizer_config.json adds a special token that tokenizer.json lacks: "
+            "load the tokenizer in transformers, and save it again"
+        )
+    return templates
+
+
+def _template(tokenizer: Any, count: int) -> _Template:
+    """We add the special tokens, as the library takes gigabytes to cut a long pair."""
+    words = (
+        "a",
+        *map(tokenizer.id_to_token, range(min(tokenizer.get_vocab_size(), 999))),
+    )
+    for word in filter(None, words):
+        if size := len(tokenizer.encode(word, add_special_tokens=False)):
+            break
+    else:
+        raise LoadError("tokenizer.json makes no token of any text")
+    sample = tokenizer.encode(*[word] * count)
+    seen = 0
+    template: _Template = []
+    entries = zip(sample.ids, sample.type_ids, sample.special_tokens_mask, strict=True)
+    for token, kind, is_special in entries:
+        if is_special:
+            template.append((token, kind, None))
+        else:
+            if not seen % size:
+                template.append((token, kind, seen // size))
+            seen += 1
+    return template
 
 
 def _pad_id(tokenizer: Any, given: _TokenizerConfig, config: Config) -> int:

@@ -34,7 +34,11 @@ class RemoteBackend(Backend):
         except BaseException:
             await backend._stop()
             raise
-        backend.info = replace(infos[0], instances=sum(i.instances for i in infos))
+        backend.info = replace(
+            infos[0],
+            instances=sum(info.instances for info in infos),
+            max_sequences=sum(info.max_sequences for info in infos),
+        )
         return backend
 
     def __init__(

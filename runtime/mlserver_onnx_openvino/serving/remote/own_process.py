@@ -14,7 +14,7 @@ from ...core.messages import Backend
 from ...core.processes import exit_after_parent
 from ...core.runtime_tuning import tune_process
 from ...engine.workspace import remove_workspaces
-from ..local import opened
+from ..opening import opened
 from ..recipe import Recipe
 from .channel import Kind
 from .log_relay import RelayHandler

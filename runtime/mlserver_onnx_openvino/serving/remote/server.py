@@ -116,6 +116,7 @@ class RpcServer:
         # The placement hardly ever differs from the one that OPEN was answered with.
         placement = None if result.placement is self._placement else result.placement
         times = (result.queued_seconds, result.run_seconds)
-        fields = (*times, placement, result.batch_rows, result.diverted, result.tokens)
+        counts = (result.batch_rows, result.diverted, result.tokens, result.progress)
+        fields = (*times, placement, *counts)
         parts = pack_small(fields, result.outputs) or await pack(fields, result.outputs)
         self.channel.send(Kind.RESULT, number, parts)

@@ -25,7 +25,12 @@ class MonitoredRequest:
 
     def tick(self) -> None:
         self._ticks += self.has_body
-        if self._ticks == _TICKS_BEFORE_LISTENING and not self._listener:
+        if self._ticks == _TICKS_BEFORE_LISTENING:
+            self.listen()
+
+    def listen(self) -> None:
+        """A request that is sure to last can call this once it has its body."""
+        if not self._listener:
             self._listener = asyncio.create_task(self._listen())
 
     def stop(self) -> None:

@@ -79,7 +79,9 @@ class InferenceApp:
         try:
             with handle.reserve() as permit:
                 await request.read(handle, permit)
-                if request.is_stream:
+                if handle.generates:
+                    request.listen()
+                if codec.is_stream:
                     await request.send_events(
                         respond_in_parts(handle, codec, permit), events, permit
                     )

@@ -6,6 +6,7 @@ from starlette.types import Receive, Scope, Send
 
 from ...core.errors import InvalidRequest, NotFound, RequestError
 from ...core.tensors import listed
+from ...protocols.completions import ChatCodec, CompletionsCodec
 from ...protocols.openai import EmbeddingsCodec, OpenAiCodec, RerankCodec, error_message
 from ...protocols.v2_request import INLINE_BYTES
 from ...protocols.v2_rest import dumps
@@ -16,6 +17,8 @@ from ..context import ModelDirectory
 from .request import HttpRequest
 
 CODECS: dict[str, type[OpenAiCodec]] = {
+    "chat/completions": ChatCodec,
+    "completions": CompletionsCodec,
     "embeddings": EmbeddingsCodec,
     "rerank": RerankCodec,
 }

@@ -39,7 +39,7 @@ class HttpRequest(MonitoredRequest, abc.ABC, Generic[Codec]):
 
     # For the metrics. It is set once the outcome is known.
     status: int | None = None
-    is_stream = _has_reply_started = False
+    _has_reply_started = False
 
     def __init__(
         self,
@@ -146,7 +146,8 @@ class HttpRequest(MonitoredRequest, abc.ABC, Generic[Codec]):
                 await bodies.send_in_parts(self._send, event, permit.release, True)
                 part = await anext(parts, None)
         self.status = 200
-        await self._send({"type": "http.response.body"})
+        closing = b"".join(_EVENT % event for event in self.codec.closing_events())
+        await self._send({"type": "http.response.body", "body": closing})
 
     async def send_error(self, error: RequestError) -> None:
         # The access log is written as the reply is sent, and should have the id too.
@@ -172,7 +173,6 @@ class V2Request(HttpRequest[RestCodec]):
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, action: str) -> None:
         super().__init__(scope, receive, send, functools.partial(RestCodec, action))
-        self.is_stream = self.codec.is_stream
 
     async def read(self, handle: ModelHandle, permit: Permit) -> None:
         json_length = self._json_length() if _HEADER_LENGTH in self._headers else None

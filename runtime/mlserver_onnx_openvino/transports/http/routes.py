@@ -12,9 +12,10 @@ from ..context import ModelDirectory
 _RAW = "infer:raw"
 # KServe has these routes under the second prefix.
 OPENAI_PREFIXES = ("/v1", "/openai/v1")
-_OPENAI_PATHS = {
-    *(f"{p}/{action}" for p in OPENAI_PREFIXES for action in ("embeddings", "rerank")),
-    "/v2/rerank",
+_OPENAI_ACTIONS = {"/v2/rerank": "rerank"} | {
+    f"{prefix}/{action}": action
+    for prefix in OPENAI_PREFIXES
+    for action in ("chat/completions", "completions", "embeddings", "rerank")
 }
 _PATH = re.compile(
     r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
@@ -47,8 +48,8 @@ def match(path: str, root_path: str) -> Route | None:
     path = path.removeprefix(root_path)
     if path == f"/{_RAW}":
         return Route(None, None, _RAW, path)
-    if path in _OPENAI_PATHS:
-        return Route(None, None, path.rpartition("/")[2], path, is_openai=True)
+    if path in _OPENAI_ACTIONS:
+        return Route(None, None, _OPENAI_ACTIONS[path], path, is_openai=True)
     found = _PATH.fullmatch(path)
     if found is None:
         return None

@@ -46,7 +46,8 @@ def read(path: Path) -> onnx.ModelProto:
     return model
 
 
-def load(path: Path, folder: Path) -> StoredModel:
+def load(path: Path, folder: Path, prefix: str = "") -> StoredModel:
+    """`prefix` keeps the weights apart from those of other models in the folder."""
     model, external_files = read(path), set[str]()
 
     def data_of(tensor: TensorProto) -> bytes:
@@ -63,7 +64,7 @@ def load(path: Path, folder: Path) -> StoredModel:
 
     for tensor in _fixed_tensors(model):
         bring_in(tensor, data_of(tensor))
-    with (folder / _WEIGHTS_FILE).open("wb") as weights:
+    with (folder / (prefix + _WEIGHTS_FILE)).open("wb") as weights:
         for graph in graphs(model.graph):
             graph.initializer.extend(map(_dense, graph.sparse_initializer))
             graph.ClearField("sparse_initializer")
@@ -89,8 +90,9 @@ def values_of(tensor: TensorProto, folder: Path) -> Array | None:
     if _bits_of_each(tensor) % 8:
         return None
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    offset = int(_entries(tensor)["offset"])
-    return np.memmap(folder / _WEIGHTS_FILE, dtype, "r", offset, tuple(tensor.dims))
+    entries = _entries(tensor)
+    path, offset = folder / entries["location"], int(entries["offset"])
+    return np.memmap(path, dtype, "r", offset, tuple(tensor.dims))
 
 
 def save(model: onnx.ModelProto, path: Path) -> None:
@@ -176,7 +178,8 @@ def _read_external(tensor: TensorProto, folder: Path) -> bytes:
 
 def _move(tensor: TensorProto, data: bytes, weights: BinaryIO) -> None:
     weights.write(bytes(-weights.tell() % _ALIGNMENT))
-    entries = {"location": _WEIGHTS_FILE, "offset": weights.tell(), "length": len(data)}
+    location = Path(weights.name).name
+    entries = {"location": location, "offset": weights.tell(), "length": len(data)}
     weights.write(data)
     tensor.ClearField("raw_data")
     tensor.ClearField("external_data")

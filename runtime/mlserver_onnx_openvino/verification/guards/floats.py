@@ -144,7 +144,7 @@ def _may_not_be_finite(graph: Graph, ranges: Ranges, node: NodeProto) -> bool:
     return digits > max(math.log10(_LARGEST), largest_operand)
 
 
-def _replaces_nan_row(graph: Graph, node: NodeProto) -> bool:
+def replaces_nan_row(graph: Graph, node: NodeProto) -> bool:
     """Exported attention does this for a Softmax in which everything is masked."""
     if node.op_type != "Where" or graph.constant(node.input[1]) is None:
         return False
@@ -175,7 +175,7 @@ def _may_be_hidden(graph: Graph, source: str, masked: set[str]) -> bool:
         return node.op_type in _FAITHFUL or operators.only_moves(node)
 
     def passes(node: NodeProto) -> bool:
-        ends = node.op_type in ("IsNaN", "IsInf") or _replaces_nan_row(graph, node)
+        ends = node.op_type in ("IsNaN", "IsInf") or replaces_nan_row(graph, node)
         return is_faithful(node) and not ends
 
     return any(

@@ -1,0 +1,230 @@
+"""The thread that makes the tokens of all of a model's requests."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ...core.errors import RequestError, TimedOut, Unavailable, as_request_error
+from ...core.logs import request_id
+from ...core.messages import Statistics
+from ...core.runs import active_runs
+from ...core.tensors import Array
+from ...engine.decoding.decoder import Decoder
+from .batches import Batch, Batcher
+from .jobs import GenerationJob, Sequence, Update
+
+_Message = tuple[GenerationJob, Update | RequestError]
+
+
+@dataclass(frozen=True)
+class Limits:
+    sequences: int
+    # Of all caches together. Each sequence that is submitted must fit by itself.
+    cache_bytes: float
+    # Between two steps, no further prompt is read once this many tokens have been.
+    prefill_tokens: int
+
+
+class GenerationLoop:
+    """Each turn gives waiting sequences a place, reads some prompts, and takes a step.
+
+    The event loop that makes it calls `submit`, and gets each job's updates in its
+    queue. Caches are not reserved in advance. If they outgrow their budget, the newest
+    sequence gives up its place, and its tokens are read again when it gets one back.
+    """
+
+    def __init__(self, decoder: Decoder, weight_bytes: int, limits: Limits) -> None:
+        self._decoder, self._limits = decoder, limits
+        self._batcher = Batcher(decoder, weight_bytes)
+        self._event_loop = asyncio.get_running_loop()
+        # None asks the thread to end.
+        self._arrivals = queue.SimpleQueue[GenerationJob | None]()
+        # The jobs that have waiting sequences. They take turns.
+        self._waiting = deque[GenerationJob]()
+        # The sequences that have a place, oldest first; and those in their prefill.
+        self._active: list[Sequence] = []
+        self._reading = deque[Sequence]()
+        # From a preemption until a sequence ends, so that no prompt is read in vain.
+        self._is_full = False
+        self._is_closed = False
+        self._counts = Counter[str](batch_reruns=0, preemptions=0)
+        self._thread = threading.Thread(target=self._run, name="decoder", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: GenerationJob) -> None:
+        if self._is_closed:
+            raise Unavailable("the model was unloaded")
+        self._arrivals.put(job)
+
+    def statistics(self) -> Statistics:
+        queued = len(self._waiting) + self._arrivals.qsize()
+        return Statistics(queued, self._counts.copy())
+
+    def close(self) -> None:
+        """Fails all jobs. Call it on the event loop, and then `join` elsewhere."""
+        self._is_closed = True
+        self._arrivals.put(None)
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _run(self) -> None:
+        while self._receive():
+            try:
+                self._drop_ended()
+                self._admit()
+                self._read_prompts()
+                self._step_all()
+            except Exception as error:
+                # Nothing says whose fault it was, and no caller may be left waiting.
+                self._fail_all(as_request_error(error))
+        self._fail_all(Unavailable("the model was unloaded"))
+
+    def _receive(self) -> bool:
+        """Waits while there is no work. False once the loop has been closed."""
+        while not (self._arrivals.empty() and (self._active or self._waiting)):
+            if (job := self._arrivals.get()) is None:
+                return False
+            self._waiting.append(job)
+        return True
+
+    def _drop_ended(self) -> None:
+        now = time.monotonic()
+        for job in self._waiting:
+            if job.started_at is None and job.deadline < now:
+                self._fail(job, TimedOut.in_queue())
+        self._waiting = deque(job for job in self._waiting if not job.is_over)
+        for sequence in [s for s in self._active if s.is_finished or s.job.is_over]:
+            self._release(sequence)
+            self._is_full = False
+
+    def _admit(self) -> None:
+        limits, batcher = self._limits, self._batcher
+        while self._waiting and len(self._active) < limits.sequences:
+            job = self._waiting[0]
+            needed = batcher.used_bytes([*self._active, job.waiting[0]])
+            if self._active and (self._is_full or needed > limits.cache_bytes):
+                return
+            job.started_at = job.started_at or time.monotonic()
+            self._active.append(sequence := job.waiting.popleft())
+            self._start_prefill(sequence)
+            self._waiting.popleft()
+            if job.waiting:
+                self._waiting.append(job)
+
+    def _start_prefill(self, sequence: Sequence) -> None:
+        sequence.cache, sequence.row = None, 0
+        sequence.prefill = self._decoder.prefill(sequence.spec.prompt, sequence.made)
+        self._reading.append(sequence)
+
+    def _read_prompts(self) -> None:
+        """The prompts take turns, so that a long one does not hold up a short one."""
+        room = self._limits.prefill_tokens
+        while self._reading and room > 0:
+            sequence = self._reading.popleft()
+            if sequence.job.is_over or sequence.prefill is None:
+                continue
+            try:
+                with _as_run([sequence]):
+                    tokens_read, sequence.cache, logits = next(sequence.prefill)
+            except Exception as error:
+                self._fail(sequence.job, as_request_error(error))
+                continue
+            room -= tokens_read
+            if logits is None:
+                self._reading.append(sequence)
+            else:
+                sequence.prefill = None
+                self._advance([sequence], logits, margin=0)
+
+    def _step_all(self) -> None:
+        self._drop_ended()
+        spare = self._limits.cache_bytes - self._batcher.used_bytes(self._active)
+        while spare < 0 and len(self._active) > 1:
+            self._preempt(self._active[-1])
+            spare = self._limits.cache_bytes - self._batcher.used_bytes(self._active)
+        for batch in self._batcher.plan(self._active, spare):
+            self._step(batch)
+
+    def _step(self, batch: Batch) -> None:
+        try:
+            with _as_run(batch):
+                cache = self._batcher.gather(batch)
+                logits = self._decoder.step(cache, [s.made[-1] for s in batch])
+        except Exception as error:
+            if len(batch) == 1:
+                self._fail(batch[0].job, as_request_error(error))
+                return
+            self._counts["batch_reruns"] += 1
+            for sequence in batch:
+                sequence.runs_alone = True
+                self._start_prefill(sequence)
+            return
+        batch[0].job.pending.batch_rows.append(len(batch))
+        self._advance(batch, logits, self._decoder.layout.tie_margin)
+
+    def _advance(self, batch: Batch, logits: Array, margin: float) -> None:
+        for sequence, row in zip(batch, logits, strict=True):
+            try:
+                if not sequence.advance(row, margin):
+                    # Its neighbours' rounding could decide this token. A prefill gives
+                    # the same logits whatever else is running, so that decides instead.
+                    self._start_prefill(sequence)
+            except Exception as error:
+                self._fail(sequence.job, as_request_error(error))
+        jobs = dict.fromkeys(sequence.job for sequence in batch)
+        self._send([(job, update) for job in jobs if (update := job.take_update())])
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self._counts["preemptions"] += 1
+        self._is_full, job = True, sequence.job
+        if job.waiting:
+            self._waiting.remove(job)
+        job.waiting.appendleft(sequence)
+        self._waiting.appendleft(job)
+
+    def _release(self, sequence: Sequence) -> None:
+        self._active.remove(sequence)
+        sequence.cache = sequence.prefill = None
+        if sequence in self._reading:
+            self._reading.remove(sequence)
+
+    def _fail(self, job: GenerationJob, error: RequestError) -> None:
+        if not job.is_over:
+            job.is_over = True
+            self._send([(job, error)])
+
+    def _fail_all(self, error: RequestError) -> None:
+        for job in [*self._waiting, *(sequence.job for sequence in self._active)]:
+            self._fail(job, error.rebuilt(error.message))
+        self._drop_ended()
+
+    def _send(self, messages: list[_Message]) -> None:
+        # The event loop may have closed, if the process is ending.
+        with contextlib.suppress(RuntimeError):
+            if messages:
+                self._event_loop.call_soon_threadsafe(_deliver, messages)
+
+
+def _deliver(messages: list[_Message]) -> None:
+    for job, message in messages:
+        job.updates.put_nowait(message)
+
+
+@contextlib.contextmanager
+def _as_run(batch: Batch) -> Iterator[None]:
+    """Shows the block to the watchdog, and marks its log lines with the request ids."""
+    jobs = dict.fromkeys(sequence.job for sequence in batch)
+    token = request_id.set(",".join(job.request_id for job in jobs))
+    active_runs.begin([job.call for job in jobs])
+    try:
+        yield
+    finally:
+        active_runs.end()
+        request_id.reset(token)

@@ -1,0 +1,183 @@
+"""Reads the graphs of an export, and the layout of its cache from their inputs."""
+
+import copy
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+from ...core.errors import LoadError
+from ...core.exports import (
+    CACHED_DECODER,
+    DECODER,
+    ENCODER,
+    MERGED_DECODER,
+    CannotGenerate,
+)
+from ...core.tensors import TensorSpec, listed
+from ...engine.decoding.layout import (
+    ENCODED,
+    KNOWN_INPUTS,
+    LOGITS,
+    CacheTensor,
+    Layout,
+    Stage,
+)
+from ...engine.sessions import ALIAS
+from ..graph import interface
+from ..graph.editing import unique_name
+from ..graph.normalise import normalise
+from ..graph.protos import assign, attribute, opset_of
+from ..graph.storage import StoredModel
+
+# What is left of a name without this is the same for an input and for its output.
+_CACHE_PREFIX = re.compile(r"(past|present)(_key_values?)?(?=[._]|$)")
+_OF_SOURCE = re.compile(r"encoder|cross")
+# A merged decoder has both of its graphs as the branches of an If on this input.
+_SWITCH = "use_cache_branch"
+_OLDEST_OPSET = 11
+
+
+@dataclass(frozen=True)
+class Export:
+    """Each graph has only the outputs that `Decoder` reads, under the names it uses."""
+
+    models: dict[Stage, StoredModel]
+    layout: Layout
+
+
+def has_cache(model: onnx.ModelProto) -> bool:
+    return any(_CACHE_PREFIX.match(value.name) for value in model.graph.input)
+
+
+def files_to_read(parts: tuple[Path, ...]) -> list[Path]:
+    """A merged decoder is a second copy of the two others, so it is the last resort."""
+    has_both = {DECODER, CACHED_DECODER} <= {part.name for part in parts}
+    unused = {MERGED_DECODER} if has_both else {DECODER, CACHED_DECODER}
+    if not (has_both or any(part.name == MERGED_DECODER for part in parts)):
+        unused = set()
+    return [part for part in parts if part.name not in unused]
+
+
+def read_export(files: Mapping[str, StoredModel]) -> Export:
+    """`files` has the models by the names of their files, and is left as it is."""
+    models = _by_stage(copy.deepcopy(dict(files)))
+    inputs: dict[Stage, tuple[TensorSpec, ...]] = {}
+    for stage, stored in models.items():
+        normalise(stored.model)
+        if opset_of(stored.model) < _OLDEST_OPSET:
+            raise CannotGenerate(f"its opset is older than {_OLDEST_OPSET}")
+        try:
+            inputs[stage] = interface.read_signature(stored.model)[0].inputs
+        except LoadError as error:
+            raise CannotGenerate(str(error)) from None
+    layout = _read_layout(inputs[Stage.STEP], Stage.ENCODER in models)
+    past = [tensor.name for tensor in layout.past]
+    source = [tensor.name for tensor in layout.source if tensor.name != ENCODED]
+    outputs = {
+        Stage.ENCODER: [ENCODED],
+        Stage.FIRST: [LOGITS, *past, *source],
+        Stage.STEP: [LOGITS, *past],
+    }
+    for stage, stored in models.items():
+        _keep_outputs(stored.model, outputs[stage])
+        known = KNOWN_INPUTS if layout.has_encoder else KNOWN_INPUTS - {ENCODED}
+        if stage == Stage.STEP:
+            known = known.union(past, source)
+        elif stage == Stage.ENCODER:
+            known = frozenset({"input_ids", "attention_mask"})
+        used = {value.name for value in stored.model.graph.input}
+        if unknown := [s.name for s in inputs[stage] if s.name in used - known]:
+            raise CannotGenerate(f"we have no value for its inputs {listed(unknown)}")
+    return Export(models, layout)
+
+
+def _by_stage(files: dict[str, StoredModel]) -> dict[Stage, StoredModel]:
+    models = {}
+    for name, stored in files.items():
+        if name == ENCODER:
+            models[Stage.ENCODER] = stored
+        elif any(value.name == _SWITCH for value in stored.model.graph.input):
+            models[Stage.FIRST] = _take_branch(copy.deepcopy(stored), "else_branch")
+            models[Stage.STEP] = _take_branch(stored, "then_branch")
+        else:
+            models[Stage.STEP if has_cache(stored.model) else Stage.FIRST] = stored
+    if Stage.STEP not in models:
+        raise CannotGenerate("it has no KV cache")
+    if Stage.FIRST not in models and (Stage.ENCODER in models or len(files) > 1):
+        raise CannotGenerate(f"it has no {DECODER}")
+    return models
+
+
+def _take_branch(stored: StoredModel, key: str) -> StoredModel:
+    graph, nodes = stored.model.graph, []
+    for node in graph.node:
+        if node.op_type != "If" or node.input[0] != _SWITCH:
+            nodes.append(node)
+            continue
+        branch = attribute(node, key)
+        nodes += branch.node
+        graph.initializer.extend(branch.initializer)
+        nodes += (
+            helper.make_node("Identity", [inner.name], [outer], unique_name())
+            for inner, outer in zip(branch.output, node.output, strict=True)
+            if inner.name != outer
+        )
+    assign(graph.node, nodes)
+    return stored
+
+
+def _read_layout(inputs: tuple[TensorSpec, ...], has_encoder: bool) -> Layout:
+    ids = next((spec for spec in inputs if spec.name.endswith("input_ids")), None)
+    if ids is None or len(ids.shape or ()) != 2:
+        raise CannotGenerate("its decoder has no input 'input_ids' of rank 2")
+    past: list[CacheTensor] = []
+    source: list[CacheTensor] = []
+    for spec in inputs:
+        if _CACHE_PREFIX.match(spec.name) or (has_encoder and spec.name == ENCODED):
+            is_of_source = has_encoder and _OF_SOURCE.search(spec.name)
+            tensor = _cache_tensor(spec, ids.dimension_names[0])
+            (source if is_of_source else past).append(tensor)
+    return Layout(tuple(past), tuple(source), has_encoder)
+
+
+def _cache_tensor(spec: TensorSpec, batch_name: str) -> CacheTensor:
+    """Of the two free axes, the batch's is named as in `input_ids`, or comes first."""
+    shape = list(spec.shape or ())
+    free = [axis for axis, size in enumerate(shape) if size == -1]
+    if len(free) == 1 and 1 in shape:
+        free.insert(0, shape.index(1))  # The graph takes one sequence at a time.
+    if len(free) != 2:
+        raise CannotGenerate(
+            f"expected its input {spec.name!r} to have two free axes, for the batch "
+            f"and the length, got shape {shape}"
+        )
+    if batch_name and spec.dimension_names[free[1]] == batch_name:
+        free.reverse()
+    return CacheTensor(spec.name, spec.dtype, tuple(map(abs, shape)), *free)
+
+
+def _keep_outputs(model: onnx.ModelProto, names: list[str]) -> None:
+    graph = model.graph
+    given = {_key(value.name): value for value in graph.output}
+    given[ENCODED] = given.get("last_hidden_state", graph.output[0])
+    outputs = []
+    for name in names:
+        if (value := given.get(_key(name))) is None:
+            wanted = repr(name) if name == LOGITS else f"for the cache's {name!r}"
+            raise CannotGenerate(f"it has no output {wanted}")
+        alias, kind = ALIAS + name, value.type.tensor_type.elem_type
+        copied = helper.make_node("Identity", [value.name], [alias], unique_name())
+        graph.node.append(copied)
+        outputs.append(helper.make_tensor_value_info(alias, kind, None))
+    assign(graph.output, outputs)
+    graph.ClearField("value_info")
+    interface.strip_unused(model)
+
+
+def _key(name: str) -> str:
+    found = _CACHE_PREFIX.match(name)
+    return f"cache{name[found.end() :]}" if found else name
