@@ -7,8 +7,8 @@ PIP := -m pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: serve test lint bench bench-triton bench-sizes bench-guards bench-overload \
-	bench-isolation bench-infinity conformance soak test-kserve test-grpcurl check-deploy digits resnet embeddings \
-	summaries verify-examples constraints
+	bench-isolation bench-infinity bench-generation conformance soak test-kserve \
+	test-grpcurl check-deploy digits resnet embeddings summaries chat verify-examples constraints
 
 serve: .venv/installed
 	exec $(BIN)/mlserver start .
@@ -27,12 +27,16 @@ bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 	$(BIN)/python -m benchmarks.bulk_text \
 		$(if $(wildcard .venv-infinity/installed),--infinity .venv-infinity)
+	$(if $(wildcard .venv-export/installed),$(BIN)/python -m benchmarks.generation .venv-export)
 
 bench-triton: .venv/dev-installed .venv-triton/installed
 	$(BIN)/python -m benchmarks.compare --triton .venv-triton $(ARGS)
 
 bench-infinity: .venv/dev-installed .venv-infinity/installed
 	$(BIN)/python -m benchmarks.bulk_text --infinity .venv-infinity $(ARGS)
+
+bench-generation: .venv/dev-installed .venv-export/ctranslate2-installed
+	$(BIN)/python -m benchmarks.generation .venv-export $(ARGS)
 
 bench-sizes bench-guards bench-overload bench-isolation: bench-%: .venv/dev-installed
 	$(BIN)/python -m benchmarks.$* $(ARGS)
@@ -50,12 +54,16 @@ check-deploy: .venv/dev-installed
 	$(BIN)/python -m tests.heavy.check_deploy "$(CRDS)"
 
 # Each example puts its model in models/, where `make serve` picks it up.
-digits embeddings summaries: .venv/dev-installed
+digits embeddings: .venv/dev-installed
 	$(BIN)/python examples/$@/prepare.py models
 
-resnet: .venv-export/installed
-	.venv-export/bin/optimum-cli export onnx --model microsoft/resnet-50 models/resnet/1.tmp
-	rm -rf models/resnet/1 && mv models/resnet/1.tmp models/resnet/1
+resnet: SOURCE := microsoft/resnet-50
+summaries: SOURCE := google-t5/t5-small
+chat: SOURCE := HuggingFaceTB/SmolLM2-135M-Instruct
+resnet summaries chat: .venv-export/installed
+	.venv-export/bin/optimum-cli export onnx --model $(SOURCE) models/$@/1.tmp
+	$(if $(wildcard examples/$@/model-settings.json),cp examples/$@/model-settings.json models/$@)
+	rm -rf models/$@/1 && mv models/$@/1.tmp models/$@/1
 
 verify-examples: .venv/dev-installed .venv-export/installed
 	$(BIN)/python -m tests.heavy.examples .venv-export $(ARGS)
@@ -95,4 +103,9 @@ constraints:
 
 .venv-export/installed: examples/requirements.txt | .venv-export/bin/python
 	.venv-export/bin/python $(PIP) --requirement examples/requirements.txt
+	touch $@
+
+# Its converter needs PyTorch and transformers.
+.venv-export/ctranslate2-installed: .venv-export/installed
+	.venv-export/bin/python $(PIP) 'ctranslate2==4.9.*'
 	touch $@

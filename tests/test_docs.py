@@ -40,7 +40,8 @@ def test_every_variable_is_listed():
         ("text_embedding", "embedding"),
         ("text_classification", "classification"),
         ("rerank", "rerank"),
-        ("text_to_text", "generation"),
+        ("text_generation", "generation.pipeline"),
+        ("text_to_text", "text_to_text"),
     ],
 )
 def test_every_pipeline_option_is_listed(name, module):

@@ -1,10 +1,13 @@
 """What the built-in pipelines share: their base, outputs and parameters."""
 
-from collections.abc import Sequence
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ..core.errors import LoadError
-from ..core.tensors import TensorSpec, listed
+from ..core.tensors import Tensors, TensorSpec, listed
 from ..engine.plan import ExecutionPlan
+from ..engine.sessions import Run
 from .base import Pipeline
 
 
@@ -16,6 +19,18 @@ class BuiltIn(Pipeline):
     optional_inputs: Sequence[TensorSpec] = ()
     # Where texts are cut, if it takes any.
     max_length: int | None = None
+
+
+class LoopTask(BuiltIn, abc.ABC):
+    """A pipeline around a graph that holds its own decoding loop."""
+
+    @abc.abstractmethod
+    def try_graph(self, run: Run) -> None:
+        """Called once after `load`, to find out what only a run can show."""
+
+    @abc.abstractmethod
+    def groups(self, inputs: Tensors, parameters: Mapping[str, Any]) -> list[list[int]]:
+        """The rows of a request that may share a run."""
 
 
 def choose_output(

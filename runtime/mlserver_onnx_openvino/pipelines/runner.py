@@ -11,7 +11,7 @@ from ..core.files import ModelFiles
 from ..core.tensors import Signature, Tensors, TensorSpec
 from ..engine.plan import ExecutionPlan
 from .base import Pipeline
-from .common import BuiltIn
+from .common import BuiltIn, LoopTask
 from .generation.base import Generator
 from .loading import as_load_error
 from .text_task import TextTask
@@ -45,6 +45,7 @@ class PipelineRunner:
         # The outputs of ours are not scores in the order of the classes.
         self.is_built_in = own is not None
         self.max_length = own.max_length if own else None
+        self.loop_task = pipeline if isinstance(pipeline, LoopTask) else None
         # If one of these is set, it takes the place of `preprocess` and `postprocess`.
         self.text_task = pipeline if isinstance(pipeline, TextTask) else None
         self.generator = pipeline if isinstance(pipeline, Generator) else None

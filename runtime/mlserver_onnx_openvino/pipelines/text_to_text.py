@@ -1,19 +1,22 @@
 """`text_to_text`: text in and out, around a graph that holds its own decoding loop."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ..core.errors import InvalidRequest, LoadError
+from ..core.errors import InvalidRequest, LoadError, RequestError
 from ..core.parameters import flag, whole_number
 from ..core.settings import Count, Options, parse_options, unknown_key
 from ..core.tensors import Array, Tensors, TensorSpec
-from .common import BuiltIn, choose_output
+from ..engine.sessions import Run
+from ..scheduling.texts import Text
+from .common import LoopTask, choose_output
 from .hub.config import read_config
 from .tokens import Tokens, decoded, other_inputs
 
-# Short texts are padded, so the size limit does not bound their tensors.
+# Each text is a whole generation, so the request size limit is no bound here.
 _MOST_TEXTS = 1024
 _LENGTH_INPUTS = ("sequence_length", "input_lengths")
 # The request parameter that usually feeds an input. Any other is fed by its own name.
@@ -39,7 +42,7 @@ class _Options(Options):
     output: str | None = None
 
 
-class TextToText(BuiltIn):
+class TextToText(LoopTask):
     inputs = (TensorSpec("text_input", "BYTES", (-1,)),)
     outputs = (TensorSpec("text_output", "BYTES", (-1,)),)
 
@@ -47,20 +50,51 @@ class TextToText(BuiltIn):
         self._options = parse_options(_Options, options, "pipeline")
 
     def load(self) -> None:
-        options = self._options
-        self._tokens = Tokens(self, read_config(self.folders), options.max_length)
-        self.max_length = self._tokens.max_length
-        self._output = choose_output(self.graph_outputs, options.output).name
-        self._controls = other_inputs(self.graph_inputs)
+        options, config = self._options, read_config(self.folders)
+        output = choose_output(self.graph_outputs, options.output)
+        self._output, self._controls = output.name, other_inputs(self.graph_inputs)
         names = [spec.name for spec in self._controls]
+        if output.dtype.kind not in "iu" or any(n.startswith("past") for n in names):
+            raise LoadError(
+                "text_to_text needs a graph that decodes by itself: with no cache "
+                f"as input, and token ids in its output {output.name!r}, which is "
+                f"{output.datatype}. For one of Optimum's exports, use text_generation"
+            )
+        self._tokens = Tokens(self, config, options.max_length)
+        self.max_length = self._tokens.max_length
+        # Whether the graph's input `max_length` counts the prompt too.
+        self._counts_prompt = config.is_decoder_only
         for name in options.parameters or {}:
             if name not in names:
                 raise LoadError(unknown_key("pipeline.parameters", name, names))
         self._keys = _USUAL | (options.parameters or {})
         self._defaults = _DEFAULTS | (options.defaults or {})
-        self._can_pad = any(
-            s.name in (*_LENGTH_INPUTS, "attention_mask") for s in self.graph_inputs
-        )
+
+    def try_graph(self, run: Run) -> None:
+        """A decoder-only graph writes its prompt first, and within `max_length`."""
+        if self._counts_prompt or "max_length" not in self.plan.signature.input_names:
+            return
+        with contextlib.suppress(RequestError):
+            (text,) = self._texts(np.array([b"One, two"], object), {})
+            total = len(text.ids) + 1
+            outputs = run(self._fill([text], {self._keys["max_length"]: total}))
+            written = self._rows(outputs)[0]
+            is_echoed = written[: len(text.ids)] == text.ids.tolist()
+            self._counts_prompt = is_echoed and len(written) <= total
+
+    def groups(self, inputs: Tensors, parameters: Mapping[str, Any]) -> list[list[int]]:
+        """Nothing says on which side a graph wants padding, so texts get none."""
+        given, rows = inputs["text_input"], self._tokens.rows
+        fewest, most = (1, _MOST_TEXTS) if rows < 0 else (rows, rows)
+        if not fewest <= len(given) <= most:
+            raise InvalidRequest(
+                f"input 'text_input': expected {fewest} to {most} texts, "
+                f"got {len(given)}"
+            )
+        by_length: dict[int, list[int]] = {}
+        for index, text in enumerate(self._texts(given, parameters)):
+            by_length.setdefault(len(text.ids), []).append(index)
+        return list(by_length.values())
 
     def preprocess(self, inputs: Tensors, parameters: Mapping[str, Any]) -> Tensors:
         limit = self._options.max_tokens_limit
@@ -69,29 +103,30 @@ class TextToText(BuiltIn):
                 f"parameter 'max_tokens' is over the limit of {limit} "
                 "(the pipeline's max_tokens_limit)"
             )
-        tokens, given = self._tokens, decoded(inputs["text_input"], "text_input")
-        fewest, most = (1, _MOST_TEXTS) if tokens.rows < 0 else (tokens.rows,) * 2
-        if not fewest <= len(given) <= most:
-            raise InvalidRequest(
-                f"input 'text_input': expected {fewest} to {most} texts, "
-                f"got {len(given)}"
-            )
-        found = tokens.tokenise([self._options.prefix + text for text in given])
-        may_cut = flag(parameters, "truncate", True)
-        texts = [tokens.assemble([ids], may_cut) for ids in found]
-        tensors, lengths = tokens.collate(texts), [len(text.ids) for text in texts]
-        if len(set(lengths)) > 1 and not self._can_pad:
-            raise InvalidRequest(
-                "input 'text_input': this graph cannot mask padding; send one text"
-            )
+        return self._fill(self._texts(inputs["text_input"], parameters), parameters)
+
+    def _texts(self, given: Array, parameters: Mapping[str, Any]) -> list[Text]:
+        prefixed = [self._options.prefix + t for t in decoded(given, "text_input")]
+        found, may_cut = (
+            self._tokens.tokenise(prefixed),
+            flag(parameters, "truncate", True),
+        )
+        return [self._tokens.assemble([ids], may_cut) for ids in found]
+
+    def _fill(self, texts: list[Text], parameters: Mapping[str, Any]) -> Tensors:
+        """The graph's inputs, for texts of one length."""
+        tensors, length = self._tokens.collate(texts), len(texts[0].ids)
         for spec in self._controls:
             shape = [max(size, 1) for size in spec.shape or ()]
             if spec.shape and spec.shape[0] == -1:
-                shape[0] = len(texts)
+                shape[0] = len(tensors["input_ids"])
             if spec.name in _LENGTH_INPUTS:
-                tensors[spec.name] = np.array(lengths, spec.dtype).reshape(shape)
+                tensors[spec.name] = np.full(shape, length, spec.dtype)
             else:
                 tensors[spec.name] = np.full(shape, self._value(spec, parameters))
+        is_from_max_tokens = self._keys["max_length"] == "max_tokens"
+        if "max_length" in tensors and self._counts_prompt and is_from_max_tokens:
+            tensors["max_length"] += tensors["input_ids"].shape[1]
         return tensors
 
     def _value(self, spec: TensorSpec, parameters: Mapping[str, Any]) -> Array:
@@ -111,13 +146,12 @@ class TextToText(BuiltIn):
     def postprocess(
         self, outputs: Tensors, inputs: Tensors, parameters: Mapping[str, Any]
     ) -> Tensors:
+        texts = [self._tokens.decode(row) for row in self._rows(outputs)]
+        return {"text_output": np.array(texts, object)}
+
+    def _rows(self, outputs: Tensors) -> list[list[int]]:
         ids = outputs[self._output]
         rows = ids[:, 0] if ids.ndim == 3 else np.atleast_2d(ids)  # The best beam.
         lengths = outputs.get("output_length", np.full(len(rows), rows.shape[1]))
-        texts = [
-            self._tokens.decode(row[:length].tolist())
-            for row, length in zip(
-                rows, lengths.reshape(len(rows), -1)[:, 0], strict=True
-            )
-        ]
-        return {"text_output": np.array(texts, object)}
+        pairs = zip(rows, lengths.reshape(len(rows), -1)[:, 0], strict=True)
+        return [row[:length].tolist() for row, length in pairs]

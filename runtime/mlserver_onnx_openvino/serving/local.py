@@ -25,6 +25,7 @@ from ..scheduling.scheduler import Scheduler
 from ..scheduling.text_runs import TextModel
 from ..scheduling.texts import TextLimits
 from .admission import SMALL_BYTES
+from .loop_path import run_in_groups
 from .preprocessing import Preprocessor
 from .recipe import Recipe
 from .text_path import find_text_limits, run_text_task
@@ -57,6 +58,8 @@ class LocalBackend(Backend):
             name, options = recipe.name, recipe.options
             engine = Engine(name, recipe.plan, recipe.tuning, recipe.open_workspace())
             texts = None
+            if pipeline and pipeline.loop_task:
+                pipeline.loop_task.try_graph(lambda x: engine.runner.run(0, x).outputs)
             if pipeline and (text_task := pipeline.text_task):
                 limits = find_text_limits(
                     name, text_task, engine, options.max_batch_tokens
@@ -145,6 +148,14 @@ class LocalBackend(Backend):
         pipeline.signature.check(request.inputs, self._name)
         if task := pipeline.text_task:
             return await run_text_task(task, request, self._scheduler, self._threads)
+        run = functools.partial(self._run_steps, pipeline)
+        if loop := pipeline.loop_task:
+            return await run_in_groups(loop, request, run, self._threads)
+        return await run(request)
+
+    async def _run_steps(
+        self, pipeline: PipelineRunner, request: InferRequest
+    ) -> InferResult:
         inputs, size = await self._preprocessor.prepare(request)
         try:
             if request.hold and size > SMALL_BYTES:

@@ -6,6 +6,7 @@ then NAME,SOURCE,TASK for each model.
 
 import io
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import requests
@@ -105,17 +106,50 @@ def image_classes(name, source):
     return judge_classes(labels, scores, theirs)
 
 
-def summaries(name, source):
+def generation(name, source):
+    """Eight callers, with prompts and answers of different lengths."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    t5 = transformers.T5ForConditionalGeneration.from_pretrained(source)
-    texts, theirs = [ARTICLE, ARTICLE[:200], ARTICLE * 3], []
-    for text in texts:
-        tokens = tokenizer(f"summarize: {text}", return_tensors="pt")
-        (ids,) = t5.generate(**tokens, max_new_tokens=60, do_sample=False)
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        theirs.append(tokenizer.decode(ids, **options))
-    are_same = generate(name, text_input=texts, max_tokens=60)["text_output"] == theirs
-    return are_same, f"same as greedy decoding: {are_same}"
+    has_encoder = transformers.AutoConfig.from_pretrained(source).is_encoder_decoder
+    kind = "AutoModelForSeq2SeqLM" if has_encoder else "AutoModelForCausalLM"
+    model = getattr(transformers, kind).from_pretrained(source, dtype="float32")
+    texts = [ARTICLE * 3, *(ARTICLE[:size] for size in (400, 250, 130, 60, 20))]
+    texts += ["Où est la gare ? 日本語 🙂", "A cat sleeps."]
+    calls, theirs = [], []
+    for index, text in enumerate(texts):
+        count = 30 + 13 * index
+        if has_encoder:
+            task = "translate English to French" if index % 2 else "summarize"
+            path, body = "/v1/completions", {"prompt": f"{task}: {text}"}
+            tokens = tokenizer(body["prompt"], return_tensors="pt")
+        else:
+            messages = [{"role": "user", "content": f"Write a story from this: {text}"}]
+            path, body = "/v1/chat/completions", {"messages": messages}
+            tokens = tokenizer.apply_chat_template(
+                messages,
+                add_generation_prompt=True,
+                return_dict=True,
+                return_tensors="pt",
+            )
+        (ids,) = model.generate(**tokens, max_new_tokens=count)
+        sent = tokens["input_ids"].shape[1]
+        made = ids[1 if has_encoder else sent :]
+        theirs.append(
+            (tokenizer.decode(made, skip_special_tokens=True), sent, len(made))
+        )
+        calls.append((path, {"model": name, "max_tokens": count, **body}))
+
+    def ask(call):
+        reply = post(call[0], json=call[1])
+        (choice,), usage = reply["choices"], reply["usage"]
+        text = choice["text"] if has_encoder else choice["message"]["content"]
+        return text, usage["prompt_tokens"], usage["completion_tokens"]
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        alone, together = (list(each(ask, calls)) == theirs for each in (map, pool.map))
+    return alone and together, (
+        f"{sum(made for _, _, made in theirs)} greedy tokens; the same alone: {alone}, "
+        f"and with {len(calls)} callers: {together}"
+    )
 
 
 COMPARISONS = {
@@ -123,7 +157,7 @@ COMPARISONS = {
     "rerank": rerank,
     "text_classification": text_classes,
     "image_classification": image_classes,
-    "text_to_text": summaries,
+    "text_generation": generation,
 }
 
 if __name__ == "__main__":

@@ -40,6 +40,14 @@ def curl_command(subject: CheckedModel, runner: Runner, sample: Tensors) -> str:
         inputs = sample
     body = {"inputs": [_entry(name, array) for name, array in inputs.items()]}
     action = "infer:raw" if subject.options.pipeline else "infer"
+    return _curl(subject, action, body)
+
+
+def generate_command(subject: CheckedModel) -> str:
+    return _curl(subject, "generate", {"text_input": "Once upon", "max_tokens": 20})
+
+
+def _curl(subject: CheckedModel, action: str, body: dict[str, Any]) -> str:
     name = urllib.parse.quote(subject.name, safe="")
     url = f"http://127.0.0.1:{_port(subject)}/v2/models/{name}/{action}"
     return shlex.join(["curl", url, "-d", json.dumps(body, separators=(",", ":"))])

@@ -5,17 +5,18 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from ...core.messages import CPU, OPENVINO
+from ...core.messages import CPU, OPENVINO, Placement
 from ...core.resources import available_cpus
 from ...core.tensors import TensorSpec
+from ...engine.decoding.engine import GenerationEngine
 from ...engine.plan import ExecutionPlan
 from ...engine.runner import Runner
 from ...engine.tuning import tune
 from ...engine.workspace import Workspace
-from ...pipelines.tasks import open_pipeline
+from ...pipelines.tasks import open_pipeline, verify_request
 from ...serving.isolation import check_isolation
-from ...verification.launcher import VerifyRequest, verify
-from .advice import curl_command, suggested_settings
+from ...verification.launcher import verify
+from .advice import curl_command, generate_command, suggested_settings
 from .subject import CheckedModel
 from .timing import latency_ms, requests_a_second
 
@@ -36,11 +37,26 @@ def check_model(
     tuning = replace(tune(options, available_cpus(), _TRIED_BATCH), verify=True)
     with contextlib.closing(Workspace()) as workspace:
         say("comparing OpenVINO with the CPU provider")
-        plan = verify(VerifyRequest(files.model, tuning, shapes), workspace.path)
-        open_pipeline(subject.name, options, plan, files)
+        request = replace(verify_request(options, files, tuning), shapes=shapes)
+        plan = verify(request, workspace.path)
+        pipeline, task = open_pipeline(subject.name, options, plan, files)
         say("compiling")
+        if pipeline and pipeline.generator:
+            engine = GenerationEngine(subject.name, plan, tuning, workspace, 1)
+            shown = replace(plan, signature=pipeline.signature)
+            findings = _describe(subject, shown, engine.placement)
+            findings["warnings"] += pipeline.generator.warnings
+            return findings | {
+                "generates": True,
+                "curl": generate_command(subject),
+                "settings": suggested_settings(subject, 0),
+            }
+        if plan.generation and plan.generation.bare_graph:
+            plan = plan.generation.bare_graph
+            tuning = replace(tuning, use_openvino=tuning.insists_on_openvino)
+        plan.warnings += [task.problem] if task and task.problem else []
         serving = Runner(subject.name, plan, tuning, workspace)
-        findings = _describe(subject, plan, serving)
+        findings = _describe(subject, plan, serving.placement)
         if plan.samples:
             inputs = plan.samples[-1].inputs
             runners = {serving.placement.provider: serving}
@@ -66,7 +82,9 @@ def check_model(
     return findings | {"settings": suggested_settings(subject, batch)}
 
 
-def _describe(subject: CheckedModel, plan: ExecutionPlan, serving: Runner) -> Findings:
+def _describe(
+    subject: CheckedModel, plan: ExecutionPlan, placement: Placement
+) -> Findings:
     def tensors(specs: tuple[TensorSpec, ...]) -> list[dict[str, Any]]:
         return [
             {"name": s.name, "datatype": s.datatype, "shape": s.shape} for s in specs
@@ -80,7 +98,7 @@ def _describe(subject: CheckedModel, plan: ExecutionPlan, serving: Runner) -> Fi
         "inputs": tensors(plan.signature.inputs),
         "optional_inputs": tensors(plan.signature.optional_inputs),
         "outputs": tensors(plan.signature.outputs),
-        **asdict(serving.placement),
+        **asdict(placement),
         "operators_off_openvino": dict(plan.off_openvino),
         "agreement": {
             "requests": plan.compared,
@@ -89,6 +107,7 @@ def _describe(subject: CheckedModel, plan: ExecutionPlan, serving: Runner) -> Fi
             "tolerance": plan.tolerance.relative,
         },
         "warnings": plan.warnings,
+        "generates": False,
         "speed": {},
         "timed_shapes": None,
         "batching": {

@@ -33,8 +33,11 @@ def _rows(findings: Findings) -> Iterator[tuple[str, str]]:
     if off := findings["operators_off_openvino"]:
         yield "Not on it", ", ".join(f"{op} ({n})" for op, n in sorted(off.items()))
     yield "Agreement", _agreement(findings)
-    yield from _speed(findings)
-    yield "Batching", _batching(findings["batching"])
+    if findings["generates"]:
+        yield "Task", "text_generation"
+    else:
+        yield from _speed(findings)
+        yield "Batching", _batching(findings["batching"])
     for warning in findings["warnings"]:
         yield "Warning", warning
 

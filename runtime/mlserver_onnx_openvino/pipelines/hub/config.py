@@ -45,6 +45,10 @@ class Config(HubFile):
         return any(head in name for name in self.architectures)
 
     @property
+    def is_decoder_only(self) -> bool:
+        return self.is_for("ForCausalLM") or self.is_for("LMHeadModel")
+
+    @property
     def first_position(self) -> int:
         if self.model_type not in _OFFSET_POSITIONS:
             return 0

@@ -37,8 +37,7 @@ def detect_task(folders: Sequence[Path], graph: Signature) -> str | None:
             config.is_for("ForImageClassification") or not config.architectures
         )
         return "image_classification" if is_classifier and len(shape) == 2 else None
-    is_causal = config.is_for("ForCausalLM") or config.is_for("LMHeadModel")
-    if is_causal and logits and "input_ids" in graph.input_names:
+    if config.is_decoder_only and logits and "input_ids" in graph.input_names:
         return "text_generation"
     if "input_ids" not in graph.input_names or any(
         name.startswith(("past_key_values", "decoder_", "encoder_", "pixel_"))
