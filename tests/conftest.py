@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 
@@ -10,10 +11,12 @@ from mlserver_onnx_openvino.core.settings import ModelOptions, parse_options
 from mlserver_onnx_openvino.engine.runner import Runner
 from mlserver_onnx_openvino.engine.tuning import Tuning
 from mlserver_onnx_openvino.engine.workspace import Workspace
+from mlserver_onnx_openvino.serving import recipe
 from mlserver_onnx_openvino.serving.loading import load_backend
 from mlserver_onnx_openvino.verification import launcher
 from mlserver_onnx_openvino.verification.verifier import verify_here
 from tests.support import graphs
+from tests.support.hub import texts
 
 pytest_plugins = ["tests.support.shared_server"]
 
@@ -50,6 +53,15 @@ class Loaded:
     async def __call__(self, **inputs):
         return (await self.result(inputs)).outputs
 
+    async def generate(self, prompt, **parameters):
+        result = await self.result({"text_input": texts(prompt)}, **parameters)
+        return result.outputs["text_output"][0].decode()
+
+    def stream(self, prompt, deadline=1e9, **parameters):
+        inputs = {"text_input": texts(prompt)}
+        request = InferRequest("test", inputs, parameters, False, deadline)
+        return self.backend.stream(request)
+
 
 @pytest.fixture
 async def load(tmp_path):
@@ -77,6 +89,13 @@ async def load(tmp_path):
 def in_this_process(folder):
     verify_here(folder)
     return launcher.Exit()
+
+
+@pytest.fixture
+def load_here(load, monkeypatch):
+    """As `load`, but all in this process, which is many times quicker."""
+    monkeypatch.setattr(recipe, "run_child", lambda path, **_: in_this_process(path))
+    return functools.partial(load, isolation="none")
 
 
 class Opened:

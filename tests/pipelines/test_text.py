@@ -5,7 +5,8 @@ from onnx import TensorProto
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
-from tests.support.graphs import model, node, tensor
+from tests.support import generators
+from tests.support.graphs import longs, model, node, tensor
 
 WORDS = ["[PAD]", "[UNK]", "a", "b", "c"]
 TOKENS = [tensor(name, "INT64", ["n", "t"]) for name in ("input_ids", "attention_mask")]
@@ -73,3 +74,32 @@ async def test_request_parameters_feed_a_generating_graph(load, folder):
     for bad in ("3", 0, 10**6):
         with pytest.raises(InvalidRequest, match="max_tokens"):
             await echo.result(texts(b"a"), max_tokens=bad)
+
+
+async def test_a_decoder_only_loop_gets_no_padding_and_room_for_its_prompt(
+    load_here, folder
+):
+    repeats_its_last_token = model(
+        [
+            node("Shape", "input_ids", "length", start=1),
+            node("Sub", "max_length length", "missing"),
+            node("Concat", "zeros missing", "pads", axis=0),
+            node("Pad", "input_ids pads", "sequences", mode="edge"),
+        ],
+        [*TOKENS, tensor("max_length", "INT64", [1])],
+        [tensor("sequences", "INT64", ["n", "all"])],
+        zeros=longs(0, 0, 0),
+    )
+    repeat = await load_here(
+        repeats_its_last_token, folder, pipeline={"type": "text_to_text"}
+    )
+    result = await repeat.result(texts(b"a", b"c a b", b"c"), max_tokens=2)
+    assert result.outputs["text_output"].tolist() == [b"a a a", b"c a b b b", b"c c c"]
+
+
+@pytest.mark.parametrize("graph", [ONE_HOT, generators.decoder_only()])
+async def test_text_to_text_refuses_a_graph_that_does_not_decode(
+    load_here, folder, graph
+):
+    with pytest.raises(LoadError, match=r"which is FP32\. .* use text_generation"):
+        await load_here(graph, folder, verify=False, pipeline={"type": "text_to_text"})

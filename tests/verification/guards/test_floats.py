@@ -109,3 +109,20 @@ def test_what_exported_attention_has_stays_on_openvino(open_model):
     tested = open_model(chain([nodes[0], node("IsNaN", "ratio", "y")], ["n"], "BOOL"))
     assert tested(x=floats(3, 0, -2))["y"].tolist() == [False, True, False]
     assert (tested.placement.provider, tested.diverted) == (OPENVINO, False)
+
+
+def test_an_index_is_checked_behind_a_node_that_is_kept_on_the_cpu(open_model, capfd):
+    """T5's position buckets have this form."""
+    steps = [
+        node("Div", "x three", "third"),
+        node("Cast", "third", "index", to=7),
+        node("Gather", "table index", "y"),
+    ]
+    table = floats(10, 20, 30, 40, 50, 60)
+    opened = open_model(chain(steps, ["n"], three=np.float32(3), table=table))
+    assert opened(x=floats(3, 15, -18))["y"].tolist() == [20, 60, 10]
+    assert opened.placement.openvino_nodes and not opened.diverted
+    for outside in (18, -21):
+        with pytest.raises(InvalidRequest):
+            opened(x=floats(3, outside, 0))
+    assert "OpenVINO-EP" not in capfd.readouterr().err

@@ -212,7 +212,7 @@ class _NodeGuards:
             return
         bound = None if self._nested else indices.bound_on_input(graph, node)
         if bound is None:
-            check = indices.add_range_check(node, add)
+            check = indices.add_range_check(graph, node, add)
             self._note(check, "an index is out of range", describe(node))
         elif bound not in bounds:
             bounds.append(bound)

@@ -1,5 +1,6 @@
 """Indices out of range: OpenVINO's Gather reads zeros, and its Scatter crashes."""
 
+import numpy as np
 from onnx import NodeProto, TensorProto
 
 from ...engine.guards import IndexBound
@@ -65,9 +66,13 @@ def bound_on_input(graph: Graph, node: NodeProto) -> IndexBound | None:
     return None
 
 
-def add_range_check(node: NodeProto, add: Additions) -> str:
-    """Use 0 for each index out of range. The tensor returned is false there."""
+def _bounds(graph: Graph, node: NodeProto, add: Additions) -> tuple[str, str]:
+    """The sizes of the indexed axes as floats, and their negatives."""
     table, indices = node.input[:2]
+    if table not in graph.varying and (known := table_sizes(graph, node)):
+        # Nodes that read only constants can become a subgraph of their own.
+        fixed = np.array(known if _by_coordinates(node) else known[0])
+        return add.constant(fixed, _FLOAT), add.constant(-fixed, _FLOAT)
     shape = add.op("Shape", table)
     if _by_coordinates(node):
         first = add.constant([attribute(node, "batch_dims", 0)], _INT64)
@@ -77,8 +82,15 @@ def add_range_check(node: NodeProto, add: Additions) -> str:
         sizes = add.op(
             "Gather", shape, add.constant(attribute(node, "axis", 0), _INT64)
         )
-    sizes, values = add.cast(sizes, _FLOAT), add.cast(indices, _FLOAT)
-    too_low = add.op("Less", values, add.op("Neg", sizes))
+    sizes = add.cast(sizes, _FLOAT)
+    return sizes, add.op("Neg", sizes)
+
+
+def add_range_check(graph: Graph, node: NodeProto, add: Additions) -> str:
+    """Use 0 for each index out of range. The tensor returned is false there."""
+    indices, (sizes, lowest) = node.input[1], _bounds(graph, node, add)
+    values = add.cast(indices, _FLOAT)
+    too_low = add.op("Less", values, lowest)
     valid = add.op("And", add.op("Less", values, sizes), add.op("Not", too_low))
     node.input[1] = add.op("Mul", add.cast(indices, _INT64), add.cast(valid, _INT64))
     return valid
