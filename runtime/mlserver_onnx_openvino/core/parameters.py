@@ -1,5 +1,6 @@
 """Reads the parameters of a request. A `null` means the default."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,6 +43,9 @@ def number(
     value = parameters.get(key)
     if value is None:
         return default
+    # MLServer's gRPC messages have no parameter for a float, so it may come as text.
+    if type(value) is str and re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", value):
+        value = float(value)
     if type(value) not in (int, float) or not least <= value <= most:
         raise InvalidRequest(
             f"parameter {key!r}: expected a number from {least} to {most}, "

@@ -33,6 +33,7 @@ def sampling(request, defaults=None, prompt_length=10):
         ({"do_sample": False}, SAMPLES, {"temperature": 0}),
         ({"top_k": -1}, SAMPLES, {"top_k": 0}),
         ({"temperature": 0.7}, {}, {"temperature": 0.7, "top_k": 0}),
+        ({"temperature": "0.7"}, {}, {"temperature": 0.7}),
         ({"temperature": 0.7, "top_k": 1}, {}, {"temperature": 0}),
         ({"top_p": 0.5, "random_seed": 0}, {}, {"temperature": 1, "seed": 0}),
         ({"top_p": 1, "seed": -1}, {}, {"temperature": 0, "seed": 2**64 - 1}),
