@@ -33,7 +33,17 @@ def start_stock(root: Path, model: str) -> Server:
 
 
 def start_triton(root: Path, model: str, environment: Path) -> Server:
-    """`environment` has `nvidia-pytriton`, whose wheel holds the real server."""
+    folder = root / "models" / model
+    (folder / "1").mkdir(parents=True)
+    (folder / "1/graph.bin").write_bytes(workload(model).onnx)
+    shutil.copy(PEERS / "triton_model.py", folder / "1/model.py")
+    (folder / "config.pbtxt").write_text(_triton_config(model))
+    return launch_triton(root, environment)
+
+
+def launch_triton(root: Path, environment: Path) -> Server:
+    """It serves `root`/models. The venv has `nvidia-pytriton`, with the real server."""
+    environment = environment.absolute()
     facts = (
         "import json, sys, sysconfig as s; print(json.dumps([s.get_path('purelib'), "
         "sys.base_prefix, s.get_config_var('LIBDIR'), s.get_python_version()]))"
@@ -46,11 +56,6 @@ def start_triton(root: Path, model: str, environment: Path) -> Server:
     shutil.copytree(
         triton / "python_backend_stubs" / version, backend, dirs_exist_ok=True
     )
-    folder = root / "models" / model
-    (folder / "1").mkdir(parents=True)
-    (folder / "1/graph.bin").write_bytes(workload(model).onnx)
-    shutil.copy(PEERS / "triton_model.py", folder / "1/model.py")
-    (folder / "config.pbtxt").write_text(_triton_config(model))
     ports = free_ports(3)
     command = [
         triton / "bin/tritonserver",

@@ -6,13 +6,17 @@ from mlserver import ModelSettings
 from mlserver.utils import to_absolute_path
 
 from .core.errors import LoadError
-from .core.files import ModelFiles, local_path
+from .core.files import local_path
+from .core.messages import Backend
 from .mlserver_compat.adapter import ServedModel, content_types
 from .mlserver_compat.in_worker import cpu_share, in_worker
 from .mlserver_compat.install import install
 from .mlserver_compat.workers import workers_for
 from .model_store.failures import loading
+from .serving.configured import ConfiguredBackend
+from .serving.ensemble import EnsembleBackend
 from .serving.loading import load_backend
+from .serving.model_source import ModelSource
 
 
 class OpenVINOModel(ServedModel):
@@ -25,32 +29,45 @@ class OpenVINOModel(ServedModel):
 
     async def load(self) -> bool:
         with loading(self.name, self.version):
-            options = self.options()
             content_types(self.settings)
             if self.settings.cache_enabled:
                 raise LoadError(
                     "remove cache_enabled: MLServer's response cache ignores the "
                     "model and version, and so answers one with another's result"
                 )
-            await self.open_backend(
-                load_backend(
-                    self.name,
-                    self._locate(),
-                    options,
-                    max_batch_size=self.settings.max_batch_size,
-                    cpus=cpu_share() if in_worker() else None,
-                    workers=workers_for(self.settings),
-                )
-            )
+            await self.open_backend(self._load_backend(self._source()))
         if not in_worker():
             self.open_handle()
         return True
 
-    def _locate(self) -> ModelFiles:
+    async def _load_backend(self, source: ModelSource) -> Backend:
+        config = source.config
+        if config and config.steps:
+            if self.find_handle is None:
+                raise LoadError("an ensemble cannot be loaded in MLServer's workers")
+            backend: Backend = EnsembleBackend(self.name, config, self.find_handle)
+        else:
+            backend = await load_backend(
+                self.name,
+                source.files(),
+                source.options,
+                max_batch_size=source.max_batch_size,
+                cpus=cpu_share() if in_worker() else None,
+                workers=workers_for(self.settings),
+            )
+        return ConfiguredBackend(self.name, backend, config) if config else backend
+
+    def _source(self) -> ModelSource:
         settings = self.settings
-        uri = settings.parameters.uri if settings.parameters else None
+        parameters = settings.parameters
+        uri, extra = (parameters.uri, parameters.extra) if parameters else (None, None)
         path = Path(to_absolute_path(settings, local_path(uri or ".")))
         home = Path(to_absolute_path(settings, "."))
-        return ModelFiles.locate(
-            path.absolute(), self.version, home if home.is_absolute() else None
+        has_size = "max_batch_size" in settings.model_fields_set
+        return ModelSource.read(
+            path.absolute(),
+            self.version,
+            home if home.is_absolute() else None,
+            extra,
+            settings.max_batch_size if has_size else None,
         )

@@ -30,7 +30,7 @@ def some_polls():
 def test_versions_come_and_go_without_a_failed_request(tmp_path, workers):
     home = tmp_path / "m"
     put(home / "1", 1)
-    (home / "config.pbtxt").touch()
+    (home / "config.pbtxt").write_text("optimization { priority: PRIORITY_MAX }")
     with Server(tmp_path, parallel_workers=workers) as server:
         with traffic(server.wait()) as faults:
             put(home / "10", 10)
@@ -66,7 +66,7 @@ def test_versions_come_and_go_without_a_failed_request(tmp_path, workers):
             graphs.save_settings(home, {"versions": {"latest": 1}})
             eventually(lambda: versions(server) == ["9"])
         assert faults == []
-        assert server.log.count("config.pbtxt is ignored") == 1
+        assert server.log.count("are ignored: optimization") == 1
         assert "Traceback" not in server.log
         eventually(lambda: server.metric("openvino_model_provider") == 1)
         assert server.metric("openvino_reloads_total", outcome="failed") == 2

@@ -57,7 +57,11 @@ def versions(catalogue):
             {"3d-unet": ["v2"], "2024": ["1"]},
         ),
         (["a/1/model.onnx", "a/2.tmp/model.onnx", "a/3/readme.md"], {"a": ["1"]}),
-        ([".a/model.onnx", "venv/pyvenv.cfg", "venv/x.onnx", "a/b/c/model.onnx"], {}),
+        ([".a/model.onnx", "venv/pyvenv.cfg", "venv/x.onnx"], {}),
+        (["a/model.onnx", "b/c/d/model.onnx"], {"a": [None]}),
+        (["onnx/iris/1/model.onnx", "onnx/iris/2/m.onnx"], {"iris": ["2", "1"]}),
+        (["artifacts/model/model.onnx", "artifacts/model/x/m.onnx"], {"model": [None]}),
+        (["a/1/model.onnx/model.onnx"], {"a": ["1"]}),
         (
             {
                 SETTINGS: {"name": "x", "parameters": {"uri": "models/a"}},
@@ -86,6 +90,54 @@ def versions(catalogue):
 )
 def test_layouts(root, files, expected):
     assert versions(write(root, files)) == expected
+
+
+def test_a_deep_model_stays_when_another_is_added_further_up(root):
+    catalogue = write(root, ["x/y/a/model.onnx"])
+    assert set(catalogue.scan()) == {"a"}
+    write(root, ["b/model.onnx"])
+    assert set(catalogue.scan()) == {"a", "b"}
+
+
+@pytest.mark.parametrize(
+    "below", ["", "models--o--bert", "models--o--bert/snapshots/2f"]
+)
+def test_a_snapshot_from_the_hub_has_its_model_s_name(root, below):
+    files = {f"snapshots/{commit}/onnx/model.onnx": 0 for commit in ("2f", "9a")}
+    write(root / "models--o--bert", files | {"refs/main": b"2f"})
+    ((name, (entry,)),) = Catalogue(root / below).scan().items()
+    assert (name, entry.version, entry.location.name) == ("bert", None, "2f")
+
+
+def test_each_file_that_is_not_served_gets_one_line_that_says_why(root):
+    reasons = {
+        "a/model.onnx": "has version folders",
+        "a/1/model.onnx": "version policy",
+        "a/2/quantised.onnx": "serves",
+        "a/2/old/model.onnx": "serves",
+        "a/3.bak/model.onnx": "'3.bak' marks a backup",
+        "b/c/d/model.onnx": "not where models are looked for",
+        "twin/2/model.onnx": "has the same name",
+    }
+    settings = {
+        f"a/{SETTINGS}": {"parameters": {"extra": {"versions": {"latest": 1}}}},
+        f"twin/{SETTINGS}": {"name": "a"},
+        f"other/{SETTINGS}": FOREIGN,
+    }
+    served = ["a/2/model.onnx", "other/model.onnx", "x/1/model.onnx/model.onnx"]
+    catalogue = write(root, dict.fromkeys([*reasons, *served]) | settings)
+    catalogue.scan()
+    found = dict(notice.split(" is not served, as ") for notice in catalogue.notices)
+    assert len(catalogue.notices) == len(reasons)
+    for file, words in reasons.items():
+        assert words in found[str(root / file)]
+
+
+def test_settings_that_name_our_runtime_beat_another_backend(root):
+    catalogue = write(root, {"a/config.pbtxt": b'backend: "python"', "a/1/m.onnx": 0})
+    assert "backend 'python'" in catalogue.scan()["a"][0].problem
+    write(root, {f"a/{SETTINGS}": {"implementation": RUNTIME}})
+    assert catalogue.scan()["a"][0].problem is None
 
 
 def test_links_load_nothing_twice(root):

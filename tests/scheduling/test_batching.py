@@ -91,6 +91,8 @@ def test_instances_follow_threads_and_weights(
     threads, megabytes, one_instance, instances
 ):
     assert (
-        Tuning(threads=threads, one_instance=one_instance).instances(megabytes * 10**6)
+        Tuning(threads=threads, chosen_instances=one_instance or None).instances(
+            megabytes * 10**6
+        )
         == instances
     )

@@ -55,10 +55,11 @@ def test_unknown_names_become_no_labels(server):
     server.post("/v2/models/add/versions/invented/infer", json=v2.plain(x=X))
     server.get("/v2/models/invented/ready")
     server.get("/invented")
-    with server.channel() as channel, pytest.raises(grpc.RpcError, match="NOT_FOUND"):
-        list(
-            v2.stub(channel).ModelStreamInfer(iter([v2.grpc_request("invented", x=X)]))
-        )
+    requests, form = [v2.grpc_request("invented", x=X)], [("x-stream-form", "mlserver")]
+    with server.channel() as channel:
+        assert "not found" in next(v2.triton_stream(channel, requests)).error_message
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            list(v2.stub(channel).ModelStreamInfer(iter(requests), metadata=form))
     assert "invented" not in str(server.metrics())
 
 

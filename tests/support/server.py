@@ -113,7 +113,7 @@ class Server:
 
     def wait(self, path="/v2/health/ready", seconds=180):
         def answers():
-            assert self.process.poll() is None, self.log
+            assert self.process.poll() is None, self.log[-3000:]
             with contextlib.suppress(requests.ConnectionError):
                 return self.get(path).ok
             return False

@@ -1,4 +1,4 @@
-"""V2 requests and replies, written without the product's own code."""
+"""V2 requests and replies, written without the product's own codecs."""
 
 import base64
 import gzip
@@ -8,6 +8,8 @@ import struct
 import numpy as np
 from mlserver.grpc import dataplane_pb2 as pb
 from mlserver.grpc.dataplane_pb2_grpc import GRPCInferenceServiceStub
+
+from mlserver_onnx_openvino.core.triton.schema import message_class
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 DATATYPES = [
@@ -127,6 +129,15 @@ def grpc_request(model, version="", **arrays):
         request.inputs.add(**head(name, array))
         request.raw_input_contents.append(to_bytes(array))
     return request
+
+
+def triton_stream(channel, requests):
+    """ModelStreamInfer, with the replies read as Triton's client reads them."""
+    return channel.stream_stream(
+        "/inference.GRPCInferenceService/ModelStreamInfer",
+        pb.ModelInferRequest.SerializeToString,
+        message_class("ModelStreamInferResponse").FromString,
+    )(iter(requests), timeout=60)
 
 
 def grpc_read(response):

@@ -102,6 +102,13 @@ class OutOfMemory(Unavailable):
     reason = "out_of_memory"
 
 
+REASONS = tuple(
+    kind.reason
+    for kind in list(globals().values())
+    if isinstance(kind, type) and issubclass(kind, RequestError)
+)
+
+
 def as_request_error(error: BaseException, culprit: str = "the server") -> RequestError:
     """Convert any exception to one that can be sent as a reply, logged and pickled."""
     if isinstance(error, RequestError) and not error.__traceback__:

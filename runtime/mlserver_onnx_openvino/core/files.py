@@ -24,8 +24,13 @@ def local_path(uri: str) -> str:
     return uri
 
 
-def onnx_files(folder: Path) -> list[Path]:
-    """The `.onnx` files of a folder or, as on Hugging Face, of its `onnx` folder."""
+def onnx_files(folder: Path, filename: str | None = None) -> list[Path]:
+    """The `.onnx` files of a folder or, as on Hugging Face, of its `onnx` folder.
+
+    Given a `filename`, only that one counts, whatever its suffix.
+    """
+    if filename:
+        return [folder / filename] if (folder / filename).exists() else []
     for place in (folder, folder / _HUB_FOLDER):
         found = [
             path
@@ -38,16 +43,16 @@ def onnx_files(folder: Path) -> list[Path]:
 
 
 def is_openvino_ir(path: Path) -> bool:
-    return path.suffix == ".xml" and path.with_suffix(".bin").exists()
+    pair = (path.with_suffix(".xml"), path.with_suffix(".bin")) if path.name else ()
+    return path in pair and all(file.exists() for file in pair)
 
 
-def find_model_files(path: Path) -> tuple[Path, ...]:
-    """The ONNX file that a file or a folder stands for, or the parts of an export."""
+def find_model_files(path: Path, filename: str | None = None) -> tuple[Path, ...]:
+    """As `choose_files`, but it makes sure that they can be ONNX models."""
     try:
-        files = _choose(path) if path.is_dir() else (path,)
+        files = choose_files(path, filename)
         for file in files:
-            as_ir = file.with_suffix(".xml")
-            if file.suffix in (".xml", ".bin") and is_openvino_ir(as_ir):
+            if is_openvino_ir(file):
                 raise _not_onnx(file)
             refuse_placeholder(file)
     except FileNotFoundError as error:
@@ -70,25 +75,38 @@ def refuse_placeholder(file: Path) -> None:
         raise LoadError(f"{file} is empty: copy or export it again")
 
 
+def choose_files(path: Path, filename: str | None = None) -> tuple[Path, ...]:
+    """The ONNX file that a file or a folder stands for, or the parts of an export."""
+    if not path.is_dir():
+        return (path,)
+    if not filename:
+        return _choose(path)
+    if not onnx_files(path, filename):
+        raise LoadError(
+            f"{path} has no {filename}, the default_model_filename in config.pbtxt"
+        )
+    return choose_files(path / filename)
+
+
 def _choose(folder: Path) -> tuple[Path, ...]:
     candidates = onnx_files(folder)
     if parts := export_parts(candidates):
         return parts
     for file in candidates:
         if file.name == "model.onnx" or len(candidates) == 1:
-            return (file,)
+            # Triton keeps a model with external data in a folder of this name.
+            return choose_files(file)
     if candidates:
         raise LoadError(
             f"{folder} holds several models, {listed(f.name for f in candidates)}: "
             "name one model.onnx, or point parameters.uri at it"
         )
-    if ir := next(filter(is_openvino_ir, folder.iterdir()), None):
+    if ir := max(filter(is_openvino_ir, folder.iterdir()), default=None):
         raise _not_onnx(ir)
-    if version_folders(folder):
+    if versions := version_folders(folder):
         raise LoadError(
-            f"{folder} holds only version folders. To serve them, add this line to "
-            'settings.json: "model_repository_implementation": '
-            '"mlserver_onnx_openvino.VersionedRepository"'
+            f"{folder} holds only the versions {listed(v.name for v in versions)}, "
+            "and none that the settings allow has an ONNX file"
         )
     raise LoadError(f"{folder} holds no .onnx file: add one, or set parameters.uri")
 
@@ -109,14 +127,18 @@ class ModelFiles:
 
     @classmethod
     def locate(
-        cls, uri: Path, version: str | None = None, home: Path | None = None
+        cls,
+        uri: Path,
+        version: str | None = None,
+        home: Path | None = None,
+        filename: str | None = None,
     ) -> "ModelFiles":
         """`home` is the folder of the model's settings file, if it has one."""
-        if version and (uri / version).is_dir() and not onnx_files(uri):
+        if version and (uri / version).is_dir() and not onnx_files(uri, filename):
             uri = uri / version
-        model, *others = find_model_files(uri)
+        model, *others = find_model_files(uri, filename)
         folders = [model.parent]
-        if folders[-1].name == _HUB_FOLDER:
+        if model.parent.name == _HUB_FOLDER or model.parent.parent == uri:
             folders.append(folders[-1].parent)
         if folders[-1].name == version:
             folders.append(folders[-1].parent)

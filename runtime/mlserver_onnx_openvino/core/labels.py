@@ -1,5 +1,6 @@
 """The names of a classifier's classes, and the outputs that they belong to."""
 
+import contextlib
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -16,18 +17,22 @@ _LINE_END = re.compile(r"\r*\n|\r")
 
 
 def read_labels(folders: Sequence[Path]) -> Labels:
-    """The lines of the nearest labels.txt: one label for each class, in order."""
-    for path in (folder / "labels.txt" for folder in folders):
-        try:
-            text = read_text(path).rstrip("\r\n \t")
-        except FileNotFoundError:
-            continue
-        except UnicodeError:
-            raise LoadError(f"{path} is not UTF-8 text: save it as that") from None
-        # A label that is only a space is kept: a vocabulary of letters has one.
-        lines = _LINE_END.split(text) if text else []
-        return tuple(line.rstrip(" \t") or line for line in lines)
+    """The labels in the nearest labels.txt."""
+    for folder in folders:
+        with contextlib.suppress(FileNotFoundError):
+            return read_label_file(folder / "labels.txt")
     return ()
+
+
+def read_label_file(path: Path) -> Labels:
+    """It has one line for each class, in order."""
+    try:
+        text = read_text(path).rstrip("\r\n \t")
+    except UnicodeError:
+        raise LoadError(f"{path} is not UTF-8 text: save it as that") from None
+    # A label that is only a space is kept: a vocabulary of letters has one.
+    lines = _LINE_END.split(text) if text else []
+    return tuple(line.rstrip(" \t") or line for line in lines)
 
 
 def width_of(spec: TensorSpec) -> int | None:

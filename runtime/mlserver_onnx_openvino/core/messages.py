@@ -9,6 +9,7 @@ from typing import Any
 from .errors import InvalidRequest
 from .labels import Labels
 from .tensors import Signature, Tensors
+from .triton.config import DeclaredTensor, TritonConfig
 
 OPENVINO = "OpenVINOExecutionProvider"
 CPU = "CPUExecutionProvider"
@@ -79,6 +80,27 @@ class ModelInfo:
     task: Task | None = None
     # How many texts it can generate at a time, or 0 if it is no generator.
     max_sequences: int = 0
+    config: TritonConfig | None = None
+
+    @property
+    def listed_signature(self) -> Signature:
+        """The tensors of the metadata. A task that was only found leaves them alone."""
+        is_found = self.task is not None and self.task.claimed_inputs is not None
+        return self.signature_for(is_found)
+
+    @property
+    def declared_batch_size(self) -> int:
+        """Triton's `max_batch_size`: above 0, all tensors have a batch dimension."""
+        signature = self.listed_signature
+        specs = signature.all_inputs + signature.outputs
+        size = self.max_batch_size or (self.config.max_batch_size if self.config else 0)
+        has_rows = all(spec.shape and spec.shape[0] == -1 for spec in specs)
+        return min(size, 2**31 - 1) if has_rows else 0
+
+    def declared_outputs(self, raw: bool) -> Mapping[str, DeclaredTensor]:
+        """Those in the config.pbtxt, which describes the graph and no pipeline."""
+        is_of_graph = self.signature_for(raw) is self.graph_signature
+        return self.config.outputs if self.config and is_of_graph else {}
 
     def is_for_graph(self, input_names: Iterable[str]) -> bool:
         """Whether a request with these inputs bypasses a task that was only found."""
@@ -172,6 +194,10 @@ class Backend(abc.ABC):
     def is_ready(self) -> bool:
         """False while no process can answer for the model."""
         return True
+
+    def problem(self) -> str | None:
+        """Why the model is not ready."""
+        return None if self.is_ready else "its process is being restarted"
 
     @abc.abstractmethod
     def statistics(self) -> Statistics:

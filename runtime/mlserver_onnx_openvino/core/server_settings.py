@@ -43,6 +43,7 @@ class ServerSettings(BaseSettings):
     poll_seconds: Annotated[float, Field(ge=0)] = 2
     client_timeout_seconds: Annotated[float, Field(ge=1)] = 60
     drain_seconds: Annotated[float, Field(ge=1, le=86400)] = 60
+    drain_delay_seconds: Annotated[float, Field(ge=0, le=3600)] = 0
     api_key: SecretStr | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None

@@ -48,6 +48,7 @@ class ModelOptions(Options):
         Literal["throughput", "latency"], BeforeValidator(_lower)
     ] = "throughput"
     threads: Annotated[Count, Field(le=1024)] | None = None
+    instances: Annotated[Count, Field(le=1024)] | None = None
     fallback: bool = True
     verify: bool = True
     max_queue: Annotated[int, _Number, Field(ge=0)] = 1024
@@ -60,6 +61,7 @@ class ModelOptions(Options):
     max_batch_tokens: Count = 512
     pipeline: dict[str, Any] | None = None
     versions: Literal["all"] | Latest | list[str] = "all"
+    columns: Annotated[list[str], Field(min_length=1)] | None = None
     log_requests: bool = False
 
     # The keys of mlserver-onnx.
@@ -84,6 +86,13 @@ class ModelOptions(Options):
         if value == "all" or (isinstance(value, dict) and value.keys() == {"latest"}):
             return value
         raise ValueError('expected "all", {"latest": N} or a list of versions')
+
+    @field_validator("columns")
+    @classmethod
+    def _distinct(cls, value: list[str] | None) -> list[str] | None:
+        if value and len(set(value)) < len(value):
+            raise ValueError("expected each column once")
+        return value
 
     @field_validator("pipeline")
     @classmethod

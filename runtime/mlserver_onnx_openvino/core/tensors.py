@@ -45,7 +45,7 @@ class TensorSpec:
             return (
                 f"expected datatype {self.datatype}, got {datatype_name(array.dtype)}"
             )
-        if self.shape is None or _fits(self._sizes, array.shape):
+        if self.shape is None or fits(self._sizes, array.shape):
             return None
         return f"expected shape {list(self.shape)}, got {list(array.shape)}"
 
@@ -55,7 +55,7 @@ class TensorSpec:
 
 
 @lru_cache(256)
-def _fits(declared: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+def fits(declared: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     return len(shape) == len(declared) and all(
         wanted in (size, -1) for wanted, size in zip(declared, shape, strict=True)
     )

@@ -24,12 +24,21 @@ def is_scratch(name: str) -> bool:
     return name.startswith(".") or name.endswith(_SCRATCH)
 
 
-def version_folders(folder: Path, *, among_models: bool = False) -> list[Path]:
+def is_plain_number(name: str) -> bool:
+    """Whether Triton would take a folder of this name for a version."""
+    return bool(re.fullmatch(r"0|[1-9][0-9]*", name))
+
+
+def version_folders(
+    folder: Path, *, among_models: bool = False, plain_numbers: bool = False
+) -> list[Path]:
     """The children of `folder` that are named like a version, newest first."""
     found = [
         child
         for child in folder.iterdir()
-        if is_version(child.name, among_models=among_models) and child.is_dir()
+        if is_version(child.name, among_models=among_models)
+        and (is_plain_number(child.name) or not plain_numbers)
+        and child.is_dir()
     ]
     return sorted(found, key=lambda child: version_key(child.name), reverse=True)
 

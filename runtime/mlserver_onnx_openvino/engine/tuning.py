@@ -41,7 +41,8 @@ _REFUSED = {
 class Tuning:
     session: SessionConfig = field(default_factory=SessionConfig)
     threads: int = 1
-    one_instance: bool = False
+    # None leaves the number to `instances`.
+    chosen_instances: int | None = None
     use_openvino: bool = True
     fallback: bool = True
     verify: bool = True
@@ -57,8 +58,8 @@ class Tuning:
 
     def instances(self, weight_bytes: int) -> int:
         """Each instance holds compiled weights of its own, so large models get few."""
-        if self.one_instance:
-            return 1
+        if self.chosen_instances:
+            return self.chosen_instances
         room = _WEIGHT_BYTES_OF_ALL_INSTANCES // max(weight_bytes, 1)
         most = max(1, min(self.threads, _MAX_INSTANCES, room))
         # All instances get equally many threads, so pick the count that wastes fewest.
@@ -95,8 +96,9 @@ def tune(options: ModelOptions, cpus: int, max_batch_size: int) -> Tuning:
     check_attributes(session)
     tuning = Tuning(
         session=session,
-        threads=options.threads or cpus,
-        one_instance=options.optimize_for == "latency",
+        threads=max(options.threads or cpus, options.instances or 1),
+        chosen_instances=options.instances
+        or (1 if options.optimize_for == "latency" else None),
         fallback=options.fallback,
         verify=options.verify,
         max_batch_size=max(0, max_batch_size),

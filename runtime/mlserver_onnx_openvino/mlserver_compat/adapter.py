@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from mlserver import MLModel, ModelSettings
@@ -21,13 +21,15 @@ from mlserver.types import (
 from ..core.errors import Abandoned, InvalidRequest, LoadError
 from ..core.logs import request_id
 from ..core.messages import Backend
-from ..core.settings import ModelOptions, parse_options
+from ..core.settings import ModelOptions
 from ..core.tensors import TensorSpec
 from ..protocols.codec import ModelInterface
 from ..protocols.v2_objects import ObjectCodec
 from ..protocols.v2_request import ContentTypes, check_content_type
 from ..serving.admission import Permit
+from ..serving.ensemble import ENSEMBLE, FindHandle
 from ..serving.handle import ModelHandle
+from ..serving.model_source import options_of
 from ..transports.steps import delay_refusal, report_failure, respond, respond_in_parts
 
 
@@ -41,6 +43,8 @@ class ServedModel(MLModel):
     # `predict` or `metadata` is called there.
     backend: Backend | None = None
     handle: ModelHandle | None = None
+    # Finds the server's other models. It is set before the load, in the main process.
+    find_handle: FindHandle | None = None
     _is_loaded = False
     _loading: asyncio.Task[Backend] | None = None
     # A reference count for the backend: MLServer and, in a worker, each connection from
@@ -55,6 +59,10 @@ class ServedModel(MLModel):
     @ready.setter
     def ready(self, is_loaded: bool) -> None:
         self._is_loaded = is_loaded
+
+    @property
+    def is_ensemble(self) -> bool:
+        return bool(self.backend and self.backend.info.placement == ENSEMBLE)
 
     async def open_backend(self, load: Coroutine[Any, Any, Backend]) -> None:
         """Run a load in such a way that `cancel_load` and `unload` can end it."""
@@ -101,17 +109,19 @@ class ServedModel(MLModel):
 
     def options(self) -> ModelOptions:
         parameters = self.settings.parameters
-        return parse_options(ModelOptions, parameters.extra if parameters else None)
+        config = self.backend.info.config if self.backend else None
+        return options_of(parameters.extra if parameters else None, config)
 
     def open_handle(self) -> ModelHandle:
         if self.backend is None:
             raise MLServerError(f"model {self.name!r} is not loaded", 503)
         if self.handle is None:
-            chosen = content_types(self.settings)
+            options = self.options()
+            chosen = replace(content_types(self.settings), columns=options.columns)
             interface = ModelInterface(
                 self.name, self.version, self.backend.info, chosen
             )
-            self.handle = ModelHandle(interface, self.backend, self.options())
+            self.handle = ModelHandle(interface, self.backend, options)
         return self.handle
 
     async def predict(self, payload: InferenceRequest) -> InferenceResponse:
@@ -136,18 +146,21 @@ class ServedModel(MLModel):
 
     async def metadata(self, raw: bool = False) -> MetadataModelResponse:
         handle, settings = self.open_handle(), self.settings
-        task = handle.interface.info.task
-        is_found = task is not None and task.claimed_inputs is not None
-        signature = handle.interface.info.signature_for(raw or is_found)
-        chosen = handle.interface.content_types
-        facts = {"content_type": chosen.model, **asdict(handle.placement)}
+        info, chosen = handle.interface.info, handle.interface.content_types
+        task, signature = (
+            info.task,
+            info.graph_signature if raw else info.listed_signature,
+        )
+        facts: dict[str, Any] = {"content_type": chosen.model}
+        facts |= {} if self.is_ensemble else asdict(handle.placement)
         if task and task.problem:
             facts["task_error"] = task.problem
         elif task:
             facts |= {"task": task.name, "max_length": task.max_length}
         return MetadataModelResponse(
             name=self.name,
-            platform=settings.platform or "onnx_onnxv1",
+            platform=settings.platform
+            or ("ensemble" if self.is_ensemble else "onnx_onnxv1"),
             versions=[self.version] if self.version else [],
             inputs=_tensors(signature.inputs, chosen.inputs)
             + _tensors(signature.optional_inputs, chosen.inputs, optional=True),
@@ -176,6 +189,10 @@ async def _admitted(handle: ModelHandle, identifier: str) -> AsyncIterator[Permi
         request_id.set(earlier_id)
     await delay_refusal(handle, error)
     raise MLServerError(str(error), error.status)
+
+
+def is_ensemble(model: MLModel) -> bool:
+    return isinstance(model, ServedModel) and model.is_ensemble
 
 
 def is_ours(model: MLModel) -> bool:

@@ -17,6 +17,7 @@ from ..model_store.rollout import Rollout
 from ..transports.auth import ApiKey
 from ..transports.context import ServerContext
 from . import data_plane, workers
+from .adapter import is_ensemble
 from .metrics_buffer import MetricsBuffer
 from .registry import ModelRegistry
 from .rest_app import install_rest_app
@@ -37,7 +38,7 @@ class Attachment:
             abort_start(server, str(error))
         for variable, meant in misspelt_variables().items():
             logger.warning("%r is not a setting. Did you mean %s?", variable, meant)
-        self._server = server
+        self._server, self.is_stopping = server, False
         self.models = ModelRegistry(server._model_registry)
         event_headers = data_plane.event_headers(server._settings)
         self.context = ServerContext(self.models, MetricsBuffer(server), event_headers)
@@ -46,7 +47,9 @@ class Attachment:
         self._rollout: Rollout | None = None
         data_plane.amend(server._data_plane, self.context, self.models, self._is_ready)
         self._dispatcher = install_rest_app(server, self.context, self.models)
-        self.servers = Servers(server, self.context, self._dispatcher, self.settings)
+        self.servers = Servers(
+            server, self.context, self.models, self._dispatcher, self.settings
+        )
         self._apply_model_control()
         workers.attach(server)
         # In the caller's context, the server's log lines would name the first model.
@@ -66,16 +69,21 @@ class Attachment:
         self._apply_model_control()
         return rollout
 
-    async def drain(self) -> None:
+    async def drain(self, is_signalled: bool) -> None:
         """Take no new requests, and finish those that are in flight."""
-        self.context.draining = True
-        logger.info("finishing the requests in flight")
+        self.is_stopping = True
         seconds = self.settings.drain_seconds
         closing = min(_CLOSING_SECONDS, seconds * _CLOSING_SHARE)
         end = time.monotonic() + seconds - closing
         if self._rollout:
             self._rollout.stop()
         self.models.cancel_loads()
+        if delay := min(self.settings.drain_delay_seconds * is_signalled, seconds / 2):
+            # Kubernetes goes on sending requests for a moment after the signal.
+            logger.info("taking requests for %g s more", delay)
+            await asyncio.sleep(delay)
+        self.context.draining = True
+        logger.info("finishing the requests in flight")
         await asyncio.wait([self._taking_over])
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(end - time.monotonic()):
@@ -98,11 +106,12 @@ class Attachment:
             handlers.load = handlers.unload = refuse
 
     def _is_ready(self) -> bool:
-        models = self.models.all()
+        # An ensemble that lacks one of its models must not keep the others from work.
+        models = [model for model in self.models.all() if not is_ensemble(model)]
         return (
             bool(models)
             and all(model.ready for model in models)
-            and not self.context.draining
+            and not self.is_stopping
             and self.servers.is_listening
             and (self._rollout is None or self._rollout.started)
         )

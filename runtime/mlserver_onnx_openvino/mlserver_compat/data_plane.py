@@ -21,7 +21,11 @@ from .adapter import is_ours
 from .patching import around
 from .registry import ModelRegistry
 
-_EXTENSIONS = ("binary_tensor_data", "classification")
+# By the names that Triton gives them.
+_EXTENSIONS = (
+    *("binary_tensor_data", "classification", "model_configuration"),
+    *("model_repository", "parameters", "statistics"),
+)
 
 
 def amend(

@@ -4,13 +4,11 @@ from typing import Any
 
 import grpc
 from mlserver import MLServer
-from mlserver.errors import ModelNotFound
 from mlserver.grpc.dataplane_pb2_grpc import add_GRPCInferenceServiceServicer_to_server
 from mlserver.grpc.interceptors import LoggingInterceptor, PromServerInterceptor
 from mlserver.grpc.model_repository_pb2_grpc import (
     add_ModelRepositoryServiceServicer_to_server,
 )
-from mlserver.grpc.servicers import InferenceServicer
 from mlserver.grpc.utils import STATUS_CODE_MAPPING
 
 from ..transports.auth import is_open_method
@@ -19,7 +17,10 @@ from ..transports.grpc.app import intercept
 from ..transports.grpc.auth import AuthInterceptor
 from ..transports.grpc.inference import METHOD, SERVICE, ModelInfer
 from ..transports.grpc.standard_services import standard_services
-from ..transports.grpc.status import CODES, status_details
+from ..transports.grpc.status import CODES
+from ..transports.grpc.streams import ModelStreamInfer
+from .registry import ModelRegistry
+from .triton_grpc import Servicer
 
 _REPOSITORY_SERVICE = "inference.model_repository.ModelRepositoryService"
 
@@ -27,16 +28,24 @@ _REPOSITORY_SERVICE = "inference.model_repository.ModelRepositoryService"
 class GrpcServices(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     """`handlers` suit both servers. For grpcio's, this is also the one interceptor."""
 
-    def __init__(self, server: MLServer, context: ServerContext) -> None:
+    def __init__(
+        self, server: MLServer, context: ServerContext, models: ModelRegistry
+    ) -> None:
         STATUS_CODE_MAPPING.update(CODES)
         stock = server._grpc_server
-        servicer = _Servicer(server._data_plane, server._model_repository_handlers)
+        servicer = Servicer(
+            server._data_plane, server._model_repository_handlers, models
+        )
         self.infer = ModelInfer(context, servicer.ModelInfer)
-        method = grpc.unary_unary_rpc_method_handler(self.infer.call)
+        stream = ModelStreamInfer(
+            context, servicer.ModelStreamInfer, servicer.ask_other
+        )
+        methods = servicer.added_methods() | {
+            "ModelInfer": grpc.unary_unary_rpc_method_handler(self.infer.call),
+            "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(stream.call),
+        }
         # Of two handlers for a method, the first wins.
-        self.handlers = [
-            grpc.method_handlers_generic_handler(SERVICE, {"ModelInfer": method})
-        ]
+        self.handlers = [grpc.method_handlers_generic_handler(SERVICE, methods)]
         add_GRPCInferenceServiceServicer_to_server(servicer, self)
         add_ModelRepositoryServiceServicer_to_server(
             stock._model_repository_servicer, self
@@ -70,12 +79,3 @@ class GrpcServices(grpc.aio.ServerInterceptor):  # type: ignore[misc]
 
     def add_registered_method_handlers(self, *_: Any) -> None:
         """These repeat the generic handlers, and would outrank our ModelInfer."""
-
-
-class _Servicer(InferenceServicer):
-    async def ModelReady(self, request: Any, context: Any) -> Any:
-        """The original lets this error escape, and the client sees UNKNOWN."""
-        try:
-            return await super().ModelReady(request, context)
-        except ModelNotFound as error:
-            await context.abort(CODES[404], status_details(str(error)))

@@ -52,8 +52,8 @@ async def _attach_first(
 ) -> None:
     owners = (getattr(hook, "__self__", None) for hook in versions._on_model_load)
     server = next((owner for owner in owners if isinstance(owner, MLServer)), None)
-    if server and server not in _attachments and is_ours(models[-1]):
-        _attachment(server)
+    if server and is_ours(models[-1]):
+        _attachment(server).models.introduce(models[-1])
     try:
         await original(versions, *models)
     except Exception as error:
@@ -96,11 +96,11 @@ async def _stop(original: Any, server: MLServer, sig: int | None = None) -> None
     attachment = _attachments.get(server)
     if attachment is None:
         await original(server, sig)
-    elif not attachment.context.draining:
+    elif not attachment.is_stopping:
         # A program that embeds MLServer may stop it and go on.
         is_exit = sig is not None or isinstance(failure, Exception)
         timer = ExitTimer(attachment.settings.drain_seconds) if is_exit else None
-        await attachment.drain()
+        await attachment.drain(is_signalled=sig is not None)
         await original(server, sig)
         if timer:
             timer.server_has_stopped(exit_code=int(sig is None))

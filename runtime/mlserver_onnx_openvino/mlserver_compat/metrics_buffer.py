@@ -15,7 +15,7 @@ from prometheus_client import REGISTRY, Summary
 from starlette_exporter import PrometheusMiddleware
 
 from ..serving.metrics import count_in_buckets, metrics
-from ..transports.context import RequestKey
+from ..transports.context import STREAMED, RequestKey
 from ..transports.grpc.inference import SERVICE
 from .patching import around
 
@@ -57,7 +57,7 @@ class MetricsBuffer:
                 (route, status, name, version), times = self._buffer.popitem()
                 if route:
                     self._flush_rest(route, status, times)
-                else:
+                elif route != STREAMED:
                     self._flush_grpc(status, times)
                 if name:
                     self._flush_model(name, version, status in (200, "OK"), times)

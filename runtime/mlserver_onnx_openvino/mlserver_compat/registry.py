@@ -104,6 +104,39 @@ class ModelRegistry:
         )
         return [model.handle for model in ours if model.handle]
 
+    def described(self, name: str, version: str | None) -> ModelHandle:
+        """As `handle_for`, for the routes that only describe one of our models."""
+        model = self.find(name, version)
+        if isinstance(model, ServedModel) and model.handle:
+            return model.handle
+        if model and model.ready:
+            raise NotFound(
+                f"model {name!r} has no such route: it is not run by us here"
+            )
+        raise self.why_unavailable(name, version)
+
+    def all_described(self, name: str, version: str | None) -> list[ModelHandle]:
+        """No version stands for all of a model's, and no name for all models."""
+        if name:
+            self.described(name, version)
+        found = [
+            model
+            for model in self.all()
+            if name in ("", model.name) and version in (None, model.version)
+        ]
+        found.sort(key=lambda model: (model.name, version_key(model.version)))
+        return [m.handle for m in found if isinstance(m, ServedModel) and m.handle]
+
+    def problem(self, model: MLModel) -> str | None:
+        """Why a model that is in the registry is not ready."""
+        backend = model.backend if isinstance(model, ServedModel) else None
+        return backend.problem() if backend else None
+
+    def introduce(self, model: MLModel) -> None:
+        """Let a model of ours find the others, as an ensemble has to."""
+        if isinstance(model, ServedModel):
+            model.find_handle = self.handle_for
+
     def knows(self, name: str) -> bool:
         return name in self._known or name in self._registry._models
 
@@ -119,9 +152,10 @@ class ModelRegistry:
             present = None
         if not names_our_runtime(settings.implementation_):
             return await self._load_foreign(settings, is_new=present is None)
-        # A series that starts at 1 shows no increase, and so raises no alert.
+        # As for refusals, the series has to start at 0.
         metrics().reloads[settings.name, "failed"] += 0
         model = self._registry._model_initialiser(settings)
+        self.introduce(model)
         self._loading[model] = key
         try:
             with model_context(settings):

@@ -9,18 +9,14 @@ from mlserver import MLServer
 from mlserver.errors import MLServerError
 from mlserver.handlers import DataPlane, ModelRepositoryHandlers
 from mlserver.tracing import get_tracer_provider
-from mlserver.types import RepositoryIndexRequest
 from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Match, Route
-from starlette.types import ASGIApp, Scope
+from starlette.routing import Route
+from starlette.types import ASGIApp
 
-from ..core.errors import RequestError
-from ..core.parameters import flag
-from ..protocols.json_body import parse_object
 from ..protocols.openai import error_message
 from ..transports.context import ServerContext
 from ..transports.http.dispatch import DispatchMiddleware
@@ -29,24 +25,8 @@ from ..transports.http.openai import model_entries
 from ..transports.http.routes import OPENAI_PREFIXES
 from .adapter import ServedModel
 from .registry import ModelRegistry
-
-_MODEL_PATHS = (
-    "/v2/models/{model_name}",
-    "/v2/models/{model_name}/versions/{model_version}",
-)
-
-
-class _YieldingRoute(Route):
-    """Gives way to a model's custom handler for the same request."""
-
-    def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        found = super().matches(scope)
-        if found[0] is not Match.NONE and any(
-            isinstance(route, APIRoute) and route.matches(scope)[0] is Match.FULL
-            for route in scope["app"].routes
-        ):
-            return Match.NONE, {}
-        return found
+from .routing import MODEL_PATHS, YieldingRoute, model_of
+from .triton_routes import triton_routes
 
 
 def install_rest_app(
@@ -90,11 +70,11 @@ def _add_routes(
         return _readiness(await data_plane.ready())
 
     async def model_ready(request: Request) -> Response:
-        name, version = _model_of(request)
+        name, version = model_of(request)
         return _readiness(await data_plane.model_ready(name, version), name=name)
 
     async def raw_metadata(request: Request) -> Response:
-        name, version = _model_of(request)
+        name, version = model_of(request)
         usual = await data_plane.model_metadata(name, version)
         model = models.find(name, version)
         if not isinstance(model, ServedModel):
@@ -102,15 +82,6 @@ def _add_routes(
         metadata = await ServedModel.metadata(model, raw=True)
         metadata.versions = usual.versions
         return JSONResponse(metadata.model_dump(mode="json", exclude_none=True))
-
-    async def index(request: Request) -> Response:
-        """`tritonclient` sends no body here, which MLServer refuses."""
-        try:
-            only_ready = flag(parse_object(await request.body() or b"{}"), "ready")
-        except RequestError as error:
-            raise MLServerError(str(error), error.status) from None
-        items = await repository.index(RepositoryIndexRequest(ready=only_ready))
-        return JSONResponse(items.model_dump(mode="json", exclude_none=True))
 
     async def openai_models(request: Request) -> Response:
         entries = model_entries(models)
@@ -123,15 +94,15 @@ def _add_routes(
 
     app.router.routes[:0] = [
         *(
-            _YieldingRoute(f"{prefix}/models{rest}", openai_models)
+            YieldingRoute(f"{prefix}/models{rest}", openai_models)
             for prefix in OPENAI_PREFIXES
             for rest in ("", "/{name}")
         ),
         Route("/v2/health/live", live),
         Route("/v2/health/ready", ready),
-        *(Route(f"{path}/ready", model_ready) for path in _MODEL_PATHS),
-        *(Route(f"{path}/metadata:raw", raw_metadata) for path in _MODEL_PATHS),
-        Route("/v2/repository/index", index, methods=["POST"]),
+        *(Route(f"{path}/ready", model_ready) for path in MODEL_PATHS),
+        *(Route(f"{path}/metadata:raw", raw_metadata) for path in MODEL_PATHS),
+        *triton_routes(models, data_plane, repository),
     ]
     app.add_exception_handler(HTTPException, _no_route)
 
@@ -141,10 +112,6 @@ def _has_custom_route(app: FastAPI, path: str) -> bool:
         isinstance(route, APIRoute) and route.path_regex.match(path)
         for route in app.routes
     )
-
-
-def _model_of(request: Request) -> tuple[str, str | None]:
-    return request.path_params["model_name"], request.path_params.get("model_version")
 
 
 def _readiness(ready: bool, **fields: str) -> Response:

@@ -23,6 +23,7 @@ from ..transports.http.dispatch import DispatchMiddleware
 from ..transports.tls import Certificate
 from .grpc_services import GrpcServices
 from .patching import around
+from .registry import ModelRegistry
 from .startup import abort_start, binding, require_free_port
 from .stock_http import TimedH11Protocol
 
@@ -37,10 +38,11 @@ class Servers:
         self,
         server: MLServer,
         context: ServerContext,
+        models: ModelRegistry,
         dispatcher: DispatchMiddleware,
         ours: ServerSettings,
     ) -> None:
-        self._dispatcher = dispatcher
+        self._models, self._dispatcher = models, dispatcher
         self._server, self._context, self._settings = server, context, server._settings
         self._is_fast = ours.server == "fast" and self._can_be_fast()
         self._rest: Any = None
@@ -75,7 +77,7 @@ class Servers:
         if not self.is_late:
             await stock.stop(0)
             require_free_port(self._server, "grpc_port")
-        services = GrpcServices(self._server, self._context)
+        services = GrpcServices(self._server, self._context, self._models)
         start = self._start_fast_grpc if self._is_fast else self._start_stock_grpc
         holder._server = await start(services)
         self.is_listening = True

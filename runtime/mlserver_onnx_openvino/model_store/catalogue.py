@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from ..core.errors import LoadError
 from ..core.files import local_path
 from ..core.versions import version_key
 from .entries import Entry
+from .leftovers import unserved_files
 from .scan import FolderScan
 from .settings_files import Values, is_for_us, read_settings
 
@@ -27,6 +29,7 @@ class Catalogue:
         self.root = root
         self._last_good: dict[Path, Values] = {}
         self._renamed: str | None = None
+        self._is_deep = False
         self._last: tuple[Path, VersionsByName] = (root, {})
         # Warnings from the last scan.
         self.notices: list[str] = []
@@ -38,24 +41,38 @@ class Catalogue:
             return last
         notices: list[str] = []
         read = functools.partial(self._read, notices)
-        folder_scan = FolderScan(place := self.root, read)
-        uri = os.environ.get("MLSERVER_MODEL_URI", "")
-        if not folder_scan.entries and uri and is_for_us({}):
-            folder_scan = FolderScan(place := Path(local_path(uri)).absolute(), read)
+        place, folder_scan = self._find_models(read)
         found: dict[str, dict[str | None, Entry]] = {}
         for entry in self._named_by_environment(folder_scan.entries):
             first = found.setdefault(entry.name, {}).setdefault(entry.version, entry)
             if first is not entry:
-                notices.append(
-                    f"{entry.location} is left out: {first.location} has the same "
-                    f"name, {entry.name!r}, and version"
+                twin = (
+                    f"{first.location} has the same name, {entry.name!r}, and version"
                 )
+                if entry.is_ours:
+                    folder_scan.left_out[entry.location] = twin
+                else:
+                    notices.append(f"{entry.location} is left out: {twin}")
         models = {
             name: [entries[v] for v in sorted(entries, key=version_key, reverse=True)]
             for name, entries in found.items()
         }
+        notices += unserved_files(folder_scan.folders, models, folder_scan.left_out)
         self.notices, self._last = notices + folder_scan.notices, (place, models)
         return models
+
+    def _find_models(self, read: Callable[[Path], Values]) -> tuple[Path, FolderScan]:
+        """In the root; else at KServe's URI; else at any depth of the last of these."""
+        places = [self.root]
+        if (uri := os.environ.get("MLSERVER_MODEL_URI", "")) and is_for_us({}):
+            places.append(Path(local_path(uri)).absolute())
+        # Models that were found deep down stay when another is added further up.
+        for place in places[:-1] if self._is_deep else places:
+            if (found := FolderScan(place, read)).entries:
+                return place, found
+        found = FolderScan(places[-1], read, is_deep=True)
+        self._is_deep = bool(found.entries)
+        return places[-1], found
 
     def _read(self, notices: list[str], path: Path) -> Values:
         try:

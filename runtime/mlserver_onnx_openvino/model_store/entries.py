@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from ..core.errors import LoadError
 from ..core.files import Stamp, stamp_of
 from ..core.settings import describe_invalid
+from ..core.triton.config import TritonConfig
 from ..core.versions import is_scratch
 from .settings_files import (
     OUR_RUNTIME,
@@ -44,10 +45,17 @@ class Entry:
     values: Values
     # Why it cannot be loaded, where that shows before any attempt.
     problem: str | None = None
+    # False if the server is to start even though it cannot be loaded.
+    stops_start: bool = True
+    config: TritonConfig | None = None
 
     @property
     def is_ours(self) -> bool:
         return is_for_us(self.values)
+
+    @property
+    def filename(self) -> str | None:
+        return self.config.filename if self.config else None
 
     def settings(self) -> ModelSettings:
         if self.problem:
@@ -84,12 +92,12 @@ class Entry:
         for place in shared | {folder}:
             files.update(_files(place, 0) if extra.get("pipeline") else [])
             files.update(_task_files(place))
-        text = json.dumps(values, sort_keys=True)
+        text = json.dumps(values, sort_keys=True) + repr(self.config)
         return hash((text, self.problem, folder.resolve(), frozenset(_stamps(files))))
 
 
 def _files(folder: Path, depth: int) -> Iterator[Path]:
-    """Beyond `depth`, only `onnx` and Python packages count as part of a folder."""
+    """Beyond `depth`, a folder has only `onnx`, `model.onnx` and Python packages."""
     with contextlib.suppress(OSError):
         for child in folder.iterdir():
             if is_scratch(child.name) or child.name.endswith(_UNREAD_SUFFIXES):
@@ -98,7 +106,9 @@ def _files(folder: Path, depth: int) -> Iterator[Path]:
                 if child.name not in (SETTINGS_FILE, "settings.json"):
                     yield child
             elif depth > -_DEEPEST and (
-                depth > 0 or child.name == "onnx" or (child / "__init__.py").exists()
+                depth > 0
+                or child.name.endswith("onnx")
+                or (child / "__init__.py").exists()
             ):
                 yield from _files(child, depth - 1)
 

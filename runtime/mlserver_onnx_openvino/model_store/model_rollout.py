@@ -6,6 +6,7 @@ from typing import Protocol
 from mlserver import MLModel, ModelSettings
 
 from ..core.logs import logger, printable
+from ..serving.metrics import metrics
 from .entries import Entry
 from .failures import LoadFailure, loading
 from .reconcile import Cancel, Candidate, Desired, Load, Unload, Version, reconcile
@@ -21,6 +22,9 @@ class Registry(Protocol):
         """The version is gone at once. The task ends after its last request."""
 
     def all(self) -> list[MLModel]: ...
+
+    def problem(self, model: MLModel) -> str | None:
+        """Why one of them is not ready."""
 
 
 class ModelRollout:
@@ -148,9 +152,7 @@ class ModelRollout:
         try:
             if predecessor:
                 await asyncio.wait([predecessor])
-            with loading(entry.name, entry.version):
-                settings = entry.settings()
-            await self._registry.load(settings)
+            await self._registry.load(_settings_of(entry))
         except Exception as error:
             is_known = isinstance(error, LoadFailure)
             message = printable(
@@ -168,3 +170,13 @@ class ModelRollout:
             del self.loading[entry.version]
             self._afresh.discard(entry.version)
         self._step()
+
+
+def _settings_of(entry: Entry) -> ModelSettings:
+    try:
+        with loading(entry.name, entry.version):
+            return entry.settings()
+    except LoadFailure:
+        # The registry counts the loads that get as far as it.
+        metrics().reloads[entry.name, "failed"] += 1
+        raise

@@ -56,6 +56,9 @@ class Rollout:
                     name in self._on_disk or name not in names
                 )
                 if is_wanted and not self._is_stopped:
+                    entries = self._on_disk.get(name, [])
+                    if entries and not any(entry.stops_start for entry in entries):
+                        return  # Its failure has been logged.
                     if exit_on_error:
                         raise
                     logger.warning(
@@ -76,6 +79,7 @@ class Rollout:
         if not (self._on_disk or given):
             logger.warning("%s holds no model yet", self._catalogue.root)
         self.started = True
+        self._warn_once(self._catalogue.notices)
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -91,9 +95,12 @@ class Rollout:
             raise ModelNotFound(name)
         if self._is_stopped:
             raise LoadFailure("the server is shutting down", 503)
-        self._wanted[name], model = True, self._model(name)
-        model.load_afresh(self._on_disk[name])
-        await model.settled()
+        steps = self._missing_steps(name)
+        for each in (name, *steps):
+            self._wanted[each] = True
+            self._model(each).load_afresh(self._on_disk[each])
+        await asyncio.gather(*(self._model(each).settled() for each in (name, *steps)))
+        model = self._model(name)
         if self._is_stopped:
             raise LoadFailure("the server is shutting down", 503)
         if failure := model.failure():
@@ -111,7 +118,7 @@ class Rollout:
 
     async def index(self, request: RepositoryIndexRequest) -> RepositoryIndexResponse:
         found = await asyncio.to_thread(self._catalogue.scan)
-        loaded = {(m.name, m.version): m.ready for m in self._registry.all()}
+        loaded = {(m.name, m.version): m for m in self._registry.all()}
         keys = {(e.name, e.version) for entries in found.values() for e in entries}
         items = []
         for name, version in sorted(
@@ -119,14 +126,16 @@ class Rollout:
         ):
             model = self._model(name)
             _, reason = model.failed.get(version, (None, ""))
-            if loaded.get((name, version)):
+            present = loaded.get((name, version))
+            if present and present.ready:
                 state = State.READY
             elif request.ready:
                 continue
             elif version in model.loading:
                 state, reason = State.LOADING, ""
-            elif (name, version) in loaded:
-                state, reason = State.UNAVAILABLE, "its process is being restarted"
+            elif present:
+                state = State.UNAVAILABLE
+                reason = self._registry.problem(present) or "not ready"
             else:
                 state, reason = State.UNAVAILABLE, reason or "not loaded"
             item = RepositoryIndexResponseItem(name=name, state=state, reason=reason)
@@ -138,6 +147,27 @@ class Rollout:
         if name not in self._models:
             self._models[name] = ModelRollout(name, self._registry)
         return self._models[name]
+
+    def _missing_steps(self, name: str) -> list[str]:
+        """The models on disk that an ensemble needs, and that are not loaded."""
+        names = [name]
+        for each in names:
+            configs = (entry.config for entry in self._on_disk[each] if entry.config)
+            needed = {step.model for config in configs for step in config.steps}
+            names += sorted(needed.intersection(self._on_disk).difference(names))
+        return [each for each in names[1:] if not self._model(each).serving()]
+
+    def _stuck_ensembles(self) -> list[str]:
+        """While anything loads, it may be the model that one of them lacks."""
+        if not self.started or any(model.loading for model in self._models.values()):
+            return []
+        return [
+            f"model {model.name!r} is unavailable: {problem}"
+            for model in self._registry.all()
+            for entry in [self._model(model.name).loaded.get(model.version)]
+            if entry and entry.config and entry.config.steps
+            if (problem := self._registry.problem(model))
+        ]
 
     async def _poll(self, seconds: float) -> None:
         while True:
@@ -178,6 +208,7 @@ class Rollout:
         return previous
 
     def _warn_once(self, notices: Sequence[str]) -> None:
+        notices = [*notices, *self._stuck_ensembles()]
         for notice in dict.fromkeys(notices):
             if notice not in self._notices:
                 logger.warning("%s", printable(notice))

@@ -1,46 +1,59 @@
 """Which folders under a root are models, and which are their versions."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from ..core.errors import LoadError
 from ..core.files import is_openvino_ir, local_path, onnx_files
-from ..core.versions import is_scratch, is_version, version_folders
+from ..core.triton.config import CONFIG_FILE, TritonConfig, find_config
+from ..core.triton.reader import read_config
+from ..core.versions import is_plain_number, is_version, version_folders
 from .entries import Entry
+from .hub_cache import is_outdated, is_snapshot, model_name
 from .settings_files import SETTINGS_FILE, Values, is_for_us, merged, parameter
-
-_SKIPPED = ("__pycache__", "node_modules", "site-packages", "lost+found")
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+from .tree import walk
 
 
 class FolderScan:
-    """One scan of the root, which fills `entries` and `notices`.
+    """One scan of the root, which fills `entries`, `notices` and `left_out`.
 
-    `read` returns the contents of a settings file.
+    `read` returns the contents of a settings file. A model without settings is looked
+    for in the root, its children and those of `models`; or at any depth if `is_deep`.
     """
 
-    def __init__(self, root: Path, read: Callable[[Path], Values]) -> None:
+    def __init__(
+        self, root: Path, read: Callable[[Path], Values], is_deep: bool = False
+    ) -> None:
         self._root, self._read = root, read
         self._model_parents = (root, root / "models")
         self._claimed: set[Path] = set()
         self.entries: list[Entry] = []
         self.notices: list[str] = []
+        # Why a file, or what is in a folder, is not served.
+        self.left_out: dict[Path, str] = {}
         # Models in OpenVINO's own format, which we cannot serve.
         self._foreign_format: list[Entry] = []
+        self.folders = walk(root)
         if root.is_file():
             self.entries.append(Entry(root.stem, None, root, root.parent, {}))
             return
+        usable = [folder for folder in self.folders if not folder.scratch]
         # Models with settings go first: their `uri` may claim a folder without any.
-        described = [self._home_of(folder) for folder in _with_settings(root)]
-        bare = [
-            self._home_of(f)
-            for parent in self._model_parents
-            for f in _children(parent)
+        described = [self._home_of(f.path) for f in usable if SETTINGS_FILE in f.names]
+        near = [
+            self._home_of(folder.path)
+            for folder in usable
+            if folder.path.parent in self._model_parents
         ]
-        for home in dict.fromkeys([*described, root, *bare]):
+        for home in dict.fromkeys([*described, root, *near]):
             if home in described or home.resolve() not in self._claimed:
                 self._visit(home)
+        for folder in (folder.path for folder in usable if is_deep):
+            homes = {entry.home for entry in self.entries + self._foreign_format}
+            if homes.union(self.left_out).isdisjoint([folder, *folder.parents]):
+                self._visit(folder)
         if not self.entries:
             self.entries = self._foreign_format
         else:
@@ -51,49 +64,34 @@ class FolderScan:
 
     def _home_of(self, folder: Path) -> Path:
         among_models = folder.parent in self._model_parents
-        if folder != self._root and is_version(folder.name, among_models=among_models):
-            return folder if self._versions(folder) else folder.parent
+        is_named_so = is_version(folder.name, among_models=among_models)
+        if folder != self._root and is_named_so and not is_snapshot(folder):
+            return folder if self._versions(folder, None) else folder.parent
         return folder
 
-    def _versions(self, place: Path) -> list[Path]:
+    def _versions(self, place: Path, config: TritonConfig | None) -> list[Path]:
         if not place.is_dir():
             return []
+        among_models = place in self._model_parents
         return [
             folder
-            for folder in version_folders(
-                place, among_models=place in self._model_parents
-            )
-            if _holds_model(folder) or (folder / SETTINGS_FILE).exists()
+            for folder in version_folders(place, among_models=among_models)
+            if not is_snapshot(folder)
+            and (_holds_model(folder, config) or (folder / SETTINGS_FILE).exists())
         ]
 
     def _visit(self, home: Path) -> None:
-        is_described = (home / SETTINGS_FILE).exists()
+        is_described = os.path.exists(home / SETTINGS_FILE)
         try:
             base = self._read(home / SETTINGS_FILE) if is_described else {}
-            ours = is_for_us(base)
-            place = _place(home, base) if ours else home
-            versions = self._versions(place)
-            if not ours:
-                if is_described:
-                    self._add_foreign(home, base)
-                base, versions = (
-                    {},
-                    [v for v in versions if (v / SETTINGS_FILE).exists()],
-                )
-            elif not versions and (is_described or _holds_model(place)):
-                self._add(home, place, base, parameter(base, "version"), is_described)
-            elif versions and onnx_files(place):
-                self.notices.append(
-                    f"{onnx_files(place)[0]} is left out, as there are version folders"
-                )
-            for folder in versions:
-                self._visit_version(home, folder, base, is_described)
-            if (home / "config.pbtxt").exists() and ours:
-                self.notices.append(
-                    f"{home / 'config.pbtxt'} is ignored: use {SETTINGS_FILE}"
-                )
-            if is_described or versions:
-                self._claimed.add(place.resolve())
+            name = base.get("name") or model_name(home)
+            if home != self._root and not is_described and is_outdated(home):
+                self.left_out[home] = "the hub's main branch is another snapshot"
+            elif is_for_us(base):
+                model = Entry(name, None, _place(home, base), home, base)
+                self._visit_ours(model, is_described)
+            else:
+                self._visit_foreign(Entry(home.name, None, home, home, {}), base)
         except LoadError as error:
             self._claimed.add(home.resolve())
             self.entries.append(Entry(home.name, None, home, home, {}, str(error)))
@@ -102,12 +100,86 @@ class FolderScan:
         except (FileNotFoundError, NotADirectoryError):
             pass  # It is being removed.
 
-    def _visit_version(
-        self, home: Path, folder: Path, base: Values, is_described: bool
-    ) -> None:
+    def _visit_foreign(self, model: Entry, base: Values) -> None:
+        """A version's own settings may still name our runtime."""
+        versions = self._versions(model.home, None)
+        versions = [folder for folder in versions if (folder / SETTINGS_FILE).exists()]
+        if (model.home / SETTINGS_FILE).exists():
+            self._add_foreign(model.home, base)
+        for folder in versions:
+            self._visit_version(model, folder, is_described=True)
+        if versions:
+            self._claimed.add(model.home.resolve())
+
+    def _visit_ours(self, model: Entry, is_described: bool) -> None:
+        """`model` has no version yet, and its location is where the versions are."""
+        model, place = self._with_config(model), model.location
+        versions = self._versions(place, model.config)
+        config = model.config
+        if config and not (
+            config.steps or is_described or versions or _holds_model(place, config)
+        ):
+            # Triton would choose another backend, by the name of the model's file.
+            problem = (
+                f"{config.path}: no version has {config.filename or 'an ONNX file'}"
+            )
+            model = replace(model, problem=problem, stops_start=False)
+        if model.problem or (config and config.steps):
+            # Neither has an ONNX file that marks a folder as a version.
+            if place.is_dir():
+                versions = version_folders(place, plain_numbers=True) or versions
+            is_described = True
+        elif config:
+            versions = self._as_in_triton(versions, config)
+        if not versions and (is_described or _holds_model(place, config)):
+            version = parameter(model.values, "version")
+            self._add(replace(model, version=version), is_described)
+        elif versions:
+            reason = f"model {model.name!r} has version folders"
+            self.left_out |= dict.fromkeys(onnx_files(place), reason)
+        for folder in versions:
+            self._visit_version(model, folder, is_described)
+        if is_described or versions:
+            self._claimed.add(place.resolve())
+
+    def _with_config(self, model: Entry) -> Entry:
+        path = find_config(model.home, model.location)
+        # The one of the folder above belongs to the model there.
+        if path is None or path.parent == model.home.parent:
+            return model
+        try:
+            config = read_config(path)
+            if config.other_backend and "implementation" not in model.values:
+                raise LoadError(f"{path}: {config.other_backend} is not supported")
+        except LoadError as error:
+            return replace(model, problem=str(error), stops_start=False)
+        if config.ignored:
+            fields = ", ".join(config.ignored)
+            self.notices.append(
+                f"{path}: these only tune Triton, and are ignored: {fields}"
+            )
+        return replace(model, config=config)
+
+    def _as_in_triton(self, versions: list[Path], config: TritonConfig) -> list[Path]:
+        """To Triton, a folder such as `2_old` is no version."""
+        odd = [folder for folder in versions if not is_plain_number(folder.name)]
+        if "versions" not in config.options:
+            self.notices += [
+                f"{folder} is served as a version, though Triton would skip it. Give "
+                f"{CONFIG_FILE} a version_policy to do so too"
+                for folder in odd
+            ]
+            return versions
+        reason = f"the version_policy in {config.path} counts only whole numbers"
+        self.left_out |= dict.fromkeys(odd, reason)
+        return [folder for folder in versions if folder not in odd]
+
+    def _visit_version(self, model: Entry, folder: Path, is_described: bool) -> None:
+        base, own = model.values, {}
         if parameter(base, "version") not in (None, folder.name):
+            self.left_out[folder] = f"the settings in {model.home} name another version"
             return
-        own: Values = {}
+        entry = replace(model, version=folder.name, location=folder)
         try:
             if (folder / SETTINGS_FILE).exists():
                 own, is_described = self._read(folder / SETTINGS_FILE), True
@@ -116,30 +188,27 @@ class FolderScan:
                 return
             place = _place(folder, own)
         except LoadError as error:
-            name = base.get("name") or home.name
-            self.entries.append(
-                Entry(name, folder.name, folder, home, base, str(error))
-            )
+            self.entries.append(replace(entry, problem=str(error)))
             return
-        version = parameter(own, "version") or folder.name
-        self._add(home, place, merged(base, own), version, is_described)
+        entry = replace(
+            entry,
+            name=own.get("name") or model.name,
+            version=parameter(own, "version") or folder.name,
+            location=place,
+            values=merged(base, own),
+        )
+        self._add(entry, is_described)
 
-    def _add(
-        self,
-        home: Path,
-        place: Path,
-        values: Values,
-        version: str | None,
-        is_described: bool,
-    ) -> None:
-        files = onnx_files(place) if place.is_dir() else [place]
+    def _add(self, entry: Entry, is_described: bool) -> None:
+        place, filename = entry.location, entry.filename
+        files = onnx_files(place, filename) if place.is_dir() else [place]
         folder = (files[0].parent if files else place).resolve()
         # A version may be a link to another one, but a model is not found twice.
-        if not (is_described or version) and folder in self._claimed:
+        if not (is_described or entry.version) and folder in self._claimed:
             return
         self._claimed.add(folder)
-        entry = Entry(values.get("name") or home.name, version, place, home, values)
-        (self.entries if files or is_described else self._foreign_format).append(entry)
+        is_servable = files or is_described or filename
+        (self.entries if is_servable else self._foreign_format).append(entry)
 
     def _add_foreign(self, folder: Path, values: Values) -> None:
         name = (
@@ -157,33 +226,10 @@ def _place(folder: Path, values: Values) -> Path:
     return Path(os.path.normpath(folder / local_path(parameter(values, "uri") or ".")))
 
 
-def _holds_model(folder: Path) -> bool:
-    return bool(onnx_files(folder)) or any(map(is_openvino_ir, folder.iterdir()))
-
-
-def _children(folder: Path) -> list[Path]:
-    try:
-        with os.scandir(folder) as listing:
-            found = [Path(child.path) for child in listing if child.is_dir()]
-    except (PermissionError, FileNotFoundError, NotADirectoryError):
-        return []
-    return [
-        child
-        for child in sorted(found, key=lambda child: (child.is_symlink(), child))
-        if not (is_scratch(child.name) or child.name in _SKIPPED)
-        and not any(os.path.exists(child / mark) for mark in _ENVIRONMENT_MARKS)
-    ]
-
-
-def _with_settings(root: Path) -> Iterator[Path]:
-    """Every folder with a settings file, at any depth, outer ones first."""
-    level, seen = [root], set()
-    while level:
-        deeper = []
-        for folder in level:
-            if (real := folder.resolve()) not in seen:
-                seen.add(real)
-                if os.path.exists(folder / SETTINGS_FILE):
-                    yield folder
-                deeper += _children(folder)
-        level = deeper
+def _holds_model(folder: Path, config: TritonConfig | None) -> bool:
+    """A version that lacks the config's own file still counts, so that it fails."""
+    return bool(
+        onnx_files(folder)
+        or (config and onnx_files(folder, config.filename))
+        or any(map(is_openvino_ir, folder.iterdir()))
+    )

@@ -15,8 +15,10 @@ def allowed_versions(entries: list[Entry]) -> tuple[list[Entry], float]:
     if not entries or not entries[0].is_ours:
         return entries, math.inf
     extra = parameter(entries[0].values, "extra") or ModelParameters().extra or {}
+    of_config = entries[0].config.options if entries[0].config else {}
     try:
-        chosen = {"versions": extra.get("versions", "all")}
+        own = extra.get("versions")
+        chosen = {"versions": of_config.get("versions") if own is None else own}
         policy = parse_options(ModelOptions, chosen).versions
     except LoadError:
         return entries, math.inf  # The load of each version reports the bad setting.

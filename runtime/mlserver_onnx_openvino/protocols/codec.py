@@ -9,14 +9,21 @@ from typing import Any, Generic, TypeVar
 from ..core.messages import InferRequest, InferResult, ModelInfo
 from ..core.parameters import flag
 from .json_body import Frame
-from .v2_request import LONGEST_CACHED_HEADER, ContentTypes, RequestHeader, read_header
+from .tabular import fit_inputs
+from .v2_request import (
+    INLINE_BYTES,
+    LONGEST_CACHED_HEADER,
+    ContentTypes,
+    RequestHeader,
+    read_header,
+)
 from .v2_response import (
     RequestedOutput,
     V2Response,
     read_requested_outputs,
     select_outputs,
 )
-from .v2_tensors import read_tensors
+from .v2_tensors import NeedsThread, read_tensors
 
 Encoded = TypeVar("Encoded")
 
@@ -62,9 +69,8 @@ class ModelInterface:
         header = read_header(message, self.content_types)
         raw = raw or flag(header.parameters, "raw")
         raw = raw or self.info.is_for_graph(tensor.name for tensor in header.inputs)
-        signature, labels = self.info.signature_for(raw), self.info.labels_for(raw)
         outputs = read_requested_outputs(
-            header, signature, labels, self.content_types, self.name
+            header, self.info, raw, self.content_types, self.name
         )
         values = [entry.get("data") for entry in message["inputs"]]
         return Layout(header, raw, outputs), values
@@ -117,6 +123,13 @@ class V2Codec(MessageCodec[Encoded]):
         layout, values = self._read(model)
         self._outputs = layout.outputs
         inputs, size = read_tensors(layout.header, values, inline)
+        if layout.header.is_tabular:
+            if inline and size > INLINE_BYTES:
+                raise NeedsThread
+            signature = model.info.signature_for(layout.raw)
+            columns = model.content_types.columns
+            inputs = fit_inputs(inputs, layout.header, signature, columns)
+            size = max(size, sum(array.nbytes for array in inputs.values()))
         parameters = dict(layout.header.parameters)
         return InferRequest(self.id, inputs, parameters, layout.raw, deadline, size)
 

@@ -9,7 +9,7 @@ import orjson
 from ..core.errors import InvalidRequest, RequestError
 from ..core.tensors import Signature, TensorSpec
 from .elements import flatten
-from .v2_request import parameters_of
+from .v2_request import PLAIN, parameters_of
 from .v2_response import V2Response
 from .v2_rest import dumps, json_data
 
@@ -57,7 +57,7 @@ def _entry(spec: TensorSpec, value: Any) -> dict[str, Any]:
         "shape": shape,
         "data": values,
         # The values are plain, whatever content type the model's settings name.
-        "parameters": {"content_type": "np"},
+        "parameters": {"content_type": PLAIN},
     }
 
 

@@ -46,6 +46,12 @@ class NumberSpan:
     end: int
     is_nested: bool
 
+    def with_nulls_as_nan(self) -> "NumberSpan":
+        if self.body.find(b"null", self.start, self.end) < 0:
+            return self
+        text = self.body[self.start : self.end].replace(b"null", b"NaN")
+        return NumberSpan(text, 0, len(text), self.is_nested)
+
     def read(self, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
         count = math.prod(shape)
         if self.is_nested:

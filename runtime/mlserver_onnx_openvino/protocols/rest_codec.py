@@ -110,7 +110,8 @@ class RestCodec(V2Codec[RestBody]):
         signature, self.is_parsed = model.info.signature_for(raw), True
         if self._json_length == 0:
             self._is_flat = False
-            return v2_rest.bare_tensor(self._body, signature)
+            is_batched = bool(model.info.declared_batch_size)
+            return v2_rest.bare_tensor(self._body, signature, is_batched)
         if [spec.datatype for spec in signature.inputs] != ["BYTES"]:
             raise InvalidRequest("the body is a picture, but the model takes tensors")
         # Triton's clients would have sent the header, so the reply is plain JSON.

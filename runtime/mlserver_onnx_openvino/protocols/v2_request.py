@@ -19,8 +19,10 @@ from ..core.errors import InvalidRequest, RequestError, TooLarge
 MAX_TENSORS = 1024
 MAX_NESTING = 32
 BASE64, NP_GZIP = "base64", CONTENT_TYPE
-# MLServer's clients mark plain data with the first three.
-CONTENT_TYPES = ("np", "str", "pd", BASE64, NP_GZIP)
+# MLServer's clients mark plain data with these. The two tabular ones allow conversions.
+NUMPY, PLAIN, PANDAS = "np", "str", "pd"
+TABULAR = (NUMPY, PANDAS)
+CONTENT_TYPES = (NUMPY, PLAIN, PANDAS, BASE64, NP_GZIP)
 # Decoding or encoding up to this much costs less than a hand-over to a thread.
 INLINE_BYTES = 64 * 1024
 # What is remembered of recent requests is bounded by this many bytes for each.
@@ -35,6 +37,8 @@ class ContentTypes:
     model: str | None = None
     inputs: Mapping[str, str] = field(default_factory=dict)
     outputs: Mapping[str, str] = field(default_factory=dict)
+    # The order in which a DataFrame's columns fill a single input.
+    columns: Sequence[str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +58,9 @@ class RequestHeader:
     outputs: list[tuple[str, Mapping[str, Any]]]
     # What the inputs will take once decoded, as far as their shapes tell.
     declared_bytes: int
+    # That of the whole request; and whether it or any input's is a tabular one.
+    content_type: str | None
+    is_tabular: bool
 
 
 def given_id(message: Mapping[str, Any]) -> str | None:
@@ -87,7 +94,13 @@ def read_header(message: Mapping[str, Any], defaults: ContentTypes) -> RequestHe
             raise about_input(name, error) from None
         inputs[name] = InputHeader(name, dtype, shape, content_type, own)
     outputs = [(e["name"], parameters_of(e)) for e in named_entries(message, "outputs")]
-    return RequestHeader(list(inputs.values()), parameters, outputs, allowance.spent)
+    whole = parameters.get("content_type") or defaults.model
+    is_tabular = whole in TABULAR or any(
+        tensor.content_type in TABULAR for tensor in inputs.values()
+    )
+    return RequestHeader(
+        list(inputs.values()), parameters, outputs, allowance.spent, whole, is_tabular
+    )
 
 
 def about_input(name: str, error: FormatError | RequestError) -> RequestError:
@@ -124,6 +137,8 @@ def parameters_of(holder: Mapping[str, Any]) -> Mapping[str, Any]:
         raise InvalidRequest('expected an object as "parameters"')
     check_content_type(parameters.get("content_type"))
     check_depth(parameters)
+    if "shared_memory_region" in parameters:
+        raise InvalidRequest("shared_memory_region is not supported: send the tensors")
     return parameters
 
 

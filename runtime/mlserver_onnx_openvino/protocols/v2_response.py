@@ -12,8 +12,10 @@ from np_gzip_core.tensors import datatype_of, to_bytes
 
 from ..core.errors import InvalidRequest
 from ..core.labels import Labels
+from ..core.messages import ModelInfo
 from ..core.parameters import flag
-from ..core.tensors import Array, Signature, Tensors
+from ..core.tensors import Array, Tensors
+from ..core.triton.config import DeclaredTensor
 from .v2_request import BASE64, NP_GZIP, ContentTypes, RequestHeader
 
 
@@ -27,6 +29,8 @@ class RequestedOutput:
     binary: bool
     classes: int | None
     labels: Labels
+    # What a config.pbtxt says of it.
+    declared: DeclaredTensor | None
 
 
 @dataclass(slots=True)
@@ -71,11 +75,13 @@ class V2Response:
 
 def read_requested_outputs(
     request: RequestHeader,
-    signature: Signature,
-    labels: Mapping[str, Labels],
+    info: ModelInfo,
+    raw: bool,
     defaults: ContentTypes,
     model: str,
 ) -> list[RequestedOutput]:
+    signature, labels = info.signature_for(raw), info.labels_for(raw)
+    declared = info.declared_outputs(raw)
     all_binary = flag(request.parameters, "binary_data_output")
     chosen = request.parameters.get("content_type")
     asked: Sequence[tuple[str, Mapping[str, Any]]] = request.outputs or [
@@ -97,7 +103,13 @@ def read_requested_outputs(
             )
         binary = flag(parameters, "binary_data", all_binary)
         requested[name] = RequestedOutput(
-            name, source, content_type, binary, classes, labels.get(source, ())
+            name,
+            source,
+            content_type,
+            binary,
+            classes,
+            labels.get(source, ()),
+            declared.get(source),
         )
     return list(requested.values())
 
@@ -130,11 +142,15 @@ def _classify(wanted: RequestedOutput, scores: Array) -> Array:
             f"output {wanted.name!r}: classification needs numbers, "
             f"not {datatype_of(scores)}"
         )
+    declared = wanted.declared
+    if declared and declared.is_unbatched:
+        scores = scores.ravel()
     rows = scores.reshape(
         (len(scores), scores[:1].size) if scores.ndim > 1 else (1, -1)
     )
-    # With any other count, a label could be that of another class.
-    labels = wanted.labels if len(wanted.labels) == rows.shape[1] else ()
+    # With any other count, a label that we only found could be that of another class.
+    is_chosen = bool(declared and declared.labels)
+    labels = wanted.labels if is_chosen or len(wanted.labels) == rows.shape[1] else ()
     descending = -rows if rows.dtype.kind == "f" else ~rows
     best = np.argsort(descending, axis=1, kind="stable")[:, : wanted.classes]
     number = "{:.6f}" if rows.dtype.kind == "f" else "{}"
@@ -143,7 +159,7 @@ def _classify(wanted: RequestedOutput, scores: Array) -> Array:
         parts = [
             number.format(rows[row, index].item()),
             str(index),
-            *labels[int(index) : int(index) + 1],
+            *filter(None, labels[int(index) : int(index) + 1]),
         ]
         classes[row, rank] = ":".join(parts).encode()
     return classes if scores.ndim > 1 else classes[0]

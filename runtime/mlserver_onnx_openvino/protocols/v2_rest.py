@@ -52,7 +52,9 @@ def attach_binary(message: dict[str, Any], binary: memoryview) -> None:
         )
 
 
-def bare_tensor(body: bytes, signature: Signature) -> dict[str, Any]:
+def bare_tensor(
+    body: bytes, signature: Signature, is_batched: bool = False
+) -> dict[str, Any]:
     """The request that a body with no JSON at all stands for."""
     if len(signature.inputs) != 1:
         names = listed(spec.name for spec in signature.inputs)
@@ -61,6 +63,8 @@ def bare_tensor(body: bytes, signature: Signature) -> dict[str, Any]:
         )
     (spec,) = signature.inputs
     declared = [-1] if spec.shape is None else list(spec.shape)
+    if is_batched and declared.count(-1) > 1:
+        declared[0] = 1
     data: Any = [body]
     free = 1
     if spec.datatype != "BYTES":

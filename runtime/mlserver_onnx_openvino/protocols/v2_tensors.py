@@ -20,6 +20,7 @@ from .v2_request import (
     BASE64,
     INLINE_BYTES,
     NP_GZIP,
+    TABULAR,
     InputHeader,
     RequestHeader,
     about_input,
@@ -61,17 +62,21 @@ def _read_tensor(
         if type(data) is NumberSpan and not math.prod(shape):
             return data.read(dtype, shape)
         return unpack(data, dtype, shape, allowance)
+    # MLServer's codecs write NaN as null.
+    has_nulls = tensor.content_type in TABULAR and dtype.kind == "f"
     if type(data) is memoryview:
         if inline and dtype.hasobject and len(data) > INLINE_BYTES:
             raise NeedsThread
         array = from_bytes(data, dtype, shape, allowance)
     elif type(data) is NumberSpan:
-        array = data.read(dtype, shape)
+        array = (data.with_nulls_as_nan() if has_nulls else data).read(dtype, shape)
     elif type(data) is np.ndarray:
         check_nesting([len(data)], shape)
         array = narrow(data, dtype).reshape(shape)
     else:
         values, nesting = flatten(data if type(data) is list else [data])
+        if has_nulls:
+            values = [math.nan if value is None else value for value in values]
         array = to_array(values, dtype)
         check_nesting(nesting, shape)
         array = array.reshape(shape)

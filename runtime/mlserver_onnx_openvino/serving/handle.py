@@ -39,7 +39,7 @@ class ModelHandle:
         self, interface: ModelInterface, backend: Backend, options: ModelOptions
     ) -> None:
         self.interface, self._backend = interface, backend
-        self.timeout = options.timeout
+        self.options, self.timeout = options, options.timeout
         self.placement = backend.info.placement
         # How log lines name this version.
         self.label = f"model={interface.name!r} version={interface.version or '-'}"
@@ -55,6 +55,13 @@ class ModelHandle:
         self.metrics.backends.add(backend)
         self.metrics.set_placement(self.placement)
         self.metrics.generates = self.generates
+
+    @property
+    def is_ready(self) -> bool:
+        return self._backend.is_ready
+
+    def problem(self) -> str | None:
+        return self._backend.problem()
 
     def reserve(self) -> Permit:
         """A permit for a request that has yet to be read, or `Overloaded`."""
@@ -92,15 +99,17 @@ class ModelHandle:
                 self._record(part)
                 yield part
 
-    def log_success(self, result: InferResult, permit: Permit) -> None:
+    def report_success(self, result: InferResult, permit: Permit) -> None:
         """Call this once the reply is encoded, with the last part of a stream."""
+        now = self.metrics.last_request_at = time.monotonic()
+        self.metrics.success.observe(now - permit.acquired_at)
         if self._log_all:
             logger.info(
                 "%s status=200 queued=%.1fms run=%.1fms total=%.1fms%s",
                 self.label,
                 result.queued_seconds * 1000,
                 result.run_seconds * 1000,
-                (time.monotonic() - permit.acquired_at) * 1000,
+                (now - permit.acquired_at) * 1000,
                 _token_counts(result.progress) if result.progress else "",
             )
 
@@ -116,8 +125,15 @@ class ModelHandle:
         if progress is None or progress.is_last:
             series.queue.observe(result.queued_seconds)
             series.inference.observe(result.run_seconds)
+        # A request that had several runs knows only the time of them all.
+        seconds = result.run_seconds / (len(result.batch_rows) or 1)
+        if progress and progress.token_gaps:
+            seconds = sum(progress.token_gaps) / len(progress.token_gaps)
         for rows in result.batch_rows:
             series.batch.observe(rows)
+            runs = series.runs[rows]
+            runs[0] += 1
+            runs[1] += seconds
         if progress:
             series.add_progress(progress)
         if result.diverted:

@@ -6,8 +6,9 @@ lock for every update, which would add a fifth to the cost of a small request.
 
 import functools
 import threading
+import time
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from ..core.errors import REASONS
 from ..core.messages import CPU, OPENVINO, Backend, Placement, Progress
 from ..core.tensors import Array
 from .admission import AdmissionController
@@ -51,6 +53,12 @@ class Histogram:
             self._counts += count_in_buckets(self._bounds, values)
             self._sum += sum(values)
 
+    def totals(self) -> tuple[int, float]:
+        """The number of values, and their sum."""
+        self.fold()
+        with self._lock:
+            return int(self._counts.sum()), self._sum
+
     def add_to(self, family: HistogramMetricFamily, labels: Sequence[str]) -> None:
         self.fold()
         names = [*map(str, self._bounds), "+Inf"]
@@ -62,6 +70,11 @@ class Histogram:
 def count_in_buckets(bounds: Sequence[float], values: Sequence[float]) -> Array:
     """The number of values in each bucket. The last is for those above all bounds."""
     return np.bincount(np.searchsorted(bounds, values), minlength=len(bounds) + 1)
+
+
+def _no_refusals() -> Counter[str]:
+    """A series that starts above 0 shows no increase, and so raises no alert."""
+    return Counter(dict.fromkeys(REASONS, 0))
 
 
 class VersionMetrics:
@@ -82,7 +95,12 @@ class VersionMetrics:
         self.admissions = weakref.WeakSet[AdmissionController]()
         self.backends = weakref.WeakSet[Backend]()
         self.provider = OPENVINO
-        self.refusals = Counter[str]()
+        self.refusals = _no_refusals()
+        # The next four are for Triton's statistics. `runs` has the count and the
+        # seconds of the runs of each number of rows.
+        self.success = Histogram(())
+        self.failure_seconds = self.last_request_at = 0.0
+        self.runs = defaultdict[int, list[float]](lambda: [0, 0.0])
         self.fallbacks = Counter[str](request=0, model=0)
 
     def fold(self) -> None:
@@ -93,10 +111,16 @@ class VersionMetrics:
             self.decode,
             self.encode,
             self.batch,
+            self.success,
             self.first_token,
             self.token_gap,
         ):
             series.fold()
+
+    def add_failure(self, reason: str, seconds: float) -> None:
+        self.refusals[reason] += 1
+        self.failure_seconds += seconds
+        self.last_request_at = time.monotonic()
 
     def add_progress(self, progress: Progress) -> None:
         for seconds in progress.first_token_seconds:
@@ -118,7 +142,7 @@ class Metrics(Collector):
     def __init__(self) -> None:
         self._versions = weakref.WeakValueDictionary[tuple[str, str], VersionMetrics]()
         # For requests that reached no model. The names in them must not become labels.
-        self.unrouted_refusals = Counter[str]()
+        self.unrouted_refusals = _no_refusals()
         # By model and outcome.
         self.reloads = Counter[tuple[str, str]]()
 

@@ -15,6 +15,8 @@ EventHeaders = tuple[tuple[bytes, bytes], ...]
 # The labels of a finished request: its route, or None on gRPC; its HTTP status or the
 # name of its gRPC code; and the model and version that it asked for, if it reached one.
 RequestKey = tuple[str | None, int | str, str | None, str | None]
+# The route of a request within a gRPC stream, which is no call of its own.
+STREAMED = ""
 
 
 class ModelDirectory(Protocol):

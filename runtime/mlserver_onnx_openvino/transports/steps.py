@@ -42,7 +42,7 @@ async def respond(
     else:
         permit.charge(sum(array.nbytes for array in result.outputs.values()))
         encoded = await handle.threads.run(_encode, handle, codec, result)
-    handle.log_success(result, permit)
+    handle.report_success(result, permit)
     return encoded
 
 
@@ -62,7 +62,7 @@ async def respond_in_parts(
             else:
                 yield await handle.threads.run(_encode, handle, codec, part)
     if part:
-        handle.log_success(part, permit)
+        handle.report_success(part, permit)
 
 
 def report_failure(
@@ -77,8 +77,10 @@ def report_failure(
     `handle` is None if the request reached no model. The log then names `place`.
     """
     error = as_request_error(fault)
-    counts = handle.metrics.refusals if handle else metrics().unrouted_refusals
-    counts[error.reason] += 1
+    if handle:
+        handle.metrics.add_failure(error.reason, time.monotonic() - started)
+    else:
+        metrics().unrouted_refusals[error.reason] += 1
     if not storms.deserves_line(handle.label if handle else NO_MODEL, error):
         return error
     if handle:

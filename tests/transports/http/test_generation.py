@@ -57,8 +57,14 @@ def grpc_pieces(server, model, prompt, **numbers):
     for key, value in numbers.items():
         request.parameters[key].int64_param = value
     with server.channel() as channel:
-        replies = v2.stub(channel).ModelStreamInfer(iter([request]), timeout=60)
-        return [v2.grpc_read(reply)["text_output"][0].decode() for reply in replies]
+        form = [("x-stream-form", "mlserver")]
+        replies = v2.stub(channel).ModelStreamInfer(iter([request]), 60, form)
+        pieces = [v2.grpc_read(reply)["text_output"][0].decode() for reply in replies]
+        replies = [r.infer_response for r in v2.triton_stream(channel, [request])]
+    assert [v2.grpc_read(r)["text_output"][0].decode() for r in replies] == pieces
+    are_final = [r.parameters["triton_final_response"].bool_param for r in replies]
+    assert are_final.index(True) == len(pieces) - 1
+    return pieces
 
 
 def test_both_kinds_are_found_without_settings(served):

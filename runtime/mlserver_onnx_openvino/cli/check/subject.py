@@ -6,11 +6,13 @@ from typing import Any
 
 from ...core.errors import LoadError
 from ...core.files import ModelFiles
-from ...core.settings import ModelOptions, parse_options
+from ...core.settings import ModelOptions
 from ...core.tensors import listed
 from ...core.versions import version_key
 from ...model_store.scan import FolderScan
 from ...model_store.settings_files import parameter, read_settings
+from ...model_store.version_policy import allowed_versions
+from ...serving.model_source import ModelSource
 
 
 @dataclass(frozen=True)
@@ -24,18 +26,25 @@ class CheckedModel:
 
 
 def find_model(path: Path) -> CheckedModel:
-    """If the folder has several versions, this picks the newest."""
-    entries = [e for e in FolderScan(path, read_settings).entries if e.is_ours]
+    """Of several versions, this picks the newest that would be served."""
+    found = FolderScan(path, read_settings).entries
+    found = found or FolderScan(path, read_settings, is_deep=True).entries
+    entries = [entry for entry in found if entry.is_ours]
     if not entries:
         # This raises, and says what is wrong with the path.
         files = ModelFiles.locate(path)
         return CheckedModel(path.name, files, path, {}, ModelOptions())
     if len(names := sorted({entry.name for entry in entries})) > 1:
         raise LoadError(f"{path} holds the models {listed(names)}: name one's folder")
-    entry = max(entries, key=lambda found: version_key(found.version))
+    entries.sort(key=lambda found: version_key(found.version), reverse=True)
+    entry = next(iter(allowed_versions(entries)[0]), entries[0])
     entry.settings()
-    options = parse_options(ModelOptions, parameter(entry.values, "extra"))
-    files = ModelFiles.locate(entry.location, entry.version, entry.home)
+    extra = parameter(entry.values, "extra")
+    source = ModelSource.read(entry.location, entry.version, entry.home, extra, None)
+    if source.config and source.config.steps:
+        steps = listed(step.model for step in source.config.steps)
+        raise LoadError(f"{path} is an ensemble: name one of its models, {steps}")
+    files, options = source.files(), source.options
     values = entry.values
     if path.is_file():
         values = {"parameters": {"uri": path.name}}

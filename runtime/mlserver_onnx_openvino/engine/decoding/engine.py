@@ -42,7 +42,7 @@ class GenerationEngine:
         self.diversions = 0
         entries = _SPINNING | tuning.session.config_entries
         session = replace(tuning.session, config_entries=entries)
-        tuning = replace(tuning, session=session, one_instance=True)
+        tuning = replace(tuning, session=session, chosen_instances=1)
         self._runners: list[Runner] = []
         graphs = {}
         for stage in sorted(generation.stages, key=lambda stage: stage != Stage.STEP):

@@ -1,0 +1,53 @@
+"""The folders below a root, and the ONNX files in them."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..core.versions import is_scratch
+
+_SKIPPED = ("__pycache__", "node_modules", "site-packages", "lost+found")
+_ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    # The names of all that it holds.
+    names: frozenset[str]
+    onnx_files: tuple[Path, ...]
+    # The backup or the unfinished copy that it is, or is in.
+    scratch: Path | None
+
+
+def walk(root: Path) -> list[Folder]:
+    """Each once, outer ones first. Hidden ones and environments are left out."""
+    folders, seen = [], set[Path]()
+    pending: list[tuple[Path, Path | None]] = [(root, None)]
+    for path, scratch in pending:
+        try:
+            with os.scandir(path) as listing:
+                children = sorted(listing, key=lambda c: (c.is_symlink(), c.name))
+        except (PermissionError, FileNotFoundError, NotADirectoryError):
+            folders.append(Folder(path, frozenset(), (), scratch))
+            continue
+        names = frozenset(child.name for child in children)
+        if (real := path.resolve()) in seen or (folders and names & _ENVIRONMENT_MARKS):
+            continue
+        if not scratch:
+            seen.add(real)
+        elif path.is_symlink():
+            continue  # It may lead to a folder that is no backup, or to itself.
+        files = []
+        for child in children:
+            if child.name.startswith(".") or child.name in _SKIPPED:
+                continue
+            inner = Path(child.path)
+            if os.path.isdir(child):
+                pending.append(
+                    (inner, scratch or (inner if is_scratch(child.name) else None))
+                )
+            elif inner.suffix.lower() == ".onnx":
+                files.append(inner)
+        folders.append(Folder(path, names, tuple(files), scratch))
+    return folders

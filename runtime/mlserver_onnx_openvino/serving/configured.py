@@ -1,0 +1,172 @@
+"""Gives a model the shapes and the labels that its `config.pbtxt` declares."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Mapping
+from dataclasses import replace
+
+from ..core.errors import InvalidRequest, RequestError
+from ..core.labels import width_of
+from ..core.logs import logger, printable
+from ..core.messages import Backend, InferRequest, InferResult, Statistics
+from ..core.tensors import Array, Signature, TensorSpec, fits
+from ..core.triton.config import DeclaredTensor, Shape, TritonConfig
+
+# By a tensor's name: its shape as it comes, and as it goes on.
+_Reshapes = dict[str, tuple[Shape, Shape]]
+
+
+class ConfiguredBackend(Backend):
+    """Stands before another backend, in the process that has the model's handle.
+
+    The file describes the graph, so a request for a pipeline passes through unchanged.
+    """
+
+    def __init__(self, name: str, inner: Backend, config: TritonConfig) -> None:
+        self._name, self._inner, self._config = name, inner, config
+        self._inputs: _Reshapes = {}
+        self._outputs: _Reshapes = {}
+        info, graph = inner.info, inner.info.graph_signature
+        for side, specs, declared in (
+            ("input", graph.all_inputs, config.inputs),
+            ("output", graph.outputs, config.outputs),
+        ):
+            for unknown in declared.keys() - {spec.name for spec in specs}:
+                self._warn(f"the graph has no {side} {unknown!r}")
+        outer = replace(
+            graph,
+            inputs=tuple(map(self._input, graph.inputs)),
+            optional_inputs=tuple(map(self._input, graph.optional_inputs)),
+            outputs=tuple(map(self._output, graph.outputs)),
+        )
+        self._has_pipeline = bool(info.task and not info.task.problem)
+        labels = self._labels(outer) or info.labels[1]
+        self.info = replace(
+            info,
+            signature=info.signature if self._has_pipeline else outer,
+            graph_signature=outer,
+            labels=(info.labels[0] if self._has_pipeline else labels, labels),
+            config=config,
+        )
+
+    @property
+    def is_ready(self) -> bool:
+        return self._inner.is_ready
+
+    def problem(self) -> str | None:
+        return self._inner.problem()
+
+    def statistics(self) -> Statistics:
+        return self._inner.statistics()
+
+    async def close(self) -> None:
+        await self._inner.close()
+
+    def infer(self, request: InferRequest) -> Awaitable[InferResult]:
+        if self._needs_reshaping(request):
+            return self._infer_reshaped(request)
+        return self._inner.infer(request)
+
+    async def stream(self, request: InferRequest) -> AsyncGenerator[InferResult, None]:
+        if self._needs_reshaping(request):
+            yield await self._infer_reshaped(request)
+            return
+        async with contextlib.aclosing(self._inner.stream(request)) as parts:
+            async for part in parts:
+                yield part
+
+    def _needs_reshaping(self, request: InferRequest) -> bool:
+        is_for_graph = request.raw or not self._has_pipeline
+        return is_for_graph and bool(self._inputs or self._outputs)
+
+    async def _infer_reshaped(self, request: InferRequest) -> InferResult:
+        for name in self._inputs.keys() & request.inputs.keys():
+            array, (outer, inner) = request.inputs[name], self._inputs[name]
+            if fits(outer, array.shape):
+                request.inputs[name] = _reshaped(array, outer, inner)
+            elif not fits(inner, array.shape):
+                raise InvalidRequest(
+                    f"input {name!r} of model {self._name!r}: expected shape "
+                    f"{list(outer)}, got {list(array.shape)}"
+                )
+        result = await self._inner.infer(request)
+        for name, (inner, outer) in self._outputs.items():
+            if not fits(inner, (array := result.outputs[name]).shape):
+                raise RequestError(
+                    f"output {name!r}: the `reshape` in config.pbtxt expects shape "
+                    f"{list(inner)}, but the model gave {list(array.shape)}"
+                )
+            result.outputs[name] = _reshaped(array, inner, outer)
+        return result
+
+    def _input(self, spec: TensorSpec) -> TensorSpec:
+        outer, inner = self._shapes("input", spec, self._config.inputs)
+        if outer is not None and inner is not None:
+            self._inputs[spec.name] = outer, inner
+        return spec if outer is None else TensorSpec(spec.name, spec.datatype, outer)
+
+    def _output(self, spec: TensorSpec) -> TensorSpec:
+        outer, inner = self._shapes("output", spec, self._config.outputs)
+        if outer is not None and inner is not None:
+            self._outputs[spec.name] = inner, outer
+        return spec if outer is None else TensorSpec(spec.name, spec.datatype, outer)
+
+    def _shapes(
+        self, side: str, spec: TensorSpec, tensors: Mapping[str, DeclaredTensor]
+    ) -> tuple[Shape | None, Shape | None]:
+        """The shape that callers see, and the graph's if that is another."""
+        if (declared := tensors.get(spec.name)) is None:
+            return None, None
+        place, outer, inner = (
+            f"{side} {spec.name!r}",
+            declared.shape,
+            declared.inner_shape,
+        )
+        if declared.datatype not in (None, spec.datatype):
+            self._warn(f"{place} is {spec.datatype}, not {declared.datatype}")
+        if declared.is_optional and spec in self._inner.info.graph_signature.inputs:
+            self._warn(
+                f"{place} cannot be optional, as the graph has no default for it"
+            )
+        if outer is None or spec.shape is None:
+            return outer, inner
+        if inner is None and (outer, tuple(spec.shape)) == ((1,), ()):
+            inner = ()  # The file has no way to declare a scalar.
+        if _may_be_equal(outer if inner is None else inner, tuple(spec.shape)):
+            return (
+                tuple(map(max, outer, spec.shape)) if inner is None else outer
+            ), inner
+        wrong = list(outer if inner is None else inner)
+        self._warn(f"{place} has shape {list(spec.shape)}, not {wrong}")
+        return None, None
+
+    def _labels(self, signature: Signature) -> dict[str, tuple[str, ...]]:
+        found = {}
+        for spec in signature.outputs:
+            declared = self._config.outputs.get(spec.name)
+            if declared and declared.labels is not None:
+                found[spec.name], count = declared.labels, len(declared.labels)
+                if (width := width_of(spec)) not in (None, count):
+                    logger.warning(
+                        "model %r: output %r has %d classes but %d labels. They are "
+                        "counted from the first line, as in Triton",
+                        *(self._name, spec.name, width, count),
+                    )
+        return found
+
+    def _warn(self, difference: str) -> None:
+        logger.warning(
+            "model %r does not fit its config.pbtxt, and the graph decides: %s",
+            self._name,
+            printable(difference),
+        )
+
+
+def _may_be_equal(first: Shape, second: Shape) -> bool:
+    pairs = zip(first, second, strict=True)
+    return len(first) == len(second) and all(a == b or -1 in (a, b) for a, b in pairs)
+
+
+def _reshaped(array: Array, old: Shape, new: Shape) -> Array:
+    """The free dimensions keep their sizes and their order."""
+    free = (size for size, wanted in zip(array.shape, old, strict=True) if wanted == -1)
+    return array.reshape([next(free) if size == -1 else size for size in new])

@@ -1,0 +1,87 @@
+"""Where a model's files and options come from: its settings, then its config.pbtxt."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..core.files import ModelFiles, onnx_files
+from ..core.logs import logger, printable
+from ..core.settings import ModelOptions, parse_options
+from ..core.triton.config import TritonConfig, find_config
+from ..core.triton.reader import read_config
+from ..core.versions import version_folders
+
+
+def options_of(
+    extra: Mapping[str, Any] | None, config: TritonConfig | None
+) -> ModelOptions:
+    own = parse_options(ModelOptions, extra)
+    if config is None:
+        return own
+    given = own.model_dump(exclude_unset=True)
+    beaten = {"instances"} if "optimize_for" in given else set()
+    defaults = {k: v for k, v in config.options.items() if k not in beaten}
+    return parse_options(ModelOptions, defaults | given, config.path.name)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Its methods read the disk."""
+
+    location: Path
+    version: str | None
+    home: Path | None
+    config: TritonConfig | None
+    options: ModelOptions
+    max_batch_size: int
+
+    @classmethod
+    def read(
+        cls,
+        location: Path,
+        version: str | None,
+        home: Path | None,
+        extra: Mapping[str, Any] | None,
+        max_batch_size: int | None,
+    ) -> "ModelSource":
+        """`max_batch_size` is None unless the settings name one."""
+        path = find_config(home or location, location)
+        config = read_config(path) if path else None
+        if config and config.other_backend:
+            logger.warning(
+                "%s is not read: it is for %s, but the model's settings name this "
+                "runtime",
+                printable(str(path)),
+                config.other_backend,
+            )
+            config = None
+        if max_batch_size is None:
+            max_batch_size = config.max_batch_size if config else 0
+        options = options_of(extra, config)
+        return cls(location, version, home, config, options, max_batch_size)
+
+    def files(self) -> ModelFiles:
+        filename = self.config.filename if self.config else None
+        if version := self._only_version(filename):
+            logger.warning(
+                "%s holds version folders, and only %s is served. To serve them all "
+                'and follow changes, add to settings.json: "model_repository_'
+                'implementation": "mlserver_onnx_openvino.VersionedRepository"',
+                printable(str(self.location)),
+                printable(version),
+            )
+            return replace(self, version=version).files()
+        return ModelFiles.locate(self.location, self.version, self.home, filename)
+
+    def _only_version(self, filename: str | None) -> str | None:
+        """MLServer's own repository makes one model of a folder that has versions."""
+        place, policy = self.location, self.options.versions
+        if self.version or not place.is_dir() or onnx_files(place, filename):
+            return None
+        by_policy = bool(self.config and "versions" in self.config.options)
+        for folder in version_folders(place, plain_numbers=by_policy):
+            is_allowed = not isinstance(policy, list) or folder.name in policy
+            if is_allowed and onnx_files(folder, filename):
+                return folder.name
+        return None

@@ -1,0 +1,1 @@
+"""What only Triton's clients ask of a server, for both transports."""
