@@ -8,7 +8,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: serve test lint bench bench-triton bench-sizes bench-guards bench-overload \
 	bench-isolation bench-infinity bench-generation conformance soak test-kserve \
-	test-grpcurl check-deploy digits resnet embeddings summaries chat verify-examples constraints
+	test-grpcurl test-triton test-alerts check-deploy digits resnet embeddings summaries chat verify-examples constraints
 
 serve: .venv/installed
 	exec $(BIN)/mlserver start .
@@ -50,6 +50,12 @@ test-kserve: .venv/dev-installed .venv-kserve/installed
 test-grpcurl: .venv/dev-installed
 	$(BIN)/python -m tests.heavy.grpcurl
 
+test-triton: .venv/dev-installed .venv-triton/installed .venv-perf-analyzer/installed
+	$(BIN)/python -m tests.heavy.triton .venv-triton .venv-perf-analyzer/bin/perf_analyzer
+
+test-alerts:
+	promtool test rules deploy/monitoring/alerts.test.yaml
+
 check-deploy: .venv/dev-installed
 	$(BIN)/python -m tests.heavy.check_deploy "$(CRDS)"
 
@@ -90,6 +96,11 @@ constraints:
 # These cannot share an environment with MLServer, or are too large to.
 .venv-triton/installed: | .venv-triton/bin/python
 	.venv-triton/bin/python $(PIP) nvidia-pytriton==0.7.0 onnxruntime-openvino==1.24.1
+	touch $@
+
+# Later builds of perf_analyzer need a newer glibc than Debian 12 has.
+.venv-perf-analyzer/installed: | .venv-perf-analyzer/bin/python
+	.venv-perf-analyzer/bin/python $(PIP) --no-deps tritonclient==2.41.1
 	touch $@
 
 .venv-infinity/installed: | .venv-infinity/bin/python

@@ -6,7 +6,8 @@ metadata:
   annotations:
     serving.kserve.io/deploymentMode: Standard
     serving.kserve.io/autoscalerClass: keda
-    serving.kserve.io/enable-prometheus-scraping: "true"
+    # With "true", KServe would have Prometheus scrape a port that only Knative opens.
+    serving.kserve.io/enable-prometheus-scraping: "false"
 spec:
   predictor:
     minReplicas: 1

@@ -2,11 +2,15 @@ apiVersion: serving.kserve.io/v1alpha1
 kind: ClusterServingRuntime
 metadata:
   name: mlserver-onnx-openvino
-  annotations:
-    # Makes KServe set MLSERVER_MODEL_NAME and MLSERVER_MODEL_URI.
-    serving.kserve.io/server-type: mlserver
+  # It has no `serving.kserve.io/server-type`. With `mlserver` there, KServe would switch
+  # off the loading of models for a service that uses `storageUris`.
 spec:
   annotations:
+    # For Prometheus itself.
+    prometheus.io/scrape: "true"
+    prometheus.io/port: "8082"
+    prometheus.io/path: /metrics
+    # For the aggregation of metrics under Knative.
     prometheus.kserve.io/port: "8082"
     prometheus.kserve.io/path: /metrics
   supportedModelFormats:
@@ -30,6 +34,15 @@ spec:
           value: mlserver_onnx_openvino.VersionedRepository
         - name: MLSERVER_MODEL_IMPLEMENTATION
           value: mlserver_onnx_openvino.OpenVINOModel
+        - name: MLSERVER_MODEL_NAME
+          value: "{{.Name}}"
+        - name: MLSERVER_MODEL_URI
+          value: /mnt/models
+        # A pod gets requests for a moment after SIGTERM, and is killed 30 s after it.
+        - name: MLSERVER_OPENVINO_DRAIN_DELAY_SECONDS
+          value: "5"
+        - name: MLSERVER_OPENVINO_DRAIN_SECONDS
+          value: "28"
         - name: MLSERVER_HTTP_PORT
           value: "8080"
         - name: MLSERVER_GRPC_PORT

@@ -1,4 +1,5 @@
-# A Prometheus rule file.
+# A Prometheus rule file. A counter that is above 0 at its first scrape shows no increase,
+# so the rules for single events also look for series that are new.
 groups:
   - name: mlserver-onnx-openvino
     rules:
@@ -13,11 +14,19 @@ groups:
         annotations:
           summary: "Requests to {{ $labels.model }} wait for over a second."
       - alert: ModelFails
-        expr: sum by (model) (rate(openvino_refusals_total{reason="internal"}[5m])) > 0
+        expr: |
+          sum by (model) (
+            increase(openvino_refusals_total{reason="internal"}[5m]) > 0
+            or (openvino_refusals_total{reason="internal"} > 0 unless openvino_refusals_total offset 5m)
+          )
         annotations:
           summary: "{{ $labels.model }} answers 500. The log has the traceback."
       - alert: ModelRestarts
-        expr: sum by (model) (increase(openvino_restarts_total[15m])) > 0
+        expr: |
+          sum by (model) (
+            increase(openvino_restarts_total[15m]) > 0
+            or (openvino_restarts_total > 0 unless openvino_restarts_total offset 15m)
+          )
         annotations:
           summary: "The process of {{ $labels.model }} crashed or was ended. The log says why."
       - alert: ModelOffOpenVINO
@@ -26,6 +35,10 @@ groups:
         annotations:
           summary: "{{ $labels.model }} runs on the CPU provider. Its metadata says why."
       - alert: ModelRolloutFailed
-        expr: sum by (model) (increase(openvino_reloads_total{outcome="failed"}[15m])) > 0
+        expr: |
+          sum by (model) (
+            increase(openvino_reloads_total{outcome="failed"}[15m]) > 0
+            or (openvino_reloads_total{outcome="failed"} > 0 unless openvino_reloads_total offset 15m)
+          )
         annotations:
           summary: "A version of {{ $labels.model }} did not load. The repository index says why."

@@ -41,10 +41,12 @@ def mount():
 
 
 def start(mount):
-    injected = {
-        "MLSERVER_MODEL_NAME": "service",
-        "MLSERVER_MODEL_URI": str(mount / "models"),
+    """KServe fills in the service's name, and adds no variable that MLServer reads."""
+    variables = {
+        name: value.replace("{{.Name}}", "service").replace("/mnt", str(mount))
+        for name, value in VARIABLES.items()
     }
+    variables["MLSERVER_OPENVINO_DRAIN_DELAY_SECONDS"] = "0"
     assert CONTAINER["command"][0] == "mlserver"
     (mount / "cwd").mkdir(0o555)
     # Only the host and the ports are the test's own.
@@ -54,14 +56,14 @@ def start(mount):
     return Server(
         None,
         command=[MLSERVER, *CONTAINER["command"][1:]],
-        env=VARIABLES | injected,
+        env=variables,
         popen={"cwd": mount / "cwd", **another_user()},
         **unset,
     )
 
 
 @pytest.mark.parametrize(
-    "path", ["net.onnx", "onnx/model.onnx", "3/model.onnx", "own/3/model.onnx"]
+    "path", ["net.onnx", "onnx/model.onnx", "3/model.onnx", "onnx/iris/3/model.onnx"]
 )
 def test_each_layout_serves_under_the_service_s_name(mount, path):
     graphs.save(mount / "models", graphs.adder(3), path)
@@ -89,5 +91,13 @@ def test_probes_and_scraping_use_the_ports_that_the_server_opens():
         assert (
             str(CONTAINER[probe]["httpGet"]["port"]) == VARIABLES["MLSERVER_HTTP_PORT"]
         )
-    scraped = RUNTIME["spec"]["annotations"]["prometheus.kserve.io/port"]
-    assert scraped == VARIABLES["MLSERVER_METRICS_PORT"]
+    for key in ("prometheus.io/port", "prometheus.kserve.io/port"):
+        assert RUNTIME["spec"]["annotations"][key] == VARIABLES["MLSERVER_METRICS_PORT"]
+
+
+def test_the_drain_ends_before_kubernetes_kills_the_pod():
+    delay, drain = (
+        float(VARIABLES[f"MLSERVER_OPENVINO_DRAIN_{name}"])
+        for name in ("DELAY_SECONDS", "SECONDS")
+    )
+    assert 0 < delay <= drain / 2 and drain + 1 < 30

@@ -63,6 +63,22 @@ def test_unknown_names_become_no_labels(server):
     assert "invented" not in str(server.metrics())
 
 
+# tests/transports/http/test_generation.py reads these from a model that has them.
+OF_GENERATORS = {
+    *("openvino_time_to_first_token_seconds", "openvino_time_between_tokens_seconds"),
+    *("openvino_tokens_total", "openvino_preemptions_total"),
+}
+
+
+def test_the_series_that_alerts_watch_start_at_zero(server):
+    found = {
+        (sample.name, sample.labels.get("reason"))
+        for sample in server.metrics()
+        if sample.labels.get("model") == "mnist" and sample.value == 0
+    }
+    assert found >= {("openvino_refusals_total", "internal"), ("openvino_restarts_total", None)}
+
+
 def test_the_dashboard_and_the_alerts_name_real_metrics(server):
     server.post("/v2/models/add/infer", json={})
     server.post("/v2/repository/models/image/load")
@@ -70,6 +86,6 @@ def test_the_dashboard_and_the_alerts_name_real_metrics(server):
     texts += [(PROJECT / "docs/operations.md").read_text()]
     pattern = r"\b(?:openvino|model_infer|rest_server|grpc_server)_[a-z_]+"
     named = set(re.findall(pattern, "".join(texts)))
-    real = {sample.name for sample in server.metrics()}
+    real = {sample.name for sample in server.metrics()} | OF_GENERATORS
     assert len(named) > 8
     assert named <= real | {name.removesuffix("_bucket") for name in real}

@@ -58,7 +58,7 @@ def test_the_log_says_once_what_is_ignored_or_not_served(served):
         "are ignored: dynamic_batching.preferred_batch_size\n",
         "specific/3/model.onnx is not served, as the version policy",
         "latest/1/model.onnx is not served, as the version policy",
-        "3_old/model.onnx is not served, as the version_policy",
+        "v3/model.onnx is not served, as the version_policy",
         "named/1/model.onnx is not served, as model 'named' serves",
         "output 'negated' has 3 classes but 2 labels",
         "'tuned' runs on OpenVINOExecutionProvider in 3 instance(s)",

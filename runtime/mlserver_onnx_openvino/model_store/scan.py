@@ -161,12 +161,12 @@ class FolderScan:
         return replace(model, config=config)
 
     def _as_in_triton(self, versions: list[Path], config: TritonConfig) -> list[Path]:
-        """To Triton, a folder such as `2_old` is no version."""
+        """Triton serves no folder such as `v2` or `2_old`."""
         odd = [folder for folder in versions if not is_plain_number(folder.name)]
         if "versions" not in config.options:
             self.notices += [
-                f"{folder} is served as a version, though Triton would skip it. Give "
-                f"{CONFIG_FILE} a version_policy to do so too"
+                f"{folder} is served as a version, though Triton would not serve it. "
+                f"To leave it out, give {CONFIG_FILE} a version_policy"
                 for folder in odd
             ]
             return versions

@@ -221,6 +221,7 @@ def test_tokens_and_their_times_are_counted(served):
     with events_of(served, "t5", text_input=["hello", "hi"], max_tokens=6) as events:
         assert len(list(events)) == 7
     assert (counts() - before).tolist() == [7, 12, 2, 10, 1]
+    assert "openvino_preemptions_total" in {sample.name for sample in served.metrics()}
 
 
 def test_a_caller_who_hangs_up_ends_its_generation(served):
