@@ -51,7 +51,7 @@ test-grpcurl: .venv/dev-installed
 	$(BIN)/python -m tests.heavy.grpcurl
 
 test-triton: .venv/dev-installed .venv-triton/installed .venv-perf-analyzer/installed
-	$(BIN)/python -m tests.heavy.triton .venv-triton .venv-perf-analyzer/bin/perf_analyzer
+	$(BIN)/python -m tests.heavy.triton .venv-triton .venv-perf-analyzer
 
 test-alerts:
 	promtool test rules deploy/monitoring/alerts.test.yaml
@@ -98,9 +98,10 @@ constraints:
 	.venv-triton/bin/python $(PIP) nvidia-pytriton==0.7.0 onnxruntime-openvino==1.24.1
 	touch $@
 
-# Later builds of perf_analyzer need a newer glibc than Debian 12 has.
+# Later builds of perf_analyzer need a newer glibc than Debian 12 has. This one is linked
+# with CUDA's runtime, but needs no GPU.
 .venv-perf-analyzer/installed: | .venv-perf-analyzer/bin/python
-	.venv-perf-analyzer/bin/python $(PIP) --no-deps tritonclient==2.41.1
+	.venv-perf-analyzer/bin/python $(PIP) --no-deps tritonclient==2.41.1 nvidia-cuda-runtime-cu12
 	touch $@
 
 .venv-infinity/installed: | .venv-infinity/bin/python

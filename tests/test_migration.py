@@ -52,4 +52,6 @@ async def test_the_folder_s_own_module_and_all_its_pickles_work(load_here, folde
 
 async def test_a_pickle_from_an_older_python_says_what_to_do(load_here, folder):
     with pytest.raises(LoadError, match=r"old\.cloudpickle.*same Python and libraries"):
-        await load_here(graphs.adder(1), folder, pipeline=follow_recipe(folder, "old.cloudpickle"))
+        await load_here(
+            graphs.adder(1), folder, pipeline=follow_recipe(folder, "old.cloudpickle")
+        )

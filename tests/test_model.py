@@ -53,7 +53,9 @@ async def test_external_data_and_a_file_of_any_name(tmp_path):
 async def test_a_uri_with_version_folders_serves_the_one_that_is_allowed(tmp_path):
     for version in (1, 9, 10):
         graphs.save(tmp_path / str(version), graphs.adder(version))
-    (tmp_path / "config.pbtxt").write_text("version_policy { specific { versions: [1, 9] } }")
+    (tmp_path / "config.pbtxt").write_text(
+        "version_policy { specific { versions: [1, 9] } }"
+    )
     response, _ = await predict(make(tmp_path, {"verify": False}))
     assert response.outputs[0].data[0] == 10
 

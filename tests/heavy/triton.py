@@ -1,8 +1,9 @@
 """Runs our checks of a Triton repository on Triton itself, and perf_analyzer on us.
 
-The arguments are a venv with `nvidia-pytriton`, and the program `perf_analyzer`.
+The arguments are a venv with `nvidia-pytriton`, and one with `perf_analyzer`.
 """
 
+import os
 import re
 import shutil
 import subprocess
@@ -47,11 +48,24 @@ def run_checks(title, server):
         print(f"{title} passes the checks over {module}", flush=True)
 
 
-def analyse(program, server, model, title):
+def analyse(environment, server, model, title):
     address = server.grpc_address if MODES[title] else f"127.0.0.1:{server.port}"
-    command = [program, "-m", model, "-u", address, "-b", "2", *MODES[title]]
+    (libraries,) = environment.glob("lib/*/site-packages/nvidia/cuda_runtime/lib")
+    variables = os.environ | {"LD_LIBRARY_PATH": str(libraries.absolute())}
+    command = [
+        environment / "bin/perf_analyzer",
+        "-m",
+        model,
+        "-u",
+        address,
+        "-b",
+        "2",
+        *MODES[title],
+    ]
     command += ["--concurrency-range", "4", "-p", "500", "-s", "100"]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    run = subprocess.run(
+        command, capture_output=True, text=True, timeout=120, env=variables
+    )
     rate = re.search(r"throughput: ([\d.]+) infer/sec", run.stdout)
     counted = re.search(r"Inference count: ([1-9]\d*)", run.stdout)
     assert not run.returncode and rate and counted, run.stdout + run.stderr
@@ -68,7 +82,7 @@ def main(environment, perf_analyzer):
             run_checks("This runtime", server.wait())
             for model in ("tuned", "diamond"):
                 for title in MODES:
-                    analyse(perf_analyzer, server, model, title)
+                    analyse(Path(perf_analyzer), server, model, title)
 
 
 if __name__ == "__main__":

@@ -76,7 +76,10 @@ def test_the_series_that_alerts_watch_start_at_zero(server):
         for sample in server.metrics()
         if sample.labels.get("model") == "mnist" and sample.value == 0
     }
-    assert found >= {("openvino_refusals_total", "internal"), ("openvino_restarts_total", None)}
+    assert found >= {
+        ("openvino_refusals_total", "internal"),
+        ("openvino_restarts_total", None),
+    }
 
 
 def test_the_dashboard_and_the_alerts_name_real_metrics(server):

@@ -115,8 +115,7 @@ def _models():
     return {
         **{f"specific/{n}/model.onnx": graphs.adder(n) for n in (1, 2, 3)},
         **{
-            f"latest/{n}/model.onnx": graphs.adder(int(n[-1]))
-            for n in ("1", "2", "v3")
+            f"latest/{n}/model.onnx": graphs.adder(int(n[-1])) for n in ("1", "2", "v3")
         },
         "named/1/model.onnx": graphs.adder(100),
         "named/1/weights.bin": graphs.adder(5),
