@@ -101,7 +101,7 @@ async def test_a_tensor_s_content_type_beats_the_model_s(tmp_path):
         ({"model.onnx": b"version https://git-lfs.github.com/spec/v1"}, "git lfs pull"),
         ({"a.onnx": GOOD, "b.onnx": GOOD}, "several models"),
         ({"model.xml": b"<net/>", "model.bin": b"0"}, "OpenVINO IR"),
-        ({"1/model.onnx": GOOD}, "model_repository_implementation"),
+        ({"1/notes.txt": b""}, "holds only the versions"),
     ],
 )
 async def test_faulty_files_are_named(tmp_path, files, message):

@@ -16,7 +16,6 @@ PRIVATE_NAMES = {
     "mlserver.grpc.server:GRPCServer": (
         "_get_options _interceptors _model_repository_servicer _server"
     ),
-    "mlserver.grpc.servicers:InferenceServicer": "_InsertHeaders",
     "mlserver.grpc.interceptors:PromServerInterceptor": "_interceptor",
     "mlserver.grpc.interceptors:_PromServerInterceptor": (
         "_grpc_server_handled_total_counter _metrics"

@@ -7,7 +7,9 @@ import grpc
 from mlserver import MLModel
 from mlserver.errors import MLServerError, ModelNotFound
 from mlserver.grpc import dataplane_pb2 as pb
-from mlserver.grpc.converters import ModelInferResponseConverter
+from mlserver.grpc.converters import ModelInferRequestConverter, ModelInferResponseConverter
+from mlserver.grpc.utils import to_headers
+from mlserver.utils import insert_headers
 from mlserver.grpc.servicers import InferenceServicer
 from mlserver.handlers import DataPlane, ModelRepositoryHandlers
 from mlserver.parallel.model import ParallelModel
@@ -32,7 +34,7 @@ class Servicer(InferenceServicer):
         models: ModelRegistry,
     ) -> None:
         super().__init__(data_plane, repository)
-        self._served = models
+        self._plane, self._served = data_plane, models
 
     def added_methods(self) -> dict[str, Any]:
         def config(name: str, version: str | None) -> Any:
@@ -66,7 +68,8 @@ class Servicer(InferenceServicer):
         name, version = request.model_name, request.model_version
         model = self._served.find(name, version)
         inner = model._model if isinstance(model, ParallelModel) else model
-        plane, payload = self._data_plane, self._InsertHeaders(request, context)
+        plane, payload = self._plane, ModelInferRequestConverter.to_types(request)
+        insert_headers(payload, to_headers(context))
 
         async def payloads() -> AsyncIterator[Any]:
             yield payload

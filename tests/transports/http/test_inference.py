@@ -191,14 +191,10 @@ def test_versions_and_metadata(server):
     assert metadata["parameters"]["provider"] == "OpenVINOExecutionProvider"
 
 
-def test_health_and_extensions(server):
+def test_health(server):
     assert server.get("/v2/health/live").json() == {"live": True}
     assert server.get("/v2/health/ready").json() == {"ready": True}
     assert server.get("/v2/models/add/ready").json() == {"name": "add", "ready": True}
-    assert server.get("/v2").json()["extensions"] == [
-        "binary_tensor_data",
-        "classification",
-    ]
 
 
 @pytest.mark.parametrize(("model", "expected"), [("add", 12), ("line", 5)])

@@ -20,6 +20,7 @@ def _of_version(handle: ModelHandle) -> dict[str, Any]:
     if runs and not is_batched:
         # Without a batch dimension, Triton counts each request as one inference.
         runs = {1: (executions, sum(seconds for _, seconds in runs.values()))}
+    computed, compute_seconds = series.inference.totals()
     ago = time.monotonic() - series.last_request_at
     return {
         "name": handle.interface.name,
@@ -29,16 +30,18 @@ def _of_version(handle: ModelHandle) -> dict[str, Any]:
         "inference_count": int(
             sum(rows * count for rows, (count, _) in runs.items())
             if is_batched
-            else series.inference.totals()[0]
+            else computed
         ),
         "execution_count": int(executions),
         "inference_stats": {
             "success": _duration(*series.success.totals()),
             "fail": _duration(series.refusals.total(), series.failure_seconds),
             "queue": _duration(*series.queue.totals()),
-            "compute_input": _duration(*series.decode.totals()),
-            "compute_infer": _duration(*series.inference.totals()),
-            "compute_output": _duration(*series.encode.totals()),
+            # perf_analyzer insists on one count for these three. Ours would differ, as
+            # a stream has many parts to encode, and an ensemble's step has none.
+            "compute_input": _duration(computed, series.decode.totals()[1]),
+            "compute_infer": _duration(computed, compute_seconds),
+            "compute_output": _duration(computed, series.encode.totals()[1]),
             "cache_hit": {},
             "cache_miss": {},
         },
