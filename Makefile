@@ -7,7 +7,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: serve test lint bench bench-triton bench-sizes bench-guards bench-overload \
-	bench-isolation bench-infinity bench-generation conformance soak test-kserve \
+	bench-isolation bench-infinity bench-generation bench-models conformance soak test-kserve \
 	test-grpcurl test-triton test-alerts check-deploy digits resnet embeddings summaries chat verify-examples constraints
 
 serve: .venv/installed
@@ -28,9 +28,14 @@ bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks.bulk_text \
 		$(if $(wildcard .venv-infinity/installed),--infinity .venv-infinity)
 	$(if $(wildcard .venv-export/installed),$(BIN)/python -m benchmarks.generation .venv-export)
+	$(if $(wildcard .venv-export/installed),$(BIN)/python -m benchmarks.real_models .venv-export \
+		$(if $(wildcard .venv-triton/installed),--triton .venv-triton))
 
 bench-triton: .venv/dev-installed .venv-triton/installed
 	$(BIN)/python -m benchmarks.compare --triton .venv-triton $(ARGS)
+
+bench-models: .venv/dev-installed .venv-export/installed .venv-triton/installed
+	$(BIN)/python -m benchmarks.real_models .venv-export --triton .venv-triton $(ARGS)
 
 bench-infinity: .venv/dev-installed .venv-infinity/installed
 	$(BIN)/python -m benchmarks.bulk_text --infinity .venv-infinity $(ARGS)
@@ -95,7 +100,8 @@ constraints:
 
 # These cannot share an environment with MLServer, or are too large to.
 .venv-triton/installed: | .venv-triton/bin/python
-	.venv-triton/bin/python $(PIP) nvidia-pytriton==0.7.0 onnxruntime-openvino==1.24.1
+	.venv-triton/bin/python $(PIP) nvidia-pytriton==0.7.0 onnxruntime-openvino==1.24.1 \
+		'tokenizers<1'
 	touch $@
 
 # Later builds of perf_analyzer need a newer glibc than Debian 12 has. This one is linked

@@ -56,7 +56,7 @@ def measure(server: Server, row: Row, seconds: int) -> dict[str, float]:
         result = load.over_grpc(server, body, row.connections, seconds)
     else:
         url = f"{server.url}/v2/models/{row.model}/infer"
-        result = load.over_rest(url, body, headers, row.connections, seconds)
+        result = load.over_rest(url, [(body, headers)], row.connections, seconds)
     figures = {
         "rate": result.answers / result.seconds,
         "p50": result.p50_ms,

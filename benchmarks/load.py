@@ -5,6 +5,7 @@ import re
 import struct
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +19,20 @@ _GRPC_CONNECTIONS = 4
 _TRIAL_ROUNDS = 10
 # What precedes each gRPC message: whether it is compressed, and its length.
 _PREFIX = struct.Struct(">BI")
+# A body and its headers.
+Request = tuple[bytes, dict[str, str]]
+# A single request needs no Lua while the load runs.
+_SAME = """
+wrk.method, wrk.body = "POST", given[1][2]
+for key, value in pairs(given[1][1]) do wrk.headers[key] = value end
+"""
+_IN_TURN = """
+local turn = 0
+function request()
+  turn = turn % #given + 1
+  return wrk.format("POST", nil, given[turn][1], given[turn][2])
+end
+"""
 _REPORT = """
 function done(summary, latency)
   local e = summary.errors
@@ -39,17 +54,22 @@ class Load:
 
 
 def over_rest(
-    url: str, body: bytes, headers: dict[str, str], connections: int, seconds: int
+    url: str, requests: Sequence[Request], connections: int, seconds: int
 ) -> Load:
+    """The requests are sent in turn, over and over."""
     with tempfile.TemporaryDirectory() as folder:
-        data, script = Path(folder, "body"), Path(folder, "script.lua")
-        data.write_bytes(body)
-        lines = [
-            'wrk.method = "POST"',
-            f'wrk.body = io.open("{data}", "rb"):read("*a")',
-        ]
-        lines += [f'wrk.headers["{key}"] = "{value}"' for key, value in headers.items()]
-        script.write_text("\n".join(lines) + _REPORT)
+        script, lines = Path(folder, "script.lua"), []
+        for number, (body, headers) in enumerate(requests):
+            (data := Path(folder, str(number))).write_bytes(body)
+            table = ", ".join(
+                f'["{key}"] = "{value}"' for key, value in headers.items()
+            )
+            lines.append(f'{{{{{table}}}, io.open("{data}", "rb"):read("*a")}},')
+        script.write_text(
+            "\n".join(
+                ["given = {", *lines, "}", _IN_TURN if lines[1:] else _SAME, _REPORT]
+            )
+        )
         options = [f"-c{connections}", f"-d{seconds}s", "-t1", "--timeout=30s"]
         output = subprocess.check_output(
             ["wrk", *options, "-s", script, url], text=True

@@ -1,12 +1,8 @@
 """The runtime class that `model-settings.json` names."""
 
-from pathlib import Path
-
 from mlserver import ModelSettings
-from mlserver.utils import to_absolute_path
 
 from .core.errors import LoadError
-from .core.files import local_path
 from .core.messages import Backend
 from .mlserver_compat.adapter import ServedModel, content_types
 from .mlserver_compat.in_worker import cpu_share, in_worker
@@ -35,7 +31,7 @@ class OpenVINOModel(ServedModel):
                     "remove cache_enabled: MLServer's response cache ignores the "
                     "model and version, and so answers one with another's result"
                 )
-            await self.open_backend(self._load_backend(self._source()))
+            await self.open_backend(self._load_backend(ModelSource.of(self.settings)))
         if not in_worker():
             self.open_handle()
         return True
@@ -56,18 +52,3 @@ class OpenVINOModel(ServedModel):
                 workers=workers_for(self.settings),
             )
         return ConfiguredBackend(self.name, backend, config) if config else backend
-
-    def _source(self) -> ModelSource:
-        settings = self.settings
-        parameters = settings.parameters
-        uri, extra = (parameters.uri, parameters.extra) if parameters else (None, None)
-        path = Path(to_absolute_path(settings, local_path(uri or ".")))
-        home = Path(to_absolute_path(settings, "."))
-        has_size = "max_batch_size" in settings.model_fields_set
-        return ModelSource.read(
-            path.absolute(),
-            self.version,
-            home if home.is_absolute() else None,
-            extra,
-            settings.max_batch_size if has_size else None,
-        )

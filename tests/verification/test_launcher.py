@@ -17,9 +17,9 @@ from tests.support.server import eventually
 
 CRASHING_OPENVINO = """
 import os, pathlib, resource, sys
-from mlserver_onnx_openvino.verification import verifier
+from mlserver_onnx_openvino.verification import trials, verifier
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-verifier.open_openvino = lambda *_: os.abort()
+trials.open_openvino = lambda *_: os.abort()
 verifier.verify_here(pathlib.Path(sys.argv[1]))
 """
 

@@ -1,67 +1,68 @@
 """The `mlserver-onnx-openvino` command."""
 
 import argparse
+import asyncio
 import json
 import logging
 import os
-import re
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..core.errors import LoadError, RequestError
 from ..core.logs import logger, printable
+from .arguments import parser
+from .check import table
 from .check.findings import check_model
-from .check.subject import find_model
-from .check.table import render
+from .measure.subject import find_model
+from .optimize import report
+from .optimize.command import Optimization, Wishes
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = parser().parse_args(arguments)
     # Whatever a server would warn of is in the report.
     logger.addHandler(logging.NullHandler())
     try:
-        subject = find_model(Path(os.path.abspath(options.path)))
-        findings = check_model(
-            subject,
-            dict(options.shape),
-            lambda step: print(f"{step} ...", file=sys.stderr, flush=True),
-        )
+        print(asyncio.run(_run(options)))
     except (LoadError, RequestError) as error:
         if options.json:
-            print(json.dumps({"servable": False, "error": str(error)}))
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+            verdict = {"servable": False} if options.command == "check" else {}
+            print(json.dumps(verdict | {"error": str(error)}))
+        _say(f"error: {error}")
         return 1
-    print(json.dumps(findings, indent=2) if options.json else render(findings))
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        _say("interrupted")
+        return 130
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="mlserver-onnx-openvino", epilog="To serve, run `mlserver start FOLDER`."
-    )
-    summary = "show how a model would be served, and how fast"
-    check = parser.add_subparsers(required=True, dest="command").add_parser(
-        "check",
-        help=summary,
-        description=f"{summary.capitalize()}. Exits with 1 if it cannot be served.",
-    )
-    check.add_argument("path", help="an .onnx file, or a model's folder")
-    check.add_argument("--json", action="store_true", help="print JSON, not a table")
-    check.add_argument(
-        "--shape",
-        action="append",
-        default=[],
-        type=_shape,
-        metavar="INPUT=1,3,224,224",
-        help="the shape to compare and time an input with; repeat it for each input. "
-        "Otherwise free dimensions get small sizes",
-    )
-    return parser
+async def _run(options: argparse.Namespace) -> str:
+    if task := asyncio.current_task():
+        # As for Ctrl-C, all that was begun is then cleared away.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    subject, shapes = find_model(_absolute(options.path)), dict(options.shape)
+    if options.command == "check":
+        found = await check_model(subject, shapes, _say)
+        text = table.render(found)
+    else:
+        wishes = Wishes(
+            options.samples and _absolute(options.samples),
+            _absolute(options.output),
+            options.min_agreement,
+            options.max_minutes,
+            options.concurrency,
+            shapes,
+        )
+        found = await Optimization(subject, wishes, _say).run()
+        text = report.render(found)
+    return json.dumps(found, indent=2) if options.json else text
 
 
-def _shape(text: str) -> tuple[str, tuple[int, ...]]:
-    found = re.fullmatch(r"(.+)[=:]\[?(\d{1,9}(?:[,x] ?\d{1,9})*)\]?", text)
-    if found is None:
-        raise argparse.ArgumentTypeError(f"expected INPUT=1,3,224,224, got {text!r}")
-    return found[1], tuple(map(int, re.findall(r"\d+", found[2])))
+def _absolute(path: str) -> Path:
+    return Path(os.path.abspath(path))
+
+
+def _say(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)

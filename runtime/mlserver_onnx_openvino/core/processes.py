@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import resource
 import signal
@@ -10,13 +11,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from .errors import LoadError
 
 _PARENT_VARIABLE = "_MLSERVER_OPENVINO_PARENT"
 # The option of `prctl` for a signal at the parent's death, from prctl.h.
 _PR_SET_PDEATHSIG = 1
-_PARENT_POLL_SECONDS = 0.25
+_PARENT_POLL_SECONDS, _CANCEL_POLL_SECONDS = 0.25, 0.05
 
 
 def start_child(module: str, argument: str, **options: Any) -> subprocess.Popen[bytes]:
@@ -33,6 +37,39 @@ def start_child(module: str, argument: str, **options: Any) -> subprocess.Popen[
         start_new_session=True,
         **options,
     )
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a child ended. A negative code is that of a signal."""
+
+    code: int = 0
+    last_line: str = ""
+
+
+def run_child(
+    module: str,
+    folder: Path,
+    cancelled: threading.Event | None = None,
+    seconds: float = math.inf,
+) -> Exit:
+    """Raises `TimeoutExpired`. Another thread may set `cancelled`, to kill it."""
+    deadline = time.monotonic() + seconds
+    streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with start_child(module, str(folder), **streams) as child:
+        try:
+            while not (cancelled and cancelled.is_set()):
+                try:
+                    _, errors = child.communicate(timeout=_CANCEL_POLL_SECONDS)
+                except subprocess.TimeoutExpired:
+                    if time.monotonic() > deadline:
+                        raise
+                else:
+                    lines = errors.decode(errors="replace").strip().splitlines()
+                    return Exit(child.returncode, lines[-1] if lines else "")
+        finally:
+            child.kill()
+    raise LoadError("the load was cancelled")
 
 
 def become_child() -> int:

@@ -5,6 +5,8 @@ import functools
 import math
 import mmap
 import os
+import platform
+import re
 import resource
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +27,20 @@ def available_cpus(root: Path = _ROOT) -> int:
     else:
         cores = os.cpu_count() or 1
     return max(1, min([cores, *(math.ceil(quota) for quota in _quotas(root))]))
+
+
+def cpu_name(root: Path = _ROOT) -> str:
+    return _cpu_fact(root, "model name") or platform.processor() or platform.machine()
+
+
+def has_vnni(root: Path = _ROOT) -> bool:
+    """Without these instructions, x86 CPUs can overflow in products of INT8."""
+    return "vnni" in _cpu_fact(root, "flags")
+
+
+def _cpu_fact(root: Path, key: str) -> str:
+    found = re.search(rf"^{key}\s*: (.*)", _read(root / "proc/cpuinfo"), re.MULTILINE)
+    return found[1] if found else ""
 
 
 def memory_limit(root: Path = _ROOT) -> int:

@@ -7,12 +7,15 @@ import grpc
 from mlserver import MLModel
 from mlserver.errors import MLServerError, ModelNotFound
 from mlserver.grpc import dataplane_pb2 as pb
-from mlserver.grpc.converters import ModelInferRequestConverter, ModelInferResponseConverter
-from mlserver.grpc.utils import to_headers
-from mlserver.utils import insert_headers
+from mlserver.grpc.converters import (
+    ModelInferRequestConverter,
+    ModelInferResponseConverter,
+)
 from mlserver.grpc.servicers import InferenceServicer
+from mlserver.grpc.utils import to_headers
 from mlserver.handlers import DataPlane, ModelRepositoryHandlers
 from mlserver.parallel.model import ParallelModel
+from mlserver.utils import insert_headers
 
 from ..core.errors import InvalidRequest, RequestError
 from ..core.triton.schema import message_class

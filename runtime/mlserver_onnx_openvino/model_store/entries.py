@@ -91,7 +91,7 @@ class Entry:
         )
         for place in shared | {folder}:
             files.update(_files(place, 0) if extra.get("pipeline") else [])
-            files.update(_task_files(place))
+            files.update(task_files(place))
         text = json.dumps(values, sort_keys=True) + repr(self.config)
         return hash((text, self.problem, folder.resolve(), frozenset(_stamps(files))))
 
@@ -113,7 +113,7 @@ def _files(folder: Path, depth: int) -> Iterator[Path]:
                 yield from _files(child, depth - 1)
 
 
-def _task_files(folder: Path) -> Iterator[Path]:
+def task_files(folder: Path) -> Iterator[Path]:
     """Those that give a model its labels or its task even without a `pipeline`."""
     for pattern in _TASK_FILES:
         with contextlib.suppress(OSError):

@@ -53,7 +53,7 @@ def _matrix(frame: Tensors, spec: TensorSpec, columns: Sequence[str] | None) -> 
         return _fitted(name, array, spec)
     parts: list[Array] = []
     for name in columns or frame:
-        array = _cast(name, frame[name], spec)
+        array = cast_to(name, frame[name], spec)
         if array.dtype != spec.dtype:
             raise InvalidRequest(
                 f"column {name!r:.100}: expected {spec.datatype} for input "
@@ -74,10 +74,10 @@ def _matrix(frame: Tensors, spec: TensorSpec, columns: Sequence[str] | None) -> 
 def _fitted(name: str, array: Array, spec: TensorSpec) -> Array:
     # The codecs give a vector a second dimension.
     is_vector = len(spec.shape or ()) == 1 and array.shape[1:] == (1,)
-    return _cast(name, array[:, 0] if is_vector else array, spec)
+    return cast_to(name, array[:, 0] if is_vector else array, spec)
 
 
-def _cast(name: str, array: Array, spec: TensorSpec) -> Array:
+def cast_to(name: str, array: Array, spec: TensorSpec) -> Array:
     """Any number becomes a float, but only an integer that fits becomes an integer."""
     kinds = {"f": "fiub", "i": "iu", "u": "iu"}.get(spec.dtype.kind, "")
     try:

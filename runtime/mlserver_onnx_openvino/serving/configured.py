@@ -8,7 +8,7 @@ from ..core.errors import InvalidRequest, RequestError
 from ..core.labels import width_of
 from ..core.logs import logger, printable
 from ..core.messages import Backend, InferRequest, InferResult, Statistics
-from ..core.tensors import Array, Signature, TensorSpec, fits
+from ..core.tensors import Array, Signature, Tensors, TensorSpec, fits
 from ..core.triton.config import DeclaredTensor, Shape, TritonConfig
 
 # By a tensor's name: its shape as it comes, and as it goes on.
@@ -78,16 +78,19 @@ class ConfiguredBackend(Backend):
         is_for_graph = request.raw or not self._has_pipeline
         return is_for_graph and bool(self._inputs or self._outputs)
 
-    async def _infer_reshaped(self, request: InferRequest) -> InferResult:
-        for name in self._inputs.keys() & request.inputs.keys():
-            array, (outer, inner) = request.inputs[name], self._inputs[name]
+    def reshape_inputs(self, inputs: Tensors) -> None:
+        for name in self._inputs.keys() & inputs.keys():
+            array, (outer, inner) = inputs[name], self._inputs[name]
             if fits(outer, array.shape):
-                request.inputs[name] = _reshaped(array, outer, inner)
+                inputs[name] = _reshaped(array, outer, inner)
             elif not fits(inner, array.shape):
                 raise InvalidRequest(
                     f"input {name!r} of model {self._name!r}: expected shape "
                     f"{list(outer)}, got {list(array.shape)}"
                 )
+
+    async def _infer_reshaped(self, request: InferRequest) -> InferResult:
+        self.reshape_inputs(request.inputs)
         result = await self._inner.infer(request)
         for name, (inner, outer) in self._outputs.items():
             if not fits(inner, (array := result.outputs[name]).shape):

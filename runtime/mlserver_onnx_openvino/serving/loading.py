@@ -18,7 +18,7 @@ from .load_slots import load_slot
 from .opening import open_here
 from .recipe import VerifiedModel
 from .remote.backend import RemoteBackend
-from .remote.hosts import Host, head_start
+from .remote.hosts import Host, OwnProcess, head_start
 from .threads import run_detached
 
 
@@ -36,10 +36,8 @@ async def load_backend(
     `workers` stand for MLServer's workers. The model is opened in each of them or, if
     it is isolated, in as many processes of its own.
     """
-    check_isolation(options)
     cpus = cpus or max(1, available_cpus() // max(len(workers), 1))
-    has_task = may_have_pipeline(options, files)
-    tuning = replace(tune(options, cpus, max_batch_size), checks_rows=has_task)
+    tuning = tuning_for(options, files, cpus, max_batch_size)
     cancelled = threading.Event()
     size, copies = _file_bytes(files), max(len(workers), 1)
     early = copies if is_likely_isolated(options, size) else 0
@@ -52,7 +50,9 @@ async def load_backend(
             cancelled=cancelled,
         )
         try:
-            backend, place = await _open(verified, options, workers, new_process)
+            backend, place = await open_verified(
+                verified, options, workers, new_process
+            )
         except BaseException:
             await run_detached(verified.close)
             raise
@@ -61,11 +61,19 @@ async def load_backend(
     return backend
 
 
-async def _open(
+def tuning_for(
+    options: ModelOptions, files: ModelFiles, cpus: int, max_batch_size: int
+) -> Tuning:
+    check_isolation(options)
+    has_task = may_have_pipeline(options, files)
+    return replace(tune(options, cpus, max_batch_size), checks_rows=has_task)
+
+
+async def open_verified(
     verified: VerifiedModel,
     options: ModelOptions,
-    workers: Sequence[Callable[[], Host]],
-    new_process: Callable[[], Host],
+    workers: Sequence[Callable[[], Host]] = (),
+    new_process: Callable[[], Host] = OwnProcess,
 ) -> tuple[Backend, str]:
     """The backend, which owns `verified` from then on, and where it runs in words."""
     reason = isolation_reason(options, verified.plan)

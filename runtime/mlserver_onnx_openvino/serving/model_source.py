@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..core.files import ModelFiles, onnx_files
+from mlserver import ModelSettings
+from mlserver.utils import to_absolute_path
+
+from ..core.files import ModelFiles, local_path, onnx_files
 from ..core.logs import logger, printable
 from ..core.settings import ModelOptions, parse_options
 from ..core.triton.config import TritonConfig, find_config
@@ -37,15 +40,12 @@ class ModelSource:
     max_batch_size: int
 
     @classmethod
-    def read(
-        cls,
-        location: Path,
-        version: str | None,
-        home: Path | None,
-        extra: Mapping[str, Any] | None,
-        max_batch_size: int | None,
-    ) -> "ModelSource":
-        """`max_batch_size` is None unless the settings name one."""
+    def of(cls, settings: ModelSettings) -> "ModelSource":
+        parameters = settings.parameters
+        uri, extra = (parameters.uri, parameters.extra) if parameters else (None, None)
+        location = Path(to_absolute_path(settings, local_path(uri or "."))).absolute()
+        folder = Path(to_absolute_path(settings, "."))
+        home = folder if folder.is_absolute() else None
         path = find_config(home or location, location)
         config = read_config(path) if path else None
         if config and config.other_backend:
@@ -56,10 +56,12 @@ class ModelSource:
                 config.other_backend,
             )
             config = None
-        if max_batch_size is None:
-            max_batch_size = config.max_batch_size if config else 0
+        is_set = "max_batch_size" in settings.model_fields_set
+        size = (
+            settings.max_batch_size if is_set or not config else config.max_batch_size
+        )
         options = options_of(extra, config)
-        return cls(location, version, home, config, options, max_batch_size)
+        return cls(location, settings.version, home, config, options, size)
 
     def files(self) -> ModelFiles:
         filename = self.config.filename if self.config else None

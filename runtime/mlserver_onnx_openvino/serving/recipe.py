@@ -1,5 +1,6 @@
 """A verified model, and what any process needs in order to serve it."""
 
+import copy
 import functools
 import threading
 from dataclasses import dataclass, replace
@@ -57,14 +58,19 @@ class VerifiedModel:
         tuning: Tuning,
         cpus: int,
         cancelled: threading.Event,
+        shapes: dict[str, tuple[int, ...]] | None = None,
     ) -> None:
+        """`shapes` are for the generated inputs, by their names."""
+        self.files, self._is_lent = files, False
         self.name, self._workspace, self._lock = name, Workspace(), threading.Lock()
         folder = self._workspace.path
         try:
             labels = read_labels(files.folders)
             has_pipeline = may_have_pipeline(options, files)
             self._snapshot = Snapshot(files, folder) if has_pipeline else None
-            request = verify_request(options, files, tuning)
+            request = replace(
+                verify_request(options, files, tuning), shapes=shapes or {}
+            )
             self.plan = verify(
                 request, folder, functools.partial(run_child, cancelled=cancelled)
             )
@@ -93,6 +99,14 @@ class VerifiedModel:
                 raise LoadError(f"cannot restore the model's files: {error}") from None
         return replace(self._recipe, workspace=folder, files=files)
 
+    def lent(self, options: ModelOptions, tuning: Tuning) -> "VerifiedModel":
+        """The same copy with other settings. Closing that leaves this one open."""
+        other = copy.copy(self)
+        other._recipe = replace(self._recipe, options=options, tuning=tuning)  # noqa: SLF001
+        other._is_lent = True  # noqa: SLF001 (of this same class)
+        return other
+
     def close(self) -> None:
         with self._lock:
-            self._workspace.close()
+            if not self._is_lent:
+                self._workspace.close()

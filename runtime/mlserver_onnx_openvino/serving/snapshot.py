@@ -69,7 +69,7 @@ class Snapshot:
 def _stamps(files: ModelFiles) -> dict[Path, Stamp]:
     stamps = {}
     for folder in files.folders:
-        for path in itertools.islice(_walk(folder), _MOST_FILES):
+        for path in itertools.islice(files_below(folder), _MOST_FILES):
             with contextlib.suppress(OSError):
                 stamps[path] = stamp_of(path.stat())
     for graph in (files.model, *files.parts):
@@ -77,7 +77,7 @@ def _stamps(files: ModelFiles) -> dict[Path, Stamp]:
     return stamps
 
 
-def _walk(top: Path) -> Iterator[Path]:
+def files_below(top: Path) -> Iterator[Path]:
     """The nearest files come first."""
     folders = [top]
     for folder in itertools.islice(folders, _MOST_FILES):

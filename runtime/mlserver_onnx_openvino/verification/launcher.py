@@ -4,21 +4,20 @@ import pickle
 import signal
 import subprocess
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from ..core import processes
 from ..core.errors import LoadError
 from ..core.messages import CPU
-from ..core.processes import start_child
+from ..core.processes import Exit
 from ..engine.plan import ExecutionPlan
 from ..engine.tuning import Tuning
 
 REQUEST_FILE, RESULT_FILE = "request.pickle", "result.pickle"
 _TIMEOUT_SECONDS = 30 * 60
-_CANCEL_POLL_SECONDS = 0.05
 # A process raises these by its own fault. Any other signal came from outside.
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
@@ -43,14 +42,6 @@ class OpenVINOCrashed(LoadError):
     """The result of a child that died while it had an OpenVINO session in use."""
 
 
-@dataclass(frozen=True)
-class Exit:
-    """How a child ended. A negative code is that of a signal."""
-
-    code: int = 0
-    last_line: str = ""
-
-
 def record(folder: Path, result: ExecutionPlan | LoadError) -> None:
     """Before a risky step, the child says here what holds if the step crashes it."""
     draft = folder / "draft"
@@ -67,23 +58,7 @@ def expect_cpu_crash(request: VerifyRequest, folder: Path) -> None:
 
 
 def run_child(folder: Path, cancelled: threading.Event | None = None) -> Exit:
-    """Another thread may set `cancelled`, to have the child killed."""
-    deadline = time.monotonic() + _TIMEOUT_SECONDS
-    streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-    with start_child(str(__package__), str(folder), **streams) as child:
-        try:
-            while not (cancelled and cancelled.is_set()):
-                try:
-                    _, errors = child.communicate(timeout=_CANCEL_POLL_SECONDS)
-                except subprocess.TimeoutExpired:
-                    if time.monotonic() > deadline:
-                        raise
-                else:
-                    lines = errors.decode(errors="replace").strip().splitlines()
-                    return Exit(child.returncode, lines[-1] if lines else "")
-        finally:
-            child.kill()
-    raise LoadError("the load was cancelled")
+    return processes.run_child(str(__package__), folder, cancelled, _TIMEOUT_SECONDS)
 
 
 def verify(

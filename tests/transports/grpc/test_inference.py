@@ -86,5 +86,4 @@ def test_metadata_and_readiness(stub):
     assert metadata.versions == ["v9", "v10"]
     assert metadata.parameters["openvino_nodes"].int64_param == 1
     assert stub.ModelReady(pb.ModelReadyRequest(name="add", version="v9")).ready
-    with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
-        stub.ModelReady(pb.ModelReadyRequest(name="nobody"))
+    assert not stub.ModelReady(pb.ModelReadyRequest(name="nobody")).ready

@@ -2,103 +2,113 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
-from ...core.messages import CPU, OPENVINO, Placement
-from ...core.resources import available_cpus
+from ...core.messages import Backend, ModelInfo
 from ...core.tensors import TensorSpec
-from ...engine.decoding.engine import GenerationEngine
 from ...engine.plan import ExecutionPlan
-from ...engine.runner import Runner
-from ...engine.tuning import tune
-from ...engine.workspace import Workspace
-from ...pipelines.tasks import open_pipeline, verify_request
-from ...serving.isolation import check_isolation
-from ...verification.launcher import verify
-from .advice import curl_command, generate_command, suggested_settings
-from .subject import CheckedModel
-from .timing import latency_ms, requests_a_second
+from ...pipelines.tasks import open_pipeline
+from ..measure.choices import (
+    batch_choices,
+    is_on_openvino,
+    provider_choices,
+    written_out,
+)
+from ..measure.samples import Sample, graph_inputs
+from ..measure.serving import Settings, Verified
+from ..measure.stand_ins import stand_ins
+from ..measure.subject import Subject
+from ..measure.timing import CONCURRENCY, LEAST_GAIN, Stopwatch
+from .curl import curl_command
 
 Findings = dict[str, Any]
-
-_TRIED_BATCH = 8
-_SUGGESTED_BATCH = 32
-_GAIN_THAT_PAYS = 1.15
+Say = Callable[[str], None]
 
 
-def check_model(
-    subject: CheckedModel,
-    shapes: dict[str, tuple[int, ...]],
-    say: Callable[[str], None],
+async def check_model(
+    subject: Subject, shapes: dict[str, tuple[int, ...]], say: Say
 ) -> Findings:
-    options, files = subject.options, subject.files
-    check_isolation(options)
-    tuning = replace(tune(options, available_cpus(), _TRIED_BATCH), verify=True)
-    with contextlib.closing(Workspace()) as workspace:
-        say("comparing OpenVINO with the CPU provider")
-        request = replace(verify_request(options, files, tuning), shapes=shapes)
-        plan = verify(request, workspace.path)
-        pipeline, task = open_pipeline(subject.name, options, plan, files)
+    say("comparing OpenVINO with the CPU provider")
+    verified = await Verified.make(subject, subject.files, Settings(), shapes)
+    with contextlib.closing(verified):
         say("compiling")
-        if pipeline and pipeline.generator:
-            engine = GenerationEngine(subject.name, plan, tuning, workspace, 1)
-            shown = replace(plan, signature=pipeline.signature)
-            findings = _describe(subject, shown, engine.placement)
-            findings["warnings"] += pipeline.generator.warnings
-            return findings | {
-                "generates": True,
-                "curl": generate_command(subject),
-                "settings": suggested_settings(subject, 0),
-            }
-        if plan.generation and plan.generation.bare_graph:
-            plan = plan.generation.bare_graph
-            tuning = replace(tuning, use_openvino=tuning.insists_on_openvino)
-        plan.warnings += [task.problem] if task and task.problem else []
-        serving = Runner(subject.name, plan, tuning, workspace)
-        findings = _describe(subject, plan, serving.placement)
-        if plan.samples:
-            inputs = plan.samples[-1].inputs
-            runners = {serving.placement.provider: serving}
-            if OPENVINO in runners:
-                on_cpu = replace(tuning, use_openvino=False)
-                runners[CPU] = Runner(subject.name, plan, on_cpu, workspace)
-            for provider, runner in runners.items():
-                say(f"timing {provider}")
-                findings["speed"][provider] = {
-                    "latency_ms": latency_ms(runner, inputs),
-                    "requests_a_second": requests_a_second(runner, inputs),
-                }
-            if not plan.unbatched_reason:
-                say("timing batches")
-                alone = findings["speed"][serving.placement.provider][
-                    "requests_a_second"
-                ]
-                gain = requests_a_second(serving, inputs, _TRIED_BATCH) / alone
-                findings["batching"] |= {"gain": gain, "pays": gain > _GAIN_THAT_PAYS}
-            findings["timed_shapes"] = {name: a.shape for name, a in inputs.items()}
-            findings["curl"] = curl_command(subject, serving, inputs)
-    batch = _SUGGESTED_BATCH if findings["batching"]["pays"] else 0
-    return findings | {"settings": suggested_settings(subject, batch)}
+        async with verified.opened(Settings()) as backend:
+            plan, options = verified.plan, subject.source.options
+            pipeline, _ = open_pipeline(subject.name, options, plan, subject.files)
+            findings, advice = _describe(subject, plan, backend.info), Settings()
+            if pipeline and pipeline.generator:
+                findings["warnings"] += pipeline.generator.warnings
+            if samples := await stand_ins(backend, plan, keeps_shapes=bool(shapes)):
+                runs = graph_inputs(backend, pipeline, samples)
+                runs.sort(key=lambda run: sum(array.size for array in run.values()))
+                middle = runs[len(runs) // 2] if runs else {}
+                findings["timed_shapes"] = {n: a.shape for n, a in middle.items()}
+                findings["curl"] = await curl_command(subject, backend, samples[0])
+                advice = await _time(subject, verified, backend, samples, findings, say)
+    return findings | {"settings": written_out(subject, advice)}
 
 
-def _describe(
-    subject: CheckedModel, plan: ExecutionPlan, placement: Placement
-) -> Findings:
+async def _time(
+    subject: Subject,
+    verified: Verified,
+    given: Backend,
+    samples: list[Sample],
+    findings: Findings,
+    say: Say,
+) -> Settings:
+    """Notes the figures in `findings`, and returns the settings that they call for."""
+    stopwatch = Stopwatch(given, samples, CONCURRENCY)
+
+    async def time(settings: Settings) -> tuple[float, Settings, ModelInfo]:
+        opening = verified.opened(settings) if settings != Settings() else None
+        async with opening or contextlib.nullcontext(given) as backend:
+            say(f"timing {(provider := backend.info.placement.provider)}")
+            speed = await stopwatch.time(backend)
+        figures = {k: getattr(speed, k) for k in ("latency_ms", "requests_a_second")}
+        findings["speed"].setdefault(provider, figures)
+        return speed.gain, settings, backend.info
+
+    gain, advice, info = await time(Settings())
+    # The model was verified only for the provider of its settings, and the CPU's.
+    for settings in provider_choices(subject)[1:] if is_on_openvino(info) else ():
+        if (found := await time(settings))[0] >= gain * LEAST_GAIN:
+            gain, advice, info = found
+    findings["faster_provider"] = info.placement.provider
+    choices = batch_choices(subject, advice, info, verified.plan, samples[0].raw)
+    gains = {info.max_batch_size: gain}
+    for settings in (each for each in choices if each.max_batch_size is not None):
+        gains[settings.max_batch_size or 0] = (await time(settings))[0]
+    if len(gains) > 1:
+        size = max(filter(None, gains), key=gains.__getitem__)
+        pays = gains[size] >= gains[0] * LEAST_GAIN
+        findings["batching"] |= {
+            "requests": size,
+            "gain": gains[size] / gains[0],
+            "pays": pays,
+        }
+        if size * pays != info.max_batch_size:
+            advice = advice.changed(size * pays)
+    return advice
+
+
+def _describe(subject: Subject, plan: ExecutionPlan, info: ModelInfo) -> Findings:
     def tensors(specs: tuple[TensorSpec, ...]) -> list[dict[str, Any]]:
         return [
             {"name": s.name, "datatype": s.datatype, "shape": s.shape} for s in specs
         ]
 
-    difference = plan.largest_difference
+    difference, task = plan.largest_difference, info.task
+    signature = info.signature if info.max_sequences else info.graph_signature
     return {
         "servable": True,
         "file": str(subject.files.model),
         "settings_folder": str(subject.home),
-        "inputs": tensors(plan.signature.inputs),
-        "optional_inputs": tensors(plan.signature.optional_inputs),
-        "outputs": tensors(plan.signature.outputs),
-        **asdict(placement),
+        "task": task.name if task and not task.problem else None,
+        "inputs": tensors(signature.inputs),
+        "optional_inputs": tensors(signature.optional_inputs),
+        "outputs": tensors(signature.outputs),
+        **asdict(info.placement),
         "operators_off_openvino": dict(plan.off_openvino),
         "agreement": {
             "requests": plan.compared,
@@ -106,14 +116,14 @@ def _describe(
             "largest_difference": difference if difference < float("inf") else None,
             "tolerance": plan.tolerance.relative,
         },
-        "warnings": plan.warnings,
-        "generates": False,
+        "warnings": plan.warnings + ([task.problem] if task and task.problem else []),
         "speed": {},
+        "faster_provider": None,
         "timed_shapes": None,
         "batching": {
             "safe": not plan.unbatched_reason,
             "reason": plan.unbatched_reason,
-            "requests": _TRIED_BATCH,
+            "requests": 0,
             "gain": None,
             "pays": False,
         },

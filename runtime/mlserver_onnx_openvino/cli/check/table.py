@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 from ...core.logs import printable
 from ...core.messages import CPU, OPENVINO
+from ..measure.stand_ins import GENERATING
 from .findings import Findings
-
-_CLEARLY_FASTER = 1.25
 
 
 def render(findings: Findings) -> str:
@@ -21,6 +20,8 @@ def render(findings: Findings) -> str:
 
 def _rows(findings: Findings) -> Iterator[tuple[str, str]]:
     yield "Model", findings["file"]
+    if findings["task"]:
+        yield "Task", findings["task"]
     sides = {"Input": "inputs", "Optional": "optional_inputs", "Output": "outputs"}
     for side, key in sides.items():
         for tensor in findings[key]:
@@ -33,11 +34,8 @@ def _rows(findings: Findings) -> Iterator[tuple[str, str]]:
     if off := findings["operators_off_openvino"]:
         yield "Not on it", ", ".join(f"{op} ({n})" for op, n in sorted(off.items()))
     yield "Agreement", _agreement(findings)
-    if findings["generates"]:
-        yield "Task", "text_generation"
-    else:
-        yield from _speed(findings)
-        yield "Batching", _batching(findings["batching"])
+    yield from _speed(findings)
+    yield "Batching", _batching(findings["batching"])
     for warning in findings["warnings"]:
         yield "Warning", warning
 
@@ -62,16 +60,13 @@ def _speed(findings: Findings) -> Iterator[tuple[str, str]]:
         yield "Speed", "not timed: the model took no generated request. Try --shape"
         return
     shapes = findings["timed_shapes"].items()
-    yield "Timed on", ", ".join(f"{name} {list(shape)}" for name, shape in shapes)
+    timed = ", ".join(f"{name} {list(shape)}" for name, shape in shapes)
+    yield "Timed on", timed or f"prompts that get {GENERATING['max_tokens']} tokens"
     for provider, figures in speed.items():
-        text = "{latency_ms:.2f} ms a request, {requests_a_second:,.0f} requests/s"
+        text = "{latency_ms:.2f} ms a request, {requests_a_second:,.1f} requests/s"
         yield "OpenVINO" if provider == OPENVINO else "CPU", text.format_map(figures)
-    rates = {provider: found["requests_a_second"] for provider, found in speed.items()}
-    if OPENVINO in rates and rates[CPU] > _CLEARLY_FASTER * rates[OPENVINO]:
-        yield (
-            "Note",
-            f'the CPU provider is faster here: "providers": ["{CPU}"] picks it',
-        )
+    if findings["faster_provider"] != findings["provider"]:
+        yield "Note", "the CPU provider is faster here, so the settings below pick it"
 
 
 def _batching(batching: Findings) -> str:
@@ -80,5 +75,5 @@ def _batching(batching: Findings) -> str:
     if batching["gain"] is None:
         return "safe"
     verdict = "and it pays" if batching["pays"] else "but it does not pay"
-    gain = "{gain:.1f}x the throughput with {requests} at once".format_map(batching)
+    gain = "{gain:.2f}x the throughput in batches of {requests}".format_map(batching)
     return f"safe, {verdict}: {gain}"

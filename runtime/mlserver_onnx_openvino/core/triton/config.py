@@ -47,6 +47,7 @@ class TritonConfig:
     options: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, DeclaredTensor] = field(default_factory=dict)
     outputs: dict[str, DeclaredTensor] = field(default_factory=dict)
+    label_files: tuple[str, ...] = ()
     # Each step comes after those whose outputs it takes.
     steps: tuple[EnsembleStep, ...] = ()
     # The fields that only tune Triton.

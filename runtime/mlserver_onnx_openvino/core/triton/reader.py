@@ -78,6 +78,7 @@ def _convert(path: Path, config: Any) -> TritonConfig:
         options=_version_options(config) | _scheduling_options(config),
         inputs=inputs,
         outputs=outputs,
+        label_files=tuple(filter(None, (o.label_filename for o in config.output))),
         steps=read_steps(config.ensemble_scheduling, inputs, outputs)
         if is_ensemble
         else (),

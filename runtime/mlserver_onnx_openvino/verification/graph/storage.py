@@ -46,6 +46,14 @@ def read(path: Path) -> onnx.ModelProto:
     return model
 
 
+def files_of(path: Path) -> list[Path]:
+    """A model's own file, and then those of its external data."""
+    model = read(path)
+    dense = (tensor for graph in graphs(model.graph) for tensor in graph.initializer)
+    names = {_entries(t).get("location") for t in (*dense, *_fixed_tensors(model))}
+    return [path, *(path.parent / name for name in sorted(filter(None, names)))]
+
+
 def load(path: Path, folder: Path, prefix: str = "") -> StoredModel:
     """`prefix` keeps the weights apart from those of other models in the folder."""
     model, external_files = read(path), set[str]()

@@ -1,0 +1,98 @@
+"""The command's arguments, and its help."""
+
+import argparse
+import re
+from collections.abc import Callable
+
+from .measure.timing import CONCURRENCY
+from .optimize.division import WANTED
+
+
+def parser() -> argparse.ArgumentParser:
+    whole = argparse.ArgumentParser(
+        prog="mlserver-onnx-openvino", epilog="To serve, run `mlserver start FOLDER`."
+    )
+    commands = whole.add_subparsers(required=True, dest="command")
+
+    def add(name: str, summary: str, exit_codes: str) -> argparse.ArgumentParser:
+        description = f"{summary.capitalize()}. {exit_codes}"
+        command = commands.add_parser(name, help=summary, description=description)
+        command.add_argument("path", help="an .onnx file, or a model's folder")
+        command.add_argument(
+            "--json", action="store_true", help="print JSON, not a table"
+        )
+        command.add_argument(
+            "--shape",
+            action="append",
+            default=[],
+            type=_shape,
+            metavar="INPUT=1,3,224,224",
+            help="the shape of a graph's input in made-up requests; repeat it for each "
+            "input. Otherwise pictures have sides of 224, and texts 128 tokens",
+        )
+        return command
+
+    add(
+        "check",
+        "show how a model would be served, and how fast",
+        "Exits with 1 if it cannot be served.",
+    )
+    _add_optimize_options(
+        add(
+            "optimize",
+            "write a faster version of a model that still agrees with it",
+            "Exits with 0 even if nothing was better, and then writes nothing.",
+        )
+    )
+    return whole
+
+
+def _add_optimize_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--output",
+        required=True,
+        metavar="FOLDER",
+        help="the new version's folder, such as models/my-model/2",
+    )
+    command.add_argument(
+        "--samples",
+        metavar="FILE_OR_FOLDER",
+        help="a folder of pictures, a text file with one text a line, JSON Lines of "
+        f"requests, or an .npz file; {WANTED} or more. Without it, INT8 is not tried",
+    )
+    command.add_argument(
+        "--min-agreement",
+        type=_between(0, 1),
+        default=0.99,
+        help="the least mean agreement with the original, from 0 to 1 (%(default)s)",
+    )
+    command.add_argument(
+        "--max-minutes",
+        type=_between(0.001, 10080),
+        default=20,
+        help="end within this time, with the best that was found (%(default)s)",
+    )
+    command.add_argument(
+        "--concurrency",
+        type=lambda text: int(_between(1, 1024)(text)),
+        default=CONCURRENCY,
+        help="the callers to time with; 1 finds the lowest latency (%(default)s)",
+    )
+
+
+def _between(least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= (value := float(text)) <= most:
+            raise argparse.ArgumentTypeError(
+                f"expected {least} to {most}, got {text!r}"
+            )
+        return value
+
+    return number
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    found = re.fullmatch(r"(.+)[=:]\[?(\d{1,9}(?:[,x] ?\d{1,9})*)\]?", text)
+    if found is None:
+        raise argparse.ArgumentTypeError(f"expected INPUT=1,3,224,224, got {text!r}")
+    return found[1], tuple(map(int, re.findall(r"\d+", found[2])))

@@ -1,0 +1,85 @@
+"""A `curl` command that the model answers, through its pipeline if it has one."""
+
+import contextlib
+import gzip
+import json
+import shlex
+import urllib.parse
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from np_gzip_core.streams import to_base64
+from np_gzip_core.tensors import datatype_of, to_bytes
+
+from ...core.errors import RequestError
+from ...core.images import is_image_file
+from ...core.messages import Backend
+from ...core.tensors import Array
+from ..measure.samples import Sample, ask
+from ..measure.subject import Subject
+
+_LONGEST_PLAIN = 64
+
+
+async def curl_command(subject: Subject, backend: Backend, sample: Sample) -> str:
+    arrays = sample.inputs
+    if (
+        backend.info.task
+        and not sample.raw
+        and all(a.dtype.hasobject and a.size == 1 for a in arrays.values())
+    ):
+        values = {name: array.item() for name, array in arrays.items()}
+        if any(map(is_image_file, values.values())):
+            return _curl(subject, "generate", "--data-binary", "@picture.jpg")
+        flat = {name: value.decode() for name, value in values.items()}
+        return _curl(
+            subject, "generate", "-d", json.dumps(flat | dict(sample.parameters))
+        )
+    # Random floats would make the command as long as the tensor.
+    plain = {
+        name: np.ones_like(array)
+        if array.dtype.kind == "f" or (array.size > 4096 and not array.dtype.hasobject)
+        else array
+        for name, array in arrays.items()
+    }
+    try:
+        await ask(backend, replace(sample, inputs=plain))
+    except RequestError:
+        plain = arrays
+    body = {"inputs": [_entry(name, array) for name, array in plain.items()]}
+    action = "infer:raw" if sample.raw and subject.source.options.pipeline else "infer"
+    return _curl(subject, action, "-d", json.dumps(body, separators=(",", ":")))
+
+
+def _curl(subject: Subject, action: str, *options: str) -> str:
+    name = urllib.parse.quote(subject.name, safe="")
+    url = f"http://127.0.0.1:{_port(subject)}/v2/models/{name}/{action}"
+    return shlex.join(["curl", url, *options])
+
+
+def _entry(name: str, array: Array) -> dict[str, Any]:
+    entry = {"name": name, "datatype": datatype_of(array), "shape": array.shape}
+    if array.size <= _LONGEST_PLAIN:
+        plain = {"parameters": {"content_type": "np"}}
+        return (
+            entry
+            | plain
+            | {
+                "data": [
+                    v.decode() if type(v) is bytes else v
+                    for v in array.ravel().tolist()
+                ]
+            }
+        )
+    chunk = to_base64(gzip.compress(to_bytes(array), mtime=0))
+    return entry | {"parameters": {"content_type": "np_gzip"}, "data": [chunk]}
+
+
+def _port(subject: Subject) -> int:
+    """That of the nearest settings.json that would have the model below it."""
+    for folder in (subject.home, *subject.home.parents[:2]):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            return int(json.loads((folder / "settings.json").read_bytes())["http_port"])
+    return 8080  # MLServer's default.

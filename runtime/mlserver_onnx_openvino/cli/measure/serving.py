@@ -1,0 +1,104 @@
+"""Opens a model with one choice of settings after another, without a server."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...core.files import ModelFiles
+from ...core.messages import CPU, Backend
+from ...core.resources import available_cpus
+from ...core.settings import ModelOptions
+from ...engine.plan import ExecutionPlan
+from ...engine.tuning import Tuning
+from ...serving.configured import ConfiguredBackend
+from ...serving.loading import open_verified, tuning_for
+from ...serving.model_source import options_of
+from ...serving.recipe import VerifiedModel
+from ...serving.threads import run_detached
+from .subject import Subject
+
+ON_CPU = {"providers": [CPU], "provider_options": None}
+ON_OPENVINO = {"providers": None, "provider_options": None}
+# With any batch size, a verification finds out whether rows are independent.
+_ANY_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What is laid over a model's own settings."""
+
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    max_batch_size: int | None = None
+
+    def changed(self, max_batch_size: int | None = None, **extra: Any) -> "Settings":
+        size = self.max_batch_size if max_batch_size is None else max_batch_size
+        return Settings({**self.extra, **extra}, size)
+
+
+class Verified:
+    """One form of a model, which was verified once for all settings, until `close`."""
+
+    def __init__(self, subject: Subject, model: VerifiedModel) -> None:
+        self._subject, self._model = subject, model
+        self.plan: ExecutionPlan = model.plan
+
+    @classmethod
+    async def make(
+        cls,
+        subject: Subject,
+        files: ModelFiles,
+        settings: Settings,
+        shapes: dict[str, tuple[int, ...]] | None = None,
+    ) -> "Verified":
+        """If `settings` choose the CPU provider, it cannot be opened on OpenVINO."""
+        options, tuning = _tuned(
+            subject, files, settings.changed(_ANY_BATCH, verify=True)
+        )
+        cancelled, cpus = threading.Event(), available_cpus()
+        model = await run_detached(
+            functools.partial(
+                VerifiedModel,
+                subject.name,
+                files,
+                options,
+                tuning,
+                cpus,
+                cancelled,
+                shapes,
+            ),
+            discard=VerifiedModel.close,
+            cancelled=cancelled,
+        )
+        return cls(subject, model)
+
+    @contextlib.asynccontextmanager
+    async def opened(self, settings: Settings) -> AsyncIterator[Backend]:
+        """In a process of its own, if a server would give it one."""
+        subject, config = self._subject, self._subject.source.config
+        options, tuning = _tuned(subject, self._model.files, settings)
+        backend, _ = await open_verified(self._model.lent(options, tuning), options)
+        try:
+            yield (
+                ConfiguredBackend(subject.name, backend, config) if config else backend
+            )
+        finally:
+            await backend.close()
+
+    def close(self) -> None:
+        self._model.close()
+
+
+def options_with(subject: Subject, settings: Settings) -> ModelOptions:
+    own = subject.source.options.model_dump(exclude_unset=True)
+    return options_of(own | dict(settings.extra), None)
+
+
+def _tuned(
+    subject: Subject, files: ModelFiles, settings: Settings
+) -> tuple[ModelOptions, Tuning]:
+    options, size = options_with(subject, settings), settings.max_batch_size
+    size = subject.source.max_batch_size if size is None else size
+    return options, tuning_for(options, files, available_cpus(), size)

@@ -1,0 +1,80 @@
+"""Times models under the same load, in turns, as a machine's speed drifts."""
+
+import asyncio
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...core.messages import Backend
+from .samples import Sample, ask
+
+# A smaller gain may be chance, and is not worth a change.
+LEAST_GAIN = 1.1
+# How many callers a model is timed with, unless the user says otherwise.
+CONCURRENCY = 16
+_ROUNDS, _ROUND_SECONDS, _MOST_REQUESTS = 5, 0.25, 4096
+# After two rounds, a model this far behind the one to beat is timed no further.
+_HOPELESS = 0.7
+_LATENCY_REQUESTS = 8
+
+
+@dataclass(frozen=True)
+class Speed:
+    requests_a_second: float
+    # Of one request at a time.
+    latency_ms: float
+    # The throughput as a multiple of the baseline's.
+    gain: float
+
+
+class Stopwatch:
+    """Compares models with `baseline`, each under `concurrency` callers."""
+
+    def __init__(
+        self, baseline: Backend, samples: Sequence[Sample], concurrency: int
+    ) -> None:
+        self._baseline, self._samples, self._callers = baseline, samples, concurrency
+        self._turns = itertools.cycle(samples)
+        self._count = 0
+
+    async def time(self, backend: Backend, to_beat: float = 0) -> Speed:
+        if not self._count:
+            await self._choose_count()
+        both = list(dict.fromkeys([backend, self._baseline]))
+        await self._seconds(backend, self._next(self._callers))  # Shapes warm up.
+        rates, gains = list[float](), list[float]()
+        while len(gains) < _ROUNDS:
+            work = self._next(self._count)
+            seconds = {each: await self._seconds(each, work) for each in both}
+            both.reverse()
+            rates.append(len(work) / seconds[backend])
+            gains.append(seconds[self._baseline] / seconds[backend])
+            if len(gains) > 1 and max(gains) < to_beat * _HOPELESS:
+                break
+        few = itertools.islice(itertools.cycle(self._samples), _LATENCY_REQUESTS)
+        latency = statistics.median([await self._seconds(backend, [s]) for s in few])
+        return Speed(statistics.median(rates), latency * 1000, statistics.median(gains))
+
+    async def _choose_count(self) -> None:
+        work = self._next(self._callers)
+        seconds = min([await self._seconds(self._baseline, work) for _ in range(2)])
+        # With a single request each, the callers would never meet a busy model.
+        least = 2 if seconds < 4 * _ROUND_SECONDS else 1
+        each = max(least, math.ceil(_ROUND_SECONDS / seconds))
+        self._count = min(each * self._callers, _MOST_REQUESTS)
+
+    def _next(self, count: int) -> list[Sample]:
+        return list(itertools.islice(self._turns, count))
+
+    async def _seconds(self, backend: Backend, work: Sequence[Sample]) -> float:
+        left, started = iter(work), time.perf_counter()
+
+        async def call() -> None:
+            for sample in left:
+                await ask(backend, sample)
+
+        await asyncio.gather(*(call() for _ in range(min(self._callers, len(work)))))
+        return time.perf_counter() - started

@@ -1,0 +1,1 @@
+"""The `optimize` command: a faster version of a model that still agrees with it."""

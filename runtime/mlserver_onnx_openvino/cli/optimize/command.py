@@ -1,0 +1,175 @@
+"""From a model and its samples to a report and, if one is better, a new version."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ...core.errors import LoadError
+from ...core.files import ModelFiles
+from ...core.messages import Backend
+from ...engine.workspace import Workspace
+from ...pipelines.tasks import open_pipeline
+from ..measure.choices import provider_choices
+from ..measure.samples import graph_inputs
+from ..measure.serving import Settings, Verified
+from ..measure.stand_ins import stand_ins
+from ..measure.subject import Subject
+from ..measure.timing import Stopwatch
+from .division import Division, divide
+from .forms import Form, FormMaker
+from .report import Report, make_report
+from .sample_files import read_samples
+from .search import Runs, Search
+from .trials import Candidate, Trials
+from .version_folder import VersionFolder
+
+_NO_SAMPLES = (
+    "without --samples, INT8 is not tried, and the times are those of made-up requests"
+)
+# Writing and confirming the winner takes about as long as measuring the original did.
+_RESERVE_FACTOR = 1.5
+
+
+@dataclass(frozen=True)
+class Wishes:
+    samples: Path | None
+    output: Path
+    min_agreement: float
+    max_minutes: float
+    concurrency: int
+    shapes: dict[str, tuple[int, ...]]
+
+
+class Optimization:
+    """`run` may be called once. `say` gets a line for each step, and each warning."""
+
+    def __init__(
+        self, subject: Subject, wishes: Wishes, say: Callable[[str], None]
+    ) -> None:
+        self._subject, self._wishes, self._say = subject, wishes, say
+        self._output = VersionFolder(subject, wishes.output)
+        self._original = Form("as given", subject.files)
+        self._warnings: list[str] = []
+        self._stack = contextlib.AsyncExitStack()
+
+    async def run(self) -> Report:
+        minutes = self._wishes.max_minutes
+        try:
+            async with self._stack, asyncio.timeout(minutes * 60):
+                return await self._run(time.monotonic() + minutes * 60)
+        except TimeoutError:
+            raise LoadError(
+                f"{minutes:g} minutes are too few to measure this model and write the "
+                "result: raise --max-minutes"
+            ) from None
+
+    async def _run(self, deadline: float) -> Report:
+        subject, wishes, started = self._subject, self._wishes, time.monotonic()
+        for warning in self._output.warnings():
+            self._warn(warning)
+        self._say("verifying the model as given")
+        on_openvino = provider_choices(subject)[0]
+        verified = await Verified.make(
+            subject, subject.files, on_openvino, wishes.shapes
+        )
+        self._stack.callback(verified.close)
+        backend = await self._stack.enter_async_context(verified.opened(Settings()))
+        division, runs = await self._prepare_samples(backend, verified)
+        stopwatch = Stopwatch(backend, division.judging, wishes.concurrency)
+        trials = Trials(
+            subject, backend, division, stopwatch, wishes.min_agreement, self._say
+        )
+        trials.candidates.append(
+            await trials.measure(self._original, Settings(), backend)
+        )
+        scratch = self._stack.enter_context(contextlib.closing(Workspace()))
+        maker = FormMaker(self._original, scratch.path)
+        search = Search(subject, trials, maker, runs, self._stack, self._say)
+        reserve = (time.monotonic() - started) * _RESERVE_FACTOR
+        try:
+            async with asyncio.timeout(deadline - reserve - time.monotonic()):
+                await search.run(self._original, verified)
+        except TimeoutError:
+            self._warn("the time of --max-minutes ran out before all had been tried")
+        return await self._finish(trials, division)
+
+    async def _prepare_samples(
+        self, backend: Backend, verified: Verified
+    ) -> tuple[Division, Runs]:
+        subject, wishes, plan = self._subject, self._wishes, verified.plan
+        options = subject.source.options
+        if wishes.samples:
+            types = replace(subject.content_types, columns=options.columns)
+            samples = read_samples(wishes.samples, backend.info, types)
+            self._say(f"running {len(samples)} samples")
+            division = await divide(samples, backend, self._warn)
+        elif samples := await stand_ins(backend, plan, bool(wishes.shapes)):
+            self._warn(_NO_SAMPLES)
+            division = await divide(samples, backend, lambda _: None, calibrates=False)
+        else:
+            raise LoadError("the model takes no made-up request: give it --samples")
+        pipeline, task = open_pipeline(subject.name, options, plan, subject.files)
+        are_raw = all(sample.raw for sample in samples)
+        calibrating = graph_inputs(backend, pipeline, division.calibrating)
+        # Texts differ in length sooner or later, whatever the samples show.
+        has_real_shapes = "input_ids" not in plan.signature.input_names and bool(
+            wishes.samples or wishes.shapes or (task and not are_raw)
+        )
+        shaping = graph_inputs(backend, pipeline, division.judging * has_real_shapes)
+        return division, Runs(
+            calibrating if wishes.samples else None,
+            [*calibrating, *shaping] if has_real_shapes else [],
+            are_raw,
+        )
+
+    async def _finish(self, trials: Trials, division: Division) -> Report:
+        def report(winner: Candidate | None) -> Report:
+            return make_report(
+                self._subject,
+                self._wishes.min_agreement,
+                self._wishes.concurrency,
+                division,
+                trials,
+                winner,
+                self._output.path,
+                self._warnings,
+            )
+
+        best = trials.best
+        if not (best.form and trials.is_better(best)):
+            return report(None)
+        self._say(f"writing {self._output.path}, and measuring it again")
+        with self._output.draft(best.form, best.settings) as draft:
+            winner = await self._measure_again(trials, best, draft)
+            if not trials.is_better(winner):
+                assert winner.agreement
+                self._warn(
+                    f"{best.title} did not hold up when it was measured again: "
+                    f"{winner.gain:.2f}x, agreement {winner.agreement.mean:.4f}"
+                )
+                return report(None)
+            if best.form.caveat:
+                self._warn(f"unlike the original, {best.form.caveat}")
+            self._output.publish(draft, found := report(winner))
+        return found
+
+    async def _measure_again(
+        self, trials: Trials, best: Candidate, draft: Path
+    ) -> Candidate:
+        """The best of many figures is likely too good, and a file may be missing."""
+        assert best.form
+        config = self._subject.source.config
+        files = ModelFiles.locate(draft, filename=config.filename if config else None)
+        files = replace(files, folders=self._output.served_from(draft))
+        verified = await Verified.make(self._subject, files, best.settings)
+        with contextlib.closing(verified):
+            async with verified.opened(best.settings) as backend:
+                form = replace(best.form, files=files)
+                return await trials.measure(form, best.settings, backend)
+
+    def _warn(self, warning: str) -> None:
+        self._warnings.append(warning)
+        self._say(f"warning: {warning}")

@@ -1,0 +1,116 @@
+"""What `optimize` found: as the JSON of `--json` and of the new version, or a table."""
+
+import datetime
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ...core.logs import printable
+from ...core.resources import available_cpus, cpu_name
+from ..measure.choices import written_out
+from ..measure.subject import Subject
+from ..measure.timing import LEAST_GAIN
+from .division import Division
+from .trials import Candidate, Trials
+
+Report = dict[str, Any]
+
+_TITLES = ("Speed", "Requests/s", "Latency ms", "Size MB", "Agreement", "Worst")
+
+
+def make_report(
+    subject: Subject,
+    min_agreement: float,
+    concurrency: int,
+    division: Division,
+    trials: Trials,
+    winner: Candidate | None,
+    output: Path,
+    warnings: Sequence[str],
+) -> Report:
+    def describe(candidate: Candidate) -> Report:
+        if not (
+            candidate.form
+            and candidate.info
+            and candidate.speed
+            and candidate.agreement
+        ):
+            return {"name": candidate.title, "problem": candidate.problem}
+        order = candidate.form.order
+        return {
+            "name": candidate.title,
+            "form": candidate.form.name,
+            "provider": candidate.info.placement.provider,
+            **asdict(candidate.speed),
+            "size_bytes": candidate.size,
+            "agreement": asdict(candidate.agreement),
+            "agrees": trials.agrees(candidate),
+            "layers_in_float": list(order.spared) if order else [],
+            "settings": written_out(subject, candidate.settings),
+        }
+
+    return {
+        "model": str(subject.files.model),
+        "measured_on": {
+            "cpu": cpu_name(),
+            "cpus": available_cpus(),
+            "date": datetime.date.today().isoformat(),
+        },
+        "concurrency": concurrency,
+        "samples": {
+            "calibration": len(division.calibrating),
+            "judging": len(division.judging),
+        },
+        "min_agreement": min_agreement,
+        "candidates": [describe(candidate) for candidate in trials.candidates],
+        "winner": describe(winner) if winner else None,
+        "output": str(output) if winner else None,
+        "warnings": list(warnings),
+    }
+
+
+def render(report: Report) -> str:
+    candidates, machine = report["candidates"], report["measured_on"]
+    width = max(len(candidate["name"]) for candidate in candidates)
+    lines = [f"{'Candidate':<{width}}  {'  '.join(_TITLES)}"]
+    lines += [f"{each['name']:<{width}}  {_figures(each)}" for each in candidates]
+    lines += [
+        "",
+        f"Measured with {report['concurrency']} caller(s) on {machine['cpus']} CPU(s) "
+        f"of {machine['cpu']}.",
+        f"Agreement is {candidates[0]['agreement']['measure']}, on "
+        f"{report['samples']['judging']} sample(s). It must reach "
+        f"{report['min_agreement']:g}.",
+        *(f"Warning: {warning}" for warning in report["warnings"]),
+        "",
+    ]
+    if winner := report["winner"]:
+        lines += [
+            f"The winner is {winner['name']}: {winner['gain']:.2f}x when measured "
+            f"again, with an agreement of {winner['agreement']['mean']:.4f}.",
+            f"It is in {report['output']}.",
+        ]
+    else:
+        lines.append(
+            f"Nothing that agrees was {LEAST_GAIN}x as fast as the model as given, so "
+            "nothing was written."
+        )
+    return "\n".join(map(printable, lines))
+
+
+def _figures(candidate: Report) -> str:
+    if "problem" in candidate:
+        return f"not tried: {candidate['problem']}"
+    cells = (
+        f"{candidate['gain']:.2f}x",
+        f"{candidate['requests_a_second']:,.1f}",
+        f"{candidate['latency_ms']:.2f}",
+        f"{candidate['size_bytes'] / 1e6:.1f}",
+        f"{candidate['agreement']['mean']:.4f}",
+        f"{candidate['agreement']['worst']:.3f}",
+    )
+    row = "  ".join(
+        cell.rjust(len(title)) for cell, title in zip(cells, _TITLES, strict=True)
+    )
+    return row if candidate["agrees"] else f"{row}  too low"

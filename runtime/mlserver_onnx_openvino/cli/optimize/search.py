@@ -1,0 +1,131 @@
+"""The order in which forms and settings are tried."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ...conversion.launcher import Change, Order
+from ...core.errors import LoadError
+from ...core.tensors import Tensors
+from ..measure.choices import (
+    batch_choices,
+    instance_choices,
+    provider_choices,
+)
+from ..measure.serving import Settings, Verified
+from ..measure.subject import Subject
+from .forms import Form, FormMaker, common_shapes
+from .trials import Candidate, Trials
+
+# The shares of the layers that are left in float, one try after another.
+_SPARED_SHARES = (0.1, 0.25, 0.5)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The samples as inputs of the graph."""
+
+    # None without samples of the user's own, which rules out INT8.
+    calibrating: Sequence[Tensors] | None
+    # Those whose shapes are known to be real ones.
+    shaping: Sequence[Tensors]
+    # The samples skip any pipeline.
+    are_raw: bool
+
+
+class Search:
+    """Tries each form on each provider, and then other settings on the best.
+
+    The likeliest gains come first, as time may run out. `stack` closes the forms.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        trials: Trials,
+        maker: FormMaker,
+        runs: Runs,
+        stack: contextlib.AsyncExitStack,
+        say: Callable[[str], None],
+    ) -> None:
+        self._subject, self._trials, self._maker = subject, trials, maker
+        self._runs, self._stack, self._say = runs, stack, say
+        self._providers = provider_choices(subject)
+        self._verified: dict[str, Verified] = {}
+        self._sensitive: list[str] | None = None
+
+    async def run(self, original: Form, verified: Verified) -> None:
+        self._verified[original.name], plan = verified, verified.plan
+        others = [each for each in self._usable(verified) if each != Settings()]
+        await self._trials.run(original, verified, others)
+        if (calibration := self._runs.calibrating) is not None:
+            changes = [Change.DYNAMIC_INT8, *[Change.STATIC_INT8] * bool(calibration)]
+            has_tokens = "input_ids" in plan.signature.input_names
+            for change in changes if has_tokens else reversed(changes):
+                await self._try_int8(change, calibration)
+        if not plan.generation:
+            await self._try(Change.FUSED, self._maker.order(Change.FUSED))
+            if shapes := common_shapes(plan.signature, self._runs.shaping):
+                order = replace(self._maker.order(Change.FIXED_SHAPES), shapes=shapes)
+                await self._try(Change.FIXED_SHAPES, order)
+        await self._tune_best()
+
+    async def _try_int8(self, change: Change, calibration: Sequence[Tensors]) -> None:
+        is_static = change == Change.STATIC_INT8
+        order = self._maker.order(change, calibration if is_static else ())
+        found = await self._try(change, order)
+        for share in _SPARED_SHARES if calibration else ():
+            fastest = max(found, key=lambda each: each.gain, default=None)
+            # Layers in float make it slower, so it must have a lead to spend.
+            if fastest is None or fastest.gain <= self._trials.best.gain:
+                return
+            layers = await self._sensitive_layers(calibration)
+            count = math.ceil(len(layers) * share)
+            if len(order.spared) < count < len(layers):
+                order = replace(order, spared=layers[:count])
+                name = f"{change} but for {count} of {len(layers)} layers"
+                found = await self._try(name, order, [fastest.settings])
+
+    async def _sensitive_layers(self, calibration: Sequence[Tensors]) -> list[str]:
+        if self._sensitive is None:
+            self._say("finding the layers that INT8 harms most")
+            try:
+                self._sensitive = await self._maker.sensitive_layers(calibration)
+            except LoadError as error:
+                self._trials.note_problem("INT8 with layers in float", error)
+                self._sensitive = []
+        return self._sensitive
+
+    async def _try(
+        self, name: str, order: Order, choices: Sequence[Settings] = ()
+    ) -> list[Candidate]:
+        self._say(f"making and verifying {name}")
+        try:
+            form = await self._maker.make(name, order)
+            first = (choices or self._providers)[0]
+            verified = await Verified.make(self._subject, form.files, first)
+        except LoadError as error:
+            self._trials.note_problem(name, error)
+            return []
+        self._stack.callback(verified.close)
+        self._verified[name] = verified
+        return await self._trials.run(form, verified, choices or self._usable(verified))
+
+    def _usable(self, verified: Verified) -> list[Settings]:
+        """A form that OpenVINO cannot run would be timed on the CPU provider twice."""
+        return (
+            self._providers[-1:] if verified.plan.fallback_reason else self._providers
+        )
+
+    async def _tune_best(self) -> None:
+        for knob in ("instances", "batches"):
+            best = self._trials.best
+            assert best.form and best.info
+            verified, subject = self._verified[best.form.name], self._subject
+            if knob == "instances":
+                choices = instance_choices(subject, best.settings, best.info)
+            else:
+                plan, raw = verified.plan, self._runs.are_raw
+                choices = batch_choices(subject, best.settings, best.info, plan, raw)
+            await self._trials.run(best.form, verified, choices, best.agreement)

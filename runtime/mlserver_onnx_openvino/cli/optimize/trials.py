@@ -1,0 +1,126 @@
+"""Measures candidates against the original, and remembers the best."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ...core.errors import LoadError, RequestError
+from ...core.messages import Backend, ModelInfo
+from ...core.tensors import Tensors
+from ...verification.graph.storage import files_of
+from ..measure.choices import is_on_openvino
+from ..measure.serving import Settings, Verified, options_with
+from ..measure.subject import Subject
+from ..measure.timing import LEAST_GAIN, Speed, Stopwatch
+from .agreement import Agreement, judge
+from .division import Division, answers
+from .forms import Form
+
+# One candidate has to be ahead of another by this much to take its place.
+_LEAST_STEP = 1.05
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One form with one choice of settings. It has either figures or a problem."""
+
+    title: str
+    form: Form | None = None
+    settings: Settings = Settings()  # noqa: RUF009 (it is frozen)
+    info: ModelInfo | None = None
+    size: int | None = None
+    speed: Speed | None = None
+    agreement: Agreement | None = None
+    problem: str | None = None
+
+    @property
+    def gain(self) -> float:
+        return self.speed.gain if self.speed else 0.0
+
+
+class Trials:
+    """`candidates` has all that were tried, in order, and the first is the original."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        original: Backend,
+        division: Division,
+        stopwatch: Stopwatch,
+        min_agreement: float,
+        say: Callable[[str], None],
+    ) -> None:
+        self._subject, self._original, self._division = subject, original, division
+        self._stopwatch, self._min_agreement, self._say = stopwatch, min_agreement, say
+        self.candidates: list[Candidate] = []
+
+    @property
+    def best(self) -> Candidate:
+        best = self.candidates[0]
+        for each in self.candidates[1:]:
+            if self.agrees(each) and each.gain > best.gain * _LEAST_STEP:
+                best = each
+        return best
+
+    def agrees(self, candidate: Candidate) -> bool:
+        found = candidate.agreement
+        # Rounding must not fail a model that is asked to agree entirely.
+        return found is not None and found.mean >= self._min_agreement - 1e-5
+
+    def is_better(self, candidate: Candidate) -> bool:
+        return self.agrees(candidate) and candidate.gain >= LEAST_GAIN
+
+    def note_problem(self, title: str, problem: object) -> None:
+        self._say(f"{title}: {problem}")
+        self.candidates.append(Candidate(title, problem=str(problem)))
+
+    async def run(
+        self,
+        form: Form,
+        verified: Verified,
+        choices: Sequence[Settings],
+        agreement: Agreement | None = None,
+    ) -> list[Candidate]:
+        """Given an `agreement`, the choices are known not to change the answers."""
+        found = []
+        for settings in choices:
+            try:
+                async with verified.opened(settings) as backend:
+                    found.append(await self.measure(form, settings, backend, agreement))
+            except (LoadError, RequestError) as error:
+                self.note_problem(form.name, error)
+            else:
+                self.candidates.append(found[-1])
+        return found
+
+    async def measure(
+        self,
+        form: Form,
+        settings: Settings,
+        backend: Backend,
+        agreement: Agreement | None = None,
+    ) -> Candidate:
+        info, division = backend.info, self._division
+        title = f"{form.name}, {self._describe(settings, info)}"
+        self._say(f"timing {title}")
+        if agreement is None:
+            found: Sequence[Tensors | RequestError] = division.expected
+            if backend is not self._original:
+                found = await answers(backend, division.judging)
+            original = self._original.info
+            agreement = judge(original, division.judging, division.expected, found)
+        speed = await self._stopwatch.time(
+            backend, self.best.gain if self.candidates else 0
+        )
+        self._say(f"  {speed.gain:.2f}x, {agreement.measure} {agreement.mean:.4f}")
+        size = sum(f.stat().st_size for graph in form.graphs for f in files_of(graph))
+        return Candidate(title, form, settings, info, size, speed, agreement)
+
+    def _describe(self, settings: Settings, info: ModelInfo) -> str:
+        words = ["OpenVINO" if is_on_openvino(info) else "CPU provider"]
+        words.append(f"{info.instances} instance{'s' * (info.instances > 1)}")
+        if info.max_batch_size > 1:
+            words.append(f"batches of {info.max_batch_size}")
+        if "max_batch_tokens" in settings.extra:
+            tokens = options_with(self._subject, settings).max_batch_tokens
+            words.append(f"batches of {tokens} tokens")
+        return ", ".join(words)

@@ -1,0 +1,164 @@
+"""Writes the winner as a whole version of the model, which appears all at once."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...core.errors import LoadError
+from ...core.triton.config import CONFIG_FILE
+from ...core.versions import is_version, version_key
+from ...model_store.entries import task_files
+from ...model_store.settings_files import SETTINGS_FILE, Values, merged, read_settings
+from ...serving.snapshot import files_below
+from ...verification.graph.storage import files_of
+from ..measure.choices import written_out
+from ..measure.serving import Settings
+from ..measure.subject import Subject
+from .forms import Form
+
+REPORT_FILE = "optimize-report.json"
+# Graphs, their data, and weights for other frameworks.
+_WEIGHTS = (
+    *(".onnx", ".onnx_data", ".onnx.data", ".safetensors", ".h5", ".msgpack", ".ot"),
+    *(".gguf", ".tflite", "pytorch_model.bin", "openvino_model.bin"),
+)
+_OWN_FILES = (SETTINGS_FILE, "settings.json", REPORT_FILE)
+
+
+class VersionFolder:
+    """The constructor raises `LoadError` if `path` is no place for a new version."""
+
+    def __init__(self, subject: Subject, path: Path) -> None:
+        self._subject, self.path = subject, path
+        source = subject.source
+        own = source.location if source.location.is_dir() else source.location.parent
+        # The folder that has the original's versions, or would have.
+        self._versions = own.parent if own.name == source.version else own
+        self._is_sibling = is_version(path.name) and _same(path.parent, self._versions)
+        if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
+            raise LoadError(f"--output: {path} exists already. Name a new folder")
+        is_inside = own.resolve() in path.resolve().parents
+        if is_inside and not self._is_sibling and own.name == source.version:
+            raise LoadError(f"--output: {path} is within the version that is to stay")
+        parent = next(folder for folder in path.parents if folder.exists())
+        if not (parent.is_dir() and os.access(parent, os.W_OK)):
+            raise LoadError(f"--output: cannot write to {parent}")
+
+    def warnings(self) -> Iterator[str]:
+        source, name = self._subject.source, self.path.name
+        if not self._is_sibling:
+            return
+        if isinstance(policy := source.options.versions, list) and name not in policy:
+            yield f"the model serves only the versions {policy}: add {name} to them"
+        if source.version and version_key(name) < version_key(source.version):
+            yield f"{name} is older than {source.version}, so it will not take over"
+
+    @contextlib.contextmanager
+    def draft(self, form: Form, settings: Settings) -> Iterator[Path]:
+        """A hidden folder with all of the version but its report, during the block."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(
+                prefix=".optimize-", dir=self.path.parent
+            ) as outer:
+                (draft := Path(outer, self.path.name)).mkdir()
+                self._copy_companions(draft)
+                self._copy_graphs(form, draft)
+                _write_json(draft / SETTINGS_FILE, self._settings(settings))
+                yield draft
+        except OSError as error:
+            raise LoadError(f"cannot write {self.path}: {error}") from None
+
+    def publish(self, draft: Path, report: Values) -> None:
+        _write_json(draft / REPORT_FILE, report)
+        draft.rename(self.path)
+
+    def served_from(self, draft: Path) -> tuple[Path, ...]:
+        """The folders in which a server will look for the version's files."""
+        outer = self._subject.files.folders
+        return (draft, *(f for f in outer if self._is_sibling and not self._is_own(f)))
+
+    def _is_own(self, folder: Path) -> bool:
+        """Whether it is the original version's, and not shared by all versions."""
+        return folder != self._subject.home and folder != self._versions
+
+    def _copy_companions(self, draft: Path) -> None:
+        """The nearest file of each name wins, as it does for the original."""
+        subject = self._subject
+        graphs = [subject.files.model, *subject.files.parts]
+        weights = {file for graph in graphs for file in files_of(graph)}
+        has_code = "." in (subject.source.options.pipeline or {}).get("type", "")
+        for folder in reversed(subject.files.folders):
+            if self._is_sibling and not self._is_own(folder):
+                continue
+            files = (
+                files_below(folder)
+                if has_code or self._is_own(folder)
+                else task_files(folder)
+            )
+            for file in files:
+                is_weights = file in weights or file.name.endswith(_WEIGHTS)
+                is_ours = file.name in _OWN_FILES or draft.parent in file.parents
+                if not (is_weights or is_ours):
+                    _copy(file, draft / file.relative_to(folder))
+        if (config := subject.source.config) and not self._is_sibling:
+            _copy(config.path, draft / CONFIG_FILE)
+            for name in config.label_files:
+                _copy(config.path.parent / name, draft / name)
+
+    def _copy_graphs(self, form: Form, draft: Path) -> None:
+        config = self._subject.source.config
+        usual = (config.filename if config else None) or "model.onnx"
+        for graph in form.graphs:
+            _, *data = files_of(graph)
+            _copy(graph, draft / (graph.name if form.files.parts else usual))
+            for file in data:
+                _copy(file, draft / file.relative_to(graph.parent))
+
+    def _settings(self, settings: Settings) -> Values:
+        subject = self._subject
+        values = written_out(subject, settings)
+        parameters = values["parameters"] = dict(values.get("parameters") or {})
+        parameters.pop("uri", None)
+        if parameters.pop("version", None) and self._is_sibling:
+            parameters["version"] = self.path.name
+        if not self._is_sibling:
+            del values["name"]
+            if subject.source.options.versions != "all":
+                values = merged(values, {"parameters": {"extra": {"versions": "all"}}})
+            return values
+        if "implementation" not in subject.values:
+            del values["implementation"]
+        if "name" not in subject.values:
+            del values["name"]
+        # The model's own file goes on deciding all that the search has not.
+        shared = subject.home / SETTINGS_FILE
+        return _without(values, read_settings(shared) if shared.exists() else {})
+
+
+def _without(values: Values, base: Values) -> Values:
+    found = {}
+    for key, value in values.items():
+        if isinstance(value, dict) and key in ("parameters", "extra"):
+            if inner := _without(value, base.get(key) or {}):
+                found[key] = inner
+        elif key not in base or base[key] != value:
+            found[key] = value
+    return found
+
+
+def _same(first: Path, second: Path) -> bool:
+    return first.resolve() == second.resolve()
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+
+
+def _write_json(path: Path, values: Values) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n")
