@@ -40,7 +40,7 @@ def throughput_ratios(
         for turn in range(1 + ROUNDS):
             for isolation in sorted(rates, reverse=turn % 2):
                 run = load.over_rest(
-                    urls[isolation], body, headers, connections, SECONDS
+                    urls[isolation], [(body, headers)], connections, SECONDS
                 )
                 rates[isolation].append(run.answers / run.seconds)
                 time.sleep(0.3)  # The requests that wrk left behind are still running.

@@ -4,6 +4,7 @@ Dynamic quantisation finds the range of each activation during the run. Static
 quantisation fixes the ranges beforehand, from samples.
 """
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,8 +24,8 @@ from .graphs import layers_of, write_graph
 LAYERS = ("Conv", "MatMul", "Gemm")
 # Dynamic convolutions are slower than those in float.
 _DYNAMIC_LAYERS = ("MatMul", "Gemm")
-# Between convolutions, these would otherwise convert to float and back.
-_BETWEEN_CONVOLUTIONS = ("Add", "Relu", "Clip", "MaxPool", "Concat")
+# The additions between convolutions would otherwise convert to float and back.
+_BETWEEN_CONVOLUTIONS = ("Add",)
 # Scales for each channel need this opset.
 _LEAST_OPSET = 13
 
@@ -42,8 +43,8 @@ class _Feeder:
 def quantise_dynamically(
     model: onnx.ModelProto, spared: Sequence[str], scratch: Path
 ) -> onnx.ModelProto:
-    if not _chosen(model, _DYNAMIC_LAYERS, spared):
-        raise LoadError("it has no matrix product with weights in float")
+    if not (_chosen(model, _DYNAMIC_LAYERS, spared) and _is_mostly_products(model)):
+        raise LoadError("matrix products in float have too few of its weights")
     write_graph(model, source := scratch / "source.onnx")
     quantize_dynamic(
         source,
@@ -67,14 +68,17 @@ def quantise_statically(
 ) -> onnx.ModelProto:
     if not (layers := _chosen(model, LAYERS, spared)):
         raise LoadError("it has no convolution or matrix product with weights in float")
-    names = [node.name for node in layers]
-    is_convolutional = any(node.op_type == "Conv" for node in layers) and not any(
-        node.op_type == "MatMul" for node in layers[:-1]
-    )
-    if is_convolutional:
-        names += (
-            n.name for n in model.graph.node if n.op_type in _BETWEEN_CONVOLUTIONS
+    if any(node.op_type == "Conv" for node in layers) and not _is_mostly_products(
+        model
+    ):
+        feeding = _feeding(model, spared)
+        layers += (
+            node
+            for node in model.graph.node
+            if node.op_type in _BETWEEN_CONVOLUTIONS and node.name not in feeding
         )
+    kinds = list({node.op_type for node in layers})
+    names = [node.name for node in layers]
     opset = next(o.version for o in model.opset_import if o.domain in ("", "ai.onnx"))
     if opset < _LEAST_OPSET:
         model = onnx.version_converter.convert_version(model, _LEAST_OPSET)
@@ -84,7 +88,7 @@ def quantise_statically(
         target := scratch / "quantised.onnx",
         _Feeder(calibration),
         quant_format=QuantFormat.QDQ,
-        op_types_to_quantize=[*LAYERS, *_BETWEEN_CONVOLUTIONS * is_convolutional],
+        op_types_to_quantize=kinds,
         nodes_to_quantize=names,
         per_channel=True,
         reduce_range=not has_vnni(),
@@ -93,10 +97,45 @@ def quantise_statically(
         extra_options={
             # One sample's outlier would otherwise set the range for all.
             "CalibMovingAverage": True,
-            "OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"],
+            # A result is rounded only by the node that takes it, if that is in INT8.
+            "OpTypesToExcludeOutputQuantization": kinds,
         },
     )
-    return _taken(target)
+    return _with_float_inputs(_taken(target), spared)
+
+
+def _is_mostly_products(model: onnx.ModelProto) -> bool:
+    """Whether matrix products have more of the weights than convolutions do."""
+    sizes = {tensor.name: math.prod(tensor.dims) for tensor in model.graph.initializer}
+    products, convolutions = (
+        sum(sizes[node.input[1]] for node in layers_of(model, kinds))
+        for kinds in (_DYNAMIC_LAYERS, ("Conv",))
+    )
+    return products > convolutions
+
+
+def _feeding(model: onnx.ModelProto, spared: Sequence[str]) -> set[str]:
+    """The nodes that make the inputs of the spared layers, past any activation."""
+    makers = {name: node for node in model.graph.node for name in node.output}
+    found = set()
+    for layer in (node for node in model.graph.node if node.name in spared):
+        maker = makers.get(layer.input[0])
+        if maker and maker.op_type in ("Relu", "Clip"):
+            maker = makers.get(maker.input[0])
+        found |= {maker.name} if maker else set()
+    return found
+
+
+def _with_float_inputs(
+    model: onnx.ModelProto, spared: Sequence[str]
+) -> onnx.ModelProto:
+    """The quantiser rounds a tensor for all its users, even the spared ones."""
+    makers = {name: node for node in model.graph.node for name in node.output}
+    for layer in (node for node in model.graph.node if node.name in spared):
+        last = makers.get(layer.input[0])
+        if last and last.op_type == "DequantizeLinear" and last.input[0] in makers:
+            layer.input[0] = makers[last.input[0]].input[0]
+    return model
 
 
 def _chosen(
