@@ -21,6 +21,15 @@ _TRIAL_ROUNDS = 10
 _PREFIX = struct.Struct(">BI")
 # A body and its headers.
 Request = tuple[bytes, dict[str, str]]
+# wrk has no room for its sockets if many files are left open.
+_READ = """
+local function read(path)
+  local file = io.open(path, "rb")
+  local body = file:read("*a")
+  file:close()
+  return body
+end
+"""
 # A single request needs no Lua while the load runs.
 _SAME = """
 wrk.method, wrk.body = "POST", given[1][2]
@@ -64,10 +73,17 @@ def over_rest(
             table = ", ".join(
                 f'["{key}"] = "{value}"' for key, value in headers.items()
             )
-            lines.append(f'{{{{{table}}}, io.open("{data}", "rb"):read("*a")}},')
+            lines.append(f'{{{{{table}}}, read("{data}")}},')
         script.write_text(
             "\n".join(
-                ["given = {", *lines, "}", _IN_TURN if lines[1:] else _SAME, _REPORT]
+                [
+                    _READ,
+                    "given = {",
+                    *lines,
+                    "}",
+                    _IN_TURN if lines[1:] else _SAME,
+                    _REPORT,
+                ]
             )
         )
         options = [f"-c{connections}", f"-d{seconds}s", "-t1", "--timeout=30s"]

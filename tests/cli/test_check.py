@@ -5,7 +5,8 @@ import subprocess
 import pytest
 
 from mlserver_onnx_openvino.cli import main
-from tests.support import graphs
+from mlserver_onnx_openvino.cli.measure.timing import Speed, Stopwatch
+from tests.support import graphs, hub
 from tests.support.graphs import model, node, tensor
 from tests.support.server import MLSERVER, Server
 
@@ -31,6 +32,39 @@ def test_its_settings_and_its_request_work_on_a_server(tmp_path, capsys):
     with Server(tmp_path, model_repository_implementation=None) as server:
         reply = server.wait().post(url.removeprefix("http://127.0.0.1:8080"), data=body)
     assert reply.json()["outputs"][0]["data"] == [0]
+
+
+def test_a_picture_model_is_timed_at_a_real_size_and_its_advice_is_in_its_settings(
+    tmp_path, capsys, monkeypatch
+):
+    async def time(_, backend, to_beat=0):
+        is_on_cpu = backend.info.placement.provider.startswith("CPU")
+        return Speed(
+            1, 1, 1 + is_on_cpu + {8: 1, 32: -0.5}.get(backend.info.max_batch_size, 0)
+        )
+
+    monkeypatch.setattr(Stopwatch, "time", time)
+    path = graphs.save(tmp_path, graphs.adder(1, ["n", "c", "h", "w"]))
+    assert main(["check", str(path), "--json"]) == 0
+    findings = json.loads(capsys.readouterr().out)
+    assert findings["timed_shapes"] == {"x": [1, 3, 224, 224]}
+    settings = findings["settings"]
+    assert settings["max_batch_size"] == findings["batching"]["requests"] == 8
+    assert settings["parameters"]["extra"] == {"providers": ["CPUExecutionProvider"]}
+
+
+def test_a_task_is_timed_and_called_through_its_pipeline(tmp_path, capsys, monkeypatch):
+    async def time(*_):
+        return Speed(1, 1, 1)
+
+    monkeypatch.setattr(Stopwatch, "time", time)
+    folder = hub.save(tmp_path / "m", hub.encoder(), config={"n_positions": 300})
+    assert main(["check", str(folder), "--json"]) == 0
+    findings = json.loads(capsys.readouterr().out)
+    assert findings["timed_shapes"]["input_ids"][1] > 30
+    _, url, _, body = shlex.split(findings["curl"])
+    assert url.endswith("/m/generate") and list(json.loads(body)) == ["text_input"]
+    assert "max_batch_size" not in findings["settings"]
 
 
 def test_the_table_says_why_batching_is_unsafe(tmp_path):

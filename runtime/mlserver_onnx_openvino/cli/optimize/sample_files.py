@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from ..measure.samples import Sample
 _KINDS = "a folder of pictures, a text file, JSON Lines of requests, or an .npz file"
 # More would not change the result, and each takes memory and time.
 MOST_SAMPLES = 640
+# What reading a damaged or encrypted archive raises.
+_DAMAGE = (ValueError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
 def read_samples(path: Path, info: ModelInfo, types: ContentTypes) -> list[Sample]:
@@ -36,7 +39,7 @@ def read_samples(path: Path, info: ModelInfo, types: ContentTypes) -> list[Sampl
         raise LoadError(f"cannot read {error.filename}: {error.strerror}") from None
     except RequestError as error:
         raise LoadError(f"{path}: {error}") from None
-    except (ValueError, zipfile.BadZipFile) as error:
+    except _DAMAGE as error:
         raise LoadError(f"{path}: expected {_KINDS} ({error!s:.100})") from None
     if not samples:
         raise LoadError(f"{path} holds no samples: expected {_KINDS}")

@@ -52,6 +52,8 @@ class VersionFolder:
         source, name = self._subject.source, self.path.name
         if not self._is_sibling:
             return
+        if source.location.is_file() and (self._subject.home / SETTINGS_FILE).exists():
+            yield f"versions are not looked for while {SETTINGS_FILE} has a `uri`"
         if isinstance(policy := source.options.versions, list) and name not in policy:
             yield f"the model serves only the versions {policy}: add {name} to them"
         if source.version and version_key(name) < version_key(source.version):

@@ -1,0 +1,65 @@
+import threading
+
+import numpy as np
+import onnx
+import pytest
+
+from mlserver_onnx_openvino.conversion.launcher import GRAPHS, Change, Order, convert
+from mlserver_onnx_openvino.core.errors import LoadError
+from mlserver_onnx_openvino.core.messages import OPENVINO
+from tests.support import graphs
+from tests.support.graphs import chain, node
+
+_random = np.random.default_rng(0)
+PICTURES = [{"x": x} for x in _random.random((8, 1, 3, 8, 8), np.float32)]
+RESIDUAL = chain(
+    [
+        node("Add", "half half", "whole"),
+        node("Conv", "x whole", "a", name="first"),
+        node("Relu", "a", "b"),
+        node("Conv", "b second", "c", name="second"),
+        node("Add", "b c", "d", name="sum"),
+        node("Conv", "d third", "y", name="third"),
+    ],
+    ["n", 3, "h", "w"],
+    opset=12,
+    half=_random.random((8, 3, 1, 1), np.float32),
+    second=_random.random((8, 8, 1, 1), np.float32),
+    third=_random.random((8, 8, 1, 1), np.float32),
+)
+
+
+@pytest.fixture
+def converted(tmp_path):
+    def run(change, **options):
+        order = Order(change, [graphs.save(tmp_path, RESIDUAL)], **options)
+        convert(order, tmp_path / "form", threading.Event())
+        return tmp_path / "form" / GRAPHS / "model.onnx"
+
+    return run
+
+
+def test_a_spared_layer_gets_floats_while_the_others_get_int8(converted, open_model):
+    path = converted(Change.STATIC_INT8, calibration=PICTURES, spared=["third"])
+    nodes = onnx.load(path).graph.node
+    makers = {name: each.op_type for each in nodes for name in each.output}
+    sources = {each.name: [makers.get(name) for name in each.input] for each in nodes}
+    assert sources["second"] == ["DequantizeLinear"] * 2
+    assert sources["third"] == ["Add", None]
+    quantised, exact = open_model(path), open_model(RESIDUAL)(**PICTURES[0])["y"]
+    assert quantised.placement.provider == OPENVINO
+    assert 0 < np.abs(quantised(**PICTURES[0])["y"] - exact).max() < 0.05 * exact.max()
+
+
+def test_fusing_folds_what_is_constant(converted):
+    assert len(onnx.load(converted(Change.FUSED)).graph.node) == 5
+
+
+def test_shapes_are_fixed_but_for_the_batch(converted, open_model):
+    path = converted(Change.FIXED_SHAPES, shapes={"x": (-1, 3, 8, 8)})
+    assert open_model(path).plan.signature.inputs[0].shape == (-1, 3, 8, 8)
+
+
+def test_convolutions_are_not_quantised_dynamically(converted):
+    with pytest.raises(LoadError, match="matrix products"):
+        converted(Change.DYNAMIC_INT8)
