@@ -31,8 +31,8 @@ RESIDUAL = chain(
 
 @pytest.fixture
 def converted(tmp_path):
-    def run(change, **options):
-        order = Order(change, [graphs.save(tmp_path, RESIDUAL)], **options)
+    def run(change, source=RESIDUAL, **options):
+        order = Order(change, [graphs.save(tmp_path, source)], **options)
         convert(order, tmp_path / "form", threading.Event())
         return tmp_path / "form" / GRAPHS / "model.onnx"
 
@@ -58,6 +58,36 @@ def test_fusing_folds_what_is_constant(converted):
 def test_shapes_are_fixed_but_for_the_batch(converted, open_model):
     path = converted(Change.FIXED_SHAPES, shapes={"x": (-1, 3, 8, 8)})
     assert open_model(path).plan.signature.inputs[0].shape == (-1, 3, 8, 8)
+
+
+def test_dynamic_int8_has_a_scale_for_each_column(converted, open_model):
+    weight = _random.random((8, 2), np.float32) * np.float32([1, 1e-4])
+    product = chain([node("MatMul", "x w", "y")], ["n", 8], w=weight)
+    path, x = converted(Change.DYNAMIC_INT8, product), PICTURES[0]["x"][0, 0]
+    assert "MatMulInteger" in {each.op_type for each in onnx.load(path).graph.node}
+    np.testing.assert_allclose(open_model(path)(x=x)["y"], x @ weight, rtol=0.02)
+
+
+def test_a_fused_transformer_declares_its_new_operators(converted):
+    gelu = graphs.model(
+        [
+            node("Gather", "table input_ids", "x"),
+            node("Div", "x root", "scaled"),
+            node("Erf", "scaled", "erf"),
+            node("Add", "erf one", "shifted"),
+            node("Mul", "x shifted", "gated"),
+            node("Mul", "gated half", "y"),
+        ],
+        [graphs.tensor("input_ids", "INT64", ["n", "t"])],
+        [graphs.tensor("y", shape=["n", "t", 4])],
+        table=np.ones((4, 4), np.float32),
+        root=np.float32(2**0.5),
+        one=np.float32(1),
+        half=np.float32(0.5),
+    )
+    fused = onnx.load(converted(Change.FUSED, gelu))
+    assert [each.op_type for each in fused.graph.node] == ["Gather", "Gelu"]
+    onnx.checker.check_model(fused)
 
 
 def test_convolutions_are_not_quantised_dynamically(converted):

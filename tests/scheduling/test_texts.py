@@ -39,6 +39,17 @@ def test_a_request_is_shared_among_idle_instances():
     assert len(queue_of(TextLimits(512, 99, pads=True), a=[40] * 8).take(2)) == 4
 
 
+def test_texts_that_run_alone_form_a_series_only_if_the_backlog_is_long():
+    def series(**requests):
+        queue = queue_of(TextLimits(512, 1, pads=False), **requests)
+        return [job.request_id for job, _ in queue.take_series(instances=2)]
+
+    assert series(a=[40], b=[40], c=[40]) == ["a"]
+    assert series(a=[40] * 5, b=[40] * 4) == ["a", "b", "a"]
+    assert series(a=[40] * 99) == ["a"] * 4
+    assert series(a=[40] * 99, b=[200]) == ["a"]
+
+
 @given(
     st.lists(st.lists(st.integers(1, 150), min_size=1, max_size=20), max_size=5),
     st.builds(TextLimits, st.integers(1, 300), st.integers(1, 9), st.booleans()),

@@ -57,6 +57,10 @@ def _fused(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:
         fused: onnx.ModelProto = optimize_model(model, "bert", opt_level=0).model
         if types != {v.name: v.type.tensor_type.elem_type for v in fused.graph.input}:
             raise LoadError("fusing would change the graph's inputs")
+        # The optimiser does not declare the domain of the operators that it adds.
+        declared = {opset.domain for opset in fused.opset_import}
+        for domain in {node.domain for node in fused.graph.node} - declared - {""}:
+            fused.opset_import.append(onnx.helper.make_opsetid(domain, 1))
     else:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = (

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
+from onnx import numpy_helper
 from onnxruntime.quantization import (
     QuantFormat,
     QuantType,
@@ -57,7 +58,7 @@ def quantise_dynamically(
         use_external_data_format=True,
         extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
     )
-    return _taken(target)
+    return _with_single_zero_points(_taken(target))
 
 
 def quantise_statically(
@@ -102,6 +103,20 @@ def quantise_statically(
         },
     )
     return _with_float_inputs(_taken(target), spared)
+
+
+def _with_single_zero_points(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Each column's is 0, and the kernel is quicker if it gets one for all of them."""
+    names = {
+        name
+        for node in model.graph.node
+        if node.op_type == "MatMulInteger"
+        for name in node.input[3:]
+    }
+    for tensor in (each for each in model.graph.initializer if each.name in names):
+        if not (points := numpy_helper.to_array(tensor)).any():
+            tensor.CopyFrom(numpy_helper.from_array(points.flat[0], tensor.name))
+    return model
 
 
 def _is_mostly_products(model: onnx.ModelProto) -> bool:

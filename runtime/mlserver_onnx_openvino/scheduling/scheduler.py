@@ -232,8 +232,12 @@ class Scheduler:
         # While both queues have work, they take turns.
         self._is_turn_of_texts = not (self._queue and self._is_turn_of_texts)
         if self._text_runner and self._texts.jobs and self._is_turn_of_texts:
-            batch = self._texts.take(self._runner.instances - len(self._running))
-            self._running[instance] = 0
+            instances = self._runner.instances
+            idle, self._running[instance] = instances - len(self._running), 0
+            if self._texts.runs_alone:
+                series = self._texts.take_series(instances)
+                return self._text_runner.run_series(instance, series)
+            batch = self._texts.take(idle)
             return self._text_runner.run(instance, batch, self._count_rerun)
         if not self._queue:
             return None

@@ -1,5 +1,6 @@
 """Runs a batch of texts, and gathers each request's rows."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -49,6 +50,17 @@ class TextRunner:
             else:
                 yield completions
                 return
+        yield from self._run_each(instance, batch)
+
+    def run_series(
+        self, instance: int, series: TextBatch
+    ) -> Iterator[list[TextCompletion]]:
+        """Runs the texts one by one, and yields once, after the last."""
+        yield list(itertools.chain.from_iterable(self._run_each(instance, series)))
+
+    def _run_each(
+        self, instance: int, batch: TextBatch
+    ) -> Iterator[list[TextCompletion]]:
         for job, number in batch:
             if job.future.done():
                 continue

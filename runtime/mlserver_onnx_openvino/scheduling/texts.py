@@ -17,6 +17,8 @@ _MOST_PADDING = 24
 _LEAST_SHARE = 64
 # A run looks for texts in this many requests, which are those whose turn is next.
 _REQUESTS_SEARCHED = 64
+# The first text of a series waits for its reply while at most this many tokens run.
+_SERIES_TOKENS = 160
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -72,6 +74,7 @@ class TextQueue:
     def __init__(self, limits: TextLimits) -> None:
         self._limits = limits
         self.jobs: deque[TextJob] = deque()
+        self.runs_alone = limits.rows == 1
         self._tokens = 0
 
     def add(self, job: TextJob) -> None:
@@ -111,6 +114,18 @@ class TextQueue:
             if not job.waiting:
                 self.jobs.remove(job)
         return [(job, number) for job, (_, number) in chosen]
+
+    def take_series(self, instances: int) -> TextBatch:
+        """For texts that must run alone: the next, and more if the backlog is long.
+
+        One instance runs them in turn and answers them together, which saves most of
+        the wake-ups of the event loops. The other instances are left enough to do.
+        """
+        room = min(self._tokens // (instances + 1), self._limits.tokens, _SERIES_TOKENS)
+        left, series = self._tokens - room, self.take(1)
+        while self.jobs and self._tokens - self.jobs[0].waiting[-1][0] >= left:
+            series += self.take(1)
+        return series
 
     def _nearest(
         self, length: int, count: int

@@ -37,6 +37,8 @@ def root(tmp_path_factory):
     hub.save(root / "export/1", hub.encoder(own_vector=True), config=roomy)
     graphs.save_settings(root / "export", {"isolation": "process"})
     hub.save(root / "unmasked", hub.encoder(own_vector=True, masks=False), config=roomy)
+    hub.save(root / "alone", hub.encoder(own_vector=True), config=roomy)
+    graphs.save_settings(root / "alone", max_batch_size=1)
     hub.save(
         root / "dense", hub.encoder(), modules=modules("Pooling", "Dense"), pooling={}
     )
@@ -208,7 +210,7 @@ def test_a_picture_is_prepared_as_its_processor_says(server):
     )
 
 
-@pytest.mark.parametrize("name", ["export", "unmasked"])
+@pytest.mark.parametrize("name", ["export", "unmasked", "alone"])
 def test_a_text_s_result_does_not_depend_on_its_neighbours(server, client, name):
     def embed(seed):
         counts = np.random.default_rng(seed).integers(0, 40, [1, 200][seed % 2])
@@ -220,7 +222,7 @@ def test_a_text_s_result_does_not_depend_on_its_neighbours(server, client, name)
     rows, runs = (
         server.metric(f"openvino_batch_rows_{x}", model=name) for x in ("sum", "count")
     )
-    assert rows > 2 * runs
+    assert rows == runs if name == "alone" else rows > 2 * runs
     assert (f"model '{name}' runs only texts of equal length" in server.log) == (
         name == "unmasked"
     )
