@@ -70,10 +70,12 @@ digits embeddings: .venv/dev-installed
 
 resnet: SOURCE := microsoft/resnet-50
 summaries: SOURCE := google-t5/t5-small
+# Under its usual name, the server would take this file's folder for a model.
+summaries: SETTINGS := examples/summaries/example-settings.json
 chat: SOURCE := HuggingFaceTB/SmolLM2-135M-Instruct
 resnet summaries chat: .venv-export/installed
 	.venv-export/bin/optimum-cli export onnx --model $(SOURCE) models/$@/1.tmp
-	$(if $(wildcard examples/$@/model-settings.json),cp examples/$@/model-settings.json models/$@)
+	$(if $(SETTINGS),cp $(SETTINGS) models/$@/model-settings.json)
 	rm -rf models/$@/1 && mv models/$@/1.tmp models/$@/1
 
 verify-examples: .venv/dev-installed .venv-export/installed

@@ -61,12 +61,15 @@ def test_links_lead_somewhere(page):
         assert anchor in ["", *anchors]
 
 
-def test_the_readme_s_request_reads_a_seven(tmp_path):
-    shutil.copy(PROJECT / "model-settings.json", tmp_path)
+def test_a_fresh_checkout_serves_and_reads_the_readme_s_seven(tmp_path):
+    # The checkout's settings.json has fixed ports.
+    local = shutil.ignore_patterns(".*", "__pycache__", "models", "settings.json")
+    shutil.copytree(PROJECT, tmp_path, ignore=local, dirs_exist_ok=True)
     example = "models/mnist-onnx-openvino"
     shutil.copytree(PROJECT / example, tmp_path / example)
     _, url, _, body = shlex.split(re.search(r"curl [^`]*", PAGES[0].read_text())[0])
     with Server(tmp_path) as server:
         reply = server.wait().post(url.removeprefix("http://127.0.0.1:8086"), data=body)
+        assert "WARNING" not in server.log
     assert reply.json()["model_version"] == "v0.1.0"
     assert re.fullmatch(r"0\.9999\d\d:7", reply.json()["outputs"][0]["data"][0])

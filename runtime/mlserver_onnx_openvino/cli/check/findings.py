@@ -63,7 +63,8 @@ async def _time(
     async def time(settings: Settings) -> tuple[float, Settings, ModelInfo]:
         opening = verified.opened(settings) if settings != Settings() else None
         async with opening or contextlib.nullcontext(given) as backend:
-            say(f"timing {(provider := backend.info.placement.provider)}")
+            provider, size = backend.info.placement.provider, settings.max_batch_size
+            say(f"timing {provider}" + f", batches of {size}" * bool(size))
             speed = await stopwatch.time(backend)
         figures = {k: getattr(speed, k) for k in ("latency_ms", "requests_a_second")}
         findings["speed"].setdefault(provider, figures)
