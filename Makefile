@@ -74,9 +74,9 @@ summaries: SOURCE := google-t5/t5-small
 summaries: SETTINGS := examples/summaries/example-settings.json
 chat: SOURCE := HuggingFaceTB/SmolLM2-135M-Instruct
 resnet summaries chat: .venv-export/installed
-	.venv-export/bin/optimum-cli export onnx --model $(SOURCE) models/$@/1.tmp
+	.venv-export/bin/optimum-cli export onnx --model $(SOURCE) models/$@/.export
 	$(if $(SETTINGS),cp $(SETTINGS) models/$@/model-settings.json)
-	rm -rf models/$@/1 && mv models/$@/1.tmp models/$@/1
+	rm -rf models/$@/1 && mv models/$@/.export models/$@/1
 
 verify-examples: .venv/dev-installed .venv-export/installed
 	$(BIN)/python -m tests.heavy.examples .venv-export $(ARGS)

@@ -16,6 +16,9 @@ LEAST_GAIN = 1.1
 # How many callers a model is timed with, unless the user says otherwise.
 CONCURRENCY = 16
 _ROUNDS, _ROUND_SECONDS, _MOST_REQUESTS = 5, 0.25, 4096
+# On a noisy machine, rounds are added until the gain's standard error is this small, or
+# the rounds have taken this long.
+_STANDARD_ERROR, _MOST_SECONDS = 0.025, 12
 # After two rounds, a model this far behind the one to beat is timed no further.
 _HOPELESS = 0.7
 _LATENCY_REQUESTS = 8
@@ -28,6 +31,15 @@ class Speed:
     latency_ms: float
     # The throughput as a multiple of the baseline's.
     gain: float
+
+
+def needs_another_round(gains: Sequence[float], to_beat: float, has_time: bool) -> bool:
+    if len(gains) > 1 and max(gains) < to_beat * _HOPELESS:
+        return False
+    if len(gains) < _ROUNDS:
+        return True
+    error = statistics.stdev(map(math.log, gains)) / math.sqrt(len(gains))
+    return has_time and error > _STANDARD_ERROR
 
 
 class Stopwatch:
@@ -46,14 +58,13 @@ class Stopwatch:
         both = list(dict.fromkeys([backend, self._baseline]))
         await self._seconds(backend, self._next(self._callers))  # Shapes warm up.
         rates, gains = list[float](), list[float]()
-        while len(gains) < _ROUNDS:
+        until = time.monotonic() + _MOST_SECONDS
+        while needs_another_round(gains, to_beat, time.monotonic() < until):
             work = self._next(self._count)
             seconds = {each: await self._seconds(each, work) for each in both}
             both.reverse()
             rates.append(len(work) / seconds[backend])
             gains.append(seconds[self._baseline] / seconds[backend])
-            if len(gains) > 1 and max(gains) < to_beat * _HOPELESS:
-                break
         few = itertools.islice(itertools.cycle(self._samples), _LATENCY_REQUESTS)
         latency = statistics.median([await self._seconds(backend, [s]) for s in few])
         return Speed(statistics.median(rates), latency * 1000, statistics.median(gains))
