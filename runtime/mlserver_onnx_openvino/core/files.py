@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import urllib.parse
 from dataclasses import dataclass
 from pathlib import Path
@@ -160,6 +161,9 @@ def stamp_of(status: os.stat_result) -> Stamp:
 
 
 def read_text(path: Path) -> str:
-    """A text file as editors save it: UTF-8 or UTF-16, with a BOM or without."""
+    """A text file as editors save it: UTF-8 or UTF-16, with a BOM or without.
+
+    The line ends of Windows, of a CSV writer there, and of old Macs become line feeds.
+    """
     data = path.read_bytes()
-    return data.decode(json.detect_encoding(data))
+    return re.sub(r"\r+\n|\r", "\n", data.decode(json.detect_encoding(data)))

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,9 +10,6 @@ from .files import read_text
 from .tensors import Signature, TensorSpec
 
 Labels = tuple[str, ...]
-
-# As Unix, Windows, classic Mac OS and a CSV writer on Windows end a line.
-_LINE_END = re.compile(r"\r*\n|\r")
 
 
 def read_labels(folders: Sequence[Path]) -> Labels:
@@ -27,11 +23,11 @@ def read_labels(folders: Sequence[Path]) -> Labels:
 def read_label_file(path: Path) -> Labels:
     """It has one line for each class, in order."""
     try:
-        text = read_text(path).rstrip("\r\n \t")
+        text = read_text(path).rstrip("\n \t")
     except UnicodeError:
         raise LoadError(f"{path} is not UTF-8 text: save it as that") from None
     # A label that is only a space is kept: a vocabulary of letters has one.
-    lines = _LINE_END.split(text) if text else []
+    lines = text.split("\n") if text else []
     return tuple(line.rstrip(" \t") or line for line in lines)
 
 

@@ -52,8 +52,9 @@ def test_the_settings_beat_the_file(read):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_from_windows_is_read(read, encoding):
-    assert read("# é\r\nmax_batch_size: 3\r\n", encoding).max_batch_size == 3
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_any_editor_s_file_is_read(read, encoding, end):
+    assert read(f"# é{end}max_batch_size: 3{end}", encoding).max_batch_size == 3
 
 
 def test_only_fields_that_are_set_and_tune_are_listed_as_ignored(read):

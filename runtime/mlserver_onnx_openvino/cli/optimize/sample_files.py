@@ -64,7 +64,7 @@ def _pictures(folder: Path, info: ModelInfo) -> Iterator[Sample]:
 
 
 def _lines(path: Path, model: ModelInterface) -> Iterator[Sample]:
-    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    text = read_text(path)
     lines = [pair for pair in enumerate(text.split("\n"), 1) if pair[1].strip()]
     are_requests = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or all(
         line.strip().startswith("{") for _, line in lines
