@@ -77,6 +77,6 @@ class Caller:
         try:
             return self.grpc(x, identifier, timeout=self.random.uniform(0, 0.01))
         except grpc.RpcError as error:
-            if error.code().name == "DEADLINE_EXCEEDED" or "timeout" in error.details():
+            if error.code().name == "DEADLINE_EXCEEDED":
                 return "dropped"
             raise

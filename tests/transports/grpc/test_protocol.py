@@ -160,6 +160,21 @@ def test_the_server_itself_ends_a_call_at_its_deadline(server, client, tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
+@fast_only
+def test_a_callers_deadline_is_never_blamed_on_the_models_timeout(server, client):
+    def timeouts():
+        return server.metric("openvino_refusals_total", model="probe", reason="timeout")
+
+    before, codes = timeouts(), set()
+    with probe.held(server):
+        # The queue's timer and the call's are due together, and either may go first.
+        for microseconds in range(5000, 9000, 97):
+            headers = GRPC | {"grpc-timeout": f"{microseconds}u"}
+            codes.add(code(client.call(probe_message(), headers=headers)))
+    assert codes == {"DEADLINE_EXCEEDED"}
+    assert timeouts() == before
+
+
 @pytest.mark.parametrize("path", [INFER, STREAM])
 def test_a_cancelled_call_gives_up_its_place(server, client, path):
     with probe.held(server):

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
 
-from ...core.errors import Unavailable
+from ...core.errors import TimedOut, Unavailable
 from ...core.messages import Backend, InferRequest, InferResult, Statistics
 from ..recipe import Recipe, VerifiedModel
 from ..threads import run_detached
@@ -123,7 +123,7 @@ class RemoteBackend(Backend):
                 async with asyncio.timeout(deadline - time.monotonic()):
                     await self._changed.wait()
             except TimeoutError:
-                raise Unavailable(
+                raise TimedOut(
                     "the model is restarting, and was not back within its `timeout`"
                 ) from None
         return link

@@ -25,6 +25,8 @@ from .status import CODES, status_details
 SERVICE = "inference.GRPCInferenceService"
 METHOD = f"/{SERVICE}/ModelInfer"
 _REQUEST_ID = REQUEST_ID.decode()
+# The event loop counts whole milliseconds, so its timers may fire a little early.
+_TIMER_SLACK_SECONDS = 0.005
 
 
 class ModelInfer:
@@ -69,9 +71,10 @@ class ModelInfer:
                 code = context.code().name
                 raise
             except Exception as fault:
-                error = report_failure(handle, codec.id, fault, started)
-            # A queue gives up on a request at the caller's deadline too.
-            is_late = isinstance(error, TimedOut) and context.time_remaining() == 0
+                # A queue gives up on a request at the caller's deadline too.
+                is_late = isinstance(fault, TimedOut) and _is_past_deadline(context)
+                cause = Abandoned.by_caller() if is_late else fault
+                error = report_failure(handle, codec.id, cause, started)
             status = (
                 grpc.StatusCode.DEADLINE_EXCEEDED if is_late else CODES[error.status]
             )
@@ -95,6 +98,11 @@ class ModelInfer:
         context.set_trailing_metadata((error_id_header(identifier),))
         if context.method == METHOD:
             self._server.metrics.record((None, CODES[error.status].name, None, None), 0)
+
+
+def _is_past_deadline(context: Any) -> bool:
+    seconds: float | None = context.time_remaining()
+    return seconds is not None and seconds < _TIMER_SLACK_SECONDS
 
 
 def _hold_until_sent(permit: Permit, context: Any) -> None:
