@@ -63,9 +63,7 @@ def classes(*labels):
     ],
 )
 def test_each_task_is_judged_by_its_decisions(task, wanted, got, measure, score):
-    info = ModelInfo(
-        SIGNATURE, SIGNATURE, PLACEMENT, ({}, {}), 1, task=task and Task(task)
-    )
+    info = ModelInfo(SIGNATURE, SIGNATURE, PLACEMENT, 1, task=task and Task(task))
     found = judge(info, [Sample({})] * 2, [wanted] * 2, [wanted, got])
     mean, worst = pytest.approx((1 + score) / 2), pytest.approx(score)
     assert found == Agreement(measure, mean, worst)
@@ -73,7 +71,7 @@ def test_each_task_is_judged_by_its_decisions(task, wanted, got, measure, score)
 
 def test_a_graph_with_labels_is_judged_by_its_best_class():
     labels = {"y": ("cat", "dog")}
-    info = ModelInfo(SIGNATURE, SIGNATURE, PLACEMENT, (labels, labels), 1)
+    info = ModelInfo(SIGNATURE, SIGNATURE, PLACEMENT, 1, labels=labels)
     wanted, got = {"y": floats([1, 2], [2, 1])}, {"y": floats([0, 9], [1, 1.1])}
     assert judge(info, [Sample({})], [wanted], [got]) == Agreement(
         "same label", 0.5, 0.5

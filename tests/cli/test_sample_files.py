@@ -23,7 +23,7 @@ REQUESTS = f'{{"x": [1, 2], "top_k": 3}}\n\n{json.dumps(v2.plain(x=floats([3, 4]
 
 def read(path, *specs):
     signature = Signature(specs, specs)
-    info = ModelInfo(signature, signature, PLACEMENT, ({}, {}), 1)
+    info = ModelInfo(signature, signature, PLACEMENT, 1)
     return read_samples(path, info, ContentTypes())
 
 

@@ -41,7 +41,7 @@ REFUSALS = (InvalidRequest, TooLarge)
 
 def interface(signature=SIGNATURE):
     placement = Placement(CPU, "CPU", "f32", 0, 1)
-    info = ModelInfo(signature, signature, placement, ({}, {}), 1)
+    info = ModelInfo(signature, signature, placement, 1)
     return ModelInterface("m", None, info, ContentTypes())
 
 

@@ -21,7 +21,7 @@ SIGNATURE, PLACEMENT = Signature((SPEC,), (SPEC,)), Placement(CPU, "CPU", "f32",
 class PartsBackend(Backend):
     """Echoes a request, or streams what is put in `parts` up to a None or an error."""
 
-    info = ModelInfo(SIGNATURE, SIGNATURE, PLACEMENT, ({}, {}), 1)
+    info = ModelInfo(SIGNATURE, SIGNATURE, PLACEMENT, 1)
 
     def __init__(self):
         self.parts, self.is_stream_open = asyncio.Queue(), False

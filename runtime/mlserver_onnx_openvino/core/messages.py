@@ -73,14 +73,15 @@ class ModelInfo:
     signature: Signature
     graph_signature: Signature
     placement: Placement
-    # By output, for `signature` and then for `graph_signature`.
-    labels: tuple[Mapping[str, Labels], Mapping[str, Labels]]
     instances: int
     max_batch_size: int = 0
     task: Task | None = None
     # How many texts it can generate at a time, or 0 if it is no generator.
     max_sequences: int = 0
     config: TritonConfig | None = None
+    # By output, for `signature` and for `graph_signature`.
+    labels: Mapping[str, Labels] = field(default_factory=dict)
+    graph_labels: Mapping[str, Labels] = field(default_factory=dict)
 
     @property
     def listed_signature(self) -> Signature:
@@ -118,7 +119,7 @@ class ModelInfo:
         return self.graph_signature if raw else self.signature
 
     def labels_for(self, raw: bool) -> Mapping[str, Labels]:
-        return self.labels[raw]
+        return self.graph_labels if raw else self.labels
 
 
 @dataclass(slots=True)

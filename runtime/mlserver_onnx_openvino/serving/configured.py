@@ -39,12 +39,13 @@ class ConfiguredBackend(Backend):
             outputs=tuple(map(self._output, graph.outputs)),
         )
         self._has_pipeline = bool(info.task and not info.task.problem)
-        labels = self._labels(outer) or info.labels[1]
+        labels = self._labels(outer) or info.graph_labels
         self.info = replace(
             info,
             signature=info.signature if self._has_pipeline else outer,
             graph_signature=outer,
-            labels=(info.labels[0] if self._has_pipeline else labels, labels),
+            labels=info.labels if self._has_pipeline else labels,
+            graph_labels=labels,
             config=config,
         )
 

@@ -41,7 +41,7 @@ class EnsembleBackend(Backend):
             _specs(config.outputs),
             _specs({name: t for name, t in inputs if t.is_optional}),
         )
-        self.info = ModelInfo(signature, signature, ENSEMBLE, ({}, {}), instances=1)
+        self.info = ModelInfo(signature, signature, ENSEMBLE, instances=1)
 
     @property
     def is_ready(self) -> bool:

@@ -88,10 +88,10 @@ class GenerationBackend(Backend):
             Signature(generator.inputs, generator.outputs),
             raw,
             engine.placement,
-            ({}, labels),
             instances=1,
             task=task,
             max_sequences=limits.sequences,
+            graph_labels=labels,
         )
 
     def infer(self, request: InferRequest) -> Awaitable[InferResult]:

@@ -91,14 +91,16 @@ class LocalBackend(Backend):
         if pipeline:
             step = pipeline.preprocess
             self._preprocessor = Preprocessor(step, self._threads, threads)
+        labels, graph_labels = self._assign_labels(recipe.labels)
         self.info = ModelInfo(
             pipeline.signature if pipeline else graph,
             graph,
             runner.placement,
-            self._assign_labels(recipe.labels),
             runner.instances,
             engine.max_batch_size,
             task,
+            labels=labels,
+            graph_labels=graph_labels,
         )
 
     def _assign_labels(
