@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
+from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError, OutOfMemory
 from mlserver_onnx_openvino.core.logs import logger
 from mlserver_onnx_openvino.engine.runner import Runner
 from mlserver_onnx_openvino.engine.sessions import SessionConfig
@@ -76,12 +76,12 @@ def surrounded(array, fill):
     return copy
 
 
-def twice(run, inputs, refusal):
+def twice(run, inputs, *refusals):
     """The outcome, and the outputs if there are any."""
     answers = []
     for fill in FILLS:
         feed = {name: surrounded(array, fill) for name, array in inputs.items()}
-        with contextlib.suppress(refusal), memory_filled_with(fill):
+        with contextlib.suppress(*refusals), memory_filled_with(fill):
             answers.append(run(feed))
     if not answers:
         return REFUSED, None
@@ -144,7 +144,8 @@ def our_judge(plan, folder):
 
     def judge(inputs):
         (on_cpu, expected), (outcome, got) = (
-            twice(partial(answer, runner), inputs, InvalidRequest) for runner in runners
+            twice(partial(answer, runner), inputs, InvalidRequest, OutOfMemory)
+            for runner in runners
         )
         if UNSTABLE in (on_cpu, outcome):
             return UNSTABLE
