@@ -1,6 +1,9 @@
 """Which of a model's versions its `versions` setting allows."""
 
+import functools
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from mlserver.settings import ModelParameters
 
@@ -14,7 +17,7 @@ def allowed_versions(entries: list[Entry]) -> tuple[list[Entry], float]:
     """The versions that may be loaded, newest first, and how many of them at most."""
     if not entries or not entries[0].is_ours:
         return entries, math.inf
-    extra = parameter(entries[0].values, "extra") or ModelParameters().extra or {}
+    extra = parameter(entries[0].values, "extra") or extra_from_environment()
     of_config = entries[0].config.options if entries[0].config else {}
     try:
         own = extra.get("versions")
@@ -25,3 +28,9 @@ def allowed_versions(entries: list[Entry]) -> tuple[list[Entry], float]:
     if isinstance(policy, list):
         return [entry for entry in entries if entry.version in policy], math.inf
     return entries, policy.latest if isinstance(policy, Latest) else math.inf
+
+
+@functools.cache
+def extra_from_environment() -> Mapping[str, Any]:
+    """Reading it takes over a millisecond, and each poll asks for it for each model."""
+    return ModelParameters().extra or {}
