@@ -197,3 +197,5 @@ check_ensembles()
 check_configuration()
 check_statistics()
 (check_a_stream if IS_GRPC else check_a_bare_body)()
+# Left to the interpreter's exit, this may wait for a thread that no longer runs.
+client.close()

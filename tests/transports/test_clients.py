@@ -14,7 +14,7 @@ def test_tritonclient_with_its_defaults(server, module):
     address = server.grpc_address if "grpc" in module else f"127.0.0.1:{server.port}"
     program = PROJECT / "tests/support/triton_client.py"
     command = [sys.executable, "-P", program, f"tritonclient.{module}", address]
-    run = subprocess.run(command, capture_output=True, text=True)
+    run = subprocess.run(command, capture_output=True, text=True, timeout=180)
     assert run.returncode == 0, run.stderr
     assert "expected inputs ['x'], got ['z']" in run.stdout
 

@@ -26,7 +26,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(root):
-    with Server(root) as server:
+    with Server(root, openvino_poll_seconds=0.5) as server:
         yield server.wait()
 
 
@@ -40,7 +40,7 @@ def test_the_repository_answers_as_its_configs_say(served, module):
     address = served.grpc_address if module == "grpc" else f"127.0.0.1:{served.port}"
     program = PROJECT / "tests/support/triton_checks.py"
     command = [sys.executable, "-P", program, f"tritonclient.{module}", address]
-    run = subprocess.run(command, capture_output=True, text=True)
+    run = subprocess.run(command, capture_output=True, text=True, timeout=180)
     assert run.returncode == 0, run.stderr
 
 
