@@ -13,8 +13,11 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 serve: .venv/installed
 	exec $(BIN)/mlserver start .
 
+# The tests start hundreds of processes. Where Python may not write bytecode by itself,
+# each would compile our code again.
 test: .venv/dev-installed
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/python -m compileall -q runtime codecs
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

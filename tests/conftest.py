@@ -31,6 +31,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps a file in one process, and all that use the shared servers in the same."""
+    sharing = {item.path for item in items if "started" in item.fixturenames}
+    for item in items:
+        group = "shared" if item.path in sharing else item.module.__name__
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="module", params=["fast", "stock"])
 def mode(request):
     """The value of MLSERVER_OPENVINO_SERVER."""
