@@ -233,7 +233,8 @@ class Scheduler:
         self._is_turn_of_texts = not (self._queue and self._is_turn_of_texts)
         if self._text_runner and self._texts.jobs and self._is_turn_of_texts:
             instances = self._runner.instances
-            idle, self._running[instance] = instances - len(self._running), 0
+            idle = instances - len(self._running)  # This one is still among them.
+            self._running[instance] = 0
             if self._texts.runs_alone:
                 series = self._texts.take_series(instances)
                 return self._text_runner.run_series(instance, series)
