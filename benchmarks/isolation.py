@@ -59,7 +59,9 @@ def pauses_during_load() -> str:
     ]
     with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor() as pool:
         graphs.save(Path(root, "quiet"), graphs.adder(1))
-        with Server(root, openvino_poll_seconds=0) as server:
+        with Server(
+            root, openvino_poll_seconds=0, openvino_model_control=True
+        ) as server:
             server.wait()
             graphs.save(
                 Path(root, "large"), graphs.chain(nodes, ["n", WIDTH], **weights)

@@ -1,5 +1,5 @@
 # Build from the root of the checkout:
-#   docker build -f deploy/Dockerfile -t mlserver-onnx-openvino:0.1.0 .
+#   docker build -f deploy/Dockerfile -t mlserver-onnx-openvino:0.2.0 .
 # The base needs Python 3.11 or 3.12 as `python3`, with its venv module.
 ARG BASE_IMAGE=python:3.12-slim
 
@@ -27,5 +27,5 @@ WORKDIR /opt/empty
 USER 1000
 EXPOSE 8080 8081 8082
 # Models are found through MLSERVER_MODEL_URI. Started in their folder, MLServer would
-# let a stray settings.json there change its ports.
-CMD ["mlserver", "start", "/opt/empty"]
+# let a stray settings.json there change its ports. Seldon names a folder of its own.
+CMD ["sh", "-c", "exec mlserver start \"${MLSERVER_MODELS_DIR:-/opt/empty}\""]

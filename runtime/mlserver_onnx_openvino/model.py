@@ -12,7 +12,7 @@ from .model_store.failures import loading
 from .serving.configured import ConfiguredBackend
 from .serving.ensemble import EnsembleBackend
 from .serving.loading import load_backend
-from .serving.model_source import ModelSource
+from .serving.model_source import ModelSource, folders_of
 
 
 class OpenVINOModel(ServedModel):
@@ -24,7 +24,7 @@ class OpenVINOModel(ServedModel):
         super().__init__(settings.model_copy(update={"max_batch_time": 0}))
 
     async def load(self) -> bool:
-        with loading(self.name, self.version):
+        with loading(self.name, self.version, *folders_of(self.settings)):
             content_types(self.settings)
             if self.settings.cache_enabled:
                 raise LoadError(
@@ -51,4 +51,8 @@ class OpenVINOModel(ServedModel):
                 cpus=cpu_share() if in_worker() else None,
                 workers=workers_for(self.settings),
             )
-        return ConfiguredBackend(self.name, backend, config) if config else backend
+        try:
+            return ConfiguredBackend(self.name, backend, config) if config else backend
+        except LoadError:
+            await backend.close()
+            raise

@@ -66,7 +66,7 @@ def test_each_task_is_judged_by_its_decisions(task, wanted, got, measure, score)
     info = ModelInfo(SIGNATURE, SIGNATURE, PLACEMENT, 1, task=task and Task(task))
     found = judge(info, [Sample({})] * 2, [wanted] * 2, [wanted, got])
     mean, worst = pytest.approx((1 + score) / 2), pytest.approx(score)
-    assert found == Agreement(measure, mean, worst)
+    assert (found.measure, found.mean, found.worst) == (measure, mean, worst)
 
 
 def test_a_graph_with_labels_is_judged_by_its_best_class():
@@ -74,5 +74,21 @@ def test_a_graph_with_labels_is_judged_by_its_best_class():
     info = ModelInfo(SIGNATURE, SIGNATURE, PLACEMENT, 1, labels=labels)
     wanted, got = {"y": floats([1, 2], [2, 1])}, {"y": floats([0, 9], [1, 1.1])}
     assert judge(info, [Sample({})], [wanted], [got]) == Agreement(
-        "same label", 0.5, 0.5
+        "same label", 0.5, 0.5, 1
     )
+
+
+@pytest.mark.parametrize(
+    ("odd_one", "agrees"),
+    [
+        ({"y": floats(0.98), "label": longs(1)}, True),
+        ({"y": floats(1), "label": longs(0)}, True),
+        ({"y": floats(0.002), "label": longs(1)}, False),
+        (InvalidRequest("refused"), False),
+    ],
+)
+def test_a_good_mean_does_not_excuse_a_sample_that_is_far_off(odd_one, agrees):
+    info = ModelInfo(SIGNATURE, SIGNATURE, PLACEMENT, 1)
+    wanted = [{"y": floats(1), "label": longs(1)}] * 200
+    found = judge(info, [Sample({})] * 200, wanted, [*wanted[1:], odd_one])
+    assert (found.mean >= 0.995, found.reaches(0.99)) == (True, agrees)

@@ -55,11 +55,6 @@ def test_fusing_folds_what_is_constant(converted):
     assert len(onnx.load(converted(Change.FUSED)).graph.node) == 5
 
 
-def test_shapes_are_fixed_but_for_the_batch(converted, open_model):
-    path = converted(Change.FIXED_SHAPES, shapes={"x": (-1, 3, 8, 8)})
-    assert open_model(path).plan.signature.inputs[0].shape == (-1, 3, 8, 8)
-
-
 def test_dynamic_int8_has_a_scale_for_each_column(converted, open_model):
     weight = _random.random((8, 2), np.float32) * np.float32([1, 1e-4])
     product = chain([node("MatMul", "x w", "y")], ["n", 8], w=weight)

@@ -51,13 +51,13 @@ def test_the_quota_caps_the_cores(tmp_path, monkeypatch, files, cpus):
             "sys/fs/cgroup/pod/app/memory.max": "max",
             "sys/fs/cgroup/pod/memory.max": "1000",
             "sys/fs/cgroup/pod/memory.current": "900",
-            "sys/fs/cgroup/pod/memory.stat": "anon 600\ninactive_file 200",
+            "sys/fs/cgroup/pod/memory.stat": "inactive_file 50\nactive_file 150",
         },
         V1
         | {
             "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
             "sys/fs/cgroup/memory/memory.usage_in_bytes": "900",
-            "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 200",
+            "sys/fs/cgroup/memory/memory.stat": "total_active_file 200",
         },
     ],
 )

@@ -1,7 +1,6 @@
 import pytest
 
 from mlserver_onnx_openvino.core.server_settings import (
-    misspelt_variables,
     read_server_settings,
 )
 
@@ -49,9 +48,51 @@ def test_a_key_is_read_from_mlserver_s_env_file_and_does_not_print(
     assert "AbC" not in repr(settings)
 
 
-def test_a_misspelt_variable_is_found(monkeypatch):
-    for name in ("APIKEY", "SERVICE_PORT", "MAX_REQUEST_BYTES"):
-        monkeypatch.setenv(f"MLSERVER_OPENVINO_{name}", "1")
-    assert misspelt_variables() == {
-        "MLSERVER_OPENVINO_APIKEY": "MLSERVER_OPENVINO_API_KEY"
-    }
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("MLSERVER_OPENVINO_APIKEY", "mean MLSERVER_OPENVINO_API_KEY"),
+        ("MLSERVER_ONNX_OPENVINO_API_KEY", "mean MLSERVER_OPENVINO_API_KEY"),
+        ("mlserver_openvino_tls_crt", "mean MLSERVER_OPENVINO_TLS_CERT"),
+        ("MLSERVER_OPENVINO_PORT", "Unset it"),
+    ],
+)
+@pytest.mark.parametrize("is_in_file", [False, True])
+def test_an_unknown_variable_is_an_error(
+    monkeypatch, tmp_path, name, advice, is_in_file
+):
+    monkeypatch.chdir(tmp_path)
+    if is_in_file:
+        (tmp_path / ".env").write_text(f"{name}=secret")
+    else:
+        monkeypatch.setenv(name, "secret")
+    with pytest.raises(ValueError, match=f"'{name}' is not a setting. .*{advice}"):
+        read_server_settings()
+
+
+@pytest.mark.parametrize("service", ["MLSERVER_OPENVINO", "MLSERVER_OPENVINO_API"])
+def test_the_variables_of_a_kubernetes_service_are_not_ours(monkeypatch, service):
+    address = "tcp://10.0.0.1:80"
+    for suffix, value in [
+        *[("SERVICE_HOST", "10.0.0.1"), ("SERVICE_PORT", "80"), ("PORT", address)],
+        *[("SERVICE_PORT_HTTP", "80"), ("PORT_80_TCP", address)],
+        *[("PORT_80_TCP_PROTO", "tcp"), ("PORT_80_TCP_PORT", "80")],
+    ]:
+        monkeypatch.setenv(f"{service}_{suffix}", value)
+    assert read_server_settings().api_key is None
+
+
+@pytest.mark.parametrize(
+    ("variables", "loads_at_start", "is_allowed"),
+    [
+        ({}, True, False),
+        ({}, False, True),
+        ({"API_KEY": "k"}, True, True),
+        ({"MODEL_CONTROL": "true"}, True, True),
+        ({"MODEL_CONTROL": "false", "API_KEY": "k"}, False, False),
+    ],
+)
+def test_who_may_load_and_unload(monkeypatch, variables, loads_at_start, is_allowed):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"MLSERVER_OPENVINO_{name}", value)
+    assert read_server_settings().allows_model_control(loads_at_start) == is_allowed

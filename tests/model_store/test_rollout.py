@@ -30,7 +30,9 @@ def some_polls():
 def test_versions_come_and_go_without_a_failed_request(tmp_path, workers):
     home = tmp_path / "m"
     put(home / "1", 1)
-    (home / "config.pbtxt").write_text("optimization { priority: PRIORITY_MAX }")
+    (home / "config.pbtxt").write_text(
+        "optimization { priority: PRIORITY_MAX } version_policy { all {} }"
+    )
     with Server(tmp_path, parallel_workers=workers) as server:
         with traffic(server.wait()) as faults:
             put(home / "10", 10)
@@ -77,7 +79,7 @@ def test_models_settings_links_and_the_load_routes(tmp_path):
     put(tmp_path / "a/m/1", 1)
     put(tmp_path / "b/m/2", 2)
     root.symlink_to("a")
-    with Server(root) as server:
+    with Server(root, openvino_model_control=True) as server:
         with traffic(server.wait()) as faults:
             (tmp_path / "next").symlink_to("b")
             (tmp_path / "next").replace(root)
@@ -116,7 +118,7 @@ def test_memory_levels_off_over_reloads_of_a_large_model(tmp_path):
     graphs.save_settings(
         tmp_path / "m", {"threads": 1, "verify": False, "isolation": "none"}
     )
-    with Server(tmp_path) as server:
+    with Server(tmp_path, openvino_model_control=True) as server:
         server.wait()
         memory = []
         for _ in range(9):

@@ -18,7 +18,10 @@ def states(server):
 
 def test_other_rollouts_go_on_and_sigterm_does_not_wait(tmp_path):
     graphs.save(tmp_path / "m/1", graphs.adder(1))
-    with Server(tmp_path) as server, ThreadPoolExecutor() as pool:
+    with (
+        Server(tmp_path, openvino_model_control=True) as server,
+        ThreadPoolExecutor() as pool,
+    ):
         server.wait()
         graphs.save(tmp_path / "m/2", STUCK)
         eventually(lambda: states(server).get(("m", "2")) == "LOADING")

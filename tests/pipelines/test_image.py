@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import io
 import struct
@@ -152,3 +153,51 @@ def test_settings_override_the_processor_s_file(open_model, tmp_path):
     with pytest.raises(LoadError, match="'Novel' is not one that we know"):
         white()
     assert white(resize=8, scale=2) == 510
+
+
+TIMM = {"mean": [0.5] * 3, "std": [0.25] * 3, "input_size": [3, 8, 8], "crop_pct": 0.8}
+
+
+def export():
+    made = top_left_pixel()
+    made.graph.input[0].name = made.graph.node[0].input[0] = "pixel_values"
+    made.graph.output[0].name = made.graph.node[1].output[0] = "logits"
+    return made
+
+
+@pytest.mark.parametrize("config", [TIMM, {"pretrained_cfg": TIMM}])
+async def test_a_timm_folder_is_preprocessed_as_its_config_says(
+    load_here, tmp_path, config
+):
+    folder = hub.write(tmp_path / "m", config=config | {"label_names": [*"rgb"]})
+    served = await load_here(export(), folder)
+    # Of its margins of 3 and 2, torchvision takes 2 at the left and 1 at the top.
+    picture = Image.new("RGB", (11, 10), BLUE)
+    picture.putpixel((2, 1), RED)
+    reply = await served(image=np.array([encoded(picture)], object))
+    assert reply["label"][0, 0] == b"r"
+    assert_allclose(reply["score"][0, 0], 1 / (1 + 2 * np.exp(-4)), rtol=1e-5)
+
+
+async def test_pictures_are_refused_if_nothing_says_how_to_scale_them(
+    load_here, tmp_path
+):
+    served = await load_here(export(), hub.write(tmp_path / "m", config={}))
+    assert (
+        "Add the original model's preprocessor_config"
+        in served.backend.info.task.problem
+    )
+
+
+async def test_many_pictures_run_in_pieces_and_a_single_one_passes(load_here):
+    pipeline = {"type": "image_classification", "top_k": 1}
+    served = await load_here(top_left_pixel(), pipeline=pipeline)
+    files = [encoded(Image.new("RGB", (8, 8), colour)) for colour in (RED, BLUE)]
+    many = asyncio.create_task(served.result({"image": np.array(files * 128, object)}))
+    await asyncio.sleep(0)
+    assert (await served(image=np.array(files[:1], object)))["label"] == b"0"
+    assert not many.done()
+    assert (await many).outputs["label"].ravel().tolist() == [b"0", b"2"] * 128
+    assert many.result().batch_rows == (1,) * 256
+    with pytest.raises(InvalidRequest, match="element 2 of input 'image'"):
+        await served(image=np.array([*files, b"junk"], object))

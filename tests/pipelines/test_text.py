@@ -35,7 +35,9 @@ def texts(*items):
 
 async def test_embeddings_hide_padding_and_are_cut_at_max_length(load, folder):
     embed = await load(
-        ONE_HOT, folder, pipeline={"type": "text_embedding", "max_length": 4}
+        ONE_HOT,
+        folder,
+        pipeline={"type": "text_embedding", "max_length": 4, "truncate": True},
     )
     vectors = (await embed(**texts(b"a", b"a b b a c c")))["embedding"]
     assert_allclose(
@@ -69,8 +71,15 @@ async def test_request_parameters_feed_a_generating_graph(load, folder):
     echo = await load(
         first_tokens, folder, pipeline={"type": "text_to_text", "prefix": "c "}
     )
-    result = await echo.result(texts(b"a b a", b"b"), max_tokens=3, ignored="")
+    result = await echo.result(
+        texts(b"a b a", b"b"), max_tokens=3, top_k=1, temperature=0.7
+    )
     assert result.outputs["text_output"].tolist() == [b"c a b", b"c b"]
+    for unfed in ({"temperature": 0.7}, {"stop_words": "b"}):
+        with pytest.raises(InvalidRequest, match="feeds no input"):
+            await echo.result(texts(b"a"), **unfed)
+    with pytest.raises(InvalidRequest, match="601 tokens, and the model takes 512"):
+        await echo.result(texts(b"a " * 600))
     for bad in ("3", 0, 10**6):
         with pytest.raises(InvalidRequest, match="max_tokens"):
             await echo.result(texts(b"a"), max_tokens=bad)

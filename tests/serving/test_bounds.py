@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError, TooLarge
 from mlserver_onnx_openvino.core.settings import ModelOptions
+from mlserver_onnx_openvino.serving import local
 from mlserver_onnx_openvino.serving.isolation import isolation_reason
 from tests.support import graphs
 from tests.support.graphs import chain, floats, longs, model, node, tensor
@@ -136,3 +137,12 @@ async def test_an_optional_scalar_may_come_first_in_a_batched_model(load):
     assert served.backend.info.max_batch_size == 2
     reply = await served(amount=np.array(5, "f"), x=np.zeros((3, 1), "f"))
     assert reply["y"].tolist() == [[5]] * 3
+
+
+async def test_slow_rows_run_in_pieces_without_any_setting(load_here, monkeypatch):
+    served, x = await load_here(graphs.adder(1)), np.arange(40, dtype="f")[:, None]
+    assert (await served.result({"x": x})).batch_rows == (40,)
+    monkeypatch.setattr(local, "_PIECE_SECONDS", 0)
+    result = await served.result({"x": x})
+    assert_array_equal(result.outputs["y"], x + 1)
+    assert result.batch_rows == (1,) * 40

@@ -20,6 +20,7 @@ SCRIPT = "!é日🙂 X.Y"
 HEADS, KV_HEADS, HEAD, WIDTH = 4, 2, 4, 16
 TEMPLATE = (
     "{% for m in messages %}{{ bos_token }}{{ m.role }}:{{ m.content }}{% endfor %}"
+    "{{ end }}"
 )
 
 

@@ -101,6 +101,7 @@ def started(model_folder):
         @functools.cache
         def start(setup, mode):
             ours = {"openvino_max_request_bytes": LIMIT, "openvino_server": mode}
+            ours["openvino_model_control"] = True
             server = Server(model_folder, **SETUPS[setup], **ours)
             return stack.enter_context(server).wait()
 

@@ -26,7 +26,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(root):
-    with Server(root, openvino_poll_seconds=0.5) as server:
+    with Server(root, openvino_poll_seconds=0.5, openvino_model_control=True) as server:
         yield server.wait()
 
 

@@ -3,7 +3,6 @@
 import os
 import pickle
 import tempfile
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -42,8 +41,6 @@ def _changed(file: Path, order: Order, scratch: Path) -> onnx.ModelProto:
     match order.change:
         case Change.FUSED:
             return _fused(model, scratch)
-        case Change.FIXED_SHAPES:
-            return _with_shapes(model, order.shapes)
         case Change.DYNAMIC_INT8:
             return quantise_dynamically(model, order.spared, scratch)
     return quantise_statically(model, order.calibration, order.spared, scratch)
@@ -72,16 +69,3 @@ def _fused(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:
     if len(fused.graph.node) >= before:
         raise LoadError("there is nothing to fuse")
     return fused
-
-
-def _with_shapes(
-    model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]
-) -> onnx.ModelProto:
-    for value in model.graph.input:
-        dimensions = value.type.tensor_type.shape.dim
-        for dimension, size in zip(
-            dimensions, shapes.get(value.name, ()), strict=False
-        ):
-            if size >= 0:
-                dimension.dim_value = size
-    return model

@@ -3,8 +3,8 @@
 import enum
 import pickle
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.errors import LoadError
@@ -18,7 +18,6 @@ GRAPHS = "graphs"
 
 class Change(enum.StrEnum):
     FUSED = "fused"
-    FIXED_SHAPES = "fixed shapes"
     DYNAMIC_INT8 = "dynamic INT8"
     STATIC_INT8 = "static INT8"
     # This one writes nothing, and finds the layers that INT8 harms most.
@@ -31,8 +30,6 @@ class Order:
     files: Sequence[Path]
     # Inputs of the graph, for a model that has only one.
     calibration: Sequence[Tensors] = ()
-    # The size of each input's axes, or -1 to leave one as it is.
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     # The layers to leave in float.
     spared: Sequence[str] = ()
 

@@ -1,6 +1,8 @@
 """The errors of loading and of requests. Each request error has its HTTP status."""
 
+import contextlib
 import traceback
+from collections.abc import Iterator
 
 
 class LoadError(Exception):
@@ -16,6 +18,8 @@ class RequestError(Exception):
 
     status = 500
     reason = "internal"
+    # For OpenAI's routes, where their name for the error is not our `reason`.
+    code: str | None = None
 
     def __init__(self, message: str, detail: str = "", trace: str = "") -> None:
         super().__init__(message, detail, trace)
@@ -50,6 +54,14 @@ class InvalidRequest(RequestError):
     reason = "invalid"
 
 
+class TextTooLong(InvalidRequest):
+    code = "context_length_exceeded"
+
+
+class UnsupportedEncoding(InvalidRequest):
+    status = 415
+
+
 class Unauthenticated(RequestError):
     status = 401
     reason = "unauthenticated"
@@ -58,6 +70,7 @@ class Unauthenticated(RequestError):
 class NotFound(RequestError):
     status = 404
     reason = "not_found"
+    code = "model_not_found"
 
 
 class TooLarge(RequestError):
@@ -123,3 +136,14 @@ def as_request_error(error: BaseException, culprit: str = "the server") -> Reque
         f"{culprit} failed with {type(error).__name__}; the log has the traceback",
         trace="".join(traceback.format_exception(error)),
     )
+
+
+@contextlib.contextmanager
+def panics_as_errors() -> Iterator[None]:
+    """A panic in a Rust library is no `Exception`, and would pass all our handlers."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error).__name__ == "PanicException":
+            raise RuntimeError(f"a library panicked: {error}") from error
+        raise

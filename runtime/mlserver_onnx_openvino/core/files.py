@@ -1,20 +1,30 @@
 """Finding a model's ONNX file, and the files that go with it."""
 
+import errno
 import json
 import os
 import re
+import stat
 import urllib.parse
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from .errors import LoadError
-from .exports import export_parts
+from .exports import export_parts, plain_variant
+from .paths import refuse_outside_link
 from .tensors import listed
 from .versions import version_folders
 
 _LFS_POINTER = b"version https://git-lfs"
 _HUB_FOLDER = "onnx"
+# `optimize` writes this into each version that it makes.
+REPORT_FILE = "optimize-report.json"
+# Any text in these can reach callers.
+_SHOWN_FILES = ("labels.txt", "chat_template.jinja")
+_OTHER_WEIGHTS = re.compile(
+    r".*\.(safetensors|gguf)|(pytorch|tf|flax)_model[\w-]*\.(bin|h5|msgpack)"
+)
 
 
 def local_path(uri: str) -> str:
@@ -48,6 +58,21 @@ def is_openvino_ir(path: Path) -> bool:
     return path in pair and all(file.exists() for file in pair)
 
 
+def other_weights(names: Iterable[str]) -> list[str]:
+    return sorted(filter(_OTHER_WEIGHTS.fullmatch, names))
+
+
+def unconverted(folder: Path) -> LoadError | None:
+    """The error for a folder whose model is only in another framework's format."""
+    found = other_weights(os.listdir(folder))
+    if not found or onnx_files(folder):
+        return None
+    return LoadError(
+        f"{folder} holds {found[0]} and no ONNX file. Convert the model with "
+        "`optimum-cli export onnx --model NAME FOLDER`, and serve that folder"
+    )
+
+
 def find_model_files(path: Path, filename: str | None = None) -> tuple[Path, ...]:
     """As `choose_files`, but it makes sure that they can be ONNX models."""
     try:
@@ -68,7 +93,7 @@ def find_model_files(path: Path, filename: str | None = None) -> tuple[Path, ...
 
 def refuse_placeholder(file: Path) -> None:
     """Raise if the file is empty, or is a Git LFS pointer in place of its content."""
-    with file.open("rb") as stream:
+    with _regular(file).open("rb") as stream:
         start = stream.read(len(_LFS_POINTER))
     if start == _LFS_POINTER:
         raise LoadError(f"{file} is a Git LFS pointer: run `git lfs pull` to fetch it")
@@ -93,17 +118,19 @@ def _choose(folder: Path) -> tuple[Path, ...]:
     candidates = onnx_files(folder)
     if parts := export_parts(candidates):
         return parts
-    for file in candidates:
-        if file.name == "model.onnx" or len(candidates) == 1:
+    if candidates:
+        usual = next((file for file in candidates if file.name == "model.onnx"), None)
+        if file := usual or plain_variant(candidates):
             # Triton keeps a model with external data in a folder of this name.
             return choose_files(file)
-    if candidates:
         raise LoadError(
             f"{folder} holds several models, {listed(f.name for f in candidates)}: "
             "name one model.onnx, or point parameters.uri at it"
         )
     if ir := max(filter(is_openvino_ir, folder.iterdir()), default=None):
         raise _not_onnx(ir)
+    if error := unconverted(folder):
+        raise error
     if versions := version_folders(folder):
         raise LoadError(
             f"{folder} holds only the versions {listed(v.name for v in versions)}, "
@@ -144,20 +171,11 @@ class ModelFiles:
         if folders[-1].name == version:
             folders.append(folders[-1].parent)
         folders += [home] if home else []
+        for name in _SHOWN_FILES:
+            for file in (folder / name for folder in folders):
+                refuse_outside_link(file, folders, model)
         parts = (model, *others) if others else ()
         return cls(model, tuple(dict.fromkeys(folders)), parts)
-
-
-class Stamp(NamedTuple):
-    """Changes whenever a file's contents do."""
-
-    size: int
-    modified: int
-    changed: int
-
-
-def stamp_of(status: os.stat_result) -> Stamp:
-    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def read_text(path: Path) -> str:
@@ -165,7 +183,14 @@ def read_text(path: Path) -> str:
 
     The line ends of Windows, of a CSV writer there, and of old Macs become line feeds.
     """
-    data = path.read_bytes()
+    data = _regular(path).read_bytes()
     text = data.decode(json.detect_encoding(data))
     # On a tokenizer's megabytes, the pattern takes 200 times as long as this search.
     return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
+
+
+def _regular(path: Path) -> Path:
+    """Reading a pipe or a device might never end."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise OSError(errno.EINVAL, "it is not a regular file", str(path))
+    return path

@@ -38,8 +38,10 @@ class Task:
 
     # The pipeline's type.
     name: str
-    # Where texts are cut, in tokens.
+    # The most tokens of a text.
     max_length: int | None = None
+    # The request parameters that it knows. None stands for all, as in a user's own.
+    parameters: frozenset[str] | None = None
     # Set if the task was found from the model's files. It then answers only requests
     # that have one of these inputs, and all others go to the graph.
     claimed_inputs: frozenset[str] | None = None
@@ -63,6 +65,8 @@ class Chat:
     """The messages that take the place of a request's one text."""
 
     messages: list[dict[str, str]]
+    # Further variables for the chat template.
+    variables: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,18 @@ class ModelInfo:
         if task.problem:
             raise InvalidRequest(task.problem)
         return False
+
+    def parameters_for(self, raw: bool) -> frozenset[str] | None:
+        """The request parameters that are read. None stands for any."""
+        if self.config and self.config.steps:
+            return None  # An ensemble asks its steps for each request.
+        # An export of several files generates from its raw inputs too.
+        is_generated = (
+            self.max_sequences and "max_output_len" in self.graph_signature.input_names
+        )
+        if self.task and not self.task.problem and (is_generated or not raw):
+            return self.task.parameters
+        return frozenset()
 
     def signature_for(self, raw: bool) -> Signature:
         return self.graph_signature if raw else self.signature

@@ -1,6 +1,7 @@
 """How much CPU and memory this process may use."""
 
 import contextlib
+import errno
 import functools
 import math
 import mmap
@@ -12,12 +13,31 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
-# A cgroup's files for its limit and its usage, and the key of the cache that the kernel
-# can drop. The first are those of version 2.
+# A cgroup's files for its limit and its usage, and the start of the keys for its page
+# cache, which the kernel can drop. The first are those of version 2.
 _MEMORY_FILES = (
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
+_INTEGER_FLAGS = re.compile(r"avx2|avx512bw|\w*vnni\w*|amx_int8|asimddp|i8mm")
+_NO_SPACE = "space in TMPDIR, where it keeps a copy of each model"
+_SHORTAGES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), _NO_SPACE),
+    **dict.fromkeys((errno.EMFILE, errno.ENFILE), "file descriptors"),
+    errno.ENOMEM: "memory",
+    errno.EAGAIN: "processes or threads",
+}
+
+
+def shortage_in(message: str) -> str | None:
+    """What the server lacked, if that caused a failure. It may have it again later.
+
+    The system's words for it survive any library and process that an error passes.
+    """
+    for number, resource_name in _SHORTAGES.items():
+        if (words := os.strerror(number)) in message:
+            return f"{resource_name} ({words})"
+    return None
 
 
 def available_cpus(root: Path = _ROOT) -> int:
@@ -31,6 +51,12 @@ def available_cpus(root: Path = _ROOT) -> int:
 
 def cpu_name(root: Path = _ROOT) -> str:
     return _cpu_fact(root, "model name") or platform.processor() or platform.machine()
+
+
+def integer_instructions(root: Path = _ROOT) -> list[str]:
+    """Those of this CPU that decide which kernels compute in INT8."""
+    flags = (_cpu_fact(root, "flags") or _cpu_fact(root, "Features")).split()
+    return sorted(filter(_INTEGER_FLAGS.fullmatch, flags))
 
 
 def has_vnni(root: Path = _ROOT) -> bool:
@@ -88,10 +114,12 @@ def _quotas(root: Path) -> Iterator[float]:
 def _memory_groups(root: Path) -> Iterator[tuple[int, int]]:
     """The limit and the usage of each cgroup that has a limit."""
     for folder in _cgroups(root, "memory"):
-        for limit_file, usage_file, cache_key in _MEMORY_FILES:
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
             if (limit := _read(folder / limit_file).strip()).isdecimal():
                 usage = int(_read(folder / usage_file) or 0)
-                yield int(limit), usage - _number(folder / "memory.stat", cache_key)
+                keys = (f"{prefix}inactive_file", f"{prefix}active_file")
+                cache = sum(_number(folder / "memory.stat", key) for key in keys)
+                yield int(limit), usage - cache
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -1,12 +1,15 @@
 """Process-wide settings of Python and of glibc's allocator that suit a server."""
 
+import contextlib
 import ctypes
 import gc
 import os
+import resource
 import sys
 
 # More objects than the requests in flight hold, so that those alone start no GC.
 _GC_THRESHOLD = 10_000
+_MOST_DESCRIPTORS = 1 << 16
 _SWITCH_INTERVAL_SECONDS = 0.0005
 # The parameters of `mallopt`, from malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -21,6 +24,16 @@ def tune_process() -> None:
     # event loop would keep it waiting for 5 ms each time.
     sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
     _keep_freed_memory()
+    _allow_more_descriptors()
+
+
+def _allow_more_descriptors() -> None:
+    """The usual soft limit of 1,024 is meant for programs that use `select`."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_DESCRIPTORS if hard < 0 else min(hard, _MOST_DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):  # macOS has a lower cap.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _keep_freed_memory() -> None:

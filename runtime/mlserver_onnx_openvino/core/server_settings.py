@@ -3,9 +3,11 @@
 import difflib
 import functools
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
+from dotenv import dotenv_values
 from pydantic import (
     Field,
     SecretStr,
@@ -22,6 +24,12 @@ PREFIX = "MLSERVER_OPENVINO_"
 # A blank is far likelier to be a secret that failed to mount than a wish to do without.
 _NEVER_BLANK = ("api_key", "tls_cert", "tls_key")
 _LONGEST_HEAD_SECONDS = 10
+_ENV_FILE = ".env"
+_NEARLY_OURS = 0.88
+# Each pod gets such variables for each Service, such as one named mlserver-openvino.
+_OF_KUBERNETES = re.compile(
+    r"^\w+_(SERVICE_HOST=|SERVICE_PORT(_\w+)?=|PORT_\d+_\w+=|PORT=(tcp|udp|sctp)://)"
+)
 
 
 class ServerSettings(BaseSettings):
@@ -33,7 +41,7 @@ class ServerSettings(BaseSettings):
     # MLServer reads its own variables from that file too.
     model_config = SettingsConfigDict(
         env_prefix=PREFIX,
-        env_file=".env",
+        env_file=_ENV_FILE,
         extra="ignore",
         frozen=True,
         allow_inf_nan=False,
@@ -47,13 +55,20 @@ class ServerSettings(BaseSettings):
     api_key: SecretStr | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
-    model_control: bool = True
+    # None leaves it to `allows_model_control`.
+    model_control: bool | None = None
     exit_on_error: bool = True
 
     @property
     def head_timeout_seconds(self) -> float:
         """How long a request's line and headers may take to arrive."""
         return min(self.client_timeout_seconds, _LONGEST_HEAD_SECONDS)
+
+    def allows_model_control(self, loads_at_start: bool) -> bool:
+        """By default, only callers with the key, or if no model would ever load."""
+        if self.model_control is None:
+            return self.api_key is not None or not loads_at_start
+        return self.model_control
 
     @field_validator("*", mode="before")
     @classmethod
@@ -82,7 +97,8 @@ class ServerSettings(BaseSettings):
 
 
 def read_server_settings() -> ServerSettings:
-    """Raises a `ValueError` that names the variable, if one has an invalid value."""
+    """Raises a `ValueError` that names the variable, if it is unknown or invalid."""
+    _refuse_unknown_variables()
     max_request_bytes()
     try:
         return ServerSettings()
@@ -102,14 +118,19 @@ def server_settings() -> ServerSettings:
     return read_server_settings()
 
 
-def misspelt_variables() -> dict[str, str]:
-    """The environment's variables that are nearly one of ours, with the right name."""
-    known = [name.upper() for name in ServerSettings.model_fields]
-    known.append(SETTING.removeprefix(PREFIX))
-    found = {}
-    for variable in os.environ:
-        name = variable.upper().removeprefix(PREFIX)
-        if name != variable.upper() and name not in known:
-            for nearest in difflib.get_close_matches(name, known, n=1, cutoff=0.8):
-                found[variable] = PREFIX + nearest
-    return found
+def _refuse_unknown_variables() -> None:
+    """A misspelt key or certificate would leave the server open."""
+    known = [PREFIX + name.upper() for name in ServerSettings.model_fields]
+    in_file = dotenv_values(_ENV_FILE) if os.path.isfile(_ENV_FILE) else {}
+    for variable, value in {**in_file, **os.environ}.items():
+        name = variable.upper()
+        if name == SETTING and (variable != SETTING or SETTING not in os.environ):
+            raise ValueError(
+                f"{SETTING} is read only from the environment, in capitals"
+            )
+        if name in (*known, SETTING) or _OF_KUBERNETES.search(f"{name}={value}"):
+            continue
+        nearest = difflib.get_close_matches(name, [*known, SETTING], 1, _NEARLY_OURS)
+        if name.startswith(PREFIX) or (nearest and name.startswith("MLSERVER")):
+            advice = f"Did you mean {nearest[0]}?" if nearest else "Unset it"
+            raise ValueError(f"{variable!r} is not a setting. {advice}")

@@ -61,6 +61,7 @@ class ModelOptions(Options):
     max_batch_tokens: Count = 512
     pipeline: dict[str, Any] | None = None
     versions: Literal["all"] | Latest | list[str] = "all"
+    aliases: list[Annotated[str, Field(min_length=1)]] | None = None
     columns: Annotated[list[str], Field(min_length=1)] | None = None
     log_requests: bool = False
 
@@ -131,7 +132,7 @@ def describe_invalid(error: ValidationError, place: str) -> str:
 
 def unknown_key(place: str, key: str, known: Iterable[str]) -> str:
     names = sorted(known)
-    nearest = difflib.get_close_matches(key.lower(), names, n=1)
+    nearest = difflib.get_close_matches(key[:80].lower(), names, n=1)
     advice = (
         f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(names)}"
     )

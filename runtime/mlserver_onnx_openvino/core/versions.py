@@ -6,7 +6,14 @@ from pathlib import Path
 _VERSION = re.compile(r"v?\d[\w.+-]*", re.IGNORECASE)
 _NUMBERS = re.compile(r"v?\d+([._-]\d+)*([.-]?(rc|alpha|beta|dev)\d*)?", re.IGNORECASE)
 _SCRATCH = (".tmp", ".partial", ".part", ".bak", ".old", "~")
-_PRERELEASE = re.compile(r"a|b|rc|alpha|beta|dev|pre")
+_BACKUP = re.compile(
+    r"v?\d([\w.+-]*[ ._+-]+|[\d.]*)"
+    r"(backup|bak|bkp|copy|old|orig(inal)?|prev(ious)?|saved?|te?mp|broken|disabled)"
+    r"([\d ._+-][\w .+-]*)?",
+    re.IGNORECASE,
+)
+# sentence-transformers keeps each step of a model in a folder such as `1_Pooling`.
+_MODULE = re.compile(r"\d_(Transformer|Pooling|Dense|Normalize|LayerNorm|Dropout)")
 
 
 def is_version(name: str, *, among_models: bool = False) -> bool:
@@ -16,12 +23,21 @@ def is_version(name: str, *, among_models: bool = False) -> bool:
     so that `3d-unet` is taken for a model.
     """
     pattern = _NUMBERS if among_models else _VERSION
-    return bool(pattern.fullmatch(name)) and not is_scratch(name)
+    return bool(pattern.fullmatch(name)) and not (is_backup(name) or is_module(name))
 
 
 def is_scratch(name: str) -> bool:
     """Whether the name marks a hidden file, an unfinished copy or a backup."""
     return name.startswith(".") or name.endswith(_SCRATCH)
+
+
+def is_backup(folder: str) -> bool:
+    """Whether a folder's name is scratch, or that of a version's copy: `1_backup`."""
+    return is_scratch(folder) or bool(_BACKUP.fullmatch(folder))
+
+
+def is_module(folder: str) -> bool:
+    return bool(_MODULE.fullmatch(folder))
 
 
 def is_plain_number(name: str) -> bool:
@@ -44,8 +60,8 @@ def version_folders(
 
 
 def version_key(version: str | None) -> tuple[list[tuple[int, int, str]], str]:
-    """Sorts `9` before `10`, `v0.9` before `v0.10`, and `1.0-rc1` before `1.0`."""
-    prerelease, end, word, number, unversioned = range(5)
+    """Sorts `9` before `10`, `v0.9` before `v0.10`, and `1-rc1` or `1_x` before `1`."""
+    word, end, post, number, unversioned = range(5)
     if not version:
         return [(unversioned, 0, "")], ""  # MLServer prefers it to any version.
     parts = []
@@ -53,5 +69,5 @@ def version_key(version: str | None) -> tuple[list[tuple[int, int, str]], str]:
         if part.isdecimal():
             parts.append((number, int(part), ""))
         else:
-            parts.append((prerelease if _PRERELEASE.fullmatch(part) else word, 0, part))
+            parts.append((post if part == "post" else word, 0, part))
     return [*parts, (end, 0, "")], version

@@ -64,6 +64,8 @@ class ExecutionPlan:
     memory_factor: float = 0.0
     # The CPU time that opening one session takes, during which Python stands still.
     compile_seconds: float = 0.0
+    # A first guess at a run's time, for each byte of its inputs.
+    seconds_a_byte: float = 0.0
     fallback_reason: str | None = None
     # The CPU provider gave two answers to one request, so it must answer no caller.
     cpu_fault: str | None = None

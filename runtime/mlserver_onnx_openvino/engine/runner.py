@@ -14,6 +14,8 @@ from ..core.errors import (
 )
 from ..core.logs import logger, printable
 from ..core.messages import CPU, OPENVINO, Placement
+from ..core.paths import without_paths
+from ..core.resources import shortage_in
 from ..core.runs import active_runs
 from ..core.tensors import Tensors
 from .plan import CPU_GRAPH, OPENVINO_GRAPH, OPTIONAL_GRAPH, ExecutionPlan
@@ -166,6 +168,8 @@ class Runner:
         try:
             sessions = {instance: self._open() for instance in range(self.instances)}
         except RunFailure as failure:
+            if shortage_in(str(failure)):
+                raise LoadError(str(failure)) from None
             return f"OpenVINO cannot run the model: {failure}"
         # Another OpenVINO library in this process can break what was verified.
         nodes = sessions[0].assignment()
@@ -210,7 +214,8 @@ class Runner:
             session = self._cpu_sessions.get(graph) or self._cpu_session(graph)
         except (RunFailure, LoadError) as failure:
             raise RequestError(
-                f"this request needs {CPU}, which cannot load the model: {failure}"
+                f"this request needs {CPU}, which cannot load the model: "
+                + without_paths(str(failure))
             ) from None
         try:
             return session.run(inputs)

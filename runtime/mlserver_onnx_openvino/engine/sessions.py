@@ -1,12 +1,13 @@
 """ONNX Runtime sessions that raise on failure and never switch provider silently."""
 
+import contextlib
 import json
 import re
 import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,8 @@ CANARY = "canary.onnx"
 _KERNELS_KEPT = "512"
 # ONNX Runtime would print each failed run, with tensor data and without a request id.
 _FATAL_ONLY = 4
+_LEVEL, _LOWER_LEVELS = "graph_optimization_level", (2, 1, 0)
+_NO_CPU_FALLBACK = {"session.disable_cpu_ep_fallback": "1"}
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|bad allocation|(?:Failed to|not) allocate ")
 _NOISE = re.compile(
     r"^.*\[OpenVINO-EP\] (In Error )?|^\[ONNXRuntimeError\] : \d+ : \w+ : "
@@ -176,7 +179,18 @@ def open_cpu(
     if SPINNING_ENTRY not in config.config_entries:
         # Spinning threads take the core that the event loop needs.
         options.add_session_config_entry(SPINNING_ENTRY, "0")
-    return Session(path, config, options, CPU)
+    try:
+        return Session(path, config, options, CPU)
+    except RunFailure as failure:
+        # ONNX Runtime's own optimiser breaks some valid graphs, such as in FP16.
+        is_chosen = _LEVEL in config.session_options
+        for level in () if is_chosen else _LOWER_LEVELS:
+            lower = replace(
+                config, session_options=config.session_options | {_LEVEL: level}
+            )
+            with contextlib.suppress(RunFailure):
+                return open_cpu(path, lower, threads, external_files)
+        raise failure
 
 
 def open_for_inspection(path: Path, threads: int = 1) -> Session:
@@ -190,6 +204,11 @@ def open_for_inspection(path: Path, threads: int = 1) -> Session:
 
 def open_openvino(path: Path, config: SessionConfig, threads: int) -> Session:
     """The file `CANARY` must be in the same folder as `path`."""
+    if config.device.startswith("NPU"):
+        # The provider would compile for the CPU if the NPU fails, and not tell us.
+        config = replace(
+            config, config_entries=config.config_entries | _NO_CPU_FALLBACK
+        )
     if config.device != "CPU":
         return _open_on(config.device, path, config, {})
     # With pinning on, OpenVINO would put every session on the same core.

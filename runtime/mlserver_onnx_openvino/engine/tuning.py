@@ -46,9 +46,11 @@ class Tuning:
     use_openvino: bool = True
     fallback: bool = True
     verify: bool = True
+    # OpenVINO was chosen, and so may serve a network that it rounds differently.
+    accepts_drift: bool = False
     # 0 means that requests are neither put together nor split.
     max_batch_size: int = 0
-    # Find out whether rows are independent even so, for the texts of a task.
+    # Find out whether rows are independent even so: for texts, and for large requests.
     checks_rows: bool = False
     max_memory_bytes: float = math.inf
 
@@ -106,7 +108,9 @@ def tune(options: ModelOptions, cpus: int, max_batch_size: int) -> Tuning:
         max_memory_bytes=options.max_memory_bytes or memory_limit() // 2,
     )
     if next(iter(providers)) == OPENVINO:
-        return tuning
+        is_named = options.providers or options.provider_options
+        is_chosen = is_named or tuning.insists_on_openvino or options.precision != "f32"
+        return replace(tuning, accepts_drift=bool(is_chosen))
     if tuning.insists_on_openvino:
         raise LoadError(
             f"providers: put {OPENVINO} first, or remove `fallback: false` and `device`"

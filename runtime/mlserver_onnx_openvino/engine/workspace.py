@@ -89,10 +89,16 @@ def remove_workspaces() -> None:
 
 def _make_folder() -> Path:
     # In a container with a read-only root, shared memory may be all there is.
+    causes = []
     for parent in (None, "/dev/shm"):
-        with contextlib.suppress(OSError):
+        try:
             return Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-    raise LoadError("no folder to prepare the model in: point TMPDIR at a writable one")
+        except OSError as error:
+            causes.append(error.strerror)
+    raise LoadError(
+        f"no folder to prepare the model in ({causes[0]}): point TMPDIR at a "
+        "writable one"
+    )
 
 
 def _copy(descriptor: int, target: Path) -> None:

@@ -119,7 +119,11 @@ class ServedModel(MLModel):
             options = self.options()
             chosen = replace(content_types(self.settings), columns=options.columns)
             interface = ModelInterface(
-                self.name, self.version, self.backend.info, chosen
+                self.name,
+                self.version,
+                self.backend.info,
+                chosen,
+                has_own_predict(self),
             )
             self.handle = ModelHandle(interface, self.backend, options)
         return self.handle

@@ -11,7 +11,7 @@ from mlserver.errors import MLServerError
 
 from ..core.logs import logger
 from ..core.runtime_tuning import tune_process
-from ..core.server_settings import PREFIX, misspelt_variables, server_settings
+from ..core.server_settings import PREFIX, server_settings
 from ..model_store.catalogue import Catalogue
 from ..model_store.rollout import Rollout
 from ..transports.auth import ApiKey
@@ -36,8 +36,6 @@ class Attachment:
             self.settings = server_settings()
         except ValueError as error:
             abort_start(server, str(error))
-        for variable, meant in misspelt_variables().items():
-            logger.warning("%r is not a setting. Did you mean %s?", variable, meant)
         self._server, self.is_stopping = server, False
         self.models = ModelRegistry(server._model_registry)
         event_headers = data_plane.event_headers(server._settings)
@@ -98,10 +96,13 @@ class Attachment:
     def _apply_model_control(self) -> None:
         async def refuse(name: str) -> bool:
             raise MLServerError(
-                f"loading and unloading by request is off ({PREFIX}MODEL_CONTROL)", 403
+                "loading and unloading by request is off: set "
+                f"{PREFIX}MODEL_CONTROL=true to allow it",
+                403,
             )
 
-        if not self.settings.model_control:
+        loads_at_start = self._server._settings.load_models_at_startup
+        if not self.settings.allows_model_control(loads_at_start):
             handlers: Any = self._server._model_repository_handlers
             handlers.load = handlers.unload = refuse
 

@@ -6,10 +6,11 @@ import inspect
 PRIVATE_NAMES = {
     "mlserver.server:MLServer": (
         "_add_signal_handlers _data_plane _grpc_server _inference_pool_registry "
-        "_model_registry "
+        "_metrics_server _model_registry "
         "_model_repository _model_repository_handlers _rest_server _settings"
     ),
     "mlserver.rest.server:RESTServer": "_app _get_config _server",
+    "mlserver.metrics.server:MetricsServer": "_server",
     "mlserver.settings:Settings": (
         "_custom_grpc_server_settings _custom_rest_server_settings"
     ),

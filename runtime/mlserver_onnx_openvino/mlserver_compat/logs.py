@@ -31,8 +31,9 @@ def install() -> None:
 
 
 def last_line(error: Exception) -> str:
-    kind = "" if isinstance(error, LoadFailure) else f"{type(error).__name__}: "
-    return printable(f"{kind}{error}")
+    if isinstance(error, LoadFailure):
+        return error.in_full
+    return printable(f"{type(error).__name__}: {error}")
 
 
 def _is_failed_load(record: logging.LogRecord) -> bool:

@@ -13,6 +13,7 @@ from mlserver.registry import ModelRegistryHook, MultiModelRegistry, SingleModel
 from ..core.errors import NotFound, RequestError, Unavailable
 from ..core.logs import logger
 from ..core.versions import version_key
+from ..model_store.failures import LoadFailure
 from ..model_store.settings_files import names_our_runtime
 from ..serving.handle import ModelHandle
 from ..serving.metrics import metrics
@@ -47,10 +48,16 @@ class ModelRegistry:
         self._registry = registry
         # With the name and the version of each.
         self._loading: dict[MLModel, tuple[str, str | None]] = {}
-        self._known: set[str] = set()
         self._retiring: set[asyncio.Task[None]] = set()
         self._original_load = registry.load
-        around(registry, "load")(lambda _, settings: self.load(settings))
+
+        @around(registry, "load")
+        async def load(_: Any, settings: ModelSettings) -> MLModel:
+            try:
+                return await self.load(settings)
+            except LoadFailure as failure:
+                logger.error("%s", failure.in_full)
+                raise
 
         @around(registry, "unload")
         async def unload(original: Any, name: str) -> None:
@@ -137,16 +144,12 @@ class ModelRegistry:
         if isinstance(model, ServedModel):
             model.find_handle = self.handle_for
 
-    def knows(self, name: str) -> bool:
-        return name in self._known or name in self._registry._models
-
     def versions(self, name: str) -> list[str]:
         found = (m.version for m in self.all() if m.name == name and m.ready)
         return sorted(filter(None, found), key=version_key)
 
     async def load(self, settings: ModelSettings) -> MLModel:
         key = settings.name, settings.version
-        self._known.add(settings.name)
         present = self.find(*key)
         if present and present.version != settings.version:
             present = None

@@ -49,6 +49,8 @@ def install_rest_app(
             ),
             tracer_provider=get_tracer_provider(settings),
         )
+    # MLServer's `debug` is on by default, and with it FastAPI sends callers tracebacks.
+    app.debug &= "debug" in settings.model_fields_set
     stock, has_cors = app.build_middleware_stack(), settings.cors_settings is not None
     dispatcher = DispatchMiddleware(context, inference, stock, has_cors)
     dispatcher.is_taken = functools.partial(_has_custom_route, app)
@@ -96,7 +98,7 @@ def _add_routes(
         *(
             YieldingRoute(f"{prefix}/models{rest}", openai_models)
             for prefix in OPENAI_PREFIXES
-            for rest in ("", "/{name}")
+            for rest in ("", "/{name:path}")
         ),
         Route("/v2/health/live", live),
         Route("/v2/health/ready", ready),

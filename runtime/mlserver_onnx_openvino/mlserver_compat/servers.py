@@ -71,6 +71,7 @@ class Servers:
         self._take_over_rest(uvicorn.config)
         while not uvicorn.started:
             await asyncio.sleep(0.001)
+        await self._take_over_metrics()
         stock = holder._server
         # gRPC shares its port with any process that asks, and each would get some of
         # the calls. We share it only when clients would notice a moment's gap.
@@ -99,7 +100,7 @@ class Servers:
         switches = {
             "API_KEY": ours.api_key,
             "TLS_CERT": ours.tls_cert,
-            "MODEL_CONTROL": not ours.model_control,
+            "MODEL_CONTROL": ours.model_control is False,
         }
         lifespan = getattr(uvicorn, "lifespan", None)
         is_open = self.is_late or (lifespan and lifespan.startup_event.is_set())
@@ -167,6 +168,13 @@ class Servers:
             app, root_path=config.root_path, access_log=config.access_log
         )
         config.http_protocol_class = lambda **_: self._rest.new_connection()
+
+    async def _take_over_metrics(self) -> None:
+        """Idle connections there would use up the same file descriptors."""
+        if holder := self._server._metrics_server:
+            while not holder._server.started:
+                await asyncio.sleep(0.001)
+            holder._server.config.http_protocol_class = TimedH11Protocol
 
     async def _start_fast_grpc(self, services: GrpcServices) -> Any:
         from ..transports.server.server import AsgiServer

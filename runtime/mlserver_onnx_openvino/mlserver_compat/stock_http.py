@@ -1,11 +1,14 @@
 """uvicorn's HTTP/1.1 connection, with the time-outs that it lacks."""
 
 import asyncio
+from typing import cast
 
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ..core.server_settings import server_settings
+from ..transports.half_close import HalfClosedTransport
+from ..transports.shedding import open_connections
 
 
 class TimedH11Protocol(H11Protocol):
@@ -16,11 +19,33 @@ class TimedH11Protocol(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        open_connections.add(self)
         self._timer = self.loop.call_later(1, self._tick)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        open_connections.remove(self)
         super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        open_connections.heard_at[self] = self.loop.time()
+        super().data_received(data)
+
+    def awaits_client(self) -> bool:
+        return not (self._owes_reply() or self.transport.get_write_buffer_size())
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """True keeps the connection open, for the reply to a whole request."""
+        if not (self._owes_reply() and self.transport.can_write_eof()):
+            return False
+        cycle = self.cycle
+        stand_in = HalfClosedTransport(self.transport, lambda: cycle.response_started)
+        cycle.transport, cycle.keep_alive = cast(asyncio.Transport, stand_in), False
+        return True
+
+    def _owes_reply(self) -> bool:
+        cycle = self.cycle
+        return bool(cycle) and not (cycle.more_body or cycle.response_complete)
 
     def resume_writing(self) -> None:
         self._unread_seconds = 0

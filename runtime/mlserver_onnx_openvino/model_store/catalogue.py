@@ -43,7 +43,11 @@ class Catalogue:
         read = functools.partial(self._read, notices)
         place, folder_scan = self._find_models(read)
         found: dict[str, dict[str | None, Entry]] = {}
-        for entry in self._named_by_environment(folder_scan.entries):
+        for entry in self._named_by_environment(folder_scan):
+            if not _is_text(entry.name + (entry.version or "")):
+                # No reply and no metric could hold it.
+                notices.append(f"{entry.location} is left out: its name is not UTF-8")
+                continue
             first = found.setdefault(entry.name, {}).setdefault(entry.version, entry)
             if first is not entry:
                 twin = (
@@ -83,10 +87,11 @@ class Catalogue:
             notices.append(f"{error}. Its last good contents stay in force")
         return self._last_good[path]
 
-    def _named_by_environment(self, entries: list[Entry]) -> list[Entry]:
+    def _named_by_environment(self, scan: FolderScan) -> list[Entry]:
         """Give a lone model the name that KServe sets. It keeps it if others appear."""
+        entries = scan.entries + scan.unconverted
         name = os.environ.get("MLSERVER_MODEL_NAME")
-        names = {entry.name for entry in entries}
+        names = {entry.name for entry in scan.entries or entries}
         if len(names) == 1 and all(entry.is_ours for entry in entries):
             (self._renamed,) = names
         if not name or name in names:
@@ -94,3 +99,7 @@ class Catalogue:
         return [
             replace(e, name=name) if e.name == self._renamed else e for e in entries
         ]
+
+
+def _is_text(name: str) -> bool:
+    return name.encode(errors="replace").decode() == name

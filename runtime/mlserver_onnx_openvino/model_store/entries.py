@@ -13,8 +13,10 @@ from mlserver.settings import ModelParameters
 from pydantic import ValidationError
 
 from ..core.errors import LoadError
-from ..core.files import Stamp, stamp_of
+from ..core.paths import real
 from ..core.settings import describe_invalid
+from ..core.stamps import Stamp, stamp_of
+from ..core.tensors import listed
 from ..core.triton.config import TritonConfig
 from ..core.versions import is_scratch
 from .settings_files import (
@@ -31,7 +33,8 @@ _DEEPEST = 4
 _TASK_FILES = (
     *("labels.txt", "*config.json", "config_sentence_transformers.json"),
     *("modules.json", "tokenizer.json", "[0-9]_*/config.json"),
-    *("chat_template.*", "special_tokens_map.json"),
+    *("chat_template.*", "special_tokens_map.json", "added_tokens.json"),
+    *("*.spm", "*vocab.json"),
 )
 
 
@@ -79,10 +82,26 @@ class Entry:
     @cached_property
     def fingerprint(self) -> int:
         """A hash of the settings and file stamps. When it changes, a reload is due."""
-        extra = parameter(self.values, "extra") or {}
         # The policy decides which versions are loaded, not how.
         values = merged(self.values, {"parameters": {"extra": {"versions": None}}})
-        folder = self.location if self.location.is_dir() else self.location.parent
+        text = json.dumps(values, sort_keys=True) + repr(self.config)
+        stamps = frozenset(self.stamps.items())
+        return hash((text, self.problem, real(self._folder), stamps))
+
+    def changes_since(self, earlier: "Entry") -> str:
+        """What has made the fingerprint another, in words."""
+        differing = self.stamps.items() ^ earlier.stamps.items()
+        names = sorted({os.path.relpath(path, self.home) for path, _ in differing})
+        return f"the files {listed(names)}" if names else "its settings or its place"
+
+    @cached_property
+    def _folder(self) -> Path:
+        return self.location if os.path.isdir(self.location) else self.location.parent
+
+    @cached_property
+    def stamps(self) -> dict[Path, Stamp]:
+        """Those of the files that decide its answers."""
+        extra, folder = parameter(self.values, "extra") or {}, self._folder
         files = set(_files(folder, _DEEPEST if folder.name == self.version else 0))
         shared = (
             {self.home, folder.parent}
@@ -92,13 +111,12 @@ class Entry:
         for place in shared | {folder}:
             files.update(_files(place, 0) if extra.get("pipeline") else [])
             files.update(task_files(place))
-        text = json.dumps(values, sort_keys=True) + repr(self.config)
-        return hash((text, self.problem, folder.resolve(), frozenset(_stamps(files))))
+        return dict(_stamps(files))
 
 
 def _files(folder: Path, depth: int) -> Iterator[Path]:
     """Beyond `depth`, a folder has only `onnx`, `model.onnx` and Python packages."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError):
         for child in folder.iterdir():
             if is_scratch(child.name) or child.name.endswith(_UNREAD_SUFFIXES):
                 continue
@@ -131,4 +149,4 @@ def _stamps(files: set[Path]) -> Iterator[tuple[Path, Stamp]]:
         with contextlib.suppress(OSError):
             found = file.stat()
             if not any(os.path.samestat(found, log) for log in logs):
-                yield file, stamp_of(found)
+                yield file, stamp_of(file, found)

@@ -1,10 +1,12 @@
 """Says of each ONNX file that no model serves why that is."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ..core.errors import LoadError
 from ..core.files import choose_files
+from ..core.paths import real
 from .entries import Entry
 from .tree import Folder
 from .version_policy import allowed_versions
@@ -23,15 +25,19 @@ def unserved_files(
             files = _files_of(entry)
             reason = f"the version policy of model {name!r} leaves it out"
             if entry in allowed and allowed.index(entry) < limit:
-                served.update(file.resolve() for file in files)
+                served.update(real(file) for file in files)
                 # A failed load has its own line, and another runtime its own ways.
                 reason = f"model {name!r} serves {files[0]}" if files else ""
             place = entry.location
-            place = place.parent if place.is_file() and place not in reasons else place
+            place = (
+                place.parent
+                if os.path.isfile(place) and place not in reasons
+                else place
+            )
             reasons[place] = reasons.get(place) or reason or None
     for folder in folders:
         for file in folder.onnx_files:
-            if file.resolve() not in served and (why := _why(file, folder, reasons)):
+            if real(file) not in served and (why := _why(file, folder, reasons)):
                 yield f"{file} is not served, as {why}"
 
 
@@ -40,7 +46,7 @@ def _files_of(entry: Entry) -> tuple[Path, ...]:
         return ()
     try:
         return choose_files(entry.location, entry.filename)
-    except (LoadError, OSError):
+    except (LoadError, OSError, RecursionError):
         return ()
 
 

@@ -1,7 +1,9 @@
 """Brings the versions of one model to a desired state, by applying `reconcile`."""
 
 import asyncio
-from typing import Protocol
+import math
+import time
+from typing import NamedTuple, Protocol
 
 from mlserver import MLModel, ModelSettings
 
@@ -11,6 +13,16 @@ from .entries import Entry
 from .failures import LoadFailure, loading
 from .reconcile import Cancel, Candidate, Desired, Load, Unload, Version, reconcile
 from .version_policy import allowed_versions
+
+# A load that failed for a shortage is tried again, after twice as long each time.
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1, 30
+
+
+class Failed(NamedTuple):
+    entry: Entry
+    failure: LoadFailure
+    pause: float
+    retry_at: float
 
 
 class Registry(Protocol):
@@ -36,7 +48,7 @@ class ModelRollout:
         self._desired = Desired([])
         # The outcome of the latest attempt to load each version.
         self.loaded: dict[Version, Entry] = {}
-        self.failed: dict[Version, tuple[Entry, str]] = {}
+        self.failed: dict[Version, Failed] = {}
         self.loading: dict[Version, tuple[Entry, asyncio.Task[None]]] = {}
         # Earlier attempts at these do not count, until they are tried again.
         self._afresh: set[Version] = set()
@@ -87,13 +99,13 @@ class ModelRollout:
             if self._entries
             else "the load was cancelled"
         )
-        raise LoadFailure(printable(f"cannot load model {self._name!r}: {cause}"))
+        raise LoadFailure(f"cannot load model {self._name!r}: {cause}")
 
     def failure(self) -> LoadFailure | None:
         """The error of the newest allowed version that failed to load."""
         for candidate in self._desired.candidates:
             if candidate.version in self.failed:
-                return LoadFailure(self.failed[candidate.version][1])
+                return self.failed[candidate.version].failure
         return None
 
     def serving(self) -> set[Version]:
@@ -113,16 +125,16 @@ class ModelRollout:
         for version in self.loaded.keys() - self._afresh:
             loaded[version] = self.loaded[version].fingerprint
         failed = {
-            version: entry.fingerprint
-            for version, (entry, _) in self.failed.items()
-            if version not in self._afresh
+            version: last.entry.fingerprint
+            for version, last in self.failed.items()
+            if version not in self._afresh and time.monotonic() < last.retry_at
         }
         under_way = {v: entry.fingerprint for v, (entry, _) in self.loading.items()}
         ending = []
         for action in reconcile(self._desired, loaded, failed, under_way):
             match action:
                 case Load(version):
-                    entry = self._entries[version]
+                    self._log_reason(entry := self._entries[version])
                     task = asyncio.create_task(self._load(entry, self._cancel(version)))
                     self.loading[version] = entry, task
                 case Cancel(version):
@@ -136,6 +148,15 @@ class ModelRollout:
             self._afresh.clear()
             self._is_settled.set()
         return [task for task in ending if task]
+
+    def _log_reason(self, entry: Entry) -> None:
+        version = entry.version
+        earlier, _ = self.loading.get(version, (self.loaded.get(version), None))
+        if earlier and earlier.fingerprint != entry.fingerprint:
+            logger.info(
+                "model %r version %s is loaded again, for a change in %s",
+                *(self._name, version or "-", printable(entry.changes_since(earlier))),
+            )
 
     def _cancel(self, version: Version) -> asyncio.Task[None] | None:
         _, task = self.loading.pop(version, (None, None))
@@ -154,14 +175,7 @@ class ModelRollout:
                 await asyncio.wait([predecessor])
             await self._registry.load(_settings_of(entry))
         except Exception as error:
-            is_known = isinstance(error, LoadFailure)
-            message = printable(
-                str(error)
-                if is_known
-                else f"cannot load model {entry.name!r}: {error!r}"
-            )
-            self.failed[entry.version] = entry, message
-            logger.error("%s", message, exc_info=not is_known)
+            self._note_failure(entry, error)
         else:
             self.failed.pop(entry.version, None)
             self.loaded[entry.version] = entry
@@ -171,10 +185,26 @@ class ModelRollout:
             self._afresh.discard(entry.version)
         self._step()
 
+    def _note_failure(self, entry: Entry, error: Exception) -> None:
+        failure = error
+        if not isinstance(failure, LoadFailure):
+            message = f"cannot load model {entry.name!r}: {error!r}"
+            failure = LoadFailure(message, folders=[entry.home])
+        pause, last = math.inf, self.failed.get(entry.version)
+        is_retry = bool(last and last.failure.is_transient and failure.is_transient)
+        if failure.is_transient:
+            pause = 2 * last.pause if last and is_retry else _FIRST_RETRY_SECONDS
+            pause = min(pause, _LONGEST_RETRY_SECONDS)
+        retry_at = time.monotonic() + pause
+        self.failed[entry.version] = Failed(entry, failure, pause, retry_at)
+        if not is_retry:
+            again = ". It will be tried again" * failure.is_transient
+            logger.error("%s%s", failure.in_full, again, exc_info=failure is not error)
+
 
 def _settings_of(entry: Entry) -> ModelSettings:
     try:
-        with loading(entry.name, entry.version):
+        with loading(entry.name, entry.version, entry.home):
             return entry.settings()
     except LoadFailure:
         # The registry counts the loads that get as far as it.

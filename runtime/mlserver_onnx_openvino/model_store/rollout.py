@@ -125,7 +125,8 @@ class Rollout:
             loaded.keys() | keys, key=lambda key: (key[0], version_key(key[1]))
         ):
             model = self._model(name)
-            _, reason = model.failed.get(version, (None, ""))
+            failed = model.failed.get(version)
+            reason = str(failed.failure) if failed else ""
             present = loaded.get((name, version))
             if present and present.ready:
                 state = State.READY

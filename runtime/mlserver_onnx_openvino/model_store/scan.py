@@ -1,15 +1,24 @@
 """Which folders under a root are models, and which are their versions."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from ..core.errors import LoadError
-from ..core.files import is_openvino_ir, local_path, onnx_files
-from ..core.triton.config import CONFIG_FILE, TritonConfig, find_config
+from ..core.files import (
+    is_openvino_ir,
+    local_path,
+    onnx_files,
+    other_weights,
+    unconverted,
+)
+from ..core.paths import real
+from ..core.resources import shortage_in
+from ..core.triton.config import TritonConfig, find_config
 from ..core.triton.reader import read_config
-from ..core.versions import is_plain_number, is_version, version_folders
+from ..core.versions import is_module, is_version, version_folders
 from .entries import Entry
 from .hub_cache import is_outdated, is_snapshot, model_name
 from .settings_files import SETTINGS_FILE, Values, is_for_us, merged, parameter
@@ -30,6 +39,8 @@ class FolderScan:
         self._model_parents = (root, root / "models")
         self._claimed: set[Path] = set()
         self.entries: list[Entry] = []
+        # Models that have weights only in another framework's format.
+        self.unconverted: list[Entry] = []
         self.notices: list[str] = []
         # Why a file, or what is in a folder, is not served.
         self.left_out: dict[Path, str] = {}
@@ -48,12 +59,18 @@ class FolderScan:
             if folder.path.parent in self._model_parents
         ]
         for home in dict.fromkeys([*described, root, *near]):
-            if home in described or home.resolve() not in self._claimed:
+            if home in described or real(home) not in self._claimed:
                 self._visit(home)
         for folder in (folder.path for folder in usable if is_deep):
             homes = {entry.home for entry in self.entries + self._foreign_format}
             if homes.union(self.left_out).isdisjoint([folder, *folder.parents]):
                 self._visit(folder)
+        for each in usable:
+            if other_weights(each.names) and (
+                self._home_of(each.path) in (root, *near) or is_snapshot(each.path)
+            ):
+                with contextlib.suppress(OSError):
+                    self._add_unconverted(each.path)
         if not self.entries:
             self.entries = self._foreign_format
         else:
@@ -66,7 +83,9 @@ class FolderScan:
         among_models = folder.parent in self._model_parents
         is_named_so = is_version(folder.name, among_models=among_models)
         if folder != self._root and is_named_so and not is_snapshot(folder):
-            return folder if self._versions(folder, None) else folder.parent
+            with contextlib.suppress(OSError):  # Its own visit reports this.
+                return folder if self._versions(folder, None) else folder.parent
+            return folder.parent
         return folder
 
     def _versions(self, place: Path, config: TritonConfig | None) -> list[Path]:
@@ -92,13 +111,36 @@ class FolderScan:
                 self._visit_ours(model, is_described)
             else:
                 self._visit_foreign(Entry(home.name, None, home, home, {}), base)
-        except LoadError as error:
-            self._claimed.add(home.resolve())
-            self.entries.append(Entry(home.name, None, home, home, {}, str(error)))
         except PermissionError as error:
             self.notices.append(f"cannot read {error.filename}: {error.strerror}")
         except (FileNotFoundError, NotADirectoryError):
             pass  # It is being removed.
+        except Exception as error:  # Whatever is wrong with this folder stays with it.
+            if shortage_in(str(error)):
+                raise
+            is_known = isinstance(error, LoadError)
+            problem = str(error) if is_known else f"cannot read {home}: {error}"
+            self._claimed.add(real(home))
+            self.entries.append(Entry(home.name, None, home, home, {}, problem))
+
+    def _add_unconverted(self, folder: Path) -> None:
+        """It is no reason to end a start, as its ONNX file may be yet to come."""
+        home, served = self._home_of(folder), [e.location for e in self.entries]
+        if is_module(folder.name) or any(
+            place.is_relative_to(folder)
+            or (folder == home and folder.is_relative_to(place) and place != self._root)
+            for place in served
+        ):
+            return
+        if (error := unconverted(folder)) and real(folder) not in self._claimed:
+            name = next(
+                (e.name for e in self.entries if e.home == home), model_name(home)
+            )
+            version = None if home == folder else folder.name
+            entry = Entry(
+                name, version, folder, home, {}, str(error), stops_start=False
+            )
+            self.unconverted.append(entry)
 
     def _visit_foreign(self, model: Entry, base: Values) -> None:
         """A version's own settings may still name our runtime."""
@@ -109,7 +151,7 @@ class FolderScan:
         for folder in versions:
             self._visit_version(model, folder, is_described=True)
         if versions:
-            self._claimed.add(model.home.resolve())
+            self._claimed.add(real(model.home))
 
     def _visit_ours(self, model: Entry, is_described: bool) -> None:
         """`model` has no version yet, and its location is where the versions are."""
@@ -140,7 +182,7 @@ class FolderScan:
         for folder in versions:
             self._visit_version(model, folder, is_described)
         if is_described or versions:
-            self._claimed.add(place.resolve())
+            self._claimed.add(real(place))
 
     def _with_config(self, model: Entry) -> Entry:
         path = find_config(model.home, model.location)
@@ -161,18 +203,10 @@ class FolderScan:
         return replace(model, config=config)
 
     def _as_in_triton(self, versions: list[Path], config: TritonConfig) -> list[Path]:
-        """Triton serves no folder such as `v2` or `2_old`."""
-        odd = [folder for folder in versions if not is_plain_number(folder.name)]
-        if "versions" not in config.options:
-            self.notices += [
-                f"{folder} is served as a version, though Triton would not serve it. "
-                f"To leave it out, give {CONFIG_FILE} a version_policy"
-                for folder in odd
-            ]
-            return versions
-        reason = f"the version_policy in {config.path} counts only whole numbers"
-        self.left_out |= dict.fromkeys(odd, reason)
-        return [folder for folder in versions if folder not in odd]
+        kept = config.versions_among(versions)
+        reason = f"Triton counts only whole numbers as versions of {config.path}"
+        self.left_out |= dict.fromkeys(set(versions) - set(kept), reason)
+        return kept
 
     def _visit_version(self, model: Entry, folder: Path, is_described: bool) -> None:
         base, own = model.values, {}
@@ -202,7 +236,7 @@ class FolderScan:
     def _add(self, entry: Entry, is_described: bool) -> None:
         place, filename = entry.location, entry.filename
         files = onnx_files(place, filename) if place.is_dir() else [place]
-        folder = (files[0].parent if files else place).resolve()
+        folder = real(files[0].parent if files else place)
         # A version may be a link to another one, but a model is not found twice.
         if not (is_described or entry.version) and folder in self._claimed:
             return
@@ -219,11 +253,14 @@ class FolderScan:
         )
         self.entries.append(Entry(name, version, folder, folder, values))
         place = folder / (parameter(values, "uri") or ".")
-        self._claimed.add((place.parent if place.is_file() else place).resolve())
+        self._claimed.add(real(place.parent if place.is_file() else place))
 
 
 def _place(folder: Path, values: Values) -> Path:
-    return Path(os.path.normpath(folder / local_path(parameter(values, "uri") or ".")))
+    uri = local_path(parameter(values, "uri") or ".")
+    if "\0" in uri:
+        raise LoadError(f"{folder / SETTINGS_FILE}: parameters.uri is no valid path")
+    return Path(os.path.normpath(folder / uri))
 
 
 def _holds_model(folder: Path, config: TritonConfig | None) -> bool:

@@ -4,7 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core.versions import is_scratch
+from ..core.paths import real
+from ..core.resources import shortage_in
+from ..core.versions import is_backup
 
 _SKIPPED = ("__pycache__", "node_modules", "site-packages", "lost+found")
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
@@ -28,14 +30,16 @@ def walk(root: Path) -> list[Folder]:
         try:
             with os.scandir(path) as listing:
                 children = sorted(listing, key=lambda c: (c.is_symlink(), c.name))
-        except (PermissionError, FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            if shortage_in(str(error)):
+                raise  # The folder is not empty, and its model has to stay.
             folders.append(Folder(path, frozenset(), (), scratch))
             continue
         names = frozenset(child.name for child in children)
-        if (real := path.resolve()) in seen or (folders and names & _ENVIRONMENT_MARKS):
+        if (target := real(path)) in seen or (folders and names & _ENVIRONMENT_MARKS):
             continue
         if not scratch:
-            seen.add(real)
+            seen.add(target)
         elif path.is_symlink():
             continue  # It may lead to a folder that is no backup, or to itself.
         files = []
@@ -45,7 +49,7 @@ def walk(root: Path) -> list[Folder]:
             inner = Path(child.path)
             if os.path.isdir(child):
                 pending.append(
-                    (inner, scratch or (inner if is_scratch(child.name) else None))
+                    (inner, scratch or (inner if is_backup(child.name) else None))
                 )
             elif inner.suffix.lower() == ".onnx":
                 files.append(inner)

@@ -7,45 +7,41 @@ import numpy as np
 
 from ..core.errors import InvalidRequest, LoadError
 from ..core.parameters import whole_number
-from ..core.settings import Count, Options, parse_options
+from ..core.settings import Count, parse_options
 from ..core.tensors import Array, Tensors, TensorSpec
 from ..scheduling.texts import Text
 from .common import choose_output
 from .hub.config import Activation, read_config
 from .scores import OUTPUTS, Classes
-from .text_task import TextTask
+from .text_task import Parts, TextOptions, TextTask
 from .tokens import decoded
 
 
-class _Options(Options):
+class _Options(TextOptions):
     activation: Activation | None = None
     top_k: Count | None = None
-    max_length: Count | None = None
-    output: str | None = None
 
 
 class TextClassification(TextTask):
     inputs = (TensorSpec("text_input", "BYTES", (-1,)),)
     optional_inputs = (TensorSpec("text_pair", "BYTES", (-1,)),)
     outputs = OUTPUTS
+    parameters = frozenset({"top_k", "truncate"})
 
     def __init__(self, **options: Any) -> None:
         self._options = parse_options(_Options, options, "pipeline")
 
     def load(self) -> None:
         options, config = self._options, read_config(self.folders)
-        self.load_tokens(config, options.max_length)
+        self.load_tokens(config, options)
         output = choose_output(self.graph_outputs, options.output, "logits")
         if len(output.shape or ()) != 2 or output.name == "sentence_embedding":
             raise LoadError(
                 f"text_classification: expected output {output.name!r} to have a score "
                 "for each text and class"
             )
-        usual: Activation | None = (
-            "none" if config.problem_type == "regression" else None
-        )
         self._output = output.name
-        self._classes = Classes(self, output, config, options.activation or usual)
+        self._classes = Classes(self, output, config, options.activation)
 
     def texts(
         self, inputs: Tensors, parameters: Mapping[str, Any]
@@ -59,9 +55,8 @@ class TextClassification(TextTask):
                 f"'text_input', got {counts[1]}"
             )
 
-        def parts_of(group: slice) -> Iterator[Sequence[Sequence[int]]]:
-            sides = (decoded(inputs[name][group], name) for name in names)
-            return zip(*map(self.tokens.tokenise, sides), strict=True)
+        def parts_of(group: slice) -> Iterator[Parts]:
+            return self.tokenised(*(decoded(inputs[n][group], n) for n in names))
 
         return self.in_groups("text_input", counts[0], parameters, parts_of)
 

@@ -10,14 +10,21 @@ from ..engine.plan import ExecutionPlan
 from ..engine.sessions import Run
 from .base import Pipeline
 
+# The parameter that says where in its request a piece starts, for error messages.
+FIRST_ROW = "_first_row"
+
 
 class BuiltIn(Pipeline):
     """One of our own pipelines, which knows more of its graph than a user's does."""
 
     # From `load` on.
     plan: ExecutionPlan
+    # No setting chose it, so it may assume nothing that the files do not say.
+    is_detected: bool
     optional_inputs: Sequence[TensorSpec] = ()
-    # Where texts are cut, if it takes any.
+    # The request parameters that it reads, or refuses in its own words.
+    parameters: frozenset[str]
+    # The most tokens of a text, if it takes any.
     max_length: int | None = None
 
 
@@ -31,6 +38,14 @@ class LoopTask(BuiltIn, abc.ABC):
     @abc.abstractmethod
     def groups(self, inputs: Tensors, parameters: Mapping[str, Any]) -> list[list[int]]:
         """The rows of a request that may share a run."""
+
+
+class PictureTask(BuiltIn, abc.ABC):
+    """A pipeline with the input `image`, and a row of each output for each picture."""
+
+    @abc.abstractmethod
+    def pictures_a_run(self, count: int) -> int | None:
+        """The number that the graph fixes. It refuses a wrong `count` in all."""
 
 
 def choose_output(

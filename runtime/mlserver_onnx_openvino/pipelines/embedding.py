@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import InvalidRequest, LoadError
-from ..core.logs import logger
 from ..core.messages import TOKEN_IDS, TokenIds
 from ..core.parameters import whole_number
-from ..core.settings import Count, Options, parse_options
+from ..core.settings import parse_options
 from ..core.tensors import Array, Tensors, TensorSpec, listed
 from ..scheduling.texts import Text
 from .common import choose_output
 from .hub.config import Config, read_config
-from .hub.sentence import Modules, Pooling, read_encoder, read_modules, read_wrapper
-from .text_task import TextTask
+from .hub.sentence import Modules, Pooling, read_modules, read_wrapper
+from .text_task import Parts, TextOptions, TextTask
 from .tokens import decoded
 
 _OWN_VECTOR = "sentence_embedding"
@@ -34,16 +33,15 @@ _POOL: dict[Pooling, Callable[[Array, int], Any]] = {
 }
 
 
-class _Options(Options):
+class _Options(TextOptions):
     pooling: Pooling | None = None
     normalize: bool | None = None
-    max_length: Count | None = None
     prefix: str | None = None
-    output: str | None = None
 
 
 class TextEmbedding(TextTask):
     inputs = (TensorSpec("text_input", "BYTES", (-1,)),)
+    parameters = frozenset({"dimensions", "prompt_name", "truncate"})
 
     def __init__(self, **options: Any) -> None:
         self._options = parse_options(_Options, options, "pipeline")
@@ -53,7 +51,7 @@ class TextEmbedding(TextTask):
         modules, wrapper = read_modules(self.folders), read_wrapper(self.folders)
         if wrapper.model_type not in ("", "SentenceTransformer"):
             raise LoadError(f"text_embedding cannot serve a {wrapper.model_type}")
-        self.load_tokens(config, options.max_length)
+        self.load_tokens(config, options)
         self._prompts = {name: text or "" for name, text in wrapper.prompts.items()}
         default = self._prompts.get(wrapper.default_prompt_name or "", "")
         self._prefix = default if options.prefix is None else options.prefix
@@ -64,14 +62,6 @@ class TextEmbedding(TextTask):
         is_finished = output.name == _OWN_VECTOR and not options.output
         choices = (options.normalize, modules.normalize, not is_finished)
         self._normalizes = next(choice for choice in choices if choice is not None)
-        has_length = options.max_length or read_encoder(self.folders).max_seq_length
-        if is_finished and modules.normalize is None and not has_length:
-            logger.warning(
-                "%s has no sentence_bert_config.json, which exports leave out. Copy it "
-                "from the original model, which may cut texts before %d tokens",
-                str(self.folders[0]),
-                self.tokens.max_length,
-            )
         self._cut = wrapper.truncate_dim
         width = max(-1, shape[-1] * max(len(self._pooling), 1))
         self._width = min(width, self._cut or width)
@@ -120,15 +110,15 @@ class TextEmbedding(TextTask):
             return (self._options.pooling,)
         if modules.pooling:
             return modules.pooling
+        if self.is_detected:
+            raise LoadError(
+                "no file says how to pool its tokens. Add the original model's "
+                "modules.json, 1_Pooling/config.json and sentence_bert_config.json, or "
+                'set "pipeline": {"type": "text_embedding", "pooling": "mean"} in '
+                "parameters.extra, with the pooling that the model's card names"
+            )
         is_causal = config.is_for("ForCausalLM") and config.is_causal
-        pooling: Pooling = "last_token" if is_causal else "mean"
-        logger.warning(
-            "no file in %s says how to pool, so it is by %s. If the model's card says "
-            "otherwise, set the pipeline's `pooling`",
-            str(self.folders[0]),
-            pooling,
-        )
-        return (pooling,)
+        return ("last_token" if is_causal else "mean",)
 
     def texts(
         self, inputs: Tensors, parameters: Mapping[str, Any]
@@ -137,14 +127,13 @@ class TextEmbedding(TextTask):
         prefix, tokens = self._prefix_for(parameters), self.tokens
         self._dimensions(parameters, self._width)
 
-        def parts_of(group: slice) -> Iterator[Sequence[Sequence[int]]]:
+        def parts_of(group: slice) -> Iterator[Parts]:
             if isinstance(given, TokenIds):
                 start = tokens.tokenise([prefix])[0]
-                return (
-                    [[*start, *tokens.without_specials(x)]] for x in given.rows[group]
-                )
+                rows = map(tokens.without_specials, given.rows[group])
+                return (([[*start, *ids]], ()) for ids in rows)
             found = decoded(texts[group], "text_input")
-            return zip(tokens.tokenise([prefix + text for text in found]))
+            return self.tokenised([prefix + text for text in found])
 
         skipped = tokens.leading_tokens(prefix) if prefix and self._skips_prefix else 0
         for group in self.in_groups("text_input", len(texts), parameters, parts_of):

@@ -1,5 +1,6 @@
 """`image_classification`: a picture in, the likeliest labels and their scores out."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -11,9 +12,10 @@ from ..core.errors import InvalidRequest, LoadError
 from ..core.parameters import whole_number
 from ..core.settings import Count, Options, parse_options
 from ..core.tensors import Array, Tensors, TensorSpec
-from .common import BuiltIn, choose_output
+from .common import FIRST_ROW, PictureTask, choose_output
 from .hub.config import Activation, Config, read_config
 from .hub.processors import FILE, read_processor
+from .hub.timm import read_timm
 from .pictures import open_picture
 from .scores import OUTPUTS, Classes
 
@@ -43,10 +45,11 @@ class _Options(Options):
     max_pixels: Count = 50_000_000
 
 
-class ImageClassification(BuiltIn):
+class ImageClassification(PictureTask):
     inputs = (TensorSpec("image", "BYTES", (-1,)),)
     outputs = OUTPUTS
-    _keeps_hidden_colours = False
+    parameters = frozenset({"top_k"})
+    _keeps_hidden_colours = _is_from_timm = False
 
     def __init__(self, **options: Any) -> None:
         self._options = parse_options(_Options, options, "pipeline")
@@ -91,14 +94,20 @@ class ImageClassification(BuiltIn):
         has_geometry = not own.keys().isdisjoint(("resize", "crop"))
         try:
             declared = read_processor(self.folders, config.model_type)
+            if not declared:
+                declared = read_timm(self.folders)
+                self._is_from_timm = bool(declared) and not has_geometry
         except LoadError:
             if has_geometry and not own.keys().isdisjoint(("mean", "std", "scale")):
                 return self._options
             raise
-        if config.is_for("ForImageClassification") and not (
-            declared or own.keys() & _STEPS
-        ):
-            raise LoadError(f"the pipeline needs {FILE}: put it in {self.folders[0]}")
+        needs_steps = self.is_detected or config.is_for("ForImageClassification")
+        if needs_steps and not (declared or own.keys() & _STEPS):
+            raise LoadError(
+                f"no file says how to scale its pixels. Add the original model's {FILE}"
+                ', or set "pipeline": {"type": "image_classification"} in '
+                "parameters.extra, with its `mean`, `std` or `scale`"
+            )
         # transformers shows whatever colour a transparent pixel holds.
         self._keeps_hidden_colours = bool(declared) and not has_geometry
         if has_geometry:  # The two only make sense together.
@@ -139,14 +148,20 @@ class ImageClassification(BuiltIn):
             )
         return values
 
+    def pictures_a_run(self, count: int) -> int | None:
+        rows = (self._input.shape or (-1,))[0]
+        if not 1 <= count <= _MOST_IMAGES or count % max(rows, 1):
+            multiple = f", in multiples of {rows}" * (rows > 1)
+            raise InvalidRequest(
+                f"input 'image': expected 1 to {_MOST_IMAGES} images{multiple}, "
+                f"got {count}"
+            )
+        return rows if rows > 0 else None
+
     def preprocess(self, inputs: Tensors, parameters: Mapping[str, Any]) -> Tensors:
         whole_number(parameters, "top_k", 1)
-        files, rows = inputs["image"], (self._input.shape or (-1,))[0]
-        fewest, most = (1, _MOST_IMAGES) if rows == -1 else (rows, rows)
-        if not fewest <= len(files) <= most:
-            raise InvalidRequest(
-                f"input 'image': expected {fewest} to {most} images, got {len(files)}"
-            )
+        files, first = inputs["image"], whole_number(parameters, FIRST_ROW, 0, least=0)
+        self.pictures_a_run(len(files))
         batch = np.empty((len(files), *self._size, len(self._mode)), np.float32)
         for row, data in enumerate(files):
             try:
@@ -159,7 +174,7 @@ class ImageClassification(BuiltIn):
                     )
                 )
             except InvalidRequest as error:
-                raise error.within(f"element {row} of input 'image'") from None
+                raise error.within(f"element {first + row} of input 'image'") from None
             batch[row] = np.atleast_3d(np.asarray(picture))
         batch *= self._gain
         batch += self._offset
@@ -180,7 +195,11 @@ class ImageClassification(BuiltIn):
             (max(resize[1], width), max(resize[0], height)),
             Image.Resampling[options.resample.upper()],
         )
-        left, top = (resized.width - width) // 2, (resized.height - height) // 2
+        # For an odd margin, torchvision rounds where transformers rounds down.
+        whole = round if self._is_from_timm else math.floor
+        left, top = (
+            whole(m / 2) for m in (resized.width - width, resized.height - height)
+        )
         return resized.crop((left, top, left + width, top + height))
 
     def postprocess(

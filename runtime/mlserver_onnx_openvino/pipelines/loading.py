@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..core.errors import LoadError
+from ..core.errors import LoadError, panics_as_errors
 from ..core.files import ModelFiles
 from .base import Pipeline
 
@@ -65,7 +65,8 @@ def load_pipeline(
 def as_load_error(pipeline: str) -> Iterator[None]:
     """Turn whatever a pipeline raises while it loads into a load error."""
     try:
-        yield
+        with panics_as_errors():
+            yield
     except LoadError:
         raise
     except (Exception, SystemExit) as error:

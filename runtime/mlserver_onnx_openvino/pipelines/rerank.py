@@ -7,24 +7,24 @@ import numpy as np
 
 from ..core.errors import LoadError
 from ..core.messages import RELEVANCE
-from ..core.parameters import flag
-from ..core.settings import Count, Options, parse_options
+from ..core.parameters import flag, whole_number
+from ..core.settings import parse_options
 from ..core.tensors import Array, Tensors, TensorSpec
 from ..scheduling.texts import Text
 from .common import choose_output
 from .hub.config import Activation, Config, read_config
 from .hub.sentence import Wrapper, read_modules, read_wrapper
 from .scores import activate
-from .text_task import TextTask
+from .text_task import Parts, TextOptions, TextTask
 from .tokens import decoded
 
 _ACTIVATIONS: dict[str, Activation] = {"Sigmoid": "sigmoid", "Identity": "none"}
 
 
-class _Options(Options):
+class _Options(TextOptions):
     activation: Literal["sigmoid", "none"] | None = None
-    max_length: Count | None = None
-    output: str | None = None
+    # Cohere's API cuts documents too.
+    truncate: bool = True
 
 
 class Rerank(TextTask):
@@ -33,6 +33,7 @@ class Rerank(TextTask):
         TensorSpec("documents", "BYTES", (-1,)),
     )
     outputs = (TensorSpec("score", "FP32", (-1,)),)
+    parameters = frozenset({"max_tokens_per_doc", "truncate"})
 
     def __init__(self, **options: Any) -> None:
         self._options = parse_options(_Options, options, "pipeline")
@@ -44,7 +45,7 @@ class Rerank(TextTask):
             raise LoadError(
                 "rerank cannot apply a default prompt, or a module after the model"
             )
-        self.load_tokens(config, options.max_length)
+        self.load_tokens(config, options)
         output = choose_output(self.graph_outputs, options.output, "logits")
         if list(output.shape or ())[1:] not in ([], [1]):
             raise LoadError(
@@ -60,13 +61,14 @@ class Rerank(TextTask):
     def texts(
         self, inputs: Tensors, parameters: Mapping[str, Any]
     ) -> Iterator[list[Text]]:
-        flag(parameters, RELEVANCE, False)
-        (query,) = self.tokens.tokenise(decoded(inputs["query"], "query"))
-        documents = inputs["documents"]
+        most = whole_number(parameters, "max_tokens_per_doc", 0) or None
+        (asked,), documents = decoded(inputs["query"], "query"), inputs["documents"]
+        (query,) = self.tokens.tokenise([asked])
 
-        def parts_of(group: slice) -> Iterator[Sequence[Sequence[int]]]:
-            found = self.tokens.tokenise(decoded(documents[group], "documents"))
-            return ((query, document) for document in found)
+        def parts_of(group: slice) -> Iterator[Parts]:
+            found = decoded(documents[group], "documents")
+            for text, ids in zip(found, self.tokens.tokenise(found), strict=True):
+                yield (query, ids[:most]), () if most else (asked, text)
 
         yield from self.in_groups("documents", len(documents), parameters, parts_of)
 

@@ -11,7 +11,7 @@ from ..core.files import ModelFiles
 from ..core.tensors import Signature, Tensors, TensorSpec
 from ..engine.plan import ExecutionPlan
 from .base import Pipeline
-from .common import BuiltIn, LoopTask
+from .common import BuiltIn, LoopTask, PictureTask
 from .generation.base import Generator
 from .loading import as_load_error
 from .text_task import TextTask
@@ -21,7 +21,12 @@ class PipelineRunner:
     """Wraps a loaded `Pipeline`. Its steps block, so worker threads call them."""
 
     def __init__(
-        self, pipeline: Pipeline, model: str, plan: ExecutionPlan, files: ModelFiles
+        self,
+        pipeline: Pipeline,
+        model: str,
+        plan: ExecutionPlan,
+        files: ModelFiles,
+        is_detected: bool = False,
     ) -> None:
         graph = plan.signature
         self._pipeline, self._model, self._graph = pipeline, model, graph
@@ -30,7 +35,7 @@ class PipelineRunner:
         pipeline.folders = files.folders
         own = pipeline if isinstance(pipeline, BuiltIn) else None
         if own:
-            own.plan = plan
+            own.plan, own.is_detected = plan, is_detected
         with as_load_error(self._name):
             pipeline.load()
             optional = tuple(own.optional_inputs) if own else ()
@@ -45,6 +50,8 @@ class PipelineRunner:
         # The outputs of ours are not scores in the order of the classes.
         self.is_built_in = own is not None
         self.max_length = own.max_length if own else None
+        self.parameters = own.parameters if own else None
+        self.picture_task = pipeline if isinstance(pipeline, PictureTask) else None
         self.loop_task = pipeline if isinstance(pipeline, LoopTask) else None
         # If one of these is set, it takes the place of `preprocess` and `postprocess`.
         self.text_task = pipeline if isinstance(pipeline, TextTask) else None

@@ -5,6 +5,7 @@ import numpy as np
 from ..core.errors import LoadError, RequestError
 from ..core.labels import Labels, mismatch, read_labels, width_of
 from ..core.tensors import Array, Tensors, TensorSpec
+from ..engine.plan import ExecutionPlan
 from .common import BuiltIn
 from .hub.config import Activation, Config
 
@@ -25,7 +26,11 @@ class Classes:
         chosen: Activation | None,
     ) -> None:
         self._config, self._chosen = config, chosen
-        if not chosen and output.name in pipeline.plan.probability_outputs:
+        plan, is_declared = pipeline.plan, config.architectures or config.problem_type
+        if not chosen and (
+            output.name in plan.probability_outputs
+            or (not is_declared and _gives_probabilities(plan, output.name))
+        ):
             self._chosen = "none"
         self._from_file = read_labels(pipeline.folders)
         self._labels: Labels = self._from_file or config.labels
@@ -38,7 +43,8 @@ class Classes:
         """`logits` has a row for each picture or text."""
         if problem := self._mismatch(logits.shape[1]):
             raise RequestError(problem)
-        scores = np.stack([activate(row, self._activation(row)) for row in logits])
+        activation = self._chosen or self._config.activation(logits.shape[1])
+        scores = np.stack([activate(row, activation) for row in logits])
         # Large logits can all come out as 1.0, and still have an order.
         best = np.argsort(-logits, axis=1, kind="stable")[:, :count]
         labels = [[self._label(index).encode() for index in row] for row in best]
@@ -60,18 +66,14 @@ class Classes:
             return mismatch(self._labels, width)
         return f"config.json has {len(self._labels)} labels for {width} classes"
 
-    def _activation(self, row: Array) -> Activation:
-        if self._chosen:
-            return self._chosen
-        is_declared = self._config.architectures or self._config.problem_type
-        if (
-            not is_declared
-            and len(row) > 1
-            and row.min() >= 0
-            and abs(row.sum() - 1) < 0.01
-        ):
-            return "none"
-        return self._config.activation(len(row))
+
+def _gives_probabilities(plan: ExecutionPlan, output: str) -> bool:
+    """Whether each row of its answers to the generated requests is a distribution."""
+    answers = [np.atleast_2d(sample.outputs[output]) for sample in plan.samples]
+    rows = [row for answer in answers for row in answer]
+    return bool(rows) and all(
+        row.size > 1 and row.min() >= 0 and abs(row.sum() - 1) < 0.01 for row in rows
+    )
 
 
 def activate(values: Array, activation: Activation) -> Array:

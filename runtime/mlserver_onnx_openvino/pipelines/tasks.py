@@ -7,6 +7,8 @@ from ..core.errors import LoadError
 from ..core.files import ModelFiles
 from ..core.logs import logger, printable
 from ..core.messages import Task
+from ..core.paths import without_paths
+from ..core.resources import shortage_in
 from ..core.settings import ModelOptions
 from ..core.tensors import listed
 from ..engine.plan import ExecutionPlan
@@ -60,7 +62,7 @@ def open_pipeline(
     if setting := options.pipeline or (_GENERATION if files.parts else None):
         steps = load_pipeline(setting, files, waits_for_imports)
         runner = PipelineRunner(steps, model, plan, files)
-        return runner, Task(setting["type"], runner.max_length)
+        return runner, Task(setting["type"], runner.max_length, runner.parameters)
     has_cache = plan.generation or plan.generation_problem
     name = (
         "text_generation" if has_cache else detect_task(files.folders, plan.signature)
@@ -68,19 +70,23 @@ def open_pipeline(
     if name is None:
         return None, None
     try:
-        runner = PipelineRunner(
-            load_pipeline({"type": name}, files), model, plan, files
-        )
+        steps = load_pipeline({"type": name}, files)
+        runner = PipelineRunner(steps, model, plan, files, is_detected=True)
     except LoadError as error:
+        if shortage_in(str(error)):
+            raise
         problem = printable(
             f"model {model!r} serves only its graph, not {name}: {error}"
         )
         logger.warning("%s", problem)
-        return None, Task(name, None, INPUT_NAMES[name], problem)
-    return runner, Task(name, runner.max_length, INPUT_NAMES[name])
+        problem = without_paths(problem, files.folders[::-1])
+        return None, Task(name, claimed_inputs=INPUT_NAMES[name], problem=problem)
+    return runner, Task(name, runner.max_length, runner.parameters, INPUT_NAMES[name])
 
 
 def _may_generate(files: ModelFiles) -> bool:
-    has_libraries = all(map(find_spec, ("tokenizers", "jinja2")))
-    has_files = may_have_task(files.folders) and find(files.folders, "tokenizer.json")
+    has_libraries = all(map(find_spec, ("tokenizers", "jinja2", "sentencepiece")))
+    has_files = may_have_task(files.folders) and find(
+        files.folders, "tokenizer.json", "source.spm"
+    )
     return has_libraries and bool(has_files)

@@ -8,16 +8,20 @@ import numpy as np
 
 from ..core.errors import InvalidRequest, LoadError, RequestError
 from ..core.parameters import flag, whole_number
-from ..core.settings import Count, Options, parse_options, unknown_key
+from ..core.settings import Count, parse_options, unknown_key
 from ..core.tensors import Array, Tensors, TensorSpec
 from ..engine.sessions import Run
 from ..scheduling.texts import Text
 from .common import LoopTask, choose_output
 from .hub.config import read_config
+from .hub.generation_config import is_off
+from .text_task import TextOptions
 from .tokens import Tokens, decoded, other_inputs
 
 # Each text is a whole generation, so the request size limit is no bound here.
 _MOST_TEXTS = 1024
+# Other requests get their turn after a run of this many.
+_TEXTS_A_RUN = 8
 _LENGTH_INPUTS = ("sequence_length", "input_lengths")
 # The request parameter that usually feeds an input. Any other is fed by its own name.
 _USUAL = {
@@ -31,15 +35,13 @@ _USUAL = {
 _DEFAULTS = {"max_tokens": 64, "top_k": 1, "top_p": 1.0, "temperature": 1.0}
 
 
-class _Options(Options):
+class _Options(TextOptions):
     prefix: str = ""
-    max_length: Count | None = None
     # The most that a request may ask for: a run cannot be interrupted.
     max_tokens_limit: Count = 1024
     # Input name to parameter name, and parameter name to its value when absent.
     parameters: dict[str, str] | None = None
     defaults: dict[str, bool | int | float] | None = None
-    output: str | None = None
 
 
 class TextToText(LoopTask):
@@ -69,6 +71,8 @@ class TextToText(LoopTask):
                 raise LoadError(unknown_key("pipeline.parameters", name, names))
         self._keys = _USUAL | (options.parameters or {})
         self._defaults = _DEFAULTS | (options.defaults or {})
+        self._fed = frozenset(self._keys.get(name, name) for name in names)
+        self.parameters = self._fed | {"truncate"}
 
     def try_graph(self, run: Run) -> None:
         """A decoder-only graph writes its prompt first, and within `max_length`."""
@@ -91,10 +95,27 @@ class TextToText(LoopTask):
                 f"input 'text_input': expected {fewest} to {most} texts, "
                 f"got {len(given)}"
             )
+        self._refuse_unfed(parameters)
         by_length: dict[int, list[int]] = {}
         for index, text in enumerate(self._texts(given, parameters)):
             by_length.setdefault(len(text.ids), []).append(index)
-        return list(by_length.values())
+        size = _TEXTS_A_RUN if rows < 0 else rows
+        return [
+            group[start : start + size]
+            for group in by_length.values()
+            for start in range(0, len(group), size)
+        ]
+
+    def _refuse_unfed(self, parameters: Mapping[str, Any]) -> None:
+        """The usual parameters may feed no input only if they ask for nothing."""
+        neutral: dict[str, Any] = {"bad_words": "", "stop_words": ""}
+        if parameters.get("top_k") != 1 and parameters.get("temperature") != 0:
+            neutral |= {"top_k": 1, "top_p": 1, "temperature": 1}
+        for key in sorted(neutral.keys() - self._fed):
+            if not is_off(parameters.get(key), neutral[key]):
+                raise InvalidRequest(
+                    f"parameter {key!r} feeds no input of the graph: leave it out"
+                )
 
     def preprocess(self, inputs: Tensors, parameters: Mapping[str, Any]) -> Tensors:
         limit = self._options.max_tokens_limit
@@ -107,11 +128,9 @@ class TextToText(LoopTask):
 
     def _texts(self, given: Array, parameters: Mapping[str, Any]) -> list[Text]:
         prefixed = [self._options.prefix + t for t in decoded(given, "text_input")]
-        found, may_cut = (
-            self._tokens.tokenise(prefixed),
-            flag(parameters, "truncate", True),
-        )
-        return [self._tokens.assemble([ids], may_cut) for ids in found]
+        may_cut = flag(parameters, "truncate", self._options.truncate)
+        pairs = zip(self._tokens.tokenise(prefixed), prefixed, strict=True)
+        return [self._tokens.assemble([ids], may_cut, [text]) for ids, text in pairs]
 
     def _fill(self, texts: list[Text], parameters: Mapping[str, Any]) -> Tensors:
         """The graph's inputs, for texts of one length."""
@@ -146,7 +165,15 @@ class TextToText(LoopTask):
     def postprocess(
         self, outputs: Tensors, inputs: Tensors, parameters: Mapping[str, Any]
     ) -> Tensors:
-        texts = [self._tokens.decode(row) for row in self._rows(outputs)]
+        # A graph that takes no length makes its usual one, which may be too long.
+        most = (
+            0
+            if "max_tokens" in self._fed
+            else whole_number(parameters, "max_tokens", 0)
+        )
+        texts = [
+            self._tokens.decode(row[: most or None]) for row in self._rows(outputs)
+        ]
         return {"text_output": np.array(texts, object)}
 
     def _rows(self, outputs: Tensors) -> list[list[int]]:

@@ -1,22 +1,27 @@
 """Text to token ids, and token ids to a graph's inputs."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..core.errors import InvalidRequest, LoadError
+from ..core.errors import InvalidRequest, LoadError, TextTooLong
+from ..core.exports import is_cache
 from ..core.tensors import Array, Tensors, TensorSpec
 from ..scheduling.texts import Text
 from .common import BuiltIn
 from .hub.config import Config
 from .hub.tokenizer import read_tokenizer
+from .long_texts import most_characters, too_many_characters
 
 FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 # Only the part of a long text that can be kept is tokenised. It is cut in the middle of
 # a word, so it has to give this many tokens more than are kept.
-_CHARACTERS_A_TOKEN, _SPARE_TOKENS, _MOST_CHARACTERS = 12, 128, 1 << 21
+_CHARACTERS_A_TOKEN, _SPARE_TOKENS = 12, 128
+# The longest text if neither a file nor the graph has a limit. Attention's memory grows
+# with the square of the length, so there has to be one.
+_USUAL_LENGTH = 512
+_HOW_TO_CUT = "To have it cut, set `truncate: true` in the request or in the pipeline"
 
 
 class Tokens:
@@ -32,13 +37,16 @@ class Tokens:
                 "the pipeline needs a graph whose input 'input_ids' has rank 2"
             )
         setup = read_tokenizer(pipeline.folders, config)
-        self._tokenizer, self._cuts_left = setup.tokenizer, setup.cuts_left
+        self._vocabulary, self._cuts_left = setup.vocabulary, setup.cuts_left
+        self._frame, self.decode = setup.frame, setup.vocabulary.decode
+        self._caches = [s for s in pipeline.graph_inputs if is_cache(s.name)]
         self._pad_id, self._first_position = setup.pad_id, config.first_position
         # Each is -1 unless the graph fixes it.
         self.rows, self.width = ids.shape or (-1, -1)
         of_graph = [limit.longest for limit in pipeline.plan.guards.length_limits]
         of_graph += [self.width] * (self.width > 0)
-        self.max_length = min([max_length or setup.max_length, *of_graph])
+        stated = max_length or setup.max_length or setup.saved_length or _USUAL_LENGTH
+        self.max_length = min([stated, *of_graph])
         self._templates = setup.templates
         if self.max_length < len(self._templates[1]):
             raise LoadError(
@@ -46,30 +54,34 @@ class Tokens:
             )
 
     def tokenise(self, texts: Sequence[str]) -> list[list[int]]:
-        """Without special tokens. Of a long text, only enough for `assemble`."""
-        enough = self.max_length + _SPARE_TOKENS
-        found = self._encode(texts, characters := enough * _CHARACTERS_A_TOKEN)
+        """Without special tokens. Of a long text, only enough to show that, or cut."""
+        enough, most = self.max_length + _SPARE_TOKENS, most_characters(self.max_length)
+        found = self._encode(texts, first := min(enough * _CHARACTERS_A_TOKEN, most))
         for index, text in enumerate(texts):
-            size = characters
+            size = first
             while len(text) > size and len(found[index]) < enough:
-                if size > _MOST_CHARACTERS:
-                    raise InvalidRequest(
-                        f"a text has {len(found[index])} tokens in {size} characters"
-                    )
-                (found[index],) = self._encode([text], size := size * 4)
+                if size == most:
+                    count = len(found[index])
+                    raise too_many_characters("a text", count, self.max_length)
+                (found[index],) = self._encode([text], size := min(size * 8, most))
         return found
 
-    def assemble(self, parts: Sequence[Sequence[int]], may_cut: bool = True) -> Text:
-        """One text or a pair, within the length and with the special tokens."""
+    def assemble(
+        self,
+        parts: Sequence[Sequence[int]],
+        may_cut: bool = True,
+        sources: Sequence[str] = (),
+    ) -> Text:
+        """One text or a pair, within the length and with the special tokens.
+
+        `sources` are the texts that the parts came from, to count them for an error.
+        """
         template = self._templates[len(parts)]
         room = self.max_length - len(template) + len(parts)
         lengths = [len(part) for part in parts]
         if sum(lengths) > room:
             if not may_cut or room < len(parts):
-                raise InvalidRequest(
-                    f"it is longer than the model's {self.max_length} tokens"
-                    + (", and `truncate` is false" if not may_cut else "")
-                )
+                raise self._too_long(parts, sources, self.max_length - room)
             lengths = _longest_first(lengths, room)
         ids: list[int] = []
         types: list[int] = []
@@ -83,30 +95,34 @@ class Tokens:
             types += [kind] * (len(ids) - len(types))
         return Text(np.array(ids, np.int32), np.array(types, np.int8))
 
+    def _too_long(
+        self, parts: Sequence[Sequence[int]], sources: Sequence[str], specials: int
+    ) -> TextTooLong:
+        most = most_characters(self.max_length)
+        count = specials + sum(map(len, self._encode(sources, most) or parts))
+        is_partial = any(len(text) > most for text in sources)
+        return TextTooLong(
+            f"it has {'over ' * is_partial}{count} tokens, and the model takes "
+            f"{self.max_length}. {_HOW_TO_CUT}"
+        )
+
     def without_specials(self, ids: Sequence[int]) -> Sequence[int]:
-        """A caller's own ids, which may or may not have the special tokens already."""
-        size = self._tokenizer.get_vocab_size()
-        if ids and not 0 <= min(ids) <= max(ids) < size:
+        """A caller's ids. Only our special tokens around them show whose they are."""
+        before, after = self._frame
+        inner = ids[len(before) : len(ids) - len(after)]
+        is_framed = (before or after) and list(ids) == [*before, *inner, *after]
+        if not (is_framed and 0 <= min(ids) <= max(ids) < self._vocabulary.size):
+            own = f"Its own start with {before} and end with {after}. "
             raise InvalidRequest(
-                f"expected token ids from 0 to {size - 1}. These are of another "
-                "tokenizer: send text instead. In LangChain, set "
+                "the token ids may be of another tokenizer than the model's. "
+                f"{own if before or after else ''}Send text instead: in LangChain, set "
                 "check_embedding_ctx_length=False"
             )
-        template = self._templates[1]
-        at = next(index for index, entry in enumerate(template) if entry[2] == 0)
-        before, after = (
-            [t for t, _, _ in x] for x in (template[:at], template[at + 1 :])
-        )
-        ids = ids[len(before) :] if list(ids[: len(before)]) == before else ids
-        end = len(ids) - len(after)
-        return ids[:end] if list(ids[end:]) == after else ids
+        return inner
 
     def leading_tokens(self, prefix: str) -> int:
         """How many of a text's first tokens are its prefix, or come before that."""
-        specials = itertools.takewhile(
-            lambda entry: entry[2] is None, self._templates[1]
-        )
-        return len(list(specials)) + len(self.tokenise([prefix])[0])
+        return len(self._frame[0]) + len(self.tokenise([prefix])[0])
 
     def collate(self, texts: Sequence[Text]) -> Tensors:
         """The graph's inputs. Copies of the last text fill any fixed number of rows."""
@@ -124,16 +140,16 @@ class Tokens:
             for name, value in zip(FIELDS, values, strict=True):
                 if name in tensors:
                     tensors[name][row, :count] = value
+        for spec in self._caches:
+            # No earlier token is in it. Its first free axis is that of the rows.
+            shape = [max(size, 0) for size in spec.shape or ()]
+            tensors[spec.name] = np.zeros([len(texts), *shape[1:]], spec.dtype)
         return tensors
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
-
     def _encode(self, texts: Sequence[str], characters: int) -> list[list[int]]:
-        cut = [t[-characters:] if self._cuts_left else t[:characters] for t in texts]
-        # Unlike `encode`, this releases the GIL.
-        found = self._tokenizer.encode_batch_fast(cut, add_special_tokens=False)
-        return [encoding.ids for encoding in found]
+        return self._vocabulary.encode(
+            [t[-characters:] if self._cuts_left else t[:characters] for t in texts]
+        )
 
 
 def decoded(texts: Array, name: str) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from ..core.messages import InferRequest, InferResult, ModelInfo
-from ..core.parameters import flag
+from ..core.parameters import flag, refuse_unknown
 from .json_body import Frame
 from .tabular import fit_inputs
 from .v2_request import (
@@ -56,24 +56,43 @@ class ModelInterface:
         version: str | None,
         info: ModelInfo,
         content_types: ContentTypes,
+        takes_any_parameter: bool = False,
     ) -> None:
+        """The flag is for a model that has code of its own before ours."""
         self.name, self.version = name, version
+        self._takes_any_parameter = takes_any_parameter
         self.info, self.content_types = info, content_types
         # By the form of a message, and its bytes without the values.
         self.layouts: dict[tuple[Hashable, bytes], Layout] = {}
         # A shortcut to the layout of the last JSON body with one input, and its action.
         self.last_frame: tuple[str, Frame, Layout] | None = None
 
-    def read(self, message: Mapping[str, Any], raw: bool) -> tuple[Layout, list[Any]]:
+    def read(
+        self, message: Mapping[str, Any], raw: bool, is_flat: bool = False
+    ) -> tuple[Layout, list[Any]]:
         """A V2 message's layout, and the values of each input."""
         header = read_header(message, self.content_types)
         raw = raw or flag(header.parameters, "raw")
         raw = raw or self.info.is_for_graph(tensor.name for tensor in header.inputs)
+        if header.parameters and not self._takes_any_parameter:
+            self._refuse_unknown(header, raw, is_flat)
         outputs = read_requested_outputs(
             header, self.info, raw, self.content_types, self.name
         )
         values = [entry.get("data") for entry in message["inputs"]]
         return Layout(header, raw, outputs), values
+
+    def _refuse_unknown(self, header: RequestHeader, raw: bool, is_flat: bool) -> None:
+        """No parameter can be meant to change a graph's answer, unless it is flat.
+
+        There, a misspelt input becomes a parameter. Without a required input, the
+        request gets the error that lists the inputs instead.
+        """
+        known, signature = self.info.parameters_for(raw), self.info.signature_for(raw)
+        is_whole = signature.input_names <= {tensor.name for tensor in header.inputs}
+        if known is not None and (known or is_flat) and is_whole:
+            inputs = [spec.name for spec in signature.all_inputs]
+            refuse_unknown(header.parameters, known, inputs)
 
     def remember(self, key: tuple[Hashable, bytes], layout: Layout) -> None:
         # A pipeline could change a nested parameter, and later requests would see that.

@@ -19,10 +19,13 @@ from .v2_rest import dumps
 # The pipeline checks these, and refuses those that it lacks unless they are off.
 _PARAMETERS = (
     *("max_tokens", "max_completion_tokens", "min_tokens", "stop", "seed"),
-    *("temperature", "top_p", "top_k", "repetition_penalty", *REFUSED),
+    *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", *REFUSED),
 )
 # These say who asks or what to keep, and never change an answer.
-_IGNORED = ("user", "metadata", "store", "safety_identifier", "prompt_cache_key")
+_IGNORED = (
+    *("user", "metadata", "store", "safety_identifier", "service_tier"),
+    *("prompt_cache_key", "prompt_cache_retention"),
+)
 _COMMON_KEYS = ("stream", "stream_options", *_PARAMETERS, *_IGNORED)
 _ROLES = {
     "system": "system",
@@ -116,7 +119,13 @@ class CompletionsCodec(_GenerationCodec):
 
 
 class ChatCodec(_GenerationCodec):
-    _KEYS = ("messages", "tool_choice", "parallel_tool_calls", *_COMMON_KEYS)
+    _KEYS = (
+        "messages",
+        "tool_choice",
+        "parallel_tool_calls",
+        "chat_template_kwargs",
+        *_COMMON_KEYS,
+    )
     _OBJECTS = ("chat.completion", "chat.completion.chunk")
 
     def _read_prompts(self, message: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
@@ -130,7 +139,10 @@ class ChatCodec(_GenerationCodec):
                 messages.append(_read_message(entry))
             except InvalidRequest as error:
                 raise error.within(f"messages[{index}]") from None
-        return {"text_input": np.array([b""], object)}, {COMPLETION: Chat(messages)}
+        if not isinstance(variables := message.get("chat_template_kwargs", {}), dict):
+            raise InvalidRequest("expected an object as 'chat_template_kwargs'")
+        chat = Chat(messages, variables)
+        return {"text_input": np.array([b""], object)}, {COMPLETION: chat}
 
     def _content(self, text: str, progress: Progress) -> dict[str, Any]:
         role = {"role": "assistant"} if progress.is_first else {}

@@ -11,7 +11,7 @@ from np_gzip_core.limits import max_request_bytes, over_limit
 
 from ..core.errors import InvalidRequest, TooLarge
 from .json_numbers import NumberSpan
-from .v2_request import MAX_TENSORS
+from .v2_request import MAX_TENSORS, check_key_count
 
 # In valid JSON this never matches inside a string, where quotes are escaped.
 _DATA = re.compile(rb'"data"\s*:\s*(\[)\s*(")?')
@@ -19,6 +19,8 @@ _END_OF_ARRAY = re.compile(rb"\s*\]")
 _PLACEHOLDER = secrets.token_hex(8).encode()
 # About what Python needs to hold one parsed value.
 _BYTES_PER_VALUE = 64
+# Python cannot even print a value that is nested very deeply.
+_DEEPEST, _CONTAINERS = 64, frozenset({dict, list})
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
@@ -38,7 +40,25 @@ def parse_object(body: bytes) -> dict[str, Any]:
         ) from None
     if type(parsed) is not dict:
         raise InvalidRequest("expected a JSON object as the body")
+    # A body with few brackets and colons cannot pass either limit.
+    if sum(map(body.count, b"[{:")) > _DEEPEST:
+        _check_structure(parsed)
     return parsed
+
+
+def _check_structure(message: dict[str, Any]) -> None:
+    level: list[Any] = [message]
+    for _ in range(_DEEPEST):
+        inner = []
+        for holder in level:
+            if type(holder) is dict:
+                check_key_count(holder)
+                holder = holder.values()
+            if not _CONTAINERS.isdisjoint(map(type, holder)):
+                inner += [value for value in holder if type(value) in _CONTAINERS]
+        if not (level := inner):
+            return
+    raise InvalidRequest(f"the JSON is nested beyond the limit of {_DEEPEST} levels")
 
 
 def cut_data(body: bytes) -> tuple[bytes, list[Any]]:

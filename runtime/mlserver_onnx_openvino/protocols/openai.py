@@ -101,7 +101,15 @@ class EmbeddingsCodec(_NumbersCodec):
 
 class RerankCodec(_NumbersCodec):
     task = "rerank"
-    _KEYS = ("query", "documents", "top_n", "return_documents", "truncate", "priority")
+    _PARAMETERS = ("truncate", "max_tokens_per_doc")
+    _KEYS = (
+        "query",
+        "documents",
+        "top_n",
+        "return_documents",
+        "priority",
+        *_PARAMETERS,
+    )
 
     def _read(self, message: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
         self._top_n = message.get("top_n")
@@ -122,7 +130,7 @@ class RerankCodec(_NumbersCodec):
             ),
         }
         self._documents = inputs["documents"]
-        return inputs, {RELEVANCE: True, "truncate": message.get("truncate")}
+        return inputs, {RELEVANCE: True} | {k: message.get(k) for k in self._PARAMETERS}
 
     def _write(self, model: str, values: Array, tokens: int) -> dict[str, Any]:
         results = []
@@ -147,7 +155,7 @@ def error_message(error: RequestError) -> dict[str, Any]:
             "message": error.as_text(),
             "type": kind,
             "param": None,
-            "code": error.reason,
+            "code": error.code or error.reason,
         }
     }
 

@@ -87,7 +87,9 @@ class RestCodec(V2Codec[RestBody]):
         signature = model.info.signature_for(self._is_raw)
         self._is_flat = self._is_flat and not generate.is_v2(message, signature)
         if self._is_flat:
-            return model.read(self._flat_to_v2(message, model), self._is_raw)
+            return model.read(
+                self._flat_to_v2(message, model), self._is_raw, is_flat=True
+            )
         if binary is not None:
             v2_rest.attach_binary(message, binary)
         layout, found = model.read(message, self._is_raw)

@@ -4,6 +4,7 @@ Those codecs know nothing of the model, so they send 64-bit numbers, one tensor 
 column, and names of their own.
 """
 
+import json
 from collections.abc import Sequence
 
 import numpy as np
@@ -52,7 +53,7 @@ def _matrix(frame: Tensors, spec: TensorSpec, columns: Sequence[str] | None) -> 
         ((name, array),) = frame.items()
         return _fitted(name, array, spec)
     parts: list[Array] = []
-    for name in columns or frame:
+    for name in columns or _by_number(frame, spec):
         array = cast_to(name, frame[name], spec)
         if array.dtype != spec.dtype:
             raise InvalidRequest(
@@ -69,6 +70,19 @@ def _matrix(frame: Tensors, spec: TensorSpec, columns: Sequence[str] | None) -> 
     if not parts:
         raise InvalidRequest(f"expected columns for input {spec.name!r}, got none")
     return np.stack(parts, axis=1)
+
+
+def _by_number(frame: Tensors, spec: TensorSpec) -> list[str]:
+    """Columns that were never named are numbered. Names say nothing of the order."""
+    numbers = [str(number) for number in range(len(frame))]
+    if frame.keys() != set(numbers):
+        names = json.dumps(list(frame), ensure_ascii=False)
+        raise InvalidRequest(
+            f"the graph does not say in which order columns fill input {spec.name!r}. "
+            f'Add "columns": {names} to the model\'s parameters.extra, in the order '
+            "that it was trained on"
+        )
+    return numbers
 
 
 def _fitted(name: str, array: Array, spec: TensorSpec) -> Array:

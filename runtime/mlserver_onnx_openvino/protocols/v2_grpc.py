@@ -15,7 +15,7 @@ from np_gzip_core.tensors import datatype_of
 
 from ..core.errors import InvalidRequest
 from ..core.tensors import Array
-from .v2_request import LONGEST_CACHED_HEADER, MAX_TENSORS, NP_GZIP
+from .v2_request import LONGEST_CACHED_HEADER, MAX_TENSORS, NP_GZIP, check_key_count
 from .v2_response import Output, V2Response
 
 _FIELD_OF = {
@@ -167,6 +167,7 @@ def to_v2(request: Any, raws: list[memoryview]) -> dict[str, Any]:
 
 
 def read_parameters(parameters: Mapping[str, Any]) -> dict[str, Any] | None:
+    check_key_count(parameters)
     return (
         {key: _value(held) for key, held in parameters.items()} if parameters else None
     )

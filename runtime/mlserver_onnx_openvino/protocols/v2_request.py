@@ -3,7 +3,7 @@
 Each protocol first converts its message to the form that V2 has in JSON.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,8 @@ from ..core.errors import InvalidRequest, RequestError, TooLarge
 
 MAX_TENSORS = 1024
 MAX_NESTING = 32
+# Of one object. A flat request has one for each input and for each parameter.
+_MOST_KEYS = 1 << 14
 BASE64, NP_GZIP = "base64", CONTENT_TYPE
 # MLServer's clients mark plain data with these. The two tabular ones allow conversions.
 NUMPY, PLAIN, PANDAS = "np", "str", "pd"
@@ -147,6 +149,13 @@ def check_content_type(content_type: object) -> None:
         raise InvalidRequest(
             f"expected a content_type among {', '.join(CONTENT_TYPES)}, "
             f"got {content_type!r:.40}"
+        )
+
+
+def check_key_count(members: Sized) -> None:
+    if len(members) > _MOST_KEYS:
+        raise InvalidRequest(
+            f"an object has {len(members)} keys, over the limit of {_MOST_KEYS}"
         )
 
 

@@ -1,4 +1,4 @@
-"""Runs a request that has more rows than a batch, one batch of rows at a time."""
+"""Runs a large request a few rows at a time, so that others pass between the runs."""
 
 import asyncio
 import math
@@ -11,13 +11,14 @@ from ..core.errors import TooLarge
 from ..core.messages import InferResult
 from ..core.tensors import Tensors
 
-# Takes the inputs of one run, and the time after which it must not start.
-RunPiece = Callable[[Tensors, float], Awaitable[InferResult]]
+# Takes the rows of one run, and the time after which it must not start.
+RunPiece = Callable[[slice, float], Awaitable[InferResult]]
 # Outputs of more than this are copied in a thread.
 _INLINE_BYTES = 1 << 20
 # A million tiny rows would otherwise spend minutes on the overhead of their runs. Under
 # the default size limit, a piece that this enlarges still has at most 128 KiB.
 _MOST_PIECES = 1024
+_REST_SECONDS = 24 * 3600
 
 
 class UnevenPieces(Exception):
@@ -32,12 +33,10 @@ class Pieces:
     """
 
     def __init__(
-        self, inputs: Tensors, rows_of_each: int, max_output_bytes: float
+        self, rows: int, rows_of_next: Callable[[], int], max_output_bytes: float
     ) -> None:
-        self._inputs, self._rows = inputs, len(next(iter(inputs.values())))
-        self._step = max(rows_of_each, math.ceil(self._rows / _MOST_PIECES))
-        self._max_output_bytes = max_output_bytes
-        self._starts = iter(range(0, self._rows, self._step))
+        self._rows, self._rows_of_next = rows, rows_of_next
+        self._max_output_bytes, self._taken = max_output_bytes, 0
         self._whole: InferResult | None = None
 
     async def run(self, run: RunPiece, instances: int, deadline: float) -> InferResult:
@@ -55,11 +54,12 @@ class Pieces:
         return whole
 
     async def _work(self, run: RunPiece, deadline: float) -> InferResult | None:
-        for start in self._starts:
-            rows = slice(start, min(start + self._step, self._rows))
-            piece = {name: array[rows] for name, array in self._inputs.items()}
+        while (start := self._taken) < self._rows:
+            count = max(self._rows_of_next(), math.ceil(self._rows / _MOST_PIECES))
+            self._taken = min(start + count, self._rows)
+            rows = slice(start, self._taken)
             # Once the first piece has begun, the request is no longer waiting.
-            result = await run(piece, math.inf if start else deadline)
+            result = await run(rows, deadline + _REST_SECONDS * bool(start))
             whole = self._whole = self._whole or self._allocate(result)
             whole.placement = result.placement
             whole.diverted |= result.diverted

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from ..core.errors import TimedOut, Unavailable
 from ..core.messages import InferResult, Statistics
@@ -123,6 +123,10 @@ class Scheduler:
             timer.cancel()
             with self._lock:
                 self._texts.remove(job)
+
+    def estimate(self, key: Hashable) -> float:
+        """The seconds for each unit of cost, or 0 if nothing with this key has run."""
+        return self._times.estimate(key, 1)
 
     def statistics(self) -> Statistics:
         return Statistics(len(self._queue) + len(self._texts.jobs), self._counts.copy())

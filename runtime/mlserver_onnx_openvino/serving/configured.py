@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Mapping
 from dataclasses import replace
 
-from ..core.errors import InvalidRequest, RequestError
+from ..core.errors import InvalidRequest, LoadError, RequestError
 from ..core.labels import width_of
 from ..core.logs import logger, printable
 from ..core.messages import Backend, InferRequest, InferResult, Statistics
-from ..core.tensors import Array, Signature, Tensors, TensorSpec, fits
+from ..core.tensors import Array, Signature, Tensors, TensorSpec, fits, listed
 from ..core.triton.config import DeclaredTensor, Shape, TritonConfig
 
 # By a tensor's name: its shape as it comes, and as it goes on.
@@ -36,13 +36,16 @@ class ConfiguredBackend(Backend):
             graph,
             inputs=tuple(map(self._input, graph.inputs)),
             optional_inputs=tuple(map(self._input, graph.optional_inputs)),
-            outputs=tuple(map(self._output, graph.outputs)),
+            outputs=tuple(map(self._output, self._listed(graph.outputs))),
         )
         self._has_pipeline = bool(info.task and not info.task.problem)
         labels = self._labels(outer) or info.graph_labels
+        signature = info.signature if self._has_pipeline else outer
+        if signature.outputs == graph.outputs:  # A pipeline may pass them on.
+            signature = replace(signature, outputs=self._listed(graph.outputs))
         self.info = replace(
             info,
-            signature=info.signature if self._has_pipeline else outer,
+            signature=signature,
             graph_signature=outer,
             labels=info.labels if self._has_pipeline else labels,
             graph_labels=labels,
@@ -101,6 +104,17 @@ class ConfiguredBackend(Backend):
                 )
             result.outputs[name] = _reshaped(array, inner, outer)
         return result
+
+    def _listed(self, outputs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
+        """As in Triton, a file that lists outputs keeps the others from callers."""
+        declared = self._config.outputs
+        found = tuple(spec for spec in outputs if spec.name in declared or not declared)
+        if not found:
+            raise LoadError(
+                f"config.pbtxt lists the outputs {listed(declared)}, but the graph has "
+                f"{listed(spec.name for spec in outputs)}"
+            )
+        return found
 
     def _input(self, spec: TensorSpec) -> TensorSpec:
         outer, inner = self._shapes("input", spec, self._config.inputs)

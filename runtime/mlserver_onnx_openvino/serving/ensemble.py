@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from ..core.errors import RequestError, Unavailable, as_request_error
 from ..core.messages import (
@@ -14,6 +15,7 @@ from ..core.messages import (
     Placement,
     Statistics,
 )
+from ..core.parameters import refuse_unknown
 from ..core.tensors import Array, Signature, Tensors, TensorSpec, fits, listed
 from ..core.triton.config import DeclaredTensor, EnsembleStep, TritonConfig
 from .admission import Permit
@@ -64,6 +66,8 @@ class EnsembleBackend(Backend):
     async def infer(self, request: InferRequest) -> InferResult:
         signature, started = self.info.signature, time.monotonic()
         signature.check(request.inputs, self._name)
+        if request.parameters:
+            self._refuse_unknown(request.parameters)
         tensors, tasks = dict(request.inputs), list[asyncio.Task[None]]()
         makers: dict[str, asyncio.Task[None]] = {}
         with contextlib.ExitStack() as permits:
@@ -82,6 +86,17 @@ class EnsembleBackend(Backend):
         outputs = {s.name: self._output(s, tensors[s.name]) for s in signature.outputs}
         rows = len(next(iter(outputs.values()))) if self._is_batched else 1
         return InferResult(outputs, 0, time.monotonic() - started, ENSEMBLE, (rows,))
+
+    def _refuse_unknown(self, parameters: Mapping[str, Any]) -> None:
+        """A parameter has to be one of some step, if it could be meant for any."""
+        known, signature = set[str](), self.info.signature
+        for step, handle in zip(self._steps, self._handles(), strict=True):
+            info = handle.interface.info
+            if (own := info.parameters_for(info.is_for_graph(step.inputs))) is None:
+                return
+            known |= own
+        if known or signature.optional_inputs:
+            refuse_unknown(parameters, known, [s.name for s in signature.all_inputs])
 
     async def _run_step(
         self,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import replace
@@ -19,13 +20,15 @@ from ..core.messages import (
     Statistics,
     Task,
 )
+from ..core.paths import without_paths
 from ..core.tensors import Signature, Tensors
 from ..engine.decoding.engine import GenerationEngine
 from ..engine.decoding.layout import Stage
 from ..pipelines.generation import token_tensors
 from ..pipelines.generation.base import Generator
-from ..scheduling.generation.jobs import GenerationJob, Update
+from ..scheduling.generation.jobs import GenerationJob, SequenceSpec, Update
 from ..scheduling.generation.loop import GenerationLoop, Limits
+from .admission import SMALL_BYTES
 from .local import LocalBackend, refuse_no_inputs
 from .recipe import Recipe
 from .threads import WorkerThreads, run_detached
@@ -34,7 +37,8 @@ _USUAL_SEQUENCES = 32
 # A prompt is read in runs of this many tokens. Longer ones are hardly faster, and all
 # streams stand still during each.
 _CHUNK_TOKENS, _CHUNKS_A_STEP = 128, 2
-_TOKENISING_THREADS = 2
+_TOKENISING_THREADS, _PROMPTS_A_TURN = 2, 8
+_BYTES_A_TOKEN = 4
 
 
 class GenerationBackend(Backend):
@@ -135,9 +139,17 @@ class GenerationBackend(Backend):
     ) -> AsyncGenerator[InferResult, None]:
         received_at, engine, generator = time.monotonic(), self._engine, self._generator
         read = generator.from_tokens if request.raw else generator.from_texts
-        specs = await self._threads.start_by(
-            request.deadline, read, request.inputs, request.parameters
+        reading, specs = read(request.inputs, request.parameters), list[SequenceSpec]()
+        count = len(request.inputs["input_ids" if request.raw else "text_input"])
+        # Requests take turns at the threads, a few prompts at a time.
+        while len(specs) < max(count, 1):
+            some = itertools.islice(reading, _PROMPTS_A_TURN)
+            specs += await self._threads.start_by(request.deadline, list, some)
+        tokens = sum(
+            len(spec.prompt.source) + len(spec.prompt.tokens) for spec in specs
         )
+        if request.hold and (size := tokens * _BYTES_A_TOKEN) > SMALL_BYTES:
+            request.hold(size)
         job = GenerationJob(request, specs, is_stream, received_at)
         diversions, is_last = engine.diversions, False
         self._loop.submit(job)
@@ -167,7 +179,8 @@ class GenerationBackend(Backend):
             backend = await asyncio.shield(opening)
         except LoadError as error:
             self._bare_graph = None
-            raise Unavailable(f"cannot open the model's own graph: {error}") from None
+            message = "cannot open the model's own graph"
+            raise Unavailable(f"{message}: {without_paths(str(error))}") from None
         # The wait for the session was none in a queue.
         request.deadline = time.monotonic() + self._recipe.options.timeout
         return await backend.infer(request)
@@ -181,4 +194,8 @@ class GenerationBackend(Backend):
 def _outputs(request: InferRequest, update: Update) -> Tensors:
     if request.raw:
         return token_tensors.write_rows(update.tokens, request.inputs)
-    return {"text_output": np.array([text.encode() for text in update.texts], object)}
+    reasons = [reason or "" for reason in update.progress.finish_reasons]
+    return {
+        name: np.array([text.encode() for text in texts], object)
+        for name, texts in (("text_output", update.texts), ("finish_reason", reasons))
+    }

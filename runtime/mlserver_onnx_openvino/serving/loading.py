@@ -1,10 +1,15 @@
 """Loads a model: verifies it, and opens it here or in other processes."""
 
+import asyncio
+import contextlib
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 
+from ..core.errors import LoadError
 from ..core.files import ModelFiles
 from ..core.logs import logger, printable
 from ..core.messages import Backend, ModelInfo
@@ -20,6 +25,8 @@ from .recipe import VerifiedModel
 from .remote.backend import RemoteBackend
 from .remote.hosts import Host, OwnProcess, head_start
 from .threads import run_detached
+
+_REPORT_SECONDS, _LONGEST_LOAD_SECONDS = 10, 3600
 
 
 async def load_backend(
@@ -41,7 +48,7 @@ async def load_backend(
     cancelled = threading.Event()
     size, copies = _file_bytes(files), max(len(workers), 1)
     early = copies if is_likely_isolated(options, size) else 0
-    async with load_slot(size), head_start(early) as new_process:
+    async with load_slot(size), head_start(early) as new_process, _timed(name) as say:
         verified = await run_detached(
             functools.partial(
                 VerifiedModel, name, files, options, tuning, cpus, cancelled
@@ -49,6 +56,7 @@ async def load_backend(
             discard=VerifiedModel.close,
             cancelled=cancelled,
         )
+        say("opening its sessions and any pipeline")
         try:
             backend, place = await open_verified(
                 verified, options, workers, new_process
@@ -61,12 +69,40 @@ async def load_backend(
     return backend
 
 
+@contextlib.asynccontextmanager
+async def _timed(name: str) -> AsyncIterator[Callable[[str], None]]:
+    """Logs a long load's progress, and ends one that is stuck. It yields a function
+    that names the step."""
+    steps, started = ["verifying it"], time.monotonic()
+
+    async def report() -> None:
+        for count in itertools.count(1):
+            await asyncio.sleep(_REPORT_SECONDS * count)
+            took = time.monotonic() - started
+            logger.info(
+                "model %r is still loading after %.0f s: %s", name, took, steps[-1]
+            )
+
+    reporter = asyncio.create_task(report())
+    try:
+        async with asyncio.timeout(_LONGEST_LOAD_SECONDS):
+            yield steps.append
+    except TimeoutError:
+        raise LoadError(
+            f"after {_LONGEST_LOAD_SECONDS:g} s, the load was still {steps[-1]}"
+        ) from None
+    finally:
+        reporter.cancel()
+
+
 def tuning_for(
     options: ModelOptions, files: ModelFiles, cpus: int, max_batch_size: int
 ) -> Tuning:
     check_isolation(options)
     has_task = may_have_pipeline(options, files)
-    return replace(tune(options, cpus, max_batch_size), checks_rows=has_task)
+    return replace(
+        tune(options, cpus, max_batch_size), checks_rows=has_task or options.verify
+    )
 
 
 async def open_verified(
@@ -132,7 +168,7 @@ def _log_facts(
 
 def _log_task(name: str, info: ModelInfo, options: ModelOptions) -> None:
     if (task := info.task) and not task.problem:
-        limit = "Prompts may have" if info.max_sequences else "Texts are cut at"
+        limit = "Prompts may have" if info.max_sequences else "Texts may have"
         logger.info(
             "model %r serves %s, as its %s say%s",
             name,

@@ -1,7 +1,8 @@
 """A model that is loaded in this process."""
 
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..core import strings
@@ -18,6 +19,7 @@ from ..core.messages import (
 )
 from ..core.tensors import Tensors, listed
 from ..engine.engine import Engine
+from ..pipelines.common import FIRST_ROW, PictureTask
 from ..pipelines.runner import PipelineRunner
 from ..scheduling.pieces import Pieces, UnevenPieces
 from ..scheduling.policy import RowBatching
@@ -30,6 +32,9 @@ from .preprocessing import Preprocessor
 from .recipe import Recipe
 from .text_path import find_text_limits, run_text_task
 from .threads import WorkerThreads, run_detached
+
+# Without a `max_batch_size`, a request that would take longer than this runs in pieces.
+_PIECE_SECONDS = 0.5
 
 
 class _Parts(NamedTuple):
@@ -153,21 +158,50 @@ class LocalBackend(Backend):
         run = functools.partial(self._run_steps, pipeline)
         if loop := pipeline.loop_task:
             return await run_in_groups(loop, request, run, self._threads)
+        if pipeline.picture_task:
+            return await self._run_pictures(pipeline.picture_task, request, run)
         return await run(request)
+
+    async def _run_pictures(
+        self,
+        task: PictureTask,
+        request: InferRequest,
+        run: Callable[[InferRequest], Awaitable[InferResult]],
+    ) -> InferResult:
+        """A few kilobytes become megabytes of pixels, so each piece is decoded late."""
+        files = request.inputs["image"]
+        each = task.pictures_a_run(len(files)) or max(self._engine.max_batch_size, 1)
+        if len(files) <= each:
+            return await run(request)
+
+        def run_piece(rows: slice, deadline: float) -> Awaitable[InferResult]:
+            parameters = {**request.parameters, FIRST_ROW: rows.start}
+            inputs = {"image": files[rows]}
+            return run(
+                replace(
+                    request, inputs=inputs, parameters=parameters, deadline=deadline
+                )
+            )
+
+        pieces = Pieces(len(files), lambda: each, self._max_memory_bytes)
+        return await pieces.run(run_piece, self.info.instances, request.deadline)
 
     async def _run_steps(
         self, pipeline: PipelineRunner, request: InferRequest
     ) -> InferResult:
         inputs, size = await self._preprocessor.prepare(request)
+        hold = request.hold if size > SMALL_BYTES else None
         try:
-            if request.hold and size > SMALL_BYTES:
-                request.hold(size)
+            if hold:
+                hold(size)
             result = await self._run_graph(request.id, inputs, request.deadline)
             result.outputs = await self._threads.run(
                 pipeline.postprocess, result.outputs, inputs, request.parameters
             )
         finally:
             self._preprocessor.release(size)
+        if hold:
+            hold(-size)
         return result
 
     def _run_graph(
@@ -189,20 +223,38 @@ class LocalBackend(Backend):
     def _schedule(
         self, identifier: str, inputs: Tensors, deadline: float
     ) -> Awaitable[InferResult]:
-        most, policy = self._engine.max_batch_size, self._policy
-        if most and policy.cost(inputs) > most and policy.key(inputs) is not None:
-            return self._run_in_pieces(identifier, inputs, deadline)
+        rows = self._policy.cost(inputs)
+        if (
+            rows > 1
+            and not self._engine.plan.unbatched_reason
+            and (key := self._policy.key(inputs)) is not None
+        ):
+            row_bytes = sum(array.nbytes for array in inputs.values()) / rows
+            rows_of_next = functools.partial(self._rows_of_a_piece, key, row_bytes)
+            if rows > rows_of_next():
+                pieces = Pieces(rows, rows_of_next, self._max_memory_bytes)
+                return self._run_in_pieces(identifier, inputs, deadline, pieces)
         return self._scheduler.run(identifier, inputs, deadline)
 
+    def _rows_of_a_piece(self, key: Hashable, row_bytes: float) -> int:
+        """A power of two unless the settings say, as each new shape costs time."""
+        if most := self._engine.max_batch_size:
+            return most
+        seconds = self._scheduler.estimate(key)
+        seconds = seconds or self._engine.plan.seconds_a_byte * row_bytes
+        return 1 << max(int(_PIECE_SECONDS / max(seconds, 1e-9)).bit_length() - 1, 0)
+
     async def _run_in_pieces(
-        self, identifier: str, inputs: Tensors, deadline: float
+        self, identifier: str, inputs: Tensors, deadline: float, pieces: Pieces
     ) -> InferResult:
-        run = functools.partial(self._scheduler.run, identifier)
-        pieces = Pieces(inputs, self._engine.max_batch_size, self._max_memory_bytes)
+        def run(rows: slice, start_by: float) -> Awaitable[InferResult]:
+            piece = {name: array[rows] for name, array in inputs.items()}
+            return self._scheduler.run(identifier, piece, start_by)
+
         try:
             return await pieces.run(run, self.info.instances, deadline)
         except UnevenPieces:
-            return await run(inputs, deadline)
+            return await self._scheduler.run(identifier, inputs, deadline)
 
 
 def refuse_no_inputs(request: InferRequest, info: ModelInfo, model: str) -> None:

@@ -28,6 +28,12 @@ def options_of(
     return parse_options(ModelOptions, defaults | given, config.path.name)
 
 
+def folders_of(settings: ModelSettings) -> list[Path]:
+    """The folder of a model's settings, if it has one."""
+    folder = Path(to_absolute_path(settings, "."))
+    return [folder] if folder.is_absolute() else []
+
+
 @dataclass(frozen=True)
 class ModelSource:
     """Its methods read the disk."""
@@ -44,8 +50,7 @@ class ModelSource:
         parameters = settings.parameters
         uri, extra = (parameters.uri, parameters.extra) if parameters else (None, None)
         location = Path(to_absolute_path(settings, local_path(uri or "."))).absolute()
-        folder = Path(to_absolute_path(settings, "."))
-        home = folder if folder.is_absolute() else None
+        home = next(iter(folders_of(settings)), None)
         path = find_config(home or location, location)
         config = read_config(path) if path else None
         if config and config.other_backend:
@@ -81,8 +86,8 @@ class ModelSource:
         place, policy = self.location, self.options.versions
         if self.version or not place.is_dir() or onnx_files(place, filename):
             return None
-        by_policy = bool(self.config and "versions" in self.config.options)
-        for folder in version_folders(place, plain_numbers=by_policy):
+        folders = version_folders(place)
+        for folder in self.config.versions_among(folders) if self.config else folders:
             is_allowed = not isinstance(policy, list) or folder.name in policy
             if is_allowed and onnx_files(folder, filename):
                 return folder.name

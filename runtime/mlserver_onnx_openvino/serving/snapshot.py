@@ -13,8 +13,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ..core.files import ModelFiles, Stamp, onnx_files, stamp_of
-from ..core.versions import is_scratch, is_version
+from ..core.files import ModelFiles, onnx_files
+from ..core.stamps import Stamp, stamp_of
+from ..core.versions import is_backup, is_scratch, is_version
 
 _ARCHIVE, _TREE = "files.zip", "files"
 # The smallest files are copied first. What is left over is usually weights for other
@@ -71,7 +72,7 @@ def _stamps(files: ModelFiles) -> dict[Path, Stamp]:
     for folder in files.folders:
         for path in itertools.islice(files_below(folder), _MOST_FILES):
             with contextlib.suppress(OSError):
-                stamps[path] = stamp_of(path.stat())
+                stamps[path] = stamp_of(path, path.stat())
     for graph in (files.model, *files.parts):
         stamps.pop(graph, None)
     return stamps
@@ -89,6 +90,7 @@ def files_below(top: Path) -> Iterator[Path]:
                     yield child
                 elif child.is_dir() and not (
                     (folder == top and is_version(child.name) and onnx_files(child))
+                    or is_backup(child.name)
                     or any((child / name).exists() for name in _FOREIGN)
                 ):
                     folders.append(child)

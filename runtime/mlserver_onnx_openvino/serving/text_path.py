@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from ..core.errors import RequestError
+from ..core.errors import RequestError, panics_as_errors
 from ..core.logs import logger, printable
 from ..core.messages import TOKEN_IDS, InferRequest, InferResult
 from ..engine.engine import Engine
@@ -28,7 +28,8 @@ async def run_text_task(
 ) -> InferResult:
     groups, texts = task.texts(request.inputs, request.parameters), list[Text]()
     if _is_short(request):
-        texts = [text for group in groups for text in group]
+        with panics_as_errors():
+            texts = [text for group in groups for text in group]
     else:
         while group := await threads.start_by(request.deadline, next, groups, None):
             texts += group

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from ..core.errors import TimedOut, Unavailable
+from ..core.errors import TimedOut, Unavailable, panics_as_errors
 from ..core.runs import active_runs, current_call
 
 _Value = TypeVar("_Value")
@@ -62,7 +62,8 @@ class WorkerThreads:
 def _as_run(work: Callable[..., _Value], *arguments: Any) -> _Value:
     active_runs.begin((current_call.get(),))
     try:
-        return work(*arguments)
+        with panics_as_errors():
+            return work(*arguments)
     finally:
         active_runs.end()
 
@@ -82,7 +83,9 @@ async def run_detached(
 
     def run() -> None:
         try:
-            future.set_result(context.run(work))
+            with panics_as_errors():
+                result = context.run(work)
+            future.set_result(result)
         except BaseException as error:
             future.set_exception(error)
 

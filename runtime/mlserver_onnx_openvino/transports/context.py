@@ -31,9 +31,6 @@ class ModelDirectory(Protocol):
     def handles(self) -> list[ModelHandle]:
         """That of the default version of each of our models."""
 
-    def knows(self, name: str) -> bool:
-        """Whether a model of this name is loaded, or ever began to load."""
-
 
 class ServerMetrics(Protocol):
     """MLServer's own metrics, which it cannot keep for requests that bypass it."""

@@ -39,6 +39,11 @@ def tolerance_for(graph: Graph, precision: str) -> Tolerance:
     )
 
 
+def rounding_of(graph: Graph) -> float:
+    """The overall difference of a network that is no more than rounding."""
+    return 1e-3 if _HALF.isdisjoint(graph.types.values()) else 1e-2
+
+
 def _allowance(graph: Graph, precision: str) -> tuple[float, bool]:
     """The relative difference allowed, and whether it is for a tensor as a whole."""
     products = [any(word in node.op_type for word in _PRODUCTS) for node in graph.nodes]

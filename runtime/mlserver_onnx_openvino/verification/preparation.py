@@ -16,14 +16,10 @@ from .graph.protos import ML_DOMAIN, STANDARD_DOMAINS, graphs
 from .guards import hazards, repairs, traps
 from .guards.sizes import time_follows_shapes, unbounded_reason
 from .guards.substitutes import drop_idle_casts
-from .precision import is_quantised, tolerance_for
+from .precision import tolerance_for
 
 _SCRATCH_GRAPH = "scratch.onnx"
 _KEEPING_VALUES = RESHAPING | {"Cast", "QuantizeLinear", "DequantizeLinear"}
-_QUANTISED = (
-    "it is quantised, so its answers depend on the provider and the processor. We "
-    "catch only gross errors, and close labels or ranks may come out differently"
-)
 
 
 @dataclass(frozen=True)
@@ -81,7 +77,7 @@ def prepare(
         stored.weight_bytes,
         total_nodes,
         labels,
-        [*warnings, _QUANTISED] if is_quantised(graph) else warnings,
+        warnings,
         time_follows_shapes=time_follows_shapes(graph),
         probability_outputs=frozenset(
             name for name in graph.outputs if _holds_probabilities(graph, name)

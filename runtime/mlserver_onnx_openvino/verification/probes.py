@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,9 @@ LARGEST_ORDINARY = 256.0
 # accept only the later ones.
 _SIZES = (7, 12, 32, 64, 224, 256, 1, 2, 3, 4)
 _MOST_ELEMENTS = 1 << 24
+# A graph may refuse every probe only at its last node, as BART does without an end
+# token. The search for shapes is therefore bounded, in rows and in time.
+_MOST_TEXT_ROWS, _MOST_SECONDS_REFUSED = 12, 20
 # Up to these sizes, a probe costs too little to leave any out.
 _FEW_ELEMENTS, _FEW_WEIGHT_BYTES = 1 << 12, 1 << 24
 _WORDS = np.array(["a", "the cat", "Été", "1", "2.5"], object)
@@ -87,6 +91,7 @@ class ProbeGenerator:
             self._tables[bound.input] = np.minimum(known, bound.sizes)
         # The size of free dimensions with which the model first ran.
         self.size: int | None = None
+        self._seconds_refused = 0.0
         self._check_shapes(signature)
 
     def _check_shapes(self, signature: Signature) -> None:
@@ -105,9 +110,10 @@ class ProbeGenerator:
         """Requests of every style that the model takes, in up to two sets of shapes."""
         probes: list[Probe] = []
         tried, accepted = list[list[tuple[int, ...]]](), 0
+        most_rows = _MOST_TEXT_ROWS if self._tables else max(_SIZES)
         for size in _SIZES:
             # The second set differs in its rows too, unless the model takes only one.
-            for rows in (3, 1) if accepted else (1, size):
+            for rows in (3, 1) if accepted else (1, min(size, most_rows)):
                 shapes = self.shapes(rows, size)
                 too_large = sum(map(math.prod, shapes)) > _MOST_ELEMENTS and bool(tried)
                 if shapes in tried or too_large:
@@ -133,11 +139,15 @@ class ProbeGenerator:
     ) -> list[Probe]:
         # What depends on values shows at the first shapes, so large ones need fewer.
         in_all = is_first or sum(map(math.prod, shapes)) <= self._few_elements
-        probes = []
+        probes: list[Probe] = []
         for style in self.styles if in_all else (Style.POSITIVE, Style.SIGNED):
-            inputs = self.inputs(shapes, style)
-            with contextlib.suppress(RunFailure):
+            if not probes and self._seconds_refused > _MOST_SECONDS_REFUSED:
+                break
+            inputs, started = self.inputs(shapes, style), time.monotonic()
+            try:
                 probes.append(Probe(inputs, run(inputs), style, style >= Style.ZERO))
+            except RunFailure:
+                self._seconds_refused += time.monotonic() - started
         return probes
 
     def cheapest(self, probes: Sequence[Probe]) -> list[Probe]:

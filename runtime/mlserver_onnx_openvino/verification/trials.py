@@ -105,7 +105,10 @@ def compare(
             _reset(openvino, choose_samples(agreed))
             continue
         disagreement = plan.tolerance.disagreement(probe.outputs, outputs)
+        difference, _ = plan.tolerance.difference(probe.outputs, outputs)
         if disagreement and _is_excused(plan, probe, outputs, cpu):
+            if plan.tolerance.overall and not probe.is_extreme:
+                plan.largest_difference = max(plan.largest_difference, difference)
             continue
         if disagreement and probe.style == Style.LARGE and plan.guards.data_floats:
             # Such requests are easy to tell, so the others can stay on OpenVINO.
@@ -115,7 +118,6 @@ def compare(
         disagreement = disagreement or _frozen_randomness(
             plan, probe, outputs, cpu, openvino
         )
-        difference, _ = plan.tolerance.difference(probe.outputs, outputs)
         plan.compared += 1
         plan.largest_difference = max(plan.largest_difference, difference)
         if disagreement:

@@ -1,6 +1,9 @@
 """The steps of a verification. Any of them may crash the process that runs it."""
 
+import contextlib
 import pickle
+import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,13 +24,15 @@ from ..engine.sessions import (
 )
 from .batching.decision import unbatched_reason
 from .dimensions import FreeDimensions
-from .generation.export import files_to_read, has_cache
+from .drift import accepts_drift, drift_reason, refuse_overflow
+from .generation.export import files_to_read, has_cache, is_cached_embedder
 from .generation.verifier import GenerationVerifier
 from .graph import storage
 from .growth import measure_growth
 from .launcher import REQUEST_FILE, VerifyRequest, expect_cpu_crash, record
 from .least_shapes import LeastShapes, may_be_empty
 from .length_limits import find_length_limits
+from .precision import rounding_of
 from .preparation import prepare
 from .probes import Probe, ProbeGenerator
 from .reference import Original, Reference
@@ -42,6 +47,7 @@ from .trials import (
 )
 
 _LARGEST_MEMORY_FACTOR = 1000
+_EMPTY_CACHES = "it embeds texts with empty caches, and those can crash OpenVINO"
 
 
 def verify_here(folder: Path) -> None:
@@ -61,15 +67,20 @@ def verify_here(folder: Path) -> None:
 
 
 def _verify(request: VerifyRequest, folder: Path) -> ExecutionPlan:
+    tuning = replace(request.tuning, accepts_drift=accepts_drift(request))
+    request = replace(request, tuning=tuning)
     try:
         if request.parts:
             files = {
-                part.name: storage.load(part, folder, f"{part.stem}.")
+                part.name: _load(request, part, folder, f"{part.stem}.")
                 for part in files_to_read(request.parts)
             }
             return GenerationVerifier(request, folder, files).run()
-        stored = storage.load(request.model, folder)
-        if request.generation == "required" or (
+        stored = _load(request, request.model, folder)
+        if request.generation == "found" and is_cached_embedder(stored.model):
+            if not request.tuning.insists_on_openvino:
+                request = replace(request, fallback_reason=_EMPTY_CACHES)
+        elif request.generation == "required" or (
             request.generation == "found" and has_cache(stored.model)
         ):
             return _verify_decoder(request, folder, stored)
@@ -79,6 +90,14 @@ def _verify(request: VerifyRequest, folder: Path) -> ExecutionPlan:
         plan = _Verifier(request, folder, stored).run()
         return replace(plan, generation_problem=str(cause))
     return _Verifier(request, folder, stored).run()
+
+
+def _load(
+    request: VerifyRequest, path: Path, folder: Path, prefix: str = ""
+) -> storage.StoredModel:
+    stored = storage.load(path, folder, prefix)
+    refuse_overflow(request, stored, folder)
+    return stored
 
 
 def _verify_decoder(
@@ -105,6 +124,20 @@ def _require_device(wanted: str) -> None:
         raise LoadError(
             f"device {wanted} is not on this machine; OpenVINO has {devices}"
         )
+
+
+def _seconds_a_byte(run: Run, samples: Sequence[Sample]) -> float:
+    """By the sample that suffers least from a run's overhead."""
+    rates = []
+    for sample in samples:
+        with contextlib.suppress(RunFailure, ZeroDivisionError):
+            size, started = (
+                sum(a.nbytes for a in sample.inputs.values()),
+                time.monotonic(),
+            )
+            run(sample.inputs)
+            rates.append((time.monotonic() - started) / size)
+    return min(rates, default=0.0)
 
 
 class _Verifier:
@@ -136,12 +169,12 @@ class _Verifier:
         if serving is None:
             expect_cpu_crash(self._request, self._folder)
             serving = self._cpu or self._try_cpu()
-        if tuning.max_batch_size or (
-            tuning.checks_rows and "input_ids" in plan.signature.input_names
-        ):
+        if tuning.max_batch_size or tuning.checks_rows:
             plan.unbatched_reason = unbatched_reason(
                 self._prepared, self._generator, serving, self._tracer
             )
+        if not plan.unbatched_reason:
+            plan.seconds_a_byte = _seconds_a_byte(serving, plan.samples)
         self._find_bounds()
         return plan
 
@@ -221,6 +254,15 @@ class _Verifier:
         self._add_probes(self._cpu, shapes.search(self._probes, plan.guards))
         return list(shapes.invalid_neighbours())
 
+    def _allow_only_rounding(self) -> None:
+        plan, rounding = self._plan, rounding_of(self._prepared.graph)
+        if plan.largest_difference <= rounding:
+            plan.tolerance = replace(plan.tolerance, relative=rounding)
+        else:
+            plan.fallback_reason = plan.fallback_reason or drift_reason(
+                f"by {plan.largest_difference:.1%}"
+            )
+
     def _try_openvino(self, invalid: list[Tensors]) -> Run | None:
         """Returns how to run the model on OpenVINO, or notes in the plan why not."""
         plan, tuning = self._plan, self._tuning
@@ -229,6 +271,8 @@ class _Verifier:
             openvino = open_guarded(self._prepared, self._folder, tuning, threads)
             if self._cpu:
                 compare(plan, self._probes, self._cpu, openvino)
+                if plan.tolerance.overall and not tuning.accepts_drift:
+                    self._allow_only_rounding()
                 if not plan.fallback_reason:
                     plan.guards.screened |= answers_any(openvino, invalid, plan.samples)
             else:

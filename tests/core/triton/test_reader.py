@@ -41,7 +41,7 @@ def read(tmp_path):
     ],
 )
 def test_fields_become_options(read, text, options):
-    assert read(text).options == options
+    assert read(text).options == {"versions": {"latest": 1}} | options
 
 
 def test_the_settings_beat_the_file(read):

@@ -46,7 +46,10 @@ def for_each(cases, judge):
     def serve(share):
         settings = {"load_models_at_startup": False, "openvino_poll_seconds": 0}
         results = {}
-        with tempfile.TemporaryDirectory() as root, Server(root, **settings) as server:
+        with (
+            tempfile.TemporaryDirectory() as root,
+            Server(root, openvino_model_control=True, **settings) as server,
+        ):
             server.wait("/v2/health/live")
             for case in share:
                 with loaded(server, Path(root), case.name, case.model) as served:

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from mlserver_onnx_openvino.pipelines.generation.detokenizer import Detokenizer
+from mlserver_onnx_openvino.pipelines.generation.detokenizer import Detokenizer, Stops
 from tests.support import generators
 
 BYTE_FALLBACK = generators.tokenizer()
@@ -63,7 +63,7 @@ def test_the_text_ends_before_the_first_stop_to_be_completed(text, stops):
         for end in range(len(text) + 1)
         if (met := [stop for stop in stops if text[:end].endswith(stop)])
     )
-    found = pieces(BYTE_FALLBACK, text.encode(), stops=stops)
+    found = pieces(BYTE_FALLBACK, text.encode(), stops=Stops(stops))
     assert "".join(found) == next(ends, text)
 
 
@@ -71,3 +71,12 @@ def test_half_a_character_is_dropped_only_when_the_text_was_cut():
     half = BYTE_LEVEL.encode("a🙂").ids[:-1]
     assert "".join(pieces(BYTE_LEVEL, half, is_cut=True)) == "a"
     assert "".join(pieces(BYTE_LEVEL, half)) == "a\ufffd"
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"), [("</s>", "a"), ("a</s>b", ""), ("</s>c", "ab"), ("<s>", "ab")]
+)
+def test_a_stop_may_hold_a_special_token(stop, text):
+    stops = Stops.of([stop], {generators.START: "<s>", generators.END: "</s>"})
+    tokens = [ord("a"), generators.END, ord("b")]
+    assert "".join(pieces(generators.tokenizer(), tokens, stops=stops)) == text

@@ -41,6 +41,8 @@ def sampling(request, defaults=None, prompt_length=10):
         ({}, {"max_length": 30, "max_new_tokens": 7}, {"max_tokens": 7}),
         ({"max_new_tokens": 900}, {"max_new_tokens": 7}, {"max_tokens": 500}),
         ({"end_id": 2}, {"eos_token_id": [1, 3]}, {"end_tokens": (1, 3, 2)}),
+        ({"eos_token_id": [4, 5]}, {"eos_token_id": 1}, {"end_tokens": (4, 5)}),
+        ({"min_p": 0.1}, {}, {"temperature": 1, "min_p": 0.1}),
         ({}, {"repetition_penalty": 1.2}, {"repetition_penalty": 1.2}),
         (
             {},
@@ -57,6 +59,9 @@ def test_a_request_is_laid_over_the_model_s_defaults(request_, defaults, wanted)
 def test_a_first_token_is_forced_only_behind_the_start_token():
     forced = [sampling({}, {"forced_bos_token_id": 0}, n).forced_first for n in (1, 2)]
     assert forced == [0, None]
+    assert sampling({"forced_bos_token_id": 7}, {}, 1).forced_first == 7
+    with pytest.raises(InvalidRequest, match="forced_bos_token_id"):
+        sampling({"forced_bos_token_id": 7}, {}, 2)
 
 
 @pytest.mark.parametrize(
@@ -79,14 +84,30 @@ def test_an_option_that_is_switched_off_is_no_reason_to_refuse():
     assert sampling(off | {"logit_bias": {}, "n": None}) == sampling({})
 
 
-def test_the_defaults_that_we_lack_are_listed(tmp_path):
-    hub.write(tmp_path, config={"num_beams": 4, "vocab_size": 9, "eos_token_id": 2})
-    config, lacking = read_generation_config([tmp_path])
-    assert (config.eos_token_id, lacking) == ((2,), {"num_beams": 4})
-    own = {"num_beams": 1, "min_p": 0.1, "new_trick": 3, "_from_model_config": True}
-    hub.write(tmp_path, generation_config=own)
-    config, lacking = read_generation_config([tmp_path])
-    assert (config.eos_token_id, lacking) == ((), {"min_p": 0.1, "new_trick": 3})
+@pytest.mark.parametrize(
+    ("defaults", "request_", "is_refused"),
+    [
+        ({"num_beams": 4, "not_one_of_transformers": 3}, {}, False),
+        ({"typical_p": 0.5}, {}, False),
+        ({"typical_p": 0.5}, {"temperature": 1}, True),
+        ({"typical_p": 0.5}, {"temperature": 1, "typical_p": 1}, False),
+        ({"sequence_bias": [[[1], 2.0]]}, {}, True),
+    ],
+)
+def test_a_default_that_we_lack_is_refused_where_it_matters(
+    defaults, request_, is_refused
+):
+    refusal = pytest.raises(InvalidRequest, match=f"{next(iter(defaults))}.* remove it")
+    with refusal if is_refused else contextlib.nullcontext():
+        assert sampling(request_, defaults).max_tokens == 256
+
+
+def test_config_json_has_the_tokens_that_the_generation_config_leaves_out(tmp_path):
+    hub.write(tmp_path, config={"text_config": {"eos_token_id": 2}, "top_k": 7})
+    assert read_generation_config([tmp_path]).top_k == 7
+    hub.write(tmp_path, generation_config={"do_sample": True})
+    config = read_generation_config([tmp_path])
+    assert (config.eos_token_id, config.top_k) == ((2,), None)
 
 
 KEYS = [*GenerationConfig.model_fields, "max_tokens", "seed", "stop", "end_id", "n"]
@@ -97,7 +118,6 @@ options = st.dictionaries(st.sampled_from(KEYS), json_values, max_size=3)
 def test_any_options_give_a_token_or_a_clear_error(tmp_path, request_, defaults):
     with contextlib.suppress(InvalidRequest, LoadError):
         hub.write(tmp_path, generation_config=defaults)
-        config, _ = read_generation_config([tmp_path])
-        if max(config.tokens, default=0) < 100:
-            found = Parameters(request_, config, 100).sampling(1, 500, 256)
-            assert 0 <= Sampler(found, [7]).choose(np.arange(100.0)) < 100
+        config = read_generation_config([tmp_path]).within(100)
+        found = Parameters(request_, config, 100).sampling(1, 500, 256)
+        assert 0 <= Sampler(found, [7]).choose(np.arange(100.0)) < 100

@@ -16,8 +16,8 @@ def render(folder, template=None, longest=1000):
 def test_a_template_has_what_transformers_gives_it(tmp_path):
     hub.write(
         tmp_path,
-        special_tokens_map={"eos_token": {"content": "</s>"}, "bos_token": "old"},
-        tokenizer_config={"bos_token": "<s>"},
+        special_tokens_map={"eos_token": {"content": "</s>"}},
+        tokenizer_config={"bos_token": "<s>", "eos_token": "old"},
     )
     template = """{{ bos_token }}
   {% for message in messages * 2 %}
@@ -62,3 +62,13 @@ def test_an_endless_prompt_is_given_up(tmp_path):
 def test_a_missing_or_broken_template_is_named(tmp_path, template, cause):
     with pytest.raises(LoadError, match=cause):
         render(tmp_path, template)
+
+
+@pytest.mark.parametrize(("trim", "prompt"), [("", "[a][b "), ("| trim", "[a][b")])
+def test_the_assistant_s_last_message_is_continued(tmp_path, trim, prompt):
+    loop = f"{{% for m in messages %}}[{{{{ m.content {trim} }}}}]{{% endfor %}}"
+    (tmp_path / "chat_template.jinja").write_text(
+        loop + "{{ '>' if add_generation_prompt }}"
+    )
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b "}]
+    assert ChatTemplate([tmp_path]).render(chat, 99) == prompt

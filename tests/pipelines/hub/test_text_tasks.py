@@ -114,15 +114,54 @@ def test_the_graph_s_own_vector_is_used_and_may_hold_a_dense_module(task):
         ({"config": BERT, "sentence_bert_config": {"max_seq_length": 9}}, 9),
     ],
 )
-def test_texts_are_cut_where_the_libraries_would(task, files, length):
-    served = task(hub.encoder(True), **files)
+def test_a_long_text_is_refused_or_cut_where_the_libraries_would(task, files, length):
+    served, full = task(hub.encoder(True), **files), "a " * (length - 2)
     assert served.facts.max_length == length
-    assert_allclose(
-        served.embed("a " * (length - 2) + "b")[0], CLS + (length - 2) * A + SEP
-    )
-    served.embed("a " * (length - 2), truncate=False)
-    with pytest.raises(InvalidRequest, match=f"element 1 .* model's {length} tokens"):
-        served.embed("a", "a " * (length - 1), truncate=False)
+    wanted = [CLS + (length - 2) * A + SEP]
+    assert_allclose(served.embed(full), wanted)
+    assert_allclose(served.embed(full + "b", truncate=True), wanted)
+    with pytest.raises(
+        InvalidRequest, match=f"element 1 .* 5002 tokens, .* {length}. .*truncate: true"
+    ):
+        served.embed("a", "a " * 5000)
+
+
+def test_the_pipeline_may_make_cutting_the_default(task):
+    own = {"type": "text_classification", "max_length": 4, "truncate": True}
+    served = task(hub.classifier(), own, config=CLASSIFIER | LABELS)
+    assert served(text_input=["b b c c c"])["label"][0, 0] == b"bee"
+    with pytest.raises(InvalidRequest, match="6 tokens"):
+        served({"truncate": False}, text_input=["b b"], text_pair=["c"])
+
+
+def test_only_the_start_of_an_endless_word_is_read(task):
+    served = task(hub.encoder(True), config=BERT)
+    with pytest.raises(InvalidRequest, match="1 tokens in its first 131072 characters"):
+        served.embed("a" * 3_000_000, truncate=True)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {},
+        {"modules": modules()},
+        {"pooling": {"pooling_mode_mean_tokens": False}},
+    ],
+)
+def test_the_pooling_is_never_guessed(task, files):
+    problem = task(hub.encoder(), config=BERT, **files).facts.problem
+    assert "1_Pooling/config.json" in problem and '"pooling": "mean"' in problem
+
+
+def test_an_embedder_gets_empty_caches(task):
+    past = tensor("past_key_values.0.key", shape=["n", 2, "before", 4])
+    onnx_model = hub.encoder()
+    onnx_model.graph.input.append(past)
+    onnx_model.graph.node.append(node("Neg", past.name, "present.0.key"))
+    onnx_model.graph.output.append(tensor("present.0.key", shape=["n", 2, "before", 4]))
+    files = {"modules": modules("Pooling"), "pooling": {"pooling_mode": "max"}}
+    served = task(onnx_model, config={"architectures": ["Qwen3ForCausalLM"]}, **files)
+    assert_allclose(served.embed("a", "b c"), [CLS + A + SEP, CLS + B + C + SEP])
 
 
 def test_the_tokenizer_s_other_files_and_long_gaps(task):
@@ -133,7 +172,9 @@ def test_the_tokenizer_s_other_files_and_long_gaps(task):
     )
     given = {"do_lower_case": True, "truncation_side": "left", "model_max_length": 4}
     served = task(hub.encoder(True), config=BERT, tokenizer_config=given)
-    assert_allclose(served.embed("b " * 5000 + "A c")[0], CLS + A + C + SEP)
+    assert_allclose(
+        served.embed("b " * 5000 + "A c", truncate=True)[0], CLS + A + C + SEP
+    )
     served = task(
         hub.encoder(True), config=BERT, sentence_bert_config={"do_lower_case": True}
     )
@@ -216,6 +257,27 @@ def test_a_reranker_gives_what_sentence_transformers_would(task):
     assert named.facts.name == "text_classification"
     with pytest.raises(LoadError, match="holds scores, not vectors"):
         task(hub.classifier(1), {"type": "text_embedding"})
+
+
+def test_one_label_of_a_regression_is_no_reranker(task):
+    config = CLASSIFIER | {"problem_type": "regression"}
+    served = task(hub.classifier(1), config=config)
+    assert served(text_input=["a a a"])["score"].tolist() == [[3]]
+    config["sentence_transformers"] = {"version": "5"}
+    assert task(hub.classifier(1), config=config).facts.name == "rerank"
+
+
+def test_logits_that_look_like_probabilities_get_a_softmax_too(task):
+    served = task(hub.classifier(), {"type": "text_classification"})
+    scores = served(text_input=["a", "a a"])["score"][:, 0]
+    assert_allclose(scores, [np.e / (np.e + 2), np.e**2 / (np.e**2 + 2)], rtol=1e-6)
+
+
+def test_a_reranker_cuts_its_documents(task):
+    served = task(hub.classifier(1), config=CLASSIFIER | {"n_positions": 9})
+    request = {"query": ["b"], "documents": ["a " * 20]}
+    assert_allclose(served(**request)["score"], sigmoid(10))
+    assert_allclose(served({"max_tokens_per_doc": 2}, **request)["score"], sigmoid(4))
 
 
 def test_a_missing_extra_leaves_a_found_task_off(task, monkeypatch):

@@ -8,9 +8,14 @@ import numpy as np
 import pytest
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, TimedOut, Unavailable
-from mlserver_onnx_openvino.core.messages import OPENVINO
+from mlserver_onnx_openvino.core.messages import (
+    COMPLETION,
+    OPENVINO,
+    Chat,
+    InferRequest,
+)
 from mlserver_onnx_openvino.engine.decoding.decoder import Decoder
-from tests.support import generators
+from tests.support import generators, hub
 from tests.support.generators import POSITIONS, expected
 from tests.support.hub import texts
 
@@ -155,6 +160,45 @@ async def test_a_large_request_takes_turns_with_a_later_one(open_decoder):
     assert set((await large).outputs["text_output"]) == {expected("a", 20).encode()}
 
 
+@pytest.mark.parametrize("cache_tokens", [10**6, 2200])
+async def test_a_request_that_has_every_place_gives_one_up(open_decoder, cache_tokens):
+    own = {"type": "text_generation", "max_cache_bytes": cache_tokens * TOKEN_BYTES}
+    model = await open_decoder(pipeline=own)
+    inputs, parameters = {"text_input": texts(*["a"] * 32)}, {"max_tokens": 150}
+    many = model.backend.stream(InferRequest("many", inputs, parameters, False, 1e9))
+    parts = [await anext(many)]
+    while len(parts) < 70:
+        parts.append(await anext(many))
+
+    async def read_on():
+        async for part in many:
+            parts.append(part)
+
+    reading = asyncio.create_task(read_on())
+    assert await model.generate("hello", max_tokens=2) == expected("hello", 2)
+    assert not any(any(part.progress.finish_reasons) for part in parts)
+    await reading
+    whole = sum(
+        (part.outputs["text_output"] for part in parts[1:]),
+        parts[0].outputs["text_output"],
+    )
+    assert set(whole) == {expected("a", 150).encode()}
+
+
+async def test_a_stream_that_is_not_read_is_paused(open_decoder, steps):
+    model = await open_decoder()
+    inputs, parameters = {"text_input": texts(*["a"] * 1024)}, {"max_tokens": 2000}
+    many = model.backend.stream(InferRequest("many", inputs, parameters, False, 1e9))
+    async with contextlib.aclosing(many):
+        await anext(many)
+        steps.clear()
+        # This takes 300 turns of the loop, in most of which it has to be alone.
+        assert await model.generate("b", max_tokens=300) == expected("b", 300)
+        assert sum(len(lengths) for lengths, _ in steps) < 300 + 32 * 20
+        for _ in range(100):
+            await anext(many)
+
+
 async def test_a_sequence_that_breaks_its_batch_fails_alone(open_decoder, monkeypatch):
     original, has_met = Decoder.step, False
 
@@ -192,3 +236,40 @@ async def test_closing_ends_the_streams_with_an_error(open_decoder):
     await model.backend.close()
     with pytest.raises(Unavailable, match="unloaded"):
         [part async for part in stream]
+
+
+async def test_a_model_that_states_no_length_has_that_of_its_cache(load_here, tmp_path):
+    folder = hub.write(generators.save_decoder_only(tmp_path / "m"), config={})
+    own = {"type": "text_generation", "max_cache_bytes": 1000 * TOKEN_BYTES}
+    model = await load_here(None, folder, pipeline=own)
+    assert await model.generate("a" * 900, max_tokens=3) == expected("a" * 900, 3)
+
+
+@pytest.mark.parametrize("end", [9999, -1, [9999, ord("Y")]])
+async def test_an_end_token_that_the_graph_lacks_ends_nothing(load_here, tmp_path, end):
+    folder = generators.save_decoder_only(tmp_path / "m")
+    model = await load_here(None, generators.save_files(folder, eos_token_id=end))
+    assert await model.generate("a", max_tokens=3, min_tokens=1) == expected("a", 3)
+
+
+async def test_the_tokenizer_s_end_token_ends_a_chat_and_a_stop_may_name_it(
+    load_here, tmp_path
+):
+    folder = generators.save_files(
+        generators.save_decoder_only(tmp_path / "m"), eos_token_id=0
+    )
+    own = {"eos_token": "</s>", "chat_template": generators.TEMPLATE}
+    model = await load_here(None, hub.write(folder, tokenizer_config=own))
+    chat = {COMPLETION: Chat([{"role": "user", "content": "X"}])}
+    assert await model.generate("", max_tokens=9, **chat) == ".Y"
+    assert await model.generate("X", max_tokens=9, stop="</s>") == ".Y"
+    assert await model.generate("X", max_tokens=9) != ".Y"
+
+
+async def test_the_variants_of_onnx_community_are_served(load_here, tmp_path):
+    folder = generators.save_encoder_decoder(tmp_path / "m", is_merged=True)
+    (folder / "onnx").mkdir()
+    for file in folder.glob("*.onnx"):
+        file.rename(folder / f"onnx/{file.stem}_quantized.onnx")
+    model = await load_here(None, folder)
+    assert await model.generate("hello", max_tokens=5) == expected("hello", 5, True)

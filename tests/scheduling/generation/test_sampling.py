@@ -72,3 +72,9 @@ def test_a_near_tie_is_left_open():
 def test_no_token_comes_of_broken_logits(logits, temperature):
     with pytest.raises(RequestError, match="NaN or infinity"):
         run(1, floats(*logits), temperature=temperature)
+
+
+def test_min_p_keeps_the_tokens_that_are_nearly_as_likely_as_the_best():
+    sampler = Sampler(Sampling(999, temperature=1, min_p=0.4, seed=0), [0])
+    logits = np.log([0.1, 0.5, 0.15, 0.25])
+    assert {sampler.choose(logits) for _ in range(200)} == {1, 3}

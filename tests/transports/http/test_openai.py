@@ -35,10 +35,14 @@ def root(tmp_path_factory):
         root / "snapshot", hub.encoder(), "onnx/model.onnx", config=roomy, **pooling
     )
     hub.save(root / "export/1", hub.encoder(own_vector=True), config=roomy)
-    graphs.save_settings(root / "export", {"isolation": "process"})
+    graphs.save_settings(
+        root / "export", {"isolation": "process", "aliases": ["org/small", "twice"]}
+    )
     hub.save(root / "unmasked", hub.encoder(own_vector=True, masks=False), config=roomy)
     hub.save(root / "alone", hub.encoder(own_vector=True), config=roomy)
-    graphs.save_settings(root / "alone", max_batch_size=1)
+    graphs.save_settings(
+        root / "alone", {"aliases": ["twice", "export"]}, max_batch_size=1
+    )
     hub.save(
         root / "dense", hub.encoder(), modules=modules("Pooling", "Dense"), pooling={}
     )
@@ -90,12 +94,14 @@ def vectors(client, given, model="export", **options):
 
 def test_embeddings_in_every_form(server, client):
     expected = [CLS + A + B + SEP, CLS + SEP]
-    for sent in (["a b", ""], [[4, 5], [2, 3]], [[2, 4, 5, 3], [2, 3]]):
+    for sent in (["a b", ""], [[2, 4, 5, 3], [2, 3]]):
         assert_allclose(vectors(client, sent), expected)
     assert_allclose(
         vectors(client, "a b", "export:1", encoding_format="float"), expected[:1]
     )
-    assert_allclose(vectors(client, [4, 5]), expected[:1])
+    assert_allclose(vectors(client, [2, 4, 5, 3]), expected[:1])
+    assert_allclose(vectors(client, "a b", "org/small:1"), expected[:1])
+    assert client.models.retrieve("org/small").id == "org/small"
     assert_allclose(vectors(client, "a b", "snapshot"), [expected[0] / 2])
     assert_allclose(vectors(client, "a b", "snapshot", dimensions=3), [[0, 0, 1]])
     elsewhere = client.with_options(base_url=f"{server.url}/openai/v1")
@@ -109,15 +115,18 @@ def test_embeddings_in_every_form(server, client):
 @pytest.mark.parametrize(
     ("request_", "status", "message"),
     [
-        ({"model": "nobody"}, 404, "among .*'export'"),
-        ({"model": "export:2"}, 404, "version 2 not found"),
+        ({"model": "nobody"}, 404, "'export', .*'org/small'"),
+        ({"model": "twice"}, 400, "alias of each of"),
+        ({"model": "export:2"}, 404, "'export:2' is not served"),
         ({"model": "ranker"}, 400, "serves rerank, not text_embedding"),
         ({"model": "dense"}, 400, "module Dense"),
         ({"input": []}, 400, "expected a text"),
         ({"input": [[99999]]}, 400, "check_embedding_ctx_length"),
+        ({"input": [[4, 5]]}, 400, "check_embedding_ctx_length=False"),
+        ({"input": [[2, 4, 5]]}, 400, "check_embedding_ctx_length=False"),
         ({"dimensions": 9}, 400, "at most 8"),
         ({"extra_body": {"input_type": "query"}}, 400, "does not support .*input_type"),
-        ({"input": "a " * 299, "extra_body": {"truncate": False}}, 400, "300 tokens"),
+        ({"input": "a " * 299}, 400, "301 tokens, .* 300"),
     ],
 )
 def test_errors_have_openai_s_shape(client, request_, status, message):
@@ -153,7 +162,7 @@ def test_rerank_with_both_of_cohere_s_clients(server, http):
     # All but the first two are 1.0 in FP32.
     documents = ["c", "a", "a " * 9, "a " * 10]
     reply = cohere.ClientV2(**options).rerank(
-        model="any", query="b", documents=documents
+        model="ranker", query="b", documents=documents, max_tokens_per_doc=99
     )
     assert [result.index for result in reply.results] == [3, 2, 1, 0]
     assert [result.relevance_score for result in reply.results[2:]] == pytest.approx(
@@ -165,6 +174,45 @@ def test_rerank_with_both_of_cohere_s_clients(server, http):
     assert [result.document.text for result in reply.results] == ["a"]
 
 
+def test_the_only_model_of_a_task_does_not_answer_to_other_names(server):
+    body = {"model": "rankr", "query": "a", "documents": ["a"]}
+    reply = server.post("/v1/rerank", json=body)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (
+        404,
+        "model_not_found",
+    )
+
+
+def test_a_key_that_nothing_reads_is_refused(server):
+    ones = {t.name: 1 for t in hub.TOKENS}
+    for body in ({"text_input": "a", "trunctae": True}, ones | {"trunctae": True}):
+        reply = server.post("/v2/models/export/generate", json=body)
+        assert (reply.status_code, "'trunctae'" in reply.text) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "start"),
+    [
+        ("/v1/embeddings", '{"model": "export", "input": "a", "dimensions": '),
+        ("/v2/models/export/generate", '{"text_input": '),
+        ("/v2/models/export/infer", '{"inputs": [], "id": 1, "outputs": '),
+        ("/v2/repository/index", '{"ready": '),
+    ],
+)
+def test_json_that_is_too_deep_or_too_wide_is_refused(server, path, start):
+    wide = json.dumps(dict.fromkeys(range(20_000), 0))
+    for value, words in [("[" * 1010 + "]" * 1010, "64 levels"), (wide, "20000 keys")]:
+        reply = server.post(path, data=start + value + "}")
+        assert (reply.status_code, words in reply.text) == (400, True)
+
+
+def test_by_default_nobody_can_unload_a_model(server):
+    for action in ("unload", "load"):
+        reply = server.post(f"/v2/repository/models/export/{action}")
+        assert reply.status_code == 403
+        assert "MLSERVER_OPENVINO_MODEL_CONTROL=true" in reply.text
+
+
 def test_the_graph_is_served_as_if_no_task_had_been_found(server):
     metadata = server.get("/v2/models/export").json()
     assert [tensor["name"] for tensor in metadata["inputs"]] == [
@@ -172,7 +220,7 @@ def test_the_graph_is_served_as_if_no_task_had_been_found(server):
     ]
     facts = metadata["parameters"]
     assert (facts["task"], facts["max_length"]) == ("text_embedding", 300)
-    assert "serves text_embedding, as its files say. Texts are cut at 300" in server.log
+    assert "serves text_embedding, as its files say. Texts may have 300" in server.log
     ones = {t.name: np.ones((1, 1), np.int64) for t in hub.TOKENS}
     for name in ("export", "dense"):
         assert "last_hidden_state" in v2.read(

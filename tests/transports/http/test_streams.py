@@ -56,7 +56,7 @@ async def rig():
     await server.listen("127.0.0.1", port)
     made.reader, made.writer = await asyncio.open_connection("127.0.0.1", port)
     head = b"POST /v2/models/parts/generate_stream HTTP/1.1\r\nContent-Length: 8"
-    made.writer.write(head + b'\r\n\r\n{"x": 0}')
+    made.writer.write(head + b'\r\nHost: x\r\n\r\n{"x": 0}')
     yield made
     made.writer.close()
     await server.stop(0)

@@ -66,7 +66,10 @@ def post(body=b"", path=b"/echo", headers=b"", length=None):
 
 def chunked(body, headers=b""):
     chunks = b"".join(b"%x\r\n%b\r\n" % (len(c), c) for c in (body[:2], body[2:]) if c)
-    head = b"POST /echo HTTP/1.1\r\n%bTransfer-Encoding: chunked\r\n\r\n" % headers
+    head = (
+        b"POST /echo HTTP/1.1\r\nHost: x\r\n%bTransfer-Encoding: chunked\r\n\r\n"
+        % headers
+    )
     return head + chunks + b"0\r\nX-Trailer: 1\r\n\r\n"
 
 
@@ -125,10 +128,21 @@ def test_the_scope(app, client):
         (post(b"abc", headers=b"Transfer-Encoding: chunked\r\n"), 400),
         (post(b"abc", headers=b"Content-Length: 2\r\n"), 400),
         (chunked(b"abc").replace(b"\r\n2\r\n", b"\r\nz\r\n"), 400),
+        (b"GET /echo HTTP/1.1\r\n\r\n", 400),
+        (post(headers=b"Host: y\r\n"), 400),
         (b"CONNECT x:1 HTTP/1.1\r\n\r\n", 405),
         (post(headers=b"X: %b\r\n" % (b"x" * (2 << 20))), 431),
     ],
-    ids=["junk", "two framings", "two lengths", "chunk size", "connect", "long head"],
+    ids=[
+        "junk",
+        "two framings",
+        "two lengths",
+        "chunk size",
+        "no host",
+        "two hosts",
+        "connect",
+        "long head",
+    ],
 )
 def test_what_cannot_be_read_is_refused_and_ends_the_connection(client, data, status):
     client.send(data)
@@ -144,7 +158,7 @@ def test_a_request_before_junk_still_gets_its_answer(client):
 
 
 def test_a_reply_without_a_length_is_chunked_or_ends_the_connection(client):
-    client.send(post(path=b"/parts") + b"HEAD /parts HTTP/1.1\r\n\r\n")
+    client.send(post(path=b"/parts") + b"HEAD /parts HTTP/1.1\r\nHost: x\r\n\r\n")
     assert [client.reply(), client.reply("HEAD")] == [(200, b"abc"), (200, b"")]
     client.send(b"GET /parts HTTP/1.0\r\n\r\n")
     assert client.reply() == (200, b"abc")
@@ -233,3 +247,20 @@ def test_stopping_finishes_the_request_in_flight(app, client):
     reply = client.head()
     assert (reply.read(), reply.headers["Connection"]) == (b"last", "close")
     stopped.result(30)
+
+
+def test_a_client_that_shuts_its_sending_side_gets_all_its_replies(app, client):
+    client.send(post(b"slow", b"/held") + post(b"next"))
+    client.socket.shutdown(socket.SHUT_WR)
+    eventually(lambda: app.seen)
+    app.go.set()
+    assert [client.reply(), client.reply()] == [(200, b"slow"), (200, b"next")]
+    assert client.is_closed()
+
+
+def test_the_byte_that_tests_a_silent_client_is_part_of_its_reply(app, client):
+    client.send(post(b"slow", b"/held"))
+    client.socket.shutdown(socket.SHUT_WR)
+    assert client.socket.recv(9, socket.MSG_PEEK) == b"H"
+    app.go.set()
+    assert client.reply() == (200, b"slow")

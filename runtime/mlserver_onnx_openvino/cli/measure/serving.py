@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...core.files import ModelFiles
@@ -52,11 +52,16 @@ class Verified:
         files: ModelFiles,
         settings: Settings,
         shapes: dict[str, tuple[int, ...]] | None = None,
+        is_judged: bool = False,
     ) -> "Verified":
-        """If `settings` choose the CPU provider, it cannot be opened on OpenVINO."""
+        """If `settings` choose the CPU provider, it cannot be opened on OpenVINO.
+
+        `is_judged` says that the caller compares its answers with the original's.
+        """
         options, tuning = _tuned(
             subject, files, settings.changed(_ANY_BATCH, verify=True)
         )
+        tuning = replace(tuning, accepts_drift=tuning.accepts_drift or is_judged)
         cancelled, cpus = threading.Event(), available_cpus()
         model = await run_detached(
             functools.partial(

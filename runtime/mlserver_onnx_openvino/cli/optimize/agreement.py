@@ -12,6 +12,7 @@ from ..measure.samples import Sample
 
 # From two answers to one sample, to a score for each decision in them: 1 is the same.
 _Measure = Callable[[Tensors, Tensors], Array]
+_ABOVE_ZERO = 1e-9
 _SAME_LABEL, _BY_ERROR = "same label", "1 - relative error"
 
 
@@ -21,6 +22,20 @@ class Agreement:
     # The mean over all decisions, and that of the sample which agrees least.
     mean: float
     worst: float
+    # The least score of a measure that is continuous, or 0 if a sample went unanswered.
+    # A flipped label is no part of it, as any near tie may flip.
+    floor: float
+
+    def reaches(self, least_mean: float) -> bool:
+        # Rounding must not fail a model that is asked to agree entirely.
+        return self.mean >= least_mean - 1e-5 and self.floor >= max(
+            least_floor(least_mean) - 1e-5, _ABOVE_ZERO * (least_mean > 0)
+        )
+
+
+def least_floor(least_mean: float) -> float:
+    """One sample may be five times as far off as the samples are on average."""
+    return max(1 - 5 * (1 - least_mean), 0)
 
 
 def judge(
@@ -30,12 +45,16 @@ def judge(
     found: Sequence[Tensors | RequestError],
 ) -> Agreement:
     """A refusal, or an answer of another shape, does not agree at all."""
-    names, scores = [], []
+    names, scores, floor = [], [], 1.0
     for sample, wanted, got in zip(samples, expected, found, strict=True):
         name, measure = _measure_for(info, sample, wanted)
-        own = np.zeros(1)
+        own = least = np.zeros(1)
         if not isinstance(got, RequestError) and _shapes(got) == _shapes(wanted):
-            own = measure(wanted, got)
+            own, least = measure(wanted, got), np.ones(1)
+            if measure in (_cosine, _by_error):
+                floats = {n: a for n, a in wanted.items() if a.dtype.kind == "f"}
+                least = measure(floats, got)
+        floor = min(floor, float(np.clip(np.nan_to_num(least), 0, 1).min(initial=1)))
         names.append(name)
         scores.append(np.clip(np.nan_to_num(np.ravel(own).astype(float)), 0, 1))
     scores = [each for each in scores if each.size] or [np.ones(1)]
@@ -43,6 +62,7 @@ def judge(
         " and ".join(dict.fromkeys(names)),
         float(np.concatenate(scores).mean()),
         float(min(each.mean() for each in scores)),
+        floor,
     )
 
 

@@ -111,19 +111,10 @@ class Optimization:
             division = await divide(samples, backend, lambda _: None, calibrates=False)
         else:
             raise LoadError("the model takes no made-up request: give it --samples")
-        pipeline, task = open_pipeline(subject.name, options, plan, subject.files)
+        pipeline, _ = open_pipeline(subject.name, options, plan, subject.files)
         are_raw = all(sample.raw for sample in samples)
         calibrating = graph_inputs(backend, pipeline, division.calibrating)
-        # Texts differ in length sooner or later, whatever the samples show.
-        has_real_shapes = "input_ids" not in plan.signature.input_names and bool(
-            wishes.samples or wishes.shapes or (task and not are_raw)
-        )
-        shaping = graph_inputs(backend, pipeline, division.judging * has_real_shapes)
-        return division, Runs(
-            calibrating if wishes.samples else None,
-            [*calibrating, *shaping] if has_real_shapes else [],
-            are_raw,
-        )
+        return division, Runs(calibrating if wishes.samples else None, are_raw)
 
     async def _finish(self, trials: Trials, division: Division) -> Report:
         def report(winner: Candidate | None) -> Report:
@@ -151,8 +142,6 @@ class Optimization:
                     f"{winner.gain:.2f}x, agreement {winner.agreement.mean:.4f}"
                 )
                 return report(None)
-            if best.form.caveat:
-                self._warn(f"unlike the original, {best.form.caveat}")
             self._output.publish(draft, found := report(winner))
         return found
 
@@ -164,7 +153,9 @@ class Optimization:
         config = self._subject.source.config
         files = ModelFiles.locate(draft, filename=config.filename if config else None)
         files = replace(files, folders=self._output.served_from(draft))
-        verified = await Verified.make(self._subject, files, best.settings)
+        verified = await Verified.make(
+            self._subject, files, best.settings, is_judged=True
+        )
         with contextlib.closing(verified):
             async with verified.opened(best.settings) as backend:
                 form = replace(best.form, files=files)

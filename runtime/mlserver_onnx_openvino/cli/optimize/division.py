@@ -24,6 +24,8 @@ class Division:
     judging: list[Sample]
     # The original's answer to each of `judging`.
     expected: list[Tensors]
+    # And to each of `calibrating`.
+    calibrated: list[Tensors]
 
 
 async def divide(
@@ -56,8 +58,11 @@ async def divide(
             "With fewer, the agreement is only a rough guide"
         )
     count = min((len(answered) + 1) // 3, _MOST_CALIBRATING) * calibrates
-    judging, expected = map(list, zip(*answered[count:], strict=True))
-    return Division([sample for sample, _ in answered[:count]], judging, expected)
+    taken, given = (
+        [sample for sample, _ in answered],
+        [answer for _, answer in answered],
+    )
+    return Division(taken[:count], taken[count:], given[count:], given[:count])
 
 
 async def answers(

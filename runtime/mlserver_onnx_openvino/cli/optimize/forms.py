@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...conversion.launcher import GRAPHS, Change, Order, convert
 from ...core.files import ModelFiles
-from ...core.tensors import Signature, Tensors
+from ...core.tensors import Tensors
 from ...serving.threads import run_detached
 from ...verification.generation.export import files_to_read
 
@@ -20,8 +20,6 @@ class Form:
     files: ModelFiles
     # None for the model as it was given.
     order: Order | None = None
-    # What a user should know before serving it.
-    caveat: str | None = None
 
     @property
     def graphs(self) -> list[Path]:
@@ -43,28 +41,11 @@ class FormMaker:
         await _convert(order, folder)
         graphs = tuple(folder / GRAPHS / file.name for file in order.files)
         files = replace(files, model=graphs[0], parts=graphs if files.parts else ())
-        sizes = [f"{name} {list(shape)}" for name, shape in order.shapes.items()]
-        caveat = f"it takes only the shapes {', '.join(sizes)}" if sizes else None
-        return Form(name, files, order, caveat)
+        return Form(name, files, order)
 
     async def sensitive_layers(self, calibration: Sequence[Tensors]) -> list[str]:
         order = self.order(Change.SENSITIVITY, calibration)
         return await _convert(order, next(self._folders))
-
-
-def common_shapes(
-    signature: Signature, runs: Sequence[Tensors]
-) -> dict[str, tuple[int, ...]]:
-    """For each input with a free size that is the same in all runs: that shape.
-
-    The first axis stays as it is, so that requests may still have any number of rows.
-    """
-    found = {}
-    for spec in signature.inputs:
-        shapes = {run[spec.name].shape[1:] for run in runs}
-        if spec.shape and len(shapes) == 1 and -1 in spec.shape[1:]:
-            found[spec.name] = (spec.shape[0], *shapes.pop())
-    return found
 
 
 async def _convert(order: Order, folder: Path) -> list[str]:

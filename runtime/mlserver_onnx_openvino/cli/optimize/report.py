@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ...core.logs import printable
-from ...core.resources import available_cpus, cpu_name
+from ...core.resources import available_cpus, cpu_name, integer_instructions
 from ..measure.choices import written_out
 from ..measure.subject import Subject
 from ..measure.timing import LEAST_GAIN
+from .agreement import least_floor
 from .division import Division
 from .trials import Candidate, Trials
 
@@ -54,6 +55,7 @@ def make_report(
         "model": str(subject.files.model),
         "measured_on": {
             "cpu": cpu_name(),
+            "instructions": integer_instructions(),
             "cpus": available_cpus(),
             "date": datetime.date.today().isoformat(),
         },
@@ -81,7 +83,8 @@ def render(report: Report) -> str:
         f"of {machine['cpu']}.",
         f"Agreement is {candidates[0]['agreement']['measure']}, on "
         f"{report['samples']['judging']} sample(s). It must reach "
-        f"{report['min_agreement']:g}.",
+        f"{report['min_agreement']:g}, and by a continuous measure no sample may be "
+        f"below {least_floor(report['min_agreement']):g}.",
         *(f"Warning: {warning}" for warning in report["warnings"]),
         "",
     ]

@@ -15,7 +15,7 @@ from ..measure.choices import (
 )
 from ..measure.serving import Settings, Verified
 from ..measure.subject import Subject
-from .forms import Form, FormMaker, common_shapes
+from .forms import Form, FormMaker
 from .trials import Candidate, Trials
 
 # The shares of the layers that are left in float, one try after another.
@@ -28,8 +28,6 @@ class Runs:
 
     # None without samples of the user's own, which rules out INT8.
     calibrating: Sequence[Tensors] | None
-    # Those whose shapes are known to be real ones.
-    shaping: Sequence[Tensors]
     # The samples skip any pipeline.
     are_raw: bool
 
@@ -66,9 +64,6 @@ class Search:
                 await self._try_int8(change, calibration)
         if not plan.generation:
             await self._try(Change.FUSED, self._maker.order(Change.FUSED))
-            if shapes := common_shapes(plan.signature, self._runs.shaping):
-                order = replace(self._maker.order(Change.FIXED_SHAPES), shapes=shapes)
-                await self._try(Change.FIXED_SHAPES, order)
         await self._tune_best()
 
     async def _try_int8(self, change: Change, calibration: Sequence[Tensors]) -> None:
@@ -104,7 +99,9 @@ class Search:
         try:
             form = await self._maker.make(name, order)
             first = (choices or self._providers)[0]
-            verified = await Verified.make(self._subject, form.files, first)
+            verified = await Verified.make(
+                self._subject, form.files, first, is_judged=True
+            )
         except LoadError as error:
             self._trials.note_problem(name, error)
             return []

@@ -1,13 +1,14 @@
 """Measures candidates against the original, and remembers the best."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...core.errors import LoadError, RequestError
 from ...core.messages import Backend, ModelInfo
 from ...core.tensors import Tensors
 from ...verification.graph.storage import files_of
 from ..measure.choices import is_on_openvino
+from ..measure.samples import Sample
 from ..measure.serving import Settings, Verified, options_with
 from ..measure.subject import Subject
 from ..measure.timing import LEAST_GAIN, Speed, Stopwatch
@@ -63,8 +64,7 @@ class Trials:
 
     def agrees(self, candidate: Candidate) -> bool:
         found = candidate.agreement
-        # Rounding must not fail a model that is asked to agree entirely.
-        return found is not None and found.mean >= self._min_agreement - 1e-5
+        return found is not None and found.reaches(self._min_agreement)
 
     def is_better(self, candidate: Candidate) -> bool:
         return self.agrees(candidate) and candidate.gain >= LEAST_GAIN
@@ -100,20 +100,32 @@ class Trials:
         agreement: Agreement | None = None,
     ) -> Candidate:
         info, division = backend.info, self._division
+        if _inputs(info) != _inputs(self._original.info):
+            raise LoadError("it does not take every input that the original takes")
         title = f"{form.name}, {self._describe(settings, info)}"
         self._say(f"timing {title}")
         if agreement is None:
-            found: Sequence[Tensors | RequestError] = division.expected
-            if backend is not self._original:
-                found = await answers(backend, division.judging)
-            original = self._original.info
-            agreement = judge(original, division.judging, division.expected, found)
+            agreement = await self._judge(backend, division.judging, division.expected)
+            if division.calibrating:
+                # These say little of the mean, but one that is far off is a fault.
+                seen = await self._judge(
+                    backend, division.calibrating, division.calibrated
+                )
+                agreement = replace(agreement, floor=min(agreement.floor, seen.floor))
         speed = await self._stopwatch.time(
             backend, self.best.gain if self.candidates else 0
         )
         self._say(f"  {speed.gain:.2f}x, {agreement.measure} {agreement.mean:.4f}")
         size = sum(f.stat().st_size for graph in form.graphs for f in files_of(graph))
         return Candidate(title, form, settings, info, size, speed, agreement)
+
+    async def _judge(
+        self, backend: Backend, samples: Sequence[Sample], expected: Sequence[Tensors]
+    ) -> Agreement:
+        found: Sequence[Tensors | RequestError] = expected
+        if backend is not self._original:
+            found = await answers(backend, samples)
+        return judge(self._original.info, samples, expected, found)
 
     def _describe(self, settings: Settings, info: ModelInfo) -> str:
         words = ["OpenVINO" if is_on_openvino(info) else "CPU provider"]
@@ -124,3 +136,7 @@ class Trials:
             tokens = options_with(self._subject, settings).max_batch_tokens
             words.append(f"batches of {tokens} tokens")
         return ", ".join(words)
+
+
+def _inputs(info: ModelInfo) -> set[tuple[str, str, Sequence[int] | None]]:
+    return {(s.name, s.datatype, s.shape) for s in info.graph_signature.all_inputs}

@@ -4,15 +4,18 @@ import contextlib
 import json
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from ...core.errors import LoadError
+from ...core.files import REPORT_FILE
 from ...core.triton.config import CONFIG_FILE
 from ...core.versions import is_version, version_key
 from ...model_store.entries import task_files
 from ...model_store.settings_files import SETTINGS_FILE, Values, merged, read_settings
+from ...pipelines.hub.folder import find
 from ...serving.snapshot import files_below
 from ...verification.graph.storage import files_of
 from ..measure.choices import written_out
@@ -20,7 +23,6 @@ from ..measure.serving import Settings
 from ..measure.subject import Subject
 from .forms import Form
 
-REPORT_FILE = "optimize-report.json"
 # Graphs, their data, and weights for other frameworks.
 _WEIGHTS = (
     *(".onnx", ".onnx_data", ".onnx.data", ".safetensors", ".h5", ".msgpack", ".ot"),
@@ -77,7 +79,25 @@ class VersionFolder:
 
     def publish(self, draft: Path, report: Values) -> None:
         _write_json(draft / REPORT_FILE, report)
+        self._copy_permissions(draft)
         draft.rename(self.path)
+
+    def _copy_permissions(self, draft: Path) -> None:
+        """Nobody may read of the new version what they may not of the original."""
+        files = self._subject.files
+        settings = find(files.folders, SETTINGS_FILE)
+        mode = self._graph_mode() & (settings.stat().st_mode if settings else -1)
+        for name in (SETTINGS_FILE, REPORT_FILE):
+            (draft / name).chmod(mode)
+        draft.chmod(stat.S_IMODE(files.model.parent.stat().st_mode) | stat.S_IRWXU)
+
+    def _graph_mode(self) -> int:
+        """The permissions that all of the original's graphs and weights have."""
+        mode, files = 0o777, self._subject.files
+        for graph in files.parts or (files.model,):
+            for file in files_of(graph):
+                mode &= file.stat().st_mode
+        return mode
 
     def served_from(self, draft: Path) -> tuple[Path, ...]:
         """The folders in which a server will look for the version's files."""
@@ -115,11 +135,12 @@ class VersionFolder:
     def _copy_graphs(self, form: Form, draft: Path) -> None:
         config = self._subject.source.config
         usual = (config.filename if config else None) or "model.onnx"
+        mode = self._graph_mode()
         for graph in form.graphs:
             _, *data = files_of(graph)
-            _copy(graph, draft / (graph.name if form.files.parts else usual))
+            _copy(graph, draft / (graph.name if form.files.parts else usual), mode)
             for file in data:
-                _copy(file, draft / file.relative_to(graph.parent))
+                _copy(file, draft / file.relative_to(graph.parent), mode)
 
     def _settings(self, settings: Settings) -> Values:
         subject = self._subject
@@ -157,9 +178,12 @@ def _same(first: Path, second: Path) -> bool:
     return first.resolve() == second.resolve()
 
 
-def _copy(source: Path, target: Path) -> None:
+def _copy(source: Path, target: Path, mode: int | None = None) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(source, target)
+    target.unlink(missing_ok=True)  # An earlier copy may be read-only.
+    shutil.copy(source, target)
+    if mode is not None:
+        target.chmod(mode)
 
 
 def _write_json(path: Path, values: Values) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..labels import Labels
-from ..versions import is_version
+from ..versions import is_plain_number, is_version
 
 CONFIG_FILE = "config.pbtxt"
 Shape = tuple[int, ...]
@@ -42,6 +42,7 @@ class TritonConfig:
     # The field that names a backend which we are not. Nothing else is read then.
     other_backend: str | None = None
     filename: str | None = None
+    has_version_policy: bool = False
     max_batch_size: int = 0
     # Defaults for `parameters.extra`.
     options: dict[str, Any] = field(default_factory=dict)
@@ -54,6 +55,11 @@ class TritonConfig:
     ignored: tuple[str, ...] = ()
     # The whole file, as a serialised `ModelConfig`.
     message: bytes = b""
+
+    def versions_among(self, folders: list[Path]) -> list[Path]:
+        """Triton serves no folder such as `v2`. We do if nothing speaks against it."""
+        plain = [folder for folder in folders if is_plain_number(folder.name)]
+        return plain if plain or self.has_version_policy else folders
 
 
 def find_config(home: Path, location: Path) -> Path | None:

@@ -13,7 +13,8 @@ from np_gzip_core.tensors import DTYPES
 
 from ..errors import LoadError
 from ..files import read_text
-from ..labels import read_label_file
+from ..labels import Labels, read_label_file
+from ..paths import refuse_outside_link, within
 from .config import DeclaredTensor, Shape, TritonConfig
 from .ensembles import read_steps
 from .fields import sort_fields
@@ -63,6 +64,7 @@ def _convert(path: Path, config: Any) -> TritonConfig:
         )
     if config.max_batch_size < 0:
         raise LoadError("max_batch_size: expected 0 or more")
+    within(path.parent, config.default_model_filename, "default_model_filename")
     inputs, outputs = (_tensors(path, config, side) for side in ("input", "output"))
     is_ensemble = config.platform == "ensemble" or config.HasField(
         "ensemble_scheduling"
@@ -74,6 +76,7 @@ def _convert(path: Path, config: Any) -> TritonConfig:
     return TritonConfig(
         path,
         filename=config.default_model_filename or None,
+        has_version_policy=bool(config.version_policy.WhichOneof("policy_choice")),
         max_batch_size=config.max_batch_size,
         options=_version_options(config) | _scheduling_options(config),
         inputs=inputs,
@@ -97,7 +100,7 @@ def _version_options(config: Any) -> dict[str, Any]:
         case "specific" if policy.specific.versions:
             return {"versions": [str(number) for number in policy.specific.versions]}
         case None:
-            return {}
+            return {"versions": {"latest": 1}}
     raise LoadError("version_policy allows no version")
 
 
@@ -129,12 +132,18 @@ def _tensors(path: Path, config: Any, side: str) -> dict[str, DeclaredTensor]:
                 None if shape is None else batch + shape,
                 None if inner is None else batch + inner,
                 getattr(given, "optional", False),
-                read_label_file(path.parent / file) if file else None,
+                _labels(path, file) if file else None,
                 is_unbatched=shape is not None and not batch,
             )
         except (LoadError, ValueError) as error:
             raise LoadError(f"{side} {given.name!r}: {error}") from None
     return found
+
+
+def _labels(config: Path, name: str) -> Labels:
+    file = within(config.parent, name, "label_filename")
+    refuse_outside_link(file, [config.parent], config)
+    return read_label_file(file)
 
 
 def _datatype(tensor: Any) -> str | None:

@@ -1,12 +1,13 @@
 """What the server knows of `text_generation` even without its libraries."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ...core.tensors import Tensors, TensorSpec
 from ...scheduling.generation.jobs import SequenceSpec
 from ..common import BuiltIn
+from .parameters import KNOWN
 
 
 class Generator(BuiltIn, abc.ABC):
@@ -16,7 +17,11 @@ class Generator(BuiltIn, abc.ABC):
     """
 
     inputs = (TensorSpec("text_input", "BYTES", (-1,)),)
-    outputs = (TensorSpec("text_output", "BYTES", (-1,)),)
+    outputs = (
+        TensorSpec("text_output", "BYTES", (-1,)),
+        TensorSpec("finish_reason", "BYTES", (-1,)),
+    )
+    parameters = KNOWN
     # The budget of all caches together, from `load` on.
     cache_bytes: int
     # What the log should say of the model.
@@ -25,10 +30,10 @@ class Generator(BuiltIn, abc.ABC):
     @abc.abstractmethod
     def from_texts(
         self, inputs: Tensors, parameters: Mapping[str, Any]
-    ) -> list[SequenceSpec]: ...
+    ) -> Iterator[SequenceSpec]: ...
 
     @abc.abstractmethod
     def from_tokens(
         self, inputs: Tensors, parameters: Mapping[str, Any]
-    ) -> list[SequenceSpec]:
+    ) -> Iterator[SequenceSpec]:
         """The inputs are those of `token_tensors`."""

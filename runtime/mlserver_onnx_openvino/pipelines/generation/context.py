@@ -3,7 +3,7 @@
 import bisect
 from dataclasses import dataclass
 
-from ...core.errors import InvalidRequest
+from ...core.errors import TextTooLong
 from ...engine.decoding.decoder import Prompt
 from ...engine.decoding.layout import Layout
 
@@ -20,7 +20,7 @@ class Context:
         """How many tokens can be made. Raises `InvalidRequest` if none can."""
         sent, start = len(prompt.source or prompt.tokens), len(prompt.tokens)
         if sent > self.longest_prompt:
-            raise InvalidRequest(
+            raise TextTooLong(
                 f"the prompt has {sent} tokens, and the model's context has "
                 f"{self.longest_prompt}"
             )
@@ -29,10 +29,18 @@ class Context:
             return self.layout.row_bytes(length, len(prompt.source))
 
         if size(start) > self.cache_bytes:
-            raise InvalidRequest(
+            raise TextTooLong(
                 f"the prompt's {sent} tokens need {size(start)} bytes of cache, over "
                 f"the limit of {self.cache_bytes} (the pipeline's `max_cache_bytes`)"
             )
         # The last token that is made is never read.
         lengths = range(start, max(self.longest_sequence, start + 1))
         return bisect.bisect_right(lengths, self.cache_bytes, key=size)
+
+
+def longest_within(layout: Layout, cache_bytes: int) -> int:
+    """The most tokens whose cache fits in the budget."""
+    lengths = range(1, 2**31)
+    return bisect.bisect_right(
+        lengths, cache_bytes, key=lambda n: layout.row_bytes(n, 1)
+    )

@@ -1,7 +1,8 @@
 """Turns tokens into text as they are made, in pieces that add up to the whole."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -11,6 +12,28 @@ _LONGEST_CONTEXT = 8
 # transformers' `clean_up_tokenization_spaces` removes the spaces from these, in order.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _MAY_BECOME_SPACED = re.compile(r" [ 'nvr]*\Z")
+
+
+@dataclass(frozen=True)
+class Stops:
+    """Stop strings. Decoding drops special tokens, so marks stand for those."""
+
+    texts: Sequence[str] = ()
+    # By the token's id. No text holds these characters, as they are lone surrogates.
+    marks: Mapping[int, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, texts: Sequence[str], special_tokens: Mapping[int, str]) -> "Stops":
+        joined, marked, marks = "\0".join(texts), texts, {}
+        named = (n for n, token in special_tokens.items() if token in joined)
+        for number, code in zip(named, range(0xD800, 0xE000), strict=False):
+            marks[number] = chr(code)
+            marked = [t.replace(special_tokens[number], chr(code)) for t in marked]
+        # A model can also spell such a token out.
+        return cls(list(dict.fromkeys([*texts, *marked])), marks)
+
+
+_NO_STOPS = Stops()
 
 
 class Detokenizer:
@@ -24,11 +47,12 @@ class Detokenizer:
         self,
         decode: Decode,
         prompt: Sequence[int] = (),
-        stops: Sequence[str] = (),
+        stops: Stops = _NO_STOPS,
         cleans_up_spaces: bool = False,
     ) -> None:
         """The text continues that of `prompt`, so it may start with a space."""
-        self._decode, self._stops = decode, stops
+        self._decode, self._stops, self._marks = decode, stops.texts, stops.marks
+        self._unmark = dict.fromkeys(map(ord, stops.marks.values()))
         self._cleans_up_spaces = cleans_up_spaces
         self._context, self._new = _context_of(prompt, decode), list[int]()
         # Text that is held back, because what follows may change it or make it a stop.
@@ -36,6 +60,8 @@ class Detokenizer:
         self.has_stopped = False
 
     def add(self, token: int) -> str:
+        if mark := self._marks.get(token):
+            return self._until_stop(self._cleaned(mark, is_last=False), is_last=False)
         self._new.append(token)
         text = self._new_text()
         if not text or text.endswith(_BROKEN):
@@ -69,11 +95,11 @@ class Detokenizer:
         found = [(at + len(s), at) for s in self._stops if (at := text.find(s)) >= 0]
         if found:
             self.has_stopped = True
-            return text[: min(found)[1]]
+            return text[: min(found)[1]].translate(self._unmark)
         starts = () if is_last else (_partial_start(text, s) for s in self._stops)
         end = min(starts, default=len(text))
         self._unsent = text[end:]
-        return text[:end]
+        return text[:end].translate(self._unmark)
 
 
 def _context_of(prompt: Sequence[int], decode: Decode) -> list[int]:

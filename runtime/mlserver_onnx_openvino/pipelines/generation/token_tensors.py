@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from np_gzip_core.limits import max_request_bytes
+
 from ...core.errors import InvalidRequest
 from ...core.tensors import Signature, Tensors, TensorSpec
 
@@ -54,6 +56,8 @@ def read_rows(
                 f"input {name!r}: expected {rows} rows as in 'input_ids', "
                 f"got {len(array)}"
             )
+    # The reply has four bytes for each token that any row may make.
+    longest = min(longest, max_request_bytes() // 4 // rows)
     for name, most in (("sequence_length", width), ("max_output_len", longest)):
         if not 1 <= inputs[name].min() <= inputs[name].max() <= most:
             raise InvalidRequest(f"input {name!r}: expected values from 1 to {most}")

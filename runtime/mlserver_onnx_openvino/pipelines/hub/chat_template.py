@@ -12,10 +12,17 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...core.errors import InvalidRequest, LoadError
 from ...core.files import read_text, refuse_placeholder
+from ...core.tensors import listed
 from .folder import HubFile, find, parse
+from .special_tokens import read_declared_tokens
 
 # These tags only mark the assistant's words for training.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
+
+
+_OURS = ("messages", "add_generation_prompt", "tools", "documents")
+# It shows where the last message ends in the prompt.
+_END_MARK = "END_OF_THE_LAST_MESSAGE "
 
 
 class NoChatTemplate(LoadError):
@@ -39,8 +46,9 @@ class ChatTemplate:
 
     def __init__(self, folders: Sequence[Path]) -> None:
         """Raises `LoadError` if there is none, or if it is broken."""
-        self._special_tokens = _special_tokens(folders)
+        self._special_tokens = read_declared_tokens(folders).texts
         path, source = _find_source(folders)
+        self.source = source
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -54,16 +62,47 @@ class ChatTemplate:
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             raise LoadError(f"the chat template in {path.name}: {error}") from None
 
-    def render(self, messages: Sequence[Mapping[str, str]], longest: int) -> str:
-        """The prompt. It is given up once it has more than `longest` characters."""
+    def render(
+        self,
+        messages: Sequence[Mapping[str, str]],
+        longest: int,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The prompt. It is given up once it has more than `longest` characters.
+
+        If the last message is the assistant's, the prompt ends within that message.
+        """
+        variables = variables or {}
+        if taken := sorted(variables.keys() & {*_OURS, *self._special_tokens}):
+            raise InvalidRequest(f"'chat_template_kwargs' may not set {listed(taken)}")
+        *earlier, last = messages
+        if last["role"] != "assistant":
+            return self.fill(messages, longest, True, variables)
+        marked = {**last, "content": last["content"] + _END_MARK}
+        text = self.fill([*earlier, marked], longest, False, variables)
+        start, mark, rest = text.rpartition(_END_MARK.strip())
+        if len(text) > longest and not mark:
+            return text
+        if not mark:
+            raise InvalidRequest(
+                "the assistant's last message cannot be continued, as the model's chat "
+                "template leaves it out"
+            )
+        # A template that has trimmed the mark's space would have trimmed the message.
+        return start if rest.startswith(" ") else start.rstrip()
+
+    def fill(
+        self,
+        messages: Sequence[Mapping[str, str]],
+        longest: int,
+        starts_answer: bool,
+        variables: Mapping[str, Any],
+    ) -> str:
         pieces, size = [], 0
+        ours = dict(zip(_OURS, (messages, starts_answer, None, None), strict=True))
         try:
             for piece in self._template.generate(
-                messages=messages,
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-                **self._special_tokens,
+                {**variables, **self._special_tokens, **ours}
             ):
                 pieces.append(piece)
                 if (size := size + len(piece)) > longest:
@@ -93,17 +132,6 @@ def _find_source(folders: Sequence[Path]) -> tuple[Path, str]:
     raise NoChatTemplate(
         "it has no chat template, in chat_template.jinja or tokenizer_config.json"
     )
-
-
-def _special_tokens(folders: Sequence[Path]) -> dict[str, str]:
-    tokens = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        given = parse(HubFile, find(folders, name)).model_extra or {}
-        for key, value in given.items():
-            text = value.get("content") if isinstance(value, dict) else value
-            if key.endswith("_token") and isinstance(text, str):
-                tokens[key] = text
-    return tokens
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
 from ...core.errors import LoadError
 from ...core.labels import Labels
@@ -19,6 +19,23 @@ _OFFSET_POSITIONS = {
 }
 
 
+# What models call their number of positions. The first that a file has counts.
+_POSITION_KEYS = (
+    *("max_position_embeddings", "n_positions", "max_seq_len", "context_length"),
+    *("model_max_length", "max_target_positions", "max_decoder_position_embeddings"),
+    *("max_sequence_length", "max_seq_length", "seq_length", "n_ctx"),
+)
+# A model of several parts describes its language model under one of these.
+_TEXT_SECTIONS = ("text_config", "decoder")
+
+
+class _Rope(HubFile):
+    rope_type: str | None = Field(
+        None, validation_alias=AliasChoices("rope_type", "type")
+    )
+    original_max_position_embeddings: PositiveInt | None = None
+
+
 class Config(HubFile):
     architectures: tuple[str, ...] = ()
     model_type: str = ""
@@ -31,14 +48,26 @@ class Config(HubFile):
         | None
     ) = None
     id2label: dict[int, str | int] = Field(default_factory=dict)
-    max_position_embeddings: int = -1
-    n_positions: int = -1
+    stated_positions: int = Field(
+        default=-1, validation_alias=AliasChoices(*_POSITION_KEYS)
+    )
+    rope: _Rope | None = Field(
+        default=None, validation_alias=AliasChoices("rope_parameters", "rope_scaling")
+    )
+    original_max_position_embeddings: PositiveInt | None = None
+    # timm's names for the classes.
+    label_names: tuple[str, ...] = ()
     pad_token_id: int | None = None
     # What an encoder-decoder model wants before each text.
     prefix: str = ""
     # sentence-transformers notes a cross-encoder's activation in one of these.
     sentence_transformers: dict[str, Any] = Field(default_factory=dict)
     sbert_ce_default_activation_function: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_text_section(cls, values: Any) -> Any:
+        return with_text_section(values)
 
     def is_for(self, head: str) -> bool:
         """`head` is the end of a class's name, such as `ForImageClassification`."""
@@ -57,7 +86,12 @@ class Config(HubFile):
     @property
     def positions(self) -> int | None:
         """How many tokens the model has positions for."""
-        count = max(self.max_position_embeddings, self.n_positions)
+        count, rope = self.stated_positions, self.rope
+        if rope and rope.rope_type in ("longrope", "su"):
+            # Past this length the model changes to a second table of frequencies, and
+            # an export holds only the one that was traced.
+            own = self.original_max_position_embeddings
+            count = own or rope.original_max_position_embeddings or count
         return count - self.first_position if count > 0 else None
 
     @property
@@ -66,12 +100,28 @@ class Config(HubFile):
             raise LoadError(
                 "config.json: expected id2label to count from 0, with no gap"
             )
-        return tuple(str(self.id2label[index]) for index in range(len(self.id2label)))
+        labels = (str(self.id2label[index]) for index in range(len(self.id2label)))
+        return tuple(labels) or self.label_names
 
     def activation(self, classes: int) -> Activation:
         """What transformers' pipelines apply to a classifier's logits."""
+        if self.problem_type == "regression":
+            return "none"
         is_multi_label = self.problem_type == "multi_label_classification"
         return "sigmoid" if is_multi_label or classes == 1 else "softmax"
+
+
+def with_text_section(values: Any) -> Any:
+    """The file's own keys, and the lengths and token ids of its language model."""
+    for key in _TEXT_SECTIONS if isinstance(values, dict) else ():
+        if isinstance(section := values.get(key), dict):
+            return {
+                name: value
+                for name, value in section.items()
+                if value is not None
+                and (name in _POSITION_KEYS or name.endswith("_token_id"))
+            } | values
+    return values
 
 
 def read_config(folders: Sequence[Path]) -> Config:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...core.errors import LoadError
+from ...core.exports import EMBEDDING_OUTPUTS
 from ...core.tensors import Signature
 from .config import Config, read_config
 from .folder import find
 from .generation_config import FILE as _GENERATION
 from .processors import FILE
 from .sentence import read_wrapper
-
-_EMBEDDING_OUTPUTS = {"sentence_embedding", "token_embeddings", "last_hidden_state"}
 
 
 def may_have_task(folders: Sequence[Path]) -> bool:
@@ -40,7 +39,7 @@ def detect_task(folders: Sequence[Path], graph: Signature) -> str | None:
     if config.is_decoder_only and logits and "input_ids" in graph.input_names:
         return "text_generation"
     if "input_ids" not in graph.input_names or any(
-        name.startswith(("past_key_values", "decoder_", "encoder_", "pixel_"))
+        name.startswith(("decoder_", "encoder_", "pixel_"))
         for name in graph.input_names
     ):
         return None
@@ -51,15 +50,18 @@ def detect_task(folders: Sequence[Path], graph: Signature) -> str | None:
         is_reranker = is_cross_encoder or _looks_like_reranker(config)
         return "rerank" if is_one_score and is_reranker else "text_classification"
     is_part = config.is_encoder_decoder and not find(folders, "modules.json")
-    is_embedder = not (_EMBEDDING_OUTPUTS.isdisjoint(outputs) or logits or is_part)
+    is_embedder = not (EMBEDDING_OUTPUTS.isdisjoint(outputs) or logits or is_part)
     return "text_embedding" if is_embedder or "sentence_embedding" in outputs else None
 
 
 def _looks_like_reranker(config: Config) -> bool:
-    """A classifier of one class has named it, or calls its problem multi-label."""
+    """A classifier of one class has named it, or states its kind of problem."""
     if config.sentence_transformers or config.sbert_ce_default_activation_function:
         return True
     is_named = any(
         not re.fullmatch(r"LABEL_\d+", str(x)) for x in config.id2label.values()
     )
-    return not is_named and config.problem_type != "multi_label_classification"
+    return not is_named and config.problem_type not in (
+        "multi_label_classification",
+        "regression",
+    )

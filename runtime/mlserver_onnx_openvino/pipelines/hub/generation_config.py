@@ -4,35 +4,59 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
+from ...core.errors import LoadError
+from .config import with_text_section
 from .folder import HubFile, find, parse
 
 FILE = "generation_config.json"
 # The options of transformers that we lack, each with the value that switches it off.
-LACKING: Mapping[str, Any] = {
+# Those of the first two groups change only a beam search, or only a sampled text.
+OF_BEAMS: Mapping[str, Any] = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences"), 1),
-    **dict.fromkeys(("typical_p", "encoder_repetition_penalty", "guidance_scale"), 1),
-    **dict.fromkeys(("min_p", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
-    **dict.fromkeys(("diversity_penalty", "encoder_no_repeat_ngram_size"), 0),
+    "diversity_penalty": 0,
+}
+OF_SAMPLING: Mapping[str, Any] = {
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0),
+    "typical_p": 1,
+    "top_h": None,
+}
+LACKING: Mapping[str, Any] = {
+    **OF_BEAMS,
+    **OF_SAMPLING,
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
+    **dict.fromkeys(("penalty_alpha", "encoder_no_repeat_ngram_size"), 0),
     **dict.fromkeys(("sequence_bias", "force_words_ids", "forced_decoder_ids"), None),
     **dict.fromkeys(("exponential_decay_length_penalty", "max_time"), None),
     **dict.fromkeys(("token_healing", "dola_layers", "watermarking_config"), None),
+    "constraints": None,
 }
-# These change no text, or only that of a beam search.
-_HARMLESS = (
-    *("_", "transformers_version", "pad_token_id", "use_cache", "cache_", "output_"),
-    *("return_", "early_stopping", "length_penalty", "renormalize_logits"),
-)
 
 _AsTuple = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
-_Tokens = Annotated[tuple[NonNegativeInt, ...], _AsTuple]
+_Tokens = Annotated[tuple[int, ...], _AsTuple]
 
 
-class GenerationConfig(HubFile):
+class _TokenIds(HubFile):
+    """A generation_config.json may leave these to config.json."""
+
     bos_token_id: int | None = None
     eos_token_id: _Tokens = ()
     decoder_start_token_id: NonNegativeInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_text_section(cls, values: Any) -> Any:
+        return with_text_section(values)
+
+
+class GenerationConfig(_TokenIds):
     forced_bos_token_id: NonNegativeInt | None = None
     forced_eos_token_id: _Tokens = ()
     # The two lengths count the decoder's prompt too.
@@ -44,6 +68,7 @@ class GenerationConfig(HubFile):
     temperature: float = Field(1.0, ge=0)
     top_k: NonNegativeInt | None = None
     top_p: float = Field(1.0, ge=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
     repetition_penalty: float = Field(1.0, gt=0)
     no_repeat_ngram_size: NonNegativeInt = 0
     suppress_tokens: _Tokens = ()
@@ -52,12 +77,30 @@ class GenerationConfig(HubFile):
     stop_strings: Annotated[tuple[str, ...], _AsTuple] = ()
 
     @property
-    def tokens(self) -> list[int]:
-        """All ids that a sequence may be given, or be kept from."""
-        single = (self.decoder_start_token_id, self.forced_bos_token_id)
-        runs = (self.eos_token_id, self.forced_eos_token_id, *self.bad_words_ids)
-        runs += (self.suppress_tokens, self.begin_suppress_tokens)
-        return [token for run in (single, *runs) for token in run if token is not None]
+    def lacking(self) -> dict[str, Any]:
+        """The options that it sets and that we lack."""
+        return {
+            key: value
+            for key, value in (self.model_extra or {}).items()
+            if key in LACKING and not is_off(value, LACKING[key])
+        }
+
+    def within(self, vocabulary: int) -> "GenerationConfig":
+        """A token that the graph lacks is never made, so it can end or ban nothing."""
+        known = range(vocabulary)
+        needed = (self.decoder_start_token_id, self.forced_bos_token_id)
+        for token in (*needed, *self.forced_eos_token_id):
+            if token is not None and token not in known:
+                raise LoadError(
+                    f"{FILE} names token {token}, but the graph has only {vocabulary}: "
+                    "they are not of one model"
+                )
+        changes: dict[str, Any] = {
+            key: tuple(token for token in getattr(self, key) if token in known)
+            for key in ("eos_token_id", "suppress_tokens", "begin_suppress_tokens")
+        }
+        runs = tuple(run for run in self.bad_words_ids if run[-1] in known)
+        return self.model_copy(update=changes | {"bad_words_ids": runs})
 
 
 def is_off(value: Any, neutral: Any) -> bool:
@@ -65,16 +108,13 @@ def is_off(value: Any, neutral: Any) -> bool:
     return value in (None, neutral, "", [], {}) or (neutral is None and value is False)
 
 
-def read_generation_config(
-    folders: Sequence[Path],
-) -> tuple[GenerationConfig, dict[str, Any]]:
-    """Also returns the options that it sets and that we lack."""
+def read_generation_config(folders: Sequence[Path]) -> GenerationConfig:
     # Older models have these options among the others of config.json.
-    own_file = find(folders, FILE)
-    config = parse(GenerationConfig, own_file or find(folders, "config.json"))
-    return config, {
-        key: value
-        for key, value in (config.model_extra or {}).items()
-        if (key in LACKING or (own_file and not key.startswith(_HARMLESS)))
-        and not is_off(value, LACKING.get(key))
-    }
+    path, of_model = find(folders, FILE), find(folders, "config.json")
+    config = parse(GenerationConfig, path or of_model)
+    missing = _TokenIds.model_fields.keys() - config.model_fields_set
+    if path is None or not missing:
+        return config
+    return config.model_copy(
+        update=parse(_TokenIds, of_model).model_dump(include=missing)
+    )

@@ -94,6 +94,8 @@ def read_processor(folders: Sequence[Path], model_type: str) -> dict[str, Any]:
     name = declared.removesuffix("Fast").removesuffix("Pil")
     name = name.removesuffix("ImageProcessor").removesuffix("FeatureExtractor")
     name = name or _BY_MODEL_TYPE.get(model_type, "")
+    if name == "TimmWrapper":
+        return {}  # That one goes by config.json.
     try:
         if name not in _KINDS or file.auto_map:
             raise LoadError(f"the processor {declared!r} is not one that we know")

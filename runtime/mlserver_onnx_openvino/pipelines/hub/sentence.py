@@ -129,7 +129,10 @@ def _read_pooling(path: Path | None) -> tuple[tuple[Pooling, ...] | None, bool]:
         active = [
             p for p, (_, f) in _POOLINGS.items() if flags.get(f"pooling_mode_{f}")
         ]
-        return tuple(active or ["mean"]), file.include_prompt
+        # The library's default is the mean, unless that is switched off too.
+        if not active and flags.get("pooling_mode_mean_tokens", True):
+            active = ["mean"]
+        return tuple(active) or None, file.include_prompt
     names = [given] if isinstance(given, str) else given
     ours = {name: pooling for pooling, (name, _) in _POOLINGS.items()}
     if not names or not set(names) <= set(ours):

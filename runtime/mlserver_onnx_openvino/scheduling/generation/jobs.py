@@ -15,6 +15,9 @@ from ...engine.decoding.cache import Cache
 from ...engine.decoding.decoder import Prefill, Prompt
 from .sampling import Sampler, Sampling
 
+# An update has an entry for each sequence of its job, and costs as much as a few more.
+_MOST_UNREAD_ENTRIES, _ENTRIES_AN_UPDATE = 1 << 14, 8
+
 
 class TextStream(Protocol):
     """Turns one sequence's tokens into text, as they come."""
@@ -65,6 +68,8 @@ class GenerationJob:
         self.call, self.received_at = current_call.get(), received_at
         self.updates = asyncio.Queue[Update | RequestError]()
         self.is_over = False
+        # While this is set, its caller has fallen behind, and it has no place.
+        self.is_paused = False
         self.started_at: float | None = None
         # The sequences that have no place yet.
         self.waiting = deque(Sequence(self, *pair) for pair in enumerate(specs))
@@ -76,6 +81,12 @@ class GenerationJob:
         )
         self._new_tokens, self._has_news = 0, False
         self.pending = self._empty_update(is_first=True)
+
+    @property
+    def is_far_ahead(self) -> bool:
+        """Whether more updates wait for the caller than it may hold in memory."""
+        most = _MOST_UNREAD_ENTRIES // (self._count + _ENTRIES_AN_UPDATE)
+        return self.updates.qsize() >= most
 
     def note(self, index: int, token: int, text: str, reason: str | None) -> None:
         pending = self.pending

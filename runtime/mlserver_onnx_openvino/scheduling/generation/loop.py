@@ -9,7 +9,13 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...core.errors import RequestError, TimedOut, Unavailable, as_request_error
+from ...core.errors import (
+    RequestError,
+    TimedOut,
+    Unavailable,
+    as_request_error,
+    panics_as_errors,
+)
 from ...core.logs import request_id
 from ...core.messages import Statistics
 from ...core.runs import active_runs
@@ -19,6 +25,10 @@ from .batches import Batch, Batcher
 from .jobs import GenerationJob, Sequence, Update
 
 _Message = tuple[GenerationJob, Update | RequestError]
+
+
+# How often an idle loop looks whether the callers of paused jobs have caught up.
+_PAUSED_POLL_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -34,8 +44,10 @@ class GenerationLoop:
     """Each turn gives waiting sequences a place, reads some prompts, and takes a step.
 
     The event loop that makes it calls `submit`, and gets each job's updates in its
-    queue. Caches are not reserved in advance. If they outgrow their budget, the newest
-    sequence gives up its place, and its tokens are read again when it gets one back.
+    queue. Jobs share the places evenly: one that has more than its share gives some up
+    for another. Caches are not reserved in advance, and places are also given up when
+    the caches outgrow their budget, or when a stream's caller stops reading. A sequence
+    that loses its place has its tokens read again when it gets one back.
     """
 
     def __init__(self, decoder: Decoder, weight_bytes: int, limits: Limits) -> None:
@@ -87,35 +99,67 @@ class GenerationLoop:
 
     def _receive(self) -> bool:
         """Waits while there is no work. False once the loop has been closed."""
-        while not (self._arrivals.empty() and (self._active or self._waiting)):
-            if (job := self._arrivals.get()) is None:
+        while not (self._arrivals.empty() and self._has_work()):
+            patience = _PAUSED_POLL_SECONDS if self._waiting else None
+            try:
+                job = self._arrivals.get(timeout=patience)
+            except queue.Empty:
+                break
+            if job is None:
                 return False
             self._waiting.append(job)
         return True
 
+    def _has_work(self) -> bool:
+        return bool(self._active) or any(not job.is_paused for job in self._waiting)
+
     def _drop_ended(self) -> None:
         now = time.monotonic()
         for job in self._waiting:
+            job.is_paused &= not job.updates.empty()
             if job.started_at is None and job.deadline < now:
                 self._fail(job, TimedOut.in_queue())
         self._waiting = deque(job for job in self._waiting if not job.is_over)
-        for sequence in [s for s in self._active if s.is_finished or s.job.is_over]:
-            self._release(sequence)
-            self._is_full = False
+        for sequence in self._active[::-1]:
+            if sequence.is_finished or sequence.job.is_over:
+                self._release(sequence)
+                self._is_full = False
+            elif sequence.job.is_paused or sequence.job.is_far_ahead:
+                self._requeue(sequence)
+                sequence.job.is_paused, self._is_full = True, False
 
     def _admit(self) -> None:
-        limits, batcher = self._limits, self._batcher
-        while self._waiting and len(self._active) < limits.sequences:
-            job = self._waiting[0]
-            needed = batcher.used_bytes([*self._active, job.waiting[0]])
-            if self._active and (self._is_full or needed > limits.cache_bytes):
-                return
+        """The job with the fewest places goes first, and else the longest waiting."""
+        while ready := [job for job in self._waiting if not job.is_paused]:
+            places = Counter(sequence.job for sequence in self._active)
+            job = min(ready, key=places.__getitem__)
+            has_room = not self._is_full and self._fits(job.waiting[0])
+            while self._active and not has_room:
+                richest = self._least_deserving()
+                if places[richest.job] < places[job] + 2:
+                    return
+                self._preempt(richest)
+                places[richest.job] -= 1
+                has_room = self._fits(job.waiting[0])
             job.started_at = job.started_at or time.monotonic()
             self._active.append(sequence := job.waiting.popleft())
             self._start_prefill(sequence)
-            self._waiting.popleft()
+            self._waiting.remove(job)
             if job.waiting:
                 self._waiting.append(job)
+
+    def _fits(self, sequence: Sequence) -> bool:
+        limits = self._limits
+        return (
+            len(self._active) < limits.sequences
+            and self._batcher.used_bytes([*self._active, sequence])
+            <= limits.cache_bytes
+        )
+
+    def _least_deserving(self) -> Sequence:
+        """The newest sequence of the jobs that have the most places."""
+        places = Counter(sequence.job for sequence in self._active)
+        return max(reversed(self._active), key=lambda sequence: places[sequence.job])
 
     def _start_prefill(self, sequence: Sequence) -> None:
         sequence.cache, sequence.row = None, 0
@@ -123,7 +167,7 @@ class GenerationLoop:
         self._reading.append(sequence)
 
     def _read_prompts(self) -> None:
-        """The prompts take turns, so that a long one does not hold up a short one."""
+        """Jobs take turns, so that long or many prompts do not hold up a short one."""
         room = self._limits.prefill_tokens
         while self._reading and room > 0:
             sequence = self._reading.popleft()
@@ -137,16 +181,19 @@ class GenerationLoop:
                 continue
             room -= tokens_read
             if logits is None:
-                self._reading.append(sequence)
+                self._reading.appendleft(sequence)
             else:
                 sequence.prefill = None
                 self._advance([sequence], logits, margin=0)
+            job = sequence.job
+            self._reading = deque(sorted(self._reading, key=lambda s: s.job is job))
 
     def _step_all(self) -> None:
         self._drop_ended()
         spare = self._limits.cache_bytes - self._batcher.used_bytes(self._active)
         while spare < 0 and len(self._active) > 1:
-            self._preempt(self._active[-1])
+            self._preempt(self._least_deserving())
+            self._is_full = True
             spare = self._limits.cache_bytes - self._batcher.used_bytes(self._active)
         for batch in self._batcher.plan(self._active, spare):
             self._step(batch)
@@ -171,7 +218,9 @@ class GenerationLoop:
     def _advance(self, batch: Batch, logits: Array, margin: float) -> None:
         for sequence, row in zip(batch, logits, strict=True):
             try:
-                if not sequence.advance(row, margin):
+                with panics_as_errors():
+                    has_token = sequence.advance(row, margin)
+                if not has_token:
                     # Its neighbours' rounding could decide this token. A prefill gives
                     # the same logits whatever else is running, so that decides instead.
                     self._start_prefill(sequence)
@@ -181,10 +230,12 @@ class GenerationLoop:
         self._send([(job, update) for job in jobs if (update := job.take_update())])
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._release(sequence)
         self._counts["preemptions"] += 1
-        self._is_full, job = True, sequence.job
-        if job.waiting:
+        self._requeue(sequence)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        if (job := sequence.job).waiting:
             self._waiting.remove(job)
         job.waiting.appendleft(sequence)
         self._waiting.appendleft(job)

@@ -20,6 +20,7 @@ class Sampling:
     # 0 means no limit.
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
     seed: int | None = None
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
@@ -102,6 +103,8 @@ class Sampler:
             totals = descending.cumsum()
             last = np.searchsorted(totals, options.top_p * totals[-1])
             weights[weights < descending[last]] = 0
+        if options.min_p:
+            weights[weights < options.min_p] = 0
         totals = weights.cumsum()
         drawn = np.searchsorted(totals, self._random.random() * totals[-1], "right")
         return int(drawn if tokens is None else tokens[drawn])

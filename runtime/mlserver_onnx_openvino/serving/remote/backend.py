@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ...core.errors import TimedOut, Unavailable
 from ...core.messages import Backend, InferRequest, InferResult, Statistics
+from ...core.paths import without_paths
 from ..recipe import Recipe, VerifiedModel
 from ..threads import run_detached
 from .hosts import Host
@@ -118,7 +119,9 @@ class RemoteBackend(Backend):
             if self._is_closed:
                 raise Unavailable("the model was unloaded")
             if all(problems := [keeper.problem for keeper in self._keepers]):
-                raise Unavailable(f"the model cannot restart: {problems[0]}")
+                raise Unavailable(
+                    f"the model cannot restart: {without_paths(str(problems[0]))}"
+                )
             try:
                 async with asyncio.timeout(deadline - time.monotonic()):
                     await self._changed.wait()

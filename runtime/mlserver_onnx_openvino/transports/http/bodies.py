@@ -10,7 +10,12 @@ from starlette.types import Message, Receive, Send
 from np_gzip_core.limits import max_request_bytes, over_limit
 from np_gzip_core.streams import compress
 
-from ...core.errors import Abandoned, InvalidRequest, RequestError, TooLarge
+from ...core.errors import (
+    Abandoned,
+    RequestError,
+    TooLarge,
+    UnsupportedEncoding,
+)
 from ...protocols.v2_rest import dumps
 from ...serving.admission import Permit
 from ...serving.memory import Transfer
@@ -23,7 +28,11 @@ SMALLEST_COMPRESSED = 500
 # A larger reply is handed to the server in parts, and charged to the memory budget
 # until the client has taken them.
 PART_BYTES = 256 * 1024
-_ERROR_HEADERS = {401: (b"www-authenticate", b"Bearer"), 429: (b"retry-after", b"1")}
+_ERROR_HEADERS = {
+    401: (b"www-authenticate", b"Bearer"),
+    415: (b"accept-encoding", b"gzip, deflate"),
+    429: (b"retry-after", b"1"),
+}
 _REFUSED_CODING = re.compile(rb"q=0(\.0*)?$")
 
 
@@ -65,7 +74,7 @@ def is_compressed(headers: Headers) -> bool:
     if coding in (b"", b"identity"):
         return False
     if coding not in (b"gzip", b"x-gzip", b"deflate"):
-        raise InvalidRequest(
+        raise UnsupportedEncoding(
             "expected gzip or deflate as Content-Encoding, got "
             f"{coding.decode('latin-1')!r:.40}"
         )

@@ -89,10 +89,11 @@ class DispatchMiddleware:
         self, route: Route | None, scope: Scope, receive: Receive, send: Send
     ) -> None:
         self._passed_on += 1
+        chunks: list[bytes] = []
         try:
             with Permit(unrouted_admission()) as permit:
                 try:
-                    replay = await _read_within_limit(scope, receive, permit)
+                    replay = await _read_within_limit(scope, receive, permit, chunks)
                 except RequestError as fault:
                     error = as_request_error(fault)
                 else:
@@ -100,7 +101,9 @@ class DispatchMiddleware:
                     permit.release()
                     await self.fallback(scope, replay, send)
                     return
-            await self._refuse(route, error, scope, receive, send)
+            # The refusal looks for an id in the body, which cannot be received twice.
+            start = _replaying(chunks[0], receive) if chunks else receive
+            await self._refuse(route, error, scope, start, send)
         finally:
             self._passed_on -= 1
 
@@ -127,14 +130,21 @@ class DispatchMiddleware:
         await send_body(send, error.status, error_headers(error), body)
 
 
-async def _read_within_limit(scope: Scope, receive: Receive, permit: Permit) -> Receive:
+async def _read_within_limit(
+    scope: Scope, receive: Receive, permit: Permit, chunks: list[bytes]
+) -> Receive:
     """Read the body for MLServer, which would read and inflate one of any size."""
-    body = await read_body(receive, dict(scope["headers"]), [], permit)
+    body = await read_body(receive, dict(scope["headers"]), chunks, permit)
     # MLServer inflates only this spelling, and leaves any other to the runtime.
     if (b"content-encoding", b"gzip") in scope["headers"]:
         body = await inflate_request(body, "body")
         kept = [pair for pair in scope["headers"] if pair[0] not in _BODY_HEADERS]
         scope["headers"] = [*kept, (b"content-length", b"%d" % len(body))]
+    chunks.clear()
+    return _replaying(body, receive)
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:

@@ -1,5 +1,6 @@
 """The reading and writing of a request on one of OpenAI's or Cohere's routes."""
 
+import contextlib
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
@@ -54,28 +55,47 @@ class OpenAiRequest(HttpRequest[OpenAiCodec]):
 def model_entries(models: ModelDirectory) -> list[dict[str, Any]]:
     """For `/v1/models`."""
     entry = {"object": "model", "created": 0, "owned_by": "mlserver"}
-    return [{"id": name, **entry} for name in models.names()]
+    return [{"id": name, **entry} for name in _all_names(models)]
+
+
+def _all_names(models: ModelDirectory) -> list[str]:
+    aliases = (name for h in models.handles() for name in h.options.aliases or ())
+    return sorted({*models.names(), *aliases})
+
+
+def _find(models: ModelDirectory, given: str) -> ModelHandle | None:
+    """By a name or an alias, with or without `:version`. A name beats an alias."""
+    for name, version in ((given, None), given.rpartition(":")[::2]):
+        with contextlib.suppress(NotFound):
+            return models.handle_for(name, version)
+        owners = [
+            handle.interface.name
+            for handle in models.handles()
+            if name in (handle.options.aliases or ()) and name not in models.names()
+        ]
+        if len(owners) > 1:
+            raise InvalidRequest(f"{name!r} is an alias of each of {listed(owners)}")
+        if owners:
+            return models.handle_for(owners[0], version)
+    raise NotFound(
+        f"model {given!r:.100} is not served. The models are "
+        f"{listed(_all_names(models))}, and `aliases` in a model's parameters.extra "
+        "gives it further names"
+    )
+
+
+def _only_model(models: ModelDirectory, task: str) -> str:
+    """For a request that names none, as Cohere's first API allows."""
+    interfaces = (handle.interface for handle in models.handles())
+    names = [i.name for i in interfaces if i.info.task and i.info.task.name == task]
+    if len(names) != 1:
+        raise NotFound(f"expected as 'model' one for {task}, among {listed(names)}")
+    return names[0]
 
 
 def _handle_for(models: ModelDirectory, given: str | None, task: str) -> ModelHandle:
-    """A name that the server has never known stands for its only model of the task."""
-    name, version = given or "", None
-    if not models.knows(name) and models.knows(name.rpartition(":")[0]):
-        name, _, version = name.rpartition(":")
-    if models.knows(name):
-        handle = models.handle_for(name, version)
-    else:
-        found = [
-            h
-            for h in models.handles()
-            if (t := h.interface.info.task) and t.name == task
-        ]
-        if len(found) != 1:
-            names = listed(handle.interface.name for handle in found)
-            raise NotFound(
-                f"expected a model for {task} among {names}, got {given!r:.100}"
-            )
-        (handle,) = found
+    name = given or _only_model(models, task)
+    handle = _find(models, name)
     offered = handle.interface.info.task if handle else None
     if not (handle and offered and offered.name == task):
         serves = offered.name if offered else "no task"

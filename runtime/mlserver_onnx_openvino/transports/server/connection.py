@@ -9,6 +9,7 @@ from typing import Any, cast
 from starlette.types import ASGIApp, Scope
 
 from ...core.server_settings import server_settings
+from ..shedding import open_connections
 
 HeaderList = list[tuple[bytes, bytes]]
 
@@ -47,6 +48,8 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
     def __init__(self, state: ServerState) -> None:
         self.state, self.loop = state, asyncio.get_running_loop()
         self.is_write_paused = self.is_closing = self.writes_at_once = False
+        # The client has shut its sending side.
+        self.has_eof = False
         self._idle_seconds = self._stalled_seconds = self._unsent_bytes = 0
 
     @abc.abstractmethod
@@ -58,12 +61,17 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
         """Whether the connection may be closed if it stays silent."""
 
     @abc.abstractmethod
+    def awaits_client(self) -> bool:
+        """Whether the server owes it nothing, as it has no whole request."""
+
+    @abc.abstractmethod
     def shutdown(self) -> None:
         """Take no new requests, and close once those in flight are answered."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.state.connections.add(self)
+        open_connections.add(self)
         client, server = map(transport.get_extra_info, ("peername", "sockname"))
         self._scope: dict[str, Any] = {
             "type": "http",
@@ -77,6 +85,7 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
     def connection_lost(self, error: Exception | None) -> None:
         self.is_closing = True
         self.state.connections.discard(self)
+        open_connections.remove(self)
 
     def get_buffer(self, size_hint: int) -> memoryview:
         return self.state.buffer
@@ -84,6 +93,7 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
     def buffer_updated(self, size: int) -> None:
         if not self.is_closing:
             self._idle_seconds = 0
+            open_connections.heard_at[self] = self.loop.time()
             self.feed(self.state.buffer[:size])
 
     def pause_writing(self) -> None:
@@ -135,7 +145,7 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
         if self.is_closing or self.transport.is_closing():
             return
         self.is_closing, self._idle_seconds = True, 0
-        if self.transport.can_write_eof():
+        if self.transport.can_write_eof() and not self.has_eof:
             self.transport.resume_reading()
             self.transport.write_eof()
         else:

@@ -1,13 +1,16 @@
 """HTTP/1.1 connections. httptools parses the requests."""
 
+import asyncio
 import http
 from collections import deque
+from typing import cast
 
 import httptools
 import orjson
 from starlette.types import Message
 
 from ...core.server_settings import server_settings
+from ..half_close import HalfClosedTransport
 from .connection import Connection, HeaderList, ServerState
 from .exchange import Exchange
 
@@ -21,6 +24,10 @@ _STATUS_LINES = {
 # Up to this size, copying a body behind its head is cheaper than writing both.
 _JOINED_BYTES = 16 * 1024
 _WITHOUT_BODY = (204, 304)
+
+
+class _BadHead(Exception):
+    """Stops the parser, from one of its callbacks."""
 
 
 class Http1Connection(Connection):
@@ -49,7 +56,9 @@ class Http1Connection(Connection):
             except httptools.HttpParserUpgrade as upgrade:
                 data = self._decline_upgrade() + data[upgrade.args[0] :]
             except httptools.HttpParserError as error:
-                self._reject(400, f"the request is not valid HTTP: {error}")
+                cause = error.__context__
+                cause = cause if isinstance(cause, _BadHead) else error
+                self._reject(400, f"the request is not valid HTTP: {cause}")
         if self._unparsed_bytes > LONGEST_HEAD_BYTES and not self._is_broken:
             limit = f"the limit of {LONGEST_HEAD_BYTES} bytes"
             self._reject(431, f"the request's line and headers are over {limit}")
@@ -69,6 +78,9 @@ class Http1Connection(Connection):
             url = httptools.parse_url(target)
             target = (url.path or b"/") + b"?" + (url.query or b"")
         version = parser.get_http_version()
+        hosts = [name for name, _ in self._headers].count(b"host")
+        if hosts > 1 or (not hosts and version == "1.1"):
+            raise _BadHead(f"expected one Host header, got {hosts}")
         scope = self.make_scope(version, parser.get_method(), target, self._headers)
         # Any trailers go to this new list, and are dropped with it.
         self._headers = []
@@ -126,6 +138,24 @@ class Http1Connection(Connection):
 
     def is_idle(self) -> bool:
         return not self._exchanges
+
+    def awaits_client(self) -> bool:
+        is_answering = self._exchanges and self._exchanges[0].has_whole_body
+        return not (is_answering or self.transport.get_write_buffer_size())
+
+    def eof_received(self) -> bool:
+        """True keeps the connection open, for the replies to whole requests."""
+        exchanges = self._exchanges
+        if exchanges and exchanges[-1] is self._incoming:
+            exchanges.pop().disconnect()
+        if self.is_closing or not (exchanges and self.transport.can_write_eof()):
+            return False
+        exchanges[-1].keep_alive, self.has_eof = False, True
+        stand_in = HalfClosedTransport(
+            self.transport, lambda: not exchanges or exchanges[0].is_head_sent
+        )
+        self.transport = cast(asyncio.Transport, stand_in)
+        return True
 
     def shutdown(self) -> None:
         if self._exchanges:

@@ -50,6 +50,8 @@ class Http2Connection(Connection):
         self.blocked: set[Http2Exchange] = set()
         self._is_flush_due = self._is_going_away = False
         self._last_headers: object = None
+        # How long the client's preface has been awaited, or None once it has come.
+        self._preface_seconds: int | None = 0
         # For each complete response that is not all sent: how many bytes are left, and
         # for how many seconds that has not changed.
         self._unread: dict[int, tuple[int, int]] = {}
@@ -70,7 +72,9 @@ class Http2Connection(Connection):
         except ngh2.NGH2Error:
             self.transport.close()
             return
-        self._handle(self.h2.events())
+        if events := self.h2.events():
+            self._preface_seconds = None
+            self._handle(events)
         if self.h2.want_write:
             self.flush()
 
@@ -89,6 +93,10 @@ class Http2Connection(Connection):
     def tick(self) -> None:
         """A client can also leave a reply unread by keeping its window shut."""
         super().tick()
+        if self._preface_seconds is not None:
+            self._preface_seconds += 1
+            if self._preface_seconds > server_settings().head_timeout_seconds:
+                self.transport.abort()
         unsent = {
             stream_id: self.h2.queued_body_size(stream_id)
             for stream_id, stream in self._streams.items()
@@ -115,6 +123,9 @@ class Http2Connection(Connection):
 
     def is_idle(self) -> bool:
         return False  # gRPC clients keep their channels open for good.
+
+    def awaits_client(self) -> bool:
+        return not self._streams
 
     def shutdown(self) -> None:
         """Send GOAWAY twice, as RFC 9113 advises, so that no request is lost.

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp
 
 from np_gzip_core.limits import max_request_bytes
 
+from ..shedding import open_connections
 from .connection import Connection, ServerState
 from .http1 import Http1Connection
 from .http2 import Http2Connection
@@ -105,11 +106,15 @@ class _NewConnection(Connection):
         kind = Http2Connection if start == _HTTP2_PREFACE else Http1Connection
         connection = kind(self.state)
         self.state.connections.discard(self)
+        open_connections.remove(self)
         self.transport.set_protocol(connection)
         connection.connection_made(self.transport)
         connection.feed(self._received)
 
     def is_idle(self) -> bool:
+        return True
+
+    def awaits_client(self) -> bool:
         return True
 
     def shutdown(self) -> None:

@@ -11,11 +11,14 @@ from onnx import helper
 
 from ...core.errors import LoadError
 from ...core.exports import (
+    CACHE_PREFIX,
     CACHED_DECODER,
     DECODER,
+    EMBEDDING_OUTPUTS,
     ENCODER,
     MERGED_DECODER,
     CannotGenerate,
+    role_of,
 )
 from ...core.tensors import TensorSpec, listed
 from ...engine.decoding.layout import (
@@ -33,8 +36,6 @@ from ..graph.normalise import normalise
 from ..graph.protos import assign, attribute, opset_of
 from ..graph.storage import StoredModel
 
-# What is left of a name without this is the same for an input and for its output.
-_CACHE_PREFIX = re.compile(r"(past|present)(_key_values?)?(?=[._]|$)")
 _OF_SOURCE = re.compile(r"encoder|cross")
 # A merged decoder has both of its graphs as the branches of an If on this input.
 _SWITCH = "use_cache_branch"
@@ -50,16 +51,25 @@ class Export:
 
 
 def has_cache(model: onnx.ModelProto) -> bool:
-    return any(_CACHE_PREFIX.match(value.name) for value in model.graph.input)
+    return any(CACHE_PREFIX.match(value.name) for value in model.graph.input)
+
+
+def is_cached_embedder(model: onnx.ModelProto) -> bool:
+    """A language model that was made an embedder may keep the inputs of its cache."""
+    outputs = {value.name for value in model.graph.output}
+    return (
+        has_cache(model) and LOGITS not in outputs and bool(outputs & EMBEDDING_OUTPUTS)
+    )
 
 
 def files_to_read(parts: tuple[Path, ...]) -> list[Path]:
     """A merged decoder is a second copy of the two others, so it is the last resort."""
-    has_both = {DECODER, CACHED_DECODER} <= {part.name for part in parts}
-    unused = {MERGED_DECODER} if has_both else {DECODER, CACHED_DECODER}
-    if not (has_both or any(part.name == MERGED_DECODER for part in parts)):
-        unused = set()
-    return [part for part in parts if part.name not in unused]
+    roles, unused = set(map(role_of, parts)), set[str]()
+    if roles >= {DECODER, CACHED_DECODER}:
+        unused = {MERGED_DECODER}
+    elif MERGED_DECODER in roles:
+        unused = {DECODER, CACHED_DECODER}
+    return [part for part in parts if role_of(part) not in unused]
 
 
 def read_export(files: Mapping[str, StoredModel]) -> Export:
@@ -98,7 +108,7 @@ def read_export(files: Mapping[str, StoredModel]) -> Export:
 def _by_stage(files: dict[str, StoredModel]) -> dict[Stage, StoredModel]:
     models = {}
     for name, stored in files.items():
-        if name == ENCODER:
+        if role_of(Path(name)) == ENCODER:
             models[Stage.ENCODER] = stored
         elif any(value.name == _SWITCH for value in stored.model.graph.input):
             models[Stage.FIRST] = _take_branch(copy.deepcopy(stored), "else_branch")
@@ -108,7 +118,7 @@ def _by_stage(files: dict[str, StoredModel]) -> dict[Stage, StoredModel]:
     if Stage.STEP not in models:
         raise CannotGenerate("it has no KV cache")
     if Stage.FIRST not in models and (Stage.ENCODER in models or len(files) > 1):
-        raise CannotGenerate(f"it has no {DECODER}")
+        raise CannotGenerate(f"it has no {DECODER}.onnx")
     return models
 
 
@@ -137,7 +147,7 @@ def _read_layout(inputs: tuple[TensorSpec, ...], has_encoder: bool) -> Layout:
     past: list[CacheTensor] = []
     source: list[CacheTensor] = []
     for spec in inputs:
-        if _CACHE_PREFIX.match(spec.name) or (has_encoder and spec.name == ENCODED):
+        if CACHE_PREFIX.match(spec.name) or (has_encoder and spec.name == ENCODED):
             is_of_source = has_encoder and _OF_SOURCE.search(spec.name)
             tensor = _cache_tensor(spec, ids.dimension_names[0])
             (source if is_of_source else past).append(tensor)
@@ -179,5 +189,5 @@ def _keep_outputs(model: onnx.ModelProto, names: list[str]) -> None:
 
 
 def _key(name: str) -> str:
-    found = _CACHE_PREFIX.match(name)
+    found = CACHE_PREFIX.match(name)
     return f"cache{name[found.end() :]}" if found else name

@@ -14,9 +14,11 @@ from ...engine.decoding.decoder import Decoder, Prompt, StageGraph
 from ...engine.decoding.layout import LOGITS, Layout, Stage
 from ...engine.plan import CPU_GRAPH, ExecutionPlan, GenerationPlan, Sample
 from ...engine.sessions import Run, RunFailure, open_cpu, open_for_inspection
+from ..drift import drift_reason
 from ..graph import interface, storage
 from ..graph.storage import StoredModel
 from ..launcher import VerifyRequest, expect_cpu_crash
+from ..precision import rounding_of
 from ..preparation import Prepared, prepare
 from ..trials import Declined, fallback_reason_of, known_fallback_reason, open_guarded
 from .edits import streamline
@@ -160,7 +162,15 @@ class GenerationVerifier:
         if is_judged and self._disagrees(self._expected, self._found):
             whose = "OpenVINO disagrees with the CPU provider: " * on_openvino
             return f"{whose}the logits differ"
+        if is_judged and on_openvino and self._has_drifted(stages[Stage.STEP]):
+            return drift_reason("by more than rounding")
         return None
+
+    def _has_drifted(self, step: Prepared) -> bool:
+        if self._tuning.accepts_drift or not self._tolerance.overall:
+            return False
+        both = {LOGITS: self._expected}, {LOGITS: self._found}
+        return self._tolerance.difference(*both)[0] > rounding_of(step.graph)
 
     def _disagrees(self, expected: Array, got: Array) -> bool:
         if self._tolerance.overall:

@@ -13,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ...core.errors import LoadError
 from ...core.files import refuse_placeholder
+from ...core.paths import refuse_outside_link, within
 from ...core.tensors import Array
 from ...engine.sessions import CANARY
 from .operators import WIDE_INTEGERS
@@ -62,7 +63,7 @@ def load(path: Path, folder: Path, prefix: str = "") -> StoredModel:
         if tensor.data_location != TensorProto.EXTERNAL:
             return tensor.raw_data
         external_files.add(_entries(tensor).get("location", ""))
-        return _read_external(tensor, path.parent)
+        return _read_external(tensor, path)
 
     def bring_in(tensor: TensorProto, data: bytes) -> None:
         if tensor.data_location == TensorProto.EXTERNAL:
@@ -160,14 +161,10 @@ def _bits_of_each(tensor: TensorProto) -> int:
     return 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
 
 
-def _read_external(tensor: TensorProto, folder: Path) -> bytes:
+def _read_external(tensor: TensorProto, graph: Path) -> bytes:
     entries = _entries(tensor)
-    location = Path(entries.get("location", ""))
-    if location.is_absolute() or ".." in location.parts:
-        raise LoadError(
-            f"external data {str(location)!r} lies outside the model's folder"
-        )
-    path = folder / location
+    path = within(graph.parent, entries.get("location", ""), "external data")
+    refuse_outside_link(path, [graph.parent], graph)
     if not path.is_file():
         raise LoadError(
             f"external data {path} does not exist: copy it beside the model"

@@ -1,0 +1,68 @@
+"""Tells whether a file's contents have changed, mostly without reading them."""
+
+import os
+import stat
+import threading
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+_BLOCKS, _BLOCK_BYTES = 64, 16 * 1024
+_FILES_KEPT = 100_000
+
+
+class Stamp(NamedTuple):
+    """Changes whenever a file's contents do."""
+
+    size: int
+    modified: int
+    # Its ctime, but for any later changes to its links or permissions alone.
+    changed: int
+
+
+class _Seen(NamedTuple):
+    stamp: Stamp
+    ctime: int
+    metadata: tuple[int, ...]
+    checksum: int
+
+
+# By device and inode, oldest first.
+_seen: dict[tuple[int, int], _Seen] = {}
+_lock = threading.Lock()
+
+
+def stamp_of(path: Path, status: os.stat_result) -> Stamp:
+    """A copy can keep a file's size and date, and then only the ctime shows it.
+
+    But a new hard link moves the ctime too. So it is disregarded if the number of links
+    or the permissions have changed with it, and samples of the contents have not.
+    """
+    key, ctime = (status.st_dev, status.st_ino), status.st_ctime_ns
+    stamp, last = Stamp(status.st_size, status.st_mtime_ns, ctime), _seen.get(key)
+    is_alike = last is not None and last.stamp[:2] == stamp[:2]
+    if last and is_alike and last.ctime == ctime:
+        return last.stamp
+    try:
+        checksum = _checksum(path, status)
+    except OSError:
+        return stamp
+    metadata = status.st_nlink, status.st_mode, status.st_uid, status.st_gid
+    if last and is_alike and last.metadata != metadata and last.checksum == checksum:
+        stamp = last.stamp
+    with _lock:
+        _seen[key] = _Seen(stamp, ctime, metadata, checksum)
+        if len(_seen) > _FILES_KEPT:
+            del _seen[next(iter(_seen))]
+    return stamp
+
+
+def _checksum(path: Path, status: os.stat_result) -> int:
+    """Of all of a file of up to 1 MiB, and of blocks throughout a larger one."""
+    checksum, step = 0, max(status.st_size // _BLOCKS, _BLOCK_BYTES)
+    if stat.S_ISREG(status.st_mode):
+        with path.open("rb", buffering=0) as file:
+            for start in range(0, status.st_size, step):
+                block = os.pread(file.fileno(), _BLOCK_BYTES, start)
+                checksum = zlib.crc32(block, checksum)
+    return checksum

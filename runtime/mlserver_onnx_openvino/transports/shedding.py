@@ -1,0 +1,43 @@
+"""Closes idle connections before the process runs out of file descriptors."""
+
+import asyncio
+import heapq
+import resource
+from typing import Protocol
+
+# The rest is for models, their processes and the scans of the repository.
+_SHARE_OF_DESCRIPTORS = 0.75
+# Closing this share at a time spreads the cost of the search.
+_SHARE_SHED = 1 / 16
+
+
+class Sheddable(Protocol):
+    @property
+    def transport(self) -> asyncio.Transport: ...
+
+    def awaits_client(self) -> bool:
+        """Whether the server owes it nothing, as it has no whole request."""
+
+
+class OpenConnections:
+    """Those of all ports. Only the event loop uses it."""
+
+    def __init__(self) -> None:
+        # When each was last heard from, by the loop's clock.
+        self.heard_at: dict[Sheddable, float] = {}
+
+    def add(self, connection: Sheddable) -> None:
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 < limit * _SHARE_OF_DESCRIPTORS <= len(self.heard_at):
+            idle = (each for each in self.heard_at if each.awaits_client())
+            count = int(len(self.heard_at) * _SHARE_SHED) + 1
+            for each in heapq.nsmallest(count, idle, self.heard_at.__getitem__):
+                self.remove(each)
+                each.transport.abort()
+        self.heard_at[connection] = asyncio.get_running_loop().time()
+
+    def remove(self, connection: Sheddable) -> None:
+        self.heard_at.pop(connection, None)
+
+
+open_connections = OpenConnections()
