@@ -58,7 +58,9 @@ def test_a_task_is_timed_and_called_through_its_pipeline(tmp_path, capsys, monke
         return Speed(1, 1, 1)
 
     monkeypatch.setattr(Stopwatch, "time", time)
-    folder = hub.save(tmp_path / "m", hub.encoder(), config={"n_positions": 300})
+    folder = hub.save(
+        tmp_path / "m", hub.encoder(), config={"n_positions": 300}, pooling={}
+    )
     assert main(["check", str(folder), "--json"]) == 0
     findings = json.loads(capsys.readouterr().out)
     assert findings["timed_shapes"]["input_ids"][1] > 30

@@ -5,6 +5,7 @@ import hashlib
 import json
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose
 
@@ -53,7 +54,7 @@ def optimize(monkeypatch, capsys):
 
     def run(gain_of, *arguments, code=0):
         async def time(_, backend, to_beat=0):
-            is_quantised = any("quantised" in line for line in plans[-1].warnings)
+            is_quantised = plans[-1].tolerance.overall
             return Speed(100, 1, gain_of(backend.info, is_quantised))
 
         monkeypatch.setattr(Stopwatch, "time", time)
@@ -74,7 +75,8 @@ def digest(folder):
 
 def test_int8_wins_once_its_worst_layer_is_in_float_and_rolls_out(optimize, tmp_path):
     home = tmp_path / "models/m"
-    graphs.save(home / "1", network())
+    graphs.save(home / "1", network()).chmod(0o600)
+    (home / "1").chmod(0o750)
     graphs.save_settings(home, {"max_queue": 77})
     np.savez(samples := tmp_path / "rows.npz", np.concatenate([ROWS, ROWS]))
     before, request = digest(home), v2.plain(x=ROWS[:4].astype(np.float32))
@@ -99,6 +101,8 @@ def test_int8_wins_once_its_worst_layer_is_in_float_and_rolls_out(optimize, tmp_
     assert "30 different samples, and 300 are wanted" in report["warnings"][0]
     assert report["measured_on"]["cpu"] == cpu_name() != ""
     assert json.loads((home / "2/optimize-report.json").read_text()) == report
+    modes = {path.stat().st_mode & 0o777 for path in (home / "2").iterdir()}
+    assert (modes, (home / "2").stat().st_mode & 0o777) == ({0o600}, 0o750)
     extra = {"providers": ["CPUExecutionProvider"], "instances": 1}
     written = json.loads((home / "2/model-settings.json").read_text())
     assert written == {"parameters": {"extra": extra}}
@@ -125,6 +129,20 @@ def test_without_samples_the_numbers_are_kept_and_the_folder_is_whole(
             "/v2/models/faster/generate", json={"text_input": "a b"}
         )
     assert_allclose(reply.json()["embedding"], [0, 0, 1, 1, 1, 1, 0, 0])
+
+
+def test_the_winner_takes_widths_that_no_sample_has(optimize, tmp_path):
+    graphs.save(tmp_path / "m/1", graphs.adder(1))
+    np.savez(samples := tmp_path / "rows.npz", ROWS)
+
+    def gain_of(info, _):
+        return 1 + on_cpu(info) + 9 * (info.signature.inputs[0].shape[1] == WIDTH)
+
+    optimize(
+        gain_of, tmp_path / "m", "--samples", samples, "--output", tmp_path / "m/2"
+    )
+    (x,) = onnx.load(tmp_path / "m/2/model.onnx").graph.input
+    assert [d.dim_param for d in x.type.tensor_type.shape.dim] == ["n", "k"]
 
 
 def test_nothing_is_written_if_nothing_is_better_or_time_runs_out(

@@ -18,7 +18,9 @@ from tests.support.strategies import with_bytes_changed
 
 TEXT = TensorSpec("text_input", "BYTES", (-1,))
 PAIR = TensorSpec("x", "FP32", (-1, 2))
-REQUESTS = f'{{"x": [1, 2], "top_k": 3}}\n\n{json.dumps(v2.plain(x=floats([3, 4])))}\n'
+REQUESTS = (
+    f'{{"x": [1, 2], "priority": 3}}\n\n{json.dumps(v2.plain(x=floats([3, 4])))}\n'
+)
 
 
 def read(path, *specs):
@@ -40,7 +42,7 @@ def test_each_line_is_a_text(tmp_path, encoding):
 def test_requests_are_flat_or_v2(tmp_path):
     (path := tmp_path / "requests.jsonl").write_text(REQUESTS)
     assert values(path, PAIR) == [[[1, 2]], [[3, 4]]]
-    assert read(path, PAIR)[0].parameters == {"top_k": 3}
+    assert read(path, PAIR)[0].parameters == {"priority": 3}
     path.write_text(REQUESTS + "{")
     with pytest.raises(LoadError, match="line 4: the body is not valid JSON"):
         read(path, PAIR)

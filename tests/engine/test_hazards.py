@@ -3,6 +3,7 @@
 import asyncio
 
 import numpy as np
+import onnxruntime
 import psutil
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -10,6 +11,11 @@ from onnx import TensorProto
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest
 from mlserver_onnx_openvino.core.messages import CPU, OPENVINO
+from mlserver_onnx_openvino.engine.sessions import (
+    RunFailure,
+    SessionConfig,
+    open_openvino,
+)
 from tests.support.graphs import (
     binary,
     floats,
@@ -292,3 +298,16 @@ async def test_precision_is_f32_and_no_thread_is_pinned(load):
     process = psutil.Process()
     for thread in process.threads():
         assert psutil.Process(thread.id).cpu_affinity() == process.cpu_affinity()
+
+
+def test_an_npu_may_not_hand_the_model_to_the_cpu_unseen(tmp_path, monkeypatch):
+    """No NPU is at hand, so this looks at what ONNX Runtime is asked for."""
+
+    def session(path, options, **_):
+        raise ValueError(
+            options.get_session_config_entry("session.disable_cpu_ep_fallback")
+        )
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    with pytest.raises(RunFailure, match=r"^1$"):
+        open_openvino(tmp_path, SessionConfig(device="NPU"), 1)

@@ -1,8 +1,13 @@
 """A load that never ends holds up no other, and can be cancelled."""
 
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
+from mlserver_onnx_openvino.core.errors import LoadError
+from mlserver_onnx_openvino.serving import loading, recipe
 from tests.support import graphs, probe
 from tests.support.server import Server, eventually
 from tests.support.traffic import amount
@@ -61,3 +66,16 @@ def test_sigterm_ends_a_start_that_is_stuck_without_our_repository(tmp_path):
         server.wait("/v2/health/live").process.terminate()
         assert server.process.wait(20) == 0
         assert not verifier.is_running()
+
+
+async def test_a_long_load_logs_its_progress_and_ends(
+    load_here, tmp_path, monkeypatch, caplog
+):
+    release = threading.Event()
+    monkeypatch.setattr(recipe, "verify", lambda *_: release.wait() and 1 / 0)
+    monkeypatch.setattr(loading, "_REPORT_SECONDS", 0.01)
+    monkeypatch.setattr(loading, "_LONGEST_LOAD_SECONDS", 0.2)
+    with caplog.at_level("INFO"), pytest.raises(LoadError, match="still verifying it"):
+        await load_here(graphs.adder(1))
+    release.set()
+    assert "model 'm' is still loading after 0 s: verifying it" in caplog.text

@@ -1,11 +1,12 @@
 import gzip
 import json
+import socket
 
 import grpc
 import numpy as np
 import pytest
 
-from tests.support import v2
+from tests.support import stalls, v2
 from tests.support.shared_server import LIMIT
 
 SETTING = "MLSERVER_OPENVINO_MAX_REQUEST_BYTES"
@@ -29,6 +30,29 @@ def test_the_limit_covers_every_route(server, path, form):
     assert reply.status_code == 413
     assert f"{LIMIT} bytes ({SETTING})" in reply.json()["error"]
     assert server.post(ADD, json=v2.plain(x=X)).ok
+
+
+def test_a_small_bomb_for_another_runtime_is_refused_every_time(server):
+    bomb, headers = gzip.compress(bytes(LIMIT + 1)), {"Content-Encoding": "gzip"}
+    for _ in range(10):
+        reply = server.post(
+            "/v2/models/line/infer", data=bomb, headers=headers, timeout=20
+        )
+        assert reply.status_code == 413
+
+
+def test_an_encoding_that_we_lack_gets_415(server):
+    reply = server.post(ADD, data=b"x", headers={"Content-Encoding": "br"})
+    assert (reply.status_code, reply.headers["Accept-Encoding"]) == (
+        415,
+        "gzip, deflate",
+    )
+
+
+def test_a_client_may_shut_its_sending_side(server):
+    connection = stalls.send_part(server, stalls.http_request("add", x=X))
+    connection.shutdown(socket.SHUT_WR)
+    assert stalls.read_to_end(connection).startswith(b"HTTP/1.1 200 OK")
 
 
 def test_tensors_count_together(server):

@@ -1,9 +1,14 @@
 """Clients that stall hold no place in a queue, and no memory for long."""
 
+import contextlib
+import functools
 import io
+import resource
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
@@ -31,7 +36,9 @@ def server(tmp_path_factory, mode):
             root / "image", {"pipeline": {"type": "image_classification"}}
         )
     settings = {"max_request_bytes": LIMIT, "client_timeout_seconds": 3, "server": mode}
-    with Server(root, **{f"openvino_{k}": v for k, v in settings.items()}) as server:
+    ours = {f"openvino_{k}": v for k, v in settings.items()}
+    limit = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (64, 256))
+    with Server(root, popen={"preexec_fn": limit}, **ours) as server:
         yield server.wait()
 
 
@@ -46,13 +53,24 @@ def test_stalled_uploads_leave_the_queue_free_and_time_out(server):
     )
     uploads = [stalls.send_part(server, d) for d in [request[:-1]] * 4 + [other_route]]
     half_a_head = stalls.send_part(server, request[:30])
+    half_a_preface = stalls.send_part(server, b"PRI ")
     eventually(lambda: held_bytes(server) > 1_600_000)
     assert amount(server) == 1
     for connection in uploads:
         reply = stalls.read_to_end(connection)
         assert reply.startswith(b"HTTP/1.1 408") and b"nothing for 3 s" in reply
     assert stalls.read_to_end(half_a_head)[:12] in (b"", b"HTTP/1.1 408")
+    assert b"HTTP/1.1 200" not in stalls.read_to_end(half_a_preface)
     assert held_bytes(server) == 0
+
+
+def test_idle_connections_keep_no_caller_out(server):
+    assert psutil.Process(server.process.pid).rlimit(resource.RLIMIT_NOFILE)[0] == 256
+    with contextlib.ExitStack() as idle:
+        for port in [server.port] * 300 + [server.metrics_port] * 300:
+            idle.enter_context(socket.create_connection(("127.0.0.1", port)))
+        server.http.close()
+        assert server.get("/v2/health/live").ok
 
 
 def test_replies_that_are_never_read_are_bounded_and_dropped(server):

@@ -48,7 +48,7 @@ def test_the_repository_answers_as_its_configs_say(served, module):
 def test_what_we_lack_is_named_and_stops_no_other_model(served, name):
     item, words = index(served)[name, "1"], REFUSED[name][1]
     assert item["state"] == "UNAVAILABLE" and words in item["reason"]
-    assert served.log.count(item["reason"]) == 1
+    assert served.log.count(item["reason"].rpartition("config.pbtxt")[2]) == 1
     assert not served.get(f"/v2/models/{name}/ready").ok
     assert served.get("/v2/health/ready").ok
 
@@ -58,7 +58,7 @@ def test_the_log_says_once_what_is_ignored_or_not_served(served):
         "are ignored: dynamic_batching.preferred_batch_size\n",
         "specific/3/model.onnx is not served, as the version policy",
         "latest/1/model.onnx is not served, as the version policy",
-        "v3/model.onnx is not served, as the version_policy",
+        "v3/model.onnx is not served, as Triton counts only whole numbers",
         "named/1/model.onnx is not served, as model 'named' serves",
         "output 'negated' has 3 classes but 2 labels",
         "'tuned' runs on OpenVINOExecutionProvider in 3 instance(s)",
@@ -105,6 +105,23 @@ def test_the_settings_beat_the_config_and_a_change_of_either_rolls_out(served, r
     file.write_text(good)
     (root / "latest/model-settings.json").unlink()
     eventually(lambda: served.get("/v2/models/latest").json()["versions"] == ["2"])
+
+
+def test_a_config_serves_the_newest_version_and_the_outputs_that_it_lists(served, root):
+    two_outputs = graphs.adder(2)
+    two_outputs.graph.node.append(graphs.node("Neg", "x", "private"))
+    two_outputs.graph.output.append(graphs.tensor("private", shape=["n", "k"]))
+    for version in ("1", "2", "3_new"):
+        graphs.save(root / "plain.tmp" / version, two_outputs)
+    (root / "plain.tmp/config.pbtxt").write_text('output { name: "y" }')
+    (root / "plain.tmp").rename(root / "plain")
+    served.wait("/v2/models/plain/ready")
+    assert index(served)["plain", "1"]["reason"] == "not loaded"
+    assert served.get("/v2/models/plain").json()["versions"] == ["2"]
+    path, body = "/v2/models/plain/infer", v2.plain(x=X)
+    assert list(v2.read(served.post(path, json=body))) == ["y"]
+    asked = served.post(path, json=body | {"outputs": [{"name": "private"}]})
+    assert asked.status_code == 400
 
 
 def test_load_parameters_are_refused_by_name(server):

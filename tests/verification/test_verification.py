@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from skl2onnx import to_onnx
@@ -10,6 +11,7 @@ from sklearn.svm import SVC
 
 from mlserver_onnx_openvino.core.errors import LoadError
 from mlserver_onnx_openvino.core.messages import CPU, OPENVINO
+from mlserver_onnx_openvino.verification.reference import Reference
 from tests.support import graphs
 from tests.support.graphs import model, node, tensor, unary
 
@@ -71,25 +73,56 @@ async def test_random_operators_raise_no_false_alarm(load):
     assert "differs" not in (noisy.placement.fallback_reason or "")
 
 
-async def test_a_quantised_network_warns_once_and_stays_on_openvino(
-    load, tmp_path, caplog
+def test_the_search_for_shapes_stays_small_if_every_probe_is_refused(
+    open_model, monkeypatch
 ):
-    from onnxruntime.quantization import quantize_dynamic
+    """As BART's classifier, it takes the vector of an end token that no probe has."""
+    nodes = [
+        node("Gather", "table input_ids", "vectors"),
+        node("Equal", "input_ids end", "is_end"),
+        node("NonZero", "is_end", "places"),
+        node("Gather", "places last", "place", axis=1),
+        node("GatherND", "vectors place", "y"),
+    ]
+    constants = {
+        "table": np.ones((10**6, 1), "f"),
+        "end": np.int64(2),
+        "last": np.int64(-1),
+    }
+    ids = tensor("input_ids", "INT64", ["n", "t"])
+    sizes, original = [], Reference.__call__
 
-    random = np.random.default_rng(0)
-    weights = {n: random.normal(0, 0.2, (64, 64)).astype(np.float32) for n in "uvw"}
-    steps = ["x u", "h0 v", "h1 w"]
-    network = model(
-        [node("MatMul", operands, f"h{i}") for i, operands in enumerate(steps)],
-        [tensor("x", shape=["n", 64])],
-        [tensor("h2", shape=["n", 64])],
-        **weights,
+    def run(reference, inputs, *fill):
+        sizes.append(inputs["input_ids"].size)
+        return original(reference, inputs, *fill)
+
+    monkeypatch.setattr(Reference, "__call__", run)
+    served = open_model(model(nodes, [ids], [tensor("y", shape=[1])], **constants))
+    assert served(input_ids=np.array([[5, 2]]))["y"] == 1
+    assert 256 <= max(sizes) <= 4096
+
+
+def test_a_graph_that_the_optimiser_breaks_is_opened_at_a_lower_level(open_model):
+    half = {"to": onnx.TensorProto.FLOAT16}
+    nodes = [
+        node("Cast", "x", "h", **half),
+        node("ReduceMean", "h", "mean", axes=[-1]),
+        node("Sub", "h mean", "centred"),
+        node("Pow", "centred two", "square"),
+        node("ReduceMean", "square", "variance", axes=[-1]),
+        node("Add", "variance tiny", "safe"),
+        node("Sqrt", "safe", "deviation"),
+        node("Div", "centred deviation", "unit"),
+        node("Mul", "unit gain", "scaled"),
+        node("Add", "scaled bias", "moved"),
+        node("Cast", "moved", "y", to=onnx.TensorProto.FLOAT),
+    ]
+    constants = {"two": 2, "tiny": 1e-4, "gain": [1, 2], "bias": [0, 1]}
+    halves = {name: np.array(value, np.float16) for name, value in constants.items()}
+    served = open_model(
+        graphs.chain(nodes, ["n", 2], opset=11, **halves), use_openvino=False
     )
-    (tmp_path / "q").mkdir()
-    quantize_dynamic(graphs.save(tmp_path, network), tmp_path / "q/model.onnx")
-    quantised = await load(None, tmp_path / "q", max_batch_size=8)
-    assert quantised.placement.provider == OPENVINO
-    assert caplog.text.count("it is quantised") == 1
+    assert np.allclose(served(x=np.array([[0, 2]], "f"))["y"], [[-1, 3]], atol=0.01)
 
 
 @pytest.mark.filterwarnings("ignore")

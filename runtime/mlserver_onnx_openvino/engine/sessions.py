@@ -35,7 +35,7 @@ CANARY = "canary.onnx"
 _KERNELS_KEPT = "512"
 # ONNX Runtime would print each failed run, with tensor data and without a request id.
 _FATAL_ONLY = 4
-_LEVEL, _LOWER_LEVELS = "graph_optimization_level", (2, 1, 0)
+_LEVEL, _LOWER_LEVELS = "graph_optimization_level", (2, 1)
 _NO_CPU_FALLBACK = {"session.disable_cpu_ep_fallback": "1"}
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|bad allocation|(?:Failed to|not) allocate ")
 _NOISE = re.compile(

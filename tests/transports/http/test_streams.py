@@ -84,6 +84,9 @@ async def test_a_later_error_is_the_last_event(rig):
 async def test_a_caller_who_leaves_ends_the_stream(rig):
     await rig.event_after(1)
     rig.writer.close()
+    await rig.writer.wait_closed()
+    # Only a write shows that it has not just shut its sending side.
+    rig.parts.put_nowait(2)
     assert await rig.statuses.get() == 499
     assert (rig.is_stream_open, rig.handle.admission.in_flight) == (False, 0)
 

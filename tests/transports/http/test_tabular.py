@@ -98,7 +98,7 @@ def test_a_tree_gets_its_missing_values_from_a_frame_or_an_array(served):
     assert "null" in array.model_dump_json() and PRICES.min() < -4
     for model, request in (
         ("tree", array),
-        ("tree", frame_request(NUMBERS)),
+        ("tree", frame_request(NUMBERS.set_axis([*"01"], axis=1)[[*"10"]])),
         ("ordered", frame_request(NUMBERS[["income", "age"]])),
     ):
         assert_allclose(prices(served, model, request), PRICES, rtol=1e-5)
@@ -107,7 +107,7 @@ def test_a_tree_gets_its_missing_values_from_a_frame_or_an_array(served):
 def test_a_frame_comes_over_grpc_too(served):
     known = NUMBERS.income.notna()
     request = ModelInferRequestConverter.from_types(
-        frame_request(NUMBERS[known]), "tree"
+        frame_request(NUMBERS[known]), "ordered"
     )
     with served.channel() as channel:
         (output,) = v2.stub(channel).ModelInfer(request).outputs
@@ -122,9 +122,10 @@ def test_a_frame_comes_over_grpc_too(served):
             NUMBERS.rename(columns={"age": "Age"}),
             "['age']. Unknown: ['Age']",
         ),
-        ("tree", PEOPLE[["age", "town"]], "column 'town': expected FP32"),
-        ("tree", NUMBERS.assign(third=1), "expected shape [-1, 2], got [60, 3]"),
-        ("tree", NUMBERS.assign(age=1e300), "'age': expected values within the range"),
+        ("tree", NUMBERS, 'Add "columns": ["age", "income"] to'),
+        ("ordered", NUMBERS.assign(age=PEOPLE.town), "column 'age': expected FP32"),
+        ("tree", NUMBERS.assign(x=1).set_axis([*"012"], axis=1), "got [60, 3]"),
+        ("ordered", NUMBERS.assign(age=1e300), "'age': expected values within the"),
         ("shop", NUMBERS, "expected inputs ['town', 'age', 'income']"),
     ],
 )

@@ -82,7 +82,7 @@ async def test_an_export_of_one_file_still_takes_its_own_tensors(
 ):
     folder = generators.save_decoder_only(tmp_path / "m")
     if is_broken:
-        hub.write(folder, generation_config={"eos_token_id": 9999})
+        hub.write(folder, generation_config={"forced_bos_token_id": 9999})
     model = await load_here(None, folder)
     empty = np.zeros((1, generators.KV_HEADS, 0, generators.HEAD), np.float32)
     past = {f"past_key_values.0.{part}": empty for part in ("key", "value")}

@@ -192,6 +192,10 @@ def test_external_tensors_may_share_a_file_and_omit_their_length(
     blob.write_bytes(w.tobytes() + b.tobytes() + b"more")
     if is_linked:
         path.with_name("weights").symlink_to(blob)
+        with pytest.raises(LoadError, match="a link that leads outside"):
+            open_model(path)
+        # In Hugging Face's cache, the graph is a link into the same folder.
+        path.symlink_to(path.rename(tmp_path / "other blob"))
     served = open_model(path, fallback=False)
     assert_array_equal(served(x=np.ones((1, 256), np.float32))["y"], [b + 2])
 
