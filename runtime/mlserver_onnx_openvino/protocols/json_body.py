@@ -19,6 +19,8 @@ _END_OF_ARRAY = re.compile(rb"\s*\]")
 _PLACEHOLDER = secrets.token_hex(8).encode()
 # About what Python needs to hold one parsed value.
 _BYTES_PER_VALUE = 64
+# Parsing holds the GIL, for about half a second for each million keys.
+_MOST_KEYS_IN_ALL = 1 << 18
 # Python cannot even print a value that is nested very deeply.
 _DEEPEST, _CONTAINERS = 64, frozenset({dict, list})
 
@@ -30,6 +32,8 @@ def parse_object(body: bytes) -> dict[str, Any]:
         raise TooLarge(
             over_limit(f"the JSON, at {_BYTES_PER_VALUE} bytes a value once parsed,")
         )
+    if len(body) > _MOST_KEYS_IN_ALL and _count_keys(body) > _MOST_KEYS_IN_ALL:
+        raise InvalidRequest(f"the JSON has over {_MOST_KEYS_IN_ALL} keys in all")
     try:
         parsed = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
@@ -44,6 +48,13 @@ def parse_object(body: bytes) -> dict[str, Any]:
     if sum(map(body.count, b"[{:")) > _DEEPEST:
         _check_structure(parsed)
     return parsed
+
+
+def _count_keys(body: bytes) -> int:
+    """At most their number. A quote that is escaped or starts a string ends no key."""
+    if (count := body.count(b'":')) > _MOST_KEYS_IN_ALL:
+        count -= sum(body.count(before + b'":') for before in (b"\\", b",", b" ", b"["))
+    return count
 
 
 def _check_structure(message: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from tests.heavy.soak.crowds import Crowd, add_shared_models
 from tests.support import graphs
 from tests.support.server import Server, eventually
 
@@ -68,7 +69,7 @@ def soak(server, root, options):
     for name in VICTIMS:
         server.wait(f"/v2/models/{name}/ready")
     end = time.monotonic() + options.seconds
-    with server.channel() as channel, ThreadPoolExecutor(CALLERS * 2) as pool:
+    with server.channel() as channel, ThreadPoolExecutor(CALLERS * 3) as pool:
         runs = [
             pool.submit(Caller(server, channel, ["m", "apart"][n % 2], n).run, end)
             for n in range(CALLERS)
@@ -76,6 +77,10 @@ def soak(server, root, options):
         runs += [
             pool.submit(Saboteur(server, spared, n).run, kind, end)
             for n, kind in enumerate(Saboteur.KINDS)
+        ]
+        runs += [
+            pool.submit(Crowd(server, n).run, kind, end)
+            for n, kind in enumerate(Crowd.KINDS)
         ]
         swaps = pool.submit(swap_versions, root / "m", end)
         memory = cap_memory(server, options.memory_mb, end)
@@ -111,6 +116,7 @@ def main():
             graphs.save_settings(
                 root / name, {"isolation": isolation}, max_batch_size=16
             )
+        add_shared_models(root)
         with Server(
             root,
             parallel_workers=options.workers,

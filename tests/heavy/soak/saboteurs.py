@@ -27,14 +27,8 @@ def add_victims(root):
     graphs.save(root / "wide", chain([node("Tile", "x by", "y")], by=longs(1, 500)))
 
 
-class Saboteur:
+class Actor:
     """Each of `KINDS` is a method that does one thing and names the outcome."""
-
-    KINDS = ("kill", "run_away", "stall", "use_victim")
-
-    def __init__(self, server, spared_processes, seed):
-        self.server, self.spared = server, set(spared_processes)
-        self.random = random.Random(seed)
 
     def run(self, kind, end):
         counts = Counter()
@@ -50,6 +44,14 @@ class Saboteur:
         return self.server.post(
             f"/v2/models/{model}/generate", json=body, timeout=timeout
         )
+
+
+class Saboteur(Actor):
+    KINDS = ("kill", "run_away", "stall", "use_victim")
+
+    def __init__(self, server, spared_processes, seed):
+        self.server, self.spared = server, set(spared_processes)
+        self.random = random.Random(seed)
 
     def resize(self, value, side):
         return self.generate(

@@ -201,7 +201,12 @@ def test_a_key_that_nothing_reads_is_refused(server):
 )
 def test_json_that_is_too_deep_or_too_wide_is_refused(server, path, start):
     wide = json.dumps(dict.fromkeys(range(20_000), 0))
-    for value, words in [("[" * 1010 + "]" * 1010, "64 levels"), (wide, "20000 keys")]:
+    many = json.dumps([{"k": 0}] * 300_000)
+    for value, words in [
+        ("[" * 1010 + "]" * 1010, "64 levels"),
+        (wide, "20000 keys"),
+        (many, "keys in all"),
+    ]:
         reply = server.post(path, data=start + value + "}")
         assert (reply.status_code, words in reply.text) == (400, True)
 
