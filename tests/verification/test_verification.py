@@ -103,26 +103,25 @@ def test_the_search_for_shapes_stays_small_if_every_probe_is_refused(
 
 
 def test_a_graph_that_the_optimiser_breaks_is_opened_at_a_lower_level(open_model):
-    half = {"to": onnx.TensorProto.FLOAT16}
-    nodes = [
-        node("Cast", "x", "h", **half),
-        node("ReduceMean", "h", "mean", axes=[-1]),
-        node("Sub", "h mean", "centred"),
-        node("Pow", "centred two", "square"),
-        node("ReduceMean", "square", "variance", axes=[-1]),
-        node("Add", "variance tiny", "safe"),
-        node("Sqrt", "safe", "deviation"),
-        node("Div", "centred deviation", "unit"),
-        node("Mul", "unit gain", "scaled"),
-        node("Add", "scaled bias", "moved"),
-        node("Cast", "moved", "y", to=onnx.TensorProto.FLOAT),
-    ]
-    constants = {"two": 2, "tiny": 1e-4, "gain": [1, 2], "bias": [0, 1]}
-    halves = {name: np.array(value, np.float16) for name, value in constants.items()}
-    served = open_model(
-        graphs.chain(nodes, ["n", 2], opset=11, **halves), use_openvino=False
-    )
-    assert np.allclose(served(x=np.array([[0, 2]], "f"))["y"], [[-1, 3]], atol=0.01)
+    """Two layer norms in FP16 come to share a constant, which its fusion then loses."""
+    steps = """ReduceMean x mean, Sub x mean centred, Pow centred two square,
+        ReduceMean square variance, Add variance tiny safe, Sqrt safe deviation,
+        Div centred deviation unit, Mul unit gain scaled, Add scaled bias norm,
+        MatMul norm eye same, Add same norm y"""
+    values = {"two": 2, "tiny": 1e-4, "gain": [1, 2], "bias": [0, 1], "eye": np.eye(2)}
+    nodes = [node("Cast", "x", "x0", to=onnx.TensorProto.FLOAT16)]
+    constants = {}
+    for n in range(2):
+        constants |= {f"{key}{n}": np.float16(value) for key, value in values.items()}
+        for op, *names in map(str.split, steps.split(",")):
+            *inputs, result = (
+                f"x{n + 1}" if name == "y" else f"{name}{n}" for name in names
+            )
+            axes = {"axes": [-1]} if op == "ReduceMean" else {}
+            nodes.append(node(op, " ".join(inputs), result, **axes))
+    nodes.append(node("Cast", "x2", "y", to=onnx.TensorProto.FLOAT))
+    served = open_model(graphs.chain(nodes, ["n", 2], opset=11, **constants))
+    assert np.allclose(served(x=np.array([[0, 2]], "f"))["y"], [[-2, 6]], atol=0.01)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, TimedOut, Unavailable
 from mlserver_onnx_openvino.core.messages import (
@@ -15,7 +16,7 @@ from mlserver_onnx_openvino.core.messages import (
     InferRequest,
 )
 from mlserver_onnx_openvino.engine.decoding.decoder import Decoder
-from tests.support import generators, hub
+from tests.support import generators, graphs, hub
 from tests.support.generators import POSITIONS, expected
 from tests.support.hub import texts
 
@@ -240,6 +241,12 @@ async def test_closing_ends_the_streams_with_an_error(open_decoder):
 
 async def test_a_model_that_states_no_length_has_that_of_its_cache(load_here, tmp_path):
     folder = hub.write(generators.save_decoder_only(tmp_path / "m"), config={})
+    # Nor does its graph show a table of positions, if their ids are clipped.
+    graph = generators.decoder_only()
+    graph.graph.node[0].input[1] = "clipped"
+    graph.graph.node.insert(0, graphs.node("Min", "position_ids last", "clipped"))
+    graph.graph.initializer.append(numpy_helper.from_array(graphs.longs(999), "last"))
+    graphs.save(folder, graph)
     own = {"type": "text_generation", "max_cache_bytes": 1000 * TOKEN_BYTES}
     model = await load_here(None, folder, pipeline=own)
     assert await model.generate("a" * 900, max_tokens=3) == expected("a" * 900, 3)
