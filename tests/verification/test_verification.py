@@ -1,7 +1,7 @@
 import numpy as np
-import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from skl2onnx import to_onnx
 from sklearn.datasets import load_iris
 from sklearn.ensemble import RandomForestClassifier
@@ -109,19 +109,19 @@ def test_a_graph_that_the_optimiser_breaks_is_opened_at_a_lower_level(open_model
         Div centred deviation unit, Mul unit gain scaled, Add scaled bias norm,
         MatMul norm eye same, Add same norm y"""
     values = {"two": 2, "tiny": 1e-4, "gain": [1, 2], "bias": [0, 1], "eye": np.eye(2)}
-    nodes = [node("Cast", "x", "x0", to=onnx.TensorProto.FLOAT16)]
-    constants = {}
+    nodes, constants = [node("Add", "x x", "x0")], {}
     for n in range(2):
-        constants |= {f"{key}{n}": np.float16(value) for key, value in values.items()}
+        constants |= {f"{key}{n}": np.float32(value) for key, value in values.items()}
         for op, *names in map(str.split, steps.split(",")):
             *inputs, result = (
                 f"x{n + 1}" if name == "y" else f"{name}{n}" for name in names
             )
             axes = {"axes": [-1]} if op == "ReduceMean" else {}
-            nodes.append(node(op, " ".join(inputs), result, **axes))
-    nodes.append(node("Cast", "x2", "y", to=onnx.TensorProto.FLOAT))
-    served = open_model(graphs.chain(nodes, ["n", 2], opset=11, **constants))
-    assert np.allclose(served(x=np.array([[0, 2]], "f"))["y"], [[-2, 6]], atol=0.01)
+            nodes.append(node(op, " ".join(inputs), result, name=result, **axes))
+    nodes.append(node("Identity", "x2", "y"))
+    single = graphs.chain(nodes, ["n", "t", 2], opset=11, **constants)
+    served = open_model(convert_float_to_float16(single, keep_io_types=True))
+    assert np.allclose(served(x=np.array([[[0, 2]]], "f"))["y"], [[[-2, 6]]], atol=0.01)
 
 
 @pytest.mark.filterwarnings("ignore")
