@@ -108,9 +108,10 @@ def test_a_graph_that_the_optimiser_breaks_is_opened_at_a_lower_level(open_model
         ReduceMean square variance, Add variance tiny safe, Sqrt safe deviation,
         Div centred deviation unit, Mul unit gain scaled, Add scaled bias norm,
         MatMul norm eye same, Add same norm y"""
-    values = {"two": 2, "tiny": 1e-4, "gain": [1, 2], "bias": [0, 1], "eye": np.eye(2)}
+    values = {"two": 2, "tiny": 1e-4, "eye": np.eye(2)}
     nodes, constants = [node("Add", "x x", "x0")], {}
     for n in range(2):
+        values |= {"gain": [1 + n, 2 + n], "bias": [n, 1 + n]}
         constants |= {f"{key}{n}": np.float32(value) for key, value in values.items()}
         for op, *names in map(str.split, steps.split(",")):
             *inputs, result = (
@@ -121,7 +122,9 @@ def test_a_graph_that_the_optimiser_breaks_is_opened_at_a_lower_level(open_model
     nodes.append(node("Identity", "x2", "y"))
     single = graphs.chain(nodes, ["n", "t", 2], opset=11, **constants)
     served = open_model(convert_float_to_float16(single, keep_io_types=True))
-    assert np.allclose(served(x=np.array([[[0, 2]]], "f"))["y"], [[[-2, 6]]], atol=0.01)
+    assert np.allclose(
+        served(x=np.array([[[0, 2]]], "f"))["y"], [[[-2, 10]]], atol=0.01
+    )
 
 
 @pytest.mark.filterwarnings("ignore")
