@@ -16,10 +16,8 @@ from mlserver_onnx_openvino.engine.runner import Runner
 from mlserver_onnx_openvino.engine.sessions import Session, open_openvino
 from mlserver_onnx_openvino.engine.tuning import Tuning
 from mlserver_onnx_openvino.engine.workspace import Workspace
-from mlserver_onnx_openvino.verification.launcher import (
-    VerifyRequest,
-    verify,
-)
+from mlserver_onnx_openvino.loading.verified import verify
+from mlserver_onnx_openvino.verification.request import VerifyRequest
 
 from .workloads import DIGITS, MINILM, RESNET, photo, workload
 

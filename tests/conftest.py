@@ -1,20 +1,22 @@
 import functools
 import itertools
 import math
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mlserver_onnx_openvino.core.files import ModelFiles
+from mlserver_onnx_openvino.config.files import ModelFiles
+from mlserver_onnx_openvino.config.settings import ModelOptions, parse_options
+from mlserver_onnx_openvino.core import child
 from mlserver_onnx_openvino.core.messages import InferRequest
-from mlserver_onnx_openvino.core.settings import ModelOptions, parse_options
 from mlserver_onnx_openvino.engine.runner import Runner
 from mlserver_onnx_openvino.engine.tuning import Tuning
 from mlserver_onnx_openvino.engine.workspace import Workspace
-from mlserver_onnx_openvino.serving import recipe
-from mlserver_onnx_openvino.serving.loading import load_backend
-from mlserver_onnx_openvino.verification import launcher
-from mlserver_onnx_openvino.verification.verifier import verify_here
+from mlserver_onnx_openvino.loading.kinds import Inspection
+from mlserver_onnx_openvino.loading.loader import load_backend
+from mlserver_onnx_openvino.loading.verified import verify
+from mlserver_onnx_openvino.verification.request import VerifyRequest
 from tests.support import graphs
 from tests.support.hub import texts
 
@@ -44,6 +46,13 @@ def pytest_collection_modifyitems(items):
 def mode(request):
     """The value of MLSERVER_OPENVINO_SERVER."""
     return request.param
+
+
+def in_this_process(function, folder, *rest, run_child=child.run_child):
+    if "converter" in function:  # It changes the process's folders and logging.
+        return run_child(function, folder, *rest)
+    child.answer(function, folder)
+    return 0, ""
 
 
 class Loaded:
@@ -95,15 +104,10 @@ async def load(tmp_path):
         await backend.close()
 
 
-def in_this_process(folder):
-    verify_here(folder)
-    return launcher.Exit()
-
-
 @pytest.fixture
 def load_here(load, monkeypatch):
     """As `load`, but all in this process, which is many times quicker."""
-    monkeypatch.setattr(recipe, "run_child", lambda path, **_: in_this_process(path))
+    monkeypatch.setattr(child, "run_child", in_this_process)
     return functools.partial(load, isolation="none")
 
 
@@ -134,8 +138,8 @@ def open_model(tmp_path):
         folder, tuning = tmp_path / f"opened{next(numbers)}", Tuning(**settings)
         folder.mkdir()
         path = graphs.save(folder, model) if hasattr(model, "graph") else model
-        request = launcher.VerifyRequest(path, tuning)
-        plan = launcher.verify(request, folder, in_this_process)
+        with mock.patch.object(child, "run_child", in_this_process):
+            plan = verify(Inspection(VerifyRequest(path, tuning)), folder).plan
         return Opened(plan, Runner("m", plan, tuning, Workspace(folder)))
 
     return open_it

@@ -1,6 +1,5 @@
 """The manual stays true to the code."""
 
-import importlib
 import json
 import re
 import shlex
@@ -8,8 +7,9 @@ import shutil
 
 import pytest
 
-from mlserver_onnx_openvino.core.server_settings import ServerSettings
-from mlserver_onnx_openvino.core.settings import ModelOptions
+from mlserver_onnx_openvino.config.server_settings import ServerSettings
+from mlserver_onnx_openvino.config.settings import ModelOptions
+from mlserver_onnx_openvino.tasks.registry import TASKS
 from np_gzip_core.limits import SETTING as SIZE_LIMIT
 from tests.support.server import PROJECT, Server
 
@@ -33,20 +33,9 @@ def test_every_variable_is_listed():
     assert set(table("settings.md", "The server")) == {*used, SIZE_LIMIT, "TMPDIR"}
 
 
-@pytest.mark.parametrize(
-    ("name", "module"),
-    [
-        ("image_classification", "image"),
-        ("text_embedding", "embedding"),
-        ("text_classification", "classification"),
-        ("rerank", "rerank"),
-        ("text_generation", "generation.pipeline"),
-        ("text_to_text", "text_to_text"),
-    ],
-)
-def test_every_pipeline_option_is_listed(name, module):
-    source = importlib.import_module(f"mlserver_onnx_openvino.pipelines.{module}")
-    options = vars(source)["_Options"].model_fields
+@pytest.mark.parametrize("name", TASKS)
+def test_every_pipeline_option_is_listed(name):
+    options = TASKS[name].options_type.model_fields
     assert set(table("pipelines.md", f"`{name}`")) == set(options)
 
 

@@ -14,10 +14,7 @@ Buffer = bytes | bytearray | memoryview
 GZIP_MAGIC = b"\x1f\x8b"
 # On float tensors, level 6 takes four times as long as level 1 and saves 6%.
 _LEVEL = 1
-# Up to this size, setting up a compressor costs much and saves nothing.
-_LARGEST_STORED = 128
-_HEADER = GZIP_MAGIC + b"\x08\0\0\0\0\0\0\xff"
-_STORED_BLOCK, _TRAILER = struct.Struct("<BHH"), struct.Struct("<II")
+_TRAILER = struct.Struct("<II")
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _SMALLEST_MEMBER = 20
 _LARGEST_RATIO = 1032
@@ -30,10 +27,6 @@ class OverflowingStream(FormatError):
 
 
 def compress(raw: Buffer) -> bytes:
-    if len(raw) <= _LARGEST_STORED:
-        size = len(raw)
-        block = _STORED_BLOCK.pack(1, size, size ^ 0xFFFF)
-        return b"".join([_HEADER, block, raw, _TRAILER.pack(zlib.crc32(raw), size)])
     return bytes(deflate.gzip_compress(raw, _LEVEL))
 
 

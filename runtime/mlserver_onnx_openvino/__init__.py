@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from .core.errors import InvalidRequest
     from .core.tensors import TensorSpec
     from .model import OpenVINOModel
-    from .pipelines.base import Pipeline
     from .repository import VersionedRepository
+    from .tasks.custom.pipeline import Pipeline
 
 __all__ = [
     "InvalidRequest",
@@ -23,7 +23,7 @@ __all__ = [
 _MODULES = {
     "InvalidRequest": ".core.errors",
     "OpenVINOModel": ".model",
-    "Pipeline": ".pipelines.base",
+    "Pipeline": ".tasks.custom.pipeline",
     "TensorSpec": ".core.tensors",
     "VersionedRepository": ".repository",
 }

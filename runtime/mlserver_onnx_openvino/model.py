@@ -2,17 +2,16 @@
 
 from mlserver import ModelSettings
 
+from .backends.configured import ConfiguredBackend
 from .core.errors import LoadError
 from .core.messages import Backend
-from .mlserver_compat.adapter import ServedModel, content_types
-from .mlserver_compat.in_worker import cpu_share, in_worker
+from .loading.loader import load_backend
+from .loading.model_source import ModelSource, folders_of
+from .mlserver_compat.adapter import ServedModel, content_types, has_own_predict
 from .mlserver_compat.install import install
-from .mlserver_compat.workers import workers_for
+from .mlserver_compat.workers import cpu_share, worker_count
 from .model_store.failures import loading
-from .serving.configured import ConfiguredBackend
 from .serving.ensemble import EnsembleBackend
-from .serving.loading import load_backend
-from .serving.model_source import ModelSource, folders_of
 
 
 class OpenVINOModel(ServedModel):
@@ -20,8 +19,12 @@ class OpenVINOModel(ServedModel):
 
     def __init__(self, settings: ModelSettings) -> None:
         install()
+        self._given, own = settings, settings.parameters
         # With a `max_batch_time`, MLServer would put its own batcher before ours.
-        super().__init__(settings.model_copy(update={"max_batch_time": 0}))
+        changes = {"max_batch_time": 0}
+        if not (has_own_predict(self) or (own and own.environment_path)):
+            changes["parallel_workers"] = 0
+        super().__init__(settings.model_copy(update=changes))
 
     async def load(self) -> bool:
         with loading(self.name, self.version, *folders_of(self.settings)):
@@ -31,9 +34,9 @@ class OpenVINOModel(ServedModel):
                     "remove cache_enabled: MLServer's response cache ignores the "
                     "model and version, and so answers one with another's result"
                 )
-            await self.open_backend(self._load_backend(ModelSource.of(self.settings)))
-        if not in_worker():
-            self.open_handle()
+            source = ModelSource.of(self.settings)
+            await self.open_backend(self._load_backend(source))
+        self.make_handle(source.options)
         return True
 
     async def _load_backend(self, source: ModelSource) -> Backend:
@@ -48,8 +51,8 @@ class OpenVINOModel(ServedModel):
                 source.files(),
                 source.options,
                 max_batch_size=source.max_batch_size,
-                cpus=cpu_share() if in_worker() else None,
-                workers=workers_for(self.settings),
+                cpus=cpu_share(),
+                workers=worker_count(self._given),
             )
         try:
             return ConfiguredBackend(self.name, backend, config) if config else backend

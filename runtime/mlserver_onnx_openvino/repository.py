@@ -10,10 +10,10 @@ from mlserver import ModelSettings
 from mlserver.errors import ModelNotFound
 from mlserver.repository import ModelRepository, SchemalessModelRepository
 
+from .config.settings_files import is_for_us
 from .core.errors import LoadError
 from .mlserver_compat.install import install
 from .model_store.catalogue import Catalogue
-from .model_store.settings_files import is_for_us
 
 
 class VersionedRepository(ModelRepository):

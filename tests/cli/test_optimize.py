@@ -12,8 +12,9 @@ from numpy.testing import assert_allclose
 from mlserver_onnx_openvino.cli import main
 from mlserver_onnx_openvino.cli.measure.timing import Speed, Stopwatch
 from mlserver_onnx_openvino.cli.optimize import forms
+from mlserver_onnx_openvino.core import child
 from mlserver_onnx_openvino.core.resources import cpu_name
-from mlserver_onnx_openvino.serving import recipe
+from mlserver_onnx_openvino.loading.verified import VerifiedModel
 from tests.conftest import in_this_process
 from tests.support import graphs, hub, v2
 from tests.support.graphs import model, node, tensor
@@ -43,14 +44,14 @@ def network():
 @pytest.fixture
 def optimize(monkeypatch, capsys):
     """`gain_of` gets a model's `ModelInfo`, and whether it is quantised."""
-    monkeypatch.setattr(recipe, "run_child", lambda path, **_: in_this_process(path))
-    plans, original = [], recipe.VerifiedModel.lent
+    monkeypatch.setattr(child, "run_child", in_this_process)
+    plans, original = [], VerifiedModel.lent
 
     def lent(verified, *settings):
         plans.append(verified.plan)
         return original(verified, *settings)
 
-    monkeypatch.setattr(recipe.VerifiedModel, "lent", lent)
+    monkeypatch.setattr(VerifiedModel, "lent", lent)
 
     def run(gain_of, *arguments, code=0):
         async def time(_, backend, to_beat=0):

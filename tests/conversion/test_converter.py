@@ -1,10 +1,10 @@
-import threading
-
 import numpy as np
 import onnx
 import pytest
 
-from mlserver_onnx_openvino.conversion.launcher import GRAPHS, Change, Order, convert
+from mlserver_onnx_openvino.conversion import converter
+from mlserver_onnx_openvino.conversion.request import GRAPHS, Change, ConvertRequest
+from mlserver_onnx_openvino.core.child import call_in_child
 from mlserver_onnx_openvino.core.errors import LoadError
 from mlserver_onnx_openvino.core.messages import OPENVINO
 from tests.support import graphs
@@ -32,8 +32,9 @@ RESIDUAL = chain(
 @pytest.fixture
 def converted(tmp_path):
     def run(change, source=RESIDUAL, **options):
-        order = Order(change, [graphs.save(tmp_path, source)], **options)
-        convert(order, tmp_path / "form", threading.Event())
+        request = ConvertRequest(change, [graphs.save(tmp_path, source)], **options)
+        (tmp_path / "form" / GRAPHS).mkdir(parents=True)
+        call_in_child(f"{converter.__name__}:convert", request, tmp_path / "form", "it")
         return tmp_path / "form" / GRAPHS / "model.onnx"
 
     return run

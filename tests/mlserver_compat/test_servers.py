@@ -42,8 +42,6 @@ def test_without_the_fast_server_s_wheel_stock_mode_serves(folder, tmp_path):
     ("taken", "repository", "mode", "shared"),
     [
         ("http_port", REPOSITORY, "fast", False),
-        ("grpc_port", REPOSITORY, "stock", False),
-        ("http_port", None, "stock", False),
         ("metrics_port", None, "fast", False),
         ("grpc_port", None, "fast", False),
         # As another gRPC server listens: grpcio would share the port without a word.

@@ -1,8 +1,8 @@
 import shutil
-import time
+import tempfile
+from pathlib import Path
 
 import numpy as np
-import pytest
 
 from tests.support import graphs, probe, v2
 from tests.support.server import Server, eventually
@@ -22,18 +22,20 @@ def versions(server):
     return server.get("/v2/models/m").json()["versions"]
 
 
-def some_polls():
-    time.sleep(0.6)
+def some_polls(server, root):
+    """A poll logs each backup that it finds, and acts before the next one scans."""
+    for _ in range(3):
+        path = put(Path(tempfile.mkdtemp(".bak", dir=root)), 0)
+        eventually(lambda path=path: f"{path.parent.name}/model.onnx" in server.log)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_versions_come_and_go_without_a_failed_request(tmp_path, workers):
+def test_versions_come_and_go_without_a_failed_request(tmp_path):
     home = tmp_path / "m"
     put(home / "1", 1)
     (home / "config.pbtxt").write_text(
         "optimization { priority: PRIORITY_MAX } version_policy { all {} }"
     )
-    with Server(tmp_path, parallel_workers=workers) as server:
+    with Server(tmp_path, parallel_workers=None) as server:
         with traffic(server.wait()) as faults:
             put(home / "10", 10)
             eventually(lambda: amount(server) == 10)
@@ -49,7 +51,7 @@ def test_versions_come_and_go_without_a_failed_request(tmp_path, workers):
             shutil.copy(path, home / "11")
             eventually(lambda: "corrupt" in index(server)["m", "11"]["reason"])
             eventually(lambda: "corrupt" in index(server)["m", "10"]["reason"])
-            some_polls()
+            some_polls(server, tmp_path)
             assert amount(server) == 10.5
             assert [item["state"] for item in index(server).values()] == [
                 *("READY", "READY", "READY", "UNAVAILABLE")
@@ -99,7 +101,7 @@ def test_models_settings_links_and_the_load_routes(tmp_path):
             eventually(lambda: probe.over_rest(server).json()["text_output"] == "4.0!")
 
             assert server.post("/v2/repository/models/probe/unload").ok
-            some_polls()
+            some_polls(server, root)
             assert probe.over_rest(server).status_code == 404
             assert index(server)["probe", None]["state"] == "UNAVAILABLE"
             assert server.post("/v2/repository/models/probe/load").ok

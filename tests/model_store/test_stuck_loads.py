@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mlserver_onnx_openvino.core.errors import LoadError
-from mlserver_onnx_openvino.serving import loading, recipe
+from mlserver_onnx_openvino.loading import loader as loading
+from mlserver_onnx_openvino.loading import verified
 from tests.support import graphs, probe
 from tests.support.server import Server, eventually
 from tests.support.traffic import amount
@@ -33,7 +34,7 @@ def test_other_rollouts_go_on_and_sigterm_does_not_wait(tmp_path):
         graphs.save(tmp_path / "m/3", graphs.adder(3))
         eventually(lambda: amount(server) == 3)
         shutil.rmtree(tmp_path / "m/2")
-        eventually(lambda: not server.children("verification"))
+        eventually(lambda: not server.children("loading.inspection"))
 
         probe.save(tmp_path / ".importing")
         source = "import pathlib, time\npathlib.Path('stuck').touch()\ntime.sleep(1e6)"
@@ -62,7 +63,7 @@ def test_sigterm_ends_a_start_that_is_stuck_without_our_repository(tmp_path):
     graphs.save_settings(tmp_path / "m")
     settings = {"model_repository_implementation": None, "parallel_workers": 1}
     with Server(tmp_path, **settings) as server:
-        (verifier,) = eventually(lambda: server.children("verification"))
+        (verifier,) = eventually(lambda: server.children("loading.inspection"))
         server.wait("/v2/health/live").process.terminate()
         assert server.process.wait(20) == 0
         assert not verifier.is_running()
@@ -72,7 +73,7 @@ async def test_a_long_load_logs_its_progress_and_ends(
     load_here, tmp_path, monkeypatch, caplog
 ):
     release = threading.Event()
-    monkeypatch.setattr(recipe, "verify", lambda *_: release.wait() and 1 / 0)
+    monkeypatch.setattr(verified, "verify", lambda *_: release.wait() and 1 / 0)
     monkeypatch.setattr(loading, "_REPORT_SECONDS", 0.01)
     monkeypatch.setattr(loading, "_LONGEST_LOAD_SECONDS", 0.2)
     with caplog.at_level("INFO"), pytest.raises(LoadError, match="still verifying it"):

@@ -1,6 +1,7 @@
 """Valid input round-trips, and any other is the caller's error."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,10 +20,7 @@ from mlserver_onnx_openvino.protocols.codec import ModelInterface
 from mlserver_onnx_openvino.protocols.grpc_codec import GrpcCodec
 from mlserver_onnx_openvino.protocols.rest_codec import RestCodec
 from mlserver_onnx_openvino.protocols.v2_request import ContentTypes
-from mlserver_onnx_openvino.protocols.v2_response import (
-    Output,
-    V2Response,
-)
+from mlserver_onnx_openvino.protocols.v2_response import Output, V2Response
 from tests.support import v2
 from tests.support.strategies import (
     json_values,
@@ -252,15 +250,14 @@ def test_a_repeated_header_is_read_once_and_the_values_each_time(identifier):
         if not identifier:
             yield rest_codec(framed["data"], int(framed["headers"][v2.HEADER_LENGTH]))
 
-    layouts = []
+    model.read, counts = mock.Mock(wraps=model.read), []
     for x in (X, X + 1):
         for codec in codecs(x):
             request = codec.decode(model, 0, inline=True)
             assert_array_equal(request.inputs["x"], x, strict=True)
             assert request.id == (identifier or "header id")
-        layouts.append(list(map(id, model.layouts.values())))
-    assert layouts[0] == layouts[1]
-    assert len(layouts[0]) == (3 if identifier else 4)
+        counts.append(model.read.call_count)
+    assert counts == [3 if identifier else 4] * 2
 
 
 def test_what_a_pipeline_does_to_its_parameters_reaches_no_later_request():

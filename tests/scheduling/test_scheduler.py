@@ -11,17 +11,24 @@ import pytest
 from mlserver_onnx_openvino.core.errors import InvalidRequest, TimedOut, Unavailable
 from mlserver_onnx_openvino.core.messages import CPU, Placement
 from mlserver_onnx_openvino.engine.runner import RunOutput
-from mlserver_onnx_openvino.scheduling.policy import RowBatching
+from mlserver_onnx_openvino.scheduling.rows import RowBatching
 from mlserver_onnx_openvino.scheduling.scheduler import Scheduler
 
 BAD = 13
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.001)
 
 
 class HeldRunner:
     """Negates `x`. It notes the first column of each run, and waits to be released."""
 
     instance_threads, computes_on_caller, time_follows_shapes = 1, True, False
-    seconds = 0
+    # What each run adds to `clock`, which is the scheduler's.
+    seconds, clock = 1e-6, 0
     placement = Placement(CPU, "CPU", "f32", 0, 1)
 
     def __init__(self, instances):
@@ -31,9 +38,7 @@ class HeldRunner:
         self.runs.append(inputs["x"][:, 0].tolist())
         self.thread = threading.current_thread()
         assert self.released.wait(30)
-        end = time.thread_time() + self.seconds
-        while time.thread_time() < end:
-            pass
+        self.clock += self.seconds
         if (inputs["x"] == BAD).any():
             raise InvalidRequest("unlucky")
         return RunOutput({"y": -inputs["x"]})
@@ -42,7 +47,10 @@ class HeldRunner:
 class Rig:
     def __init__(self, policy, instances=1, cpus=1):
         self.runner = HeldRunner(instances)
-        self.scheduler = Scheduler(self.runner, policy, cpus)
+        self.scheduler = Scheduler(
+            self.runner, policy, cpus, asyncio.get_running_loop()
+        )
+        self.scheduler._clock = lambda: self.runner.clock
         self.statistics = self.scheduler.statistics
 
     def submit(self, value, rows=1, width=1, deadline=math.inf):
@@ -50,9 +58,13 @@ class Rig:
         return asyncio.create_task(self.scheduler.run("id", inputs, deadline))
 
     async def reaches(self, runs, queued):
-        async with asyncio.timeout(30):
-            while (len(self.runner.runs), self.statistics().queued) != (runs, queued):
-                await asyncio.sleep(0.001)
+        await until(
+            lambda: (len(self.runner.runs), self.statistics().queued) == (runs, queued)
+        )
+
+    async def has_idle(self, count):
+        """Those threads have looked at the queue, and gone to sleep."""
+        await until(lambda: len(self.scheduler._idle) == count)
 
     async def occupy(self):
         """Start a run, so that the jobs that follow have to queue."""
@@ -121,7 +133,7 @@ async def test_a_quiet_model_gets_one_instance_while_another_takes_all_cpus(rig)
     await busy.reaches(runs=2, queued=1)
     others = [quiet.submit(value) for value in (1, 2)]
     await quiet.reaches(runs=1, queued=1)
-    await asyncio.sleep(0.05)
+    await quiet.has_idle(1)
     assert quiet.runner.runs == [[1]]
     results = await quiet.finish(*others) + await busy.finish(*jobs)
     assert [result.outputs["y"] for result in results] == [-1, -2, -1, -2, -3]
@@ -132,8 +144,9 @@ async def test_closing_runs_what_is_queued_and_refuses_the_rest(rig):
     await queue.occupy()
     queued = queue.submit(1)
     await queue.reaches(runs=1, queued=1)
-    threading.Timer(0.05, queue.runner.released.set).start()
-    await asyncio.to_thread(queue.scheduler.close)
+    closing = asyncio.create_task(asyncio.to_thread(queue.scheduler.close))
+    await until(lambda: queue.scheduler._closed)
+    await queue.finish(closing)
     assert (await queued).outputs["y"] == -1
     with pytest.raises(Unavailable, match="unloaded"):
         await queue.submit(2)
@@ -155,7 +168,7 @@ async def test_the_policy_decides_what_shares_a_run(rig):
 @pytest.mark.parametrize("is_steady", [True, False])
 async def test_only_a_run_that_is_sure_to_be_quick_stays_on_the_loop(rig, is_steady):
     async def ran_on_loop(*arguments, **options):
-        await asyncio.sleep(0.01)  # The thread of the run before goes back to sleep.
+        await queue.has_idle(1)
         await asyncio.gather(
             queue.submit(*arguments, **options), return_exceptions=True
         )
@@ -166,7 +179,7 @@ async def test_only_a_run_that_is_sure_to_be_quick_stays_on_the_loop(rig, is_ste
     queue.runner.released.set()
     # A failure shows nothing of the time that a run takes.
     assert [await ran_on_loop(value) for value in (BAD, 1)] == [False, False]
-    assert any([await ran_on_loop(1) for _ in range(20)]) == is_steady
+    assert await ran_on_loop(1) == is_steady
     assert not await ran_on_loop(1, width=2)
     assert not await ran_on_loop(1, rows=100_000)
 

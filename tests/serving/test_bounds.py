@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from mlserver_onnx_openvino.backends import local
+from mlserver_onnx_openvino.config.settings import ModelOptions
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError, TooLarge
-from mlserver_onnx_openvino.core.settings import ModelOptions
-from mlserver_onnx_openvino.serving import local
-from mlserver_onnx_openvino.serving.isolation import isolation_reason
+from mlserver_onnx_openvino.loading.isolation import isolation_reason
 from tests.support import graphs
 from tests.support.graphs import chain, floats, longs, model, node, tensor
 

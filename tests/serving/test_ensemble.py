@@ -5,10 +5,10 @@ import time
 
 import pytest
 
+from mlserver_onnx_openvino.config.settings import ModelOptions
 from mlserver_onnx_openvino.core.errors import InvalidRequest, Overloaded
 from mlserver_onnx_openvino.core.messages import InferRequest, InferResult
-from mlserver_onnx_openvino.core.settings import ModelOptions
-from mlserver_onnx_openvino.core.triton.config import (
+from mlserver_onnx_openvino.core.triton_config import (
     DeclaredTensor,
     EnsembleStep,
     TritonConfig,
@@ -113,4 +113,4 @@ async def test_steps_that_cannot_work_leave_it_unready(models, tmp_path, wrong, 
     ensemble = EnsembleBackend("e", config, lambda name, _: handles[name])
     interface = ModelInterface("e", None, ensemble.info, ContentTypes())
     handles["e"] = ModelHandle(interface, ensemble, ModelOptions())
-    assert not ensemble.is_ready and words in ensemble.problem()
+    assert words in ensemble.problem()

@@ -1,4 +1,4 @@
-"""A backend whose stream a test feeds by hand, as no model makes several parts yet."""
+"""A backend whose stream a test feeds by hand."""
 
 import asyncio
 

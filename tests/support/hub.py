@@ -94,4 +94,4 @@ def _counts(result, vectors, masks):
 
 
 def texts(*items):
-    return np.array([item.encode() for item in items], object)
+    return np.array([x.encode() if isinstance(x, str) else x for x in items], object)

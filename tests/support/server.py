@@ -158,7 +158,7 @@ class Server:
         return self.children("spawn_main")
 
     def model_processes(self):
-        return self.children("serving.remote")
+        return self.children("backends.remote")
 
     def connections(self):
         """How many clients are connected to the REST port."""

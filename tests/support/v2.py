@@ -9,7 +9,7 @@ import numpy as np
 from mlserver.grpc import dataplane_pb2 as pb
 from mlserver.grpc.dataplane_pb2_grpc import GRPCInferenceServiceStub
 
-from mlserver_onnx_openvino.core.triton.schema import message_class
+from mlserver_onnx_openvino.config.triton.schema import message_class
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 DATATYPES = [

@@ -68,7 +68,11 @@ def test_idle_connections_keep_no_caller_out(server):
     assert psutil.Process(server.process.pid).rlimit(resource.RLIMIT_NOFILE)[0] == 256
     with contextlib.ExitStack() as idle:
         for port in [server.port] * 300 + [server.metrics_port] * 300:
-            idle.enter_context(socket.create_connection(("127.0.0.1", port)))
+            last = idle.enter_context(socket.create_connection(("127.0.0.1", port)))
+        # Until the last of these is accepted, a new one is among the longest idle.
+        last.sendall(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n")
+        with contextlib.suppress(ConnectionError):
+            last.recv(1)
         server.http.close()
         assert server.get("/v2/health/live").ok
 

@@ -10,7 +10,7 @@ import pytest
 from mlserver.codecs import NumpyRequestCodec
 from mlserver.grpc.converters import ModelInferRequestConverter
 
-from mlserver_onnx_openvino.core.triton.schema import message_class
+from mlserver_onnx_openvino.config.triton.schema import message_class
 from tests.support import graphs, triton_repository, v2
 from tests.support.server import PROJECT, Server, eventually
 from tests.support.triton_repository import REFUSED

@@ -4,11 +4,9 @@ import argparse
 import asyncio
 import json
 import logging
-import os
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from ..core.errors import LoadError, RequestError
 from ..core.logs import logger, printable
@@ -17,7 +15,8 @@ from .check import table
 from .check.findings import check_model
 from .measure.subject import find_model
 from .optimize import report
-from .optimize.command import Optimization, Wishes
+from .optimize.command import Optimization
+from .optimize.report import OptimizeOptions
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -42,26 +41,16 @@ async def _run(options: argparse.Namespace) -> str:
     if task := asyncio.current_task():
         # As for Ctrl-C, all that was begun is then cleared away.
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    subject, shapes = find_model(_absolute(options.path)), dict(options.shape)
+    subject, options.shapes = find_model(options.path), dict(options.shape)
     if options.command == "check":
-        found = await check_model(subject, shapes, _say)
+        found = await check_model(subject, options.shapes, _say)
         text = table.render(found)
     else:
-        wishes = Wishes(
-            options.samples and _absolute(options.samples),
-            _absolute(options.output),
-            options.min_agreement,
-            options.max_minutes,
-            options.concurrency,
-            shapes,
-        )
-        found = await Optimization(subject, wishes, _say).run()
+        names = OptimizeOptions.__annotations__
+        chosen = OptimizeOptions(**{name: getattr(options, name) for name in names})
+        found = await Optimization(subject, chosen, _say).run()
         text = report.render(found)
     return json.dumps(found, indent=2) if options.json else text
-
-
-def _absolute(path: str) -> Path:
-    return Path(os.path.abspath(path))
 
 
 def _say(line: str) -> None:

@@ -1,11 +1,13 @@
 """The command's arguments, and its help."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 
 from .measure.timing import CONCURRENCY
-from .optimize.division import WANTED
+from .optimize.data_split import WANTED
 
 
 def parser() -> argparse.ArgumentParser:
@@ -17,7 +19,9 @@ def parser() -> argparse.ArgumentParser:
     def add(name: str, summary: str, exit_codes: str) -> argparse.ArgumentParser:
         description = f"{summary.capitalize()}. {exit_codes}"
         command = commands.add_parser(name, help=summary, description=description)
-        command.add_argument("path", help="an .onnx file, or a model's folder")
+        command.add_argument(
+            "path", type=_path, help="an .onnx file, or a model's folder"
+        )
         command.add_argument(
             "--json", action="store_true", help="print JSON, not a table"
         )
@@ -51,11 +55,13 @@ def _add_optimize_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--output",
         required=True,
+        type=_path,
         metavar="FOLDER",
         help="the new version's folder, such as models/my-model/2",
     )
     command.add_argument(
         "--samples",
+        type=_path,
         metavar="FILE_OR_FOLDER",
         help="a folder of pictures, a text file with one text a line, JSON Lines of "
         f"requests, or an .npz file; {WANTED} or more. Without it, INT8 is not tried",
@@ -96,3 +102,7 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     if found is None:
         raise argparse.ArgumentTypeError(f"expected INPUT=1,3,224,224, got {text!r}")
     return found[1], tuple(map(int, re.findall(r"\d+", found[2])))
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.abspath(text))

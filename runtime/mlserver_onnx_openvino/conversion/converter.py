@@ -1,7 +1,7 @@
-"""Carries out an `Order`, in the child process."""
+"""Carries out a `ConvertRequest`, in the child process."""
 
+import logging
 import os
-import pickle
 import tempfile
 from pathlib import Path
 
@@ -12,38 +12,40 @@ from onnxruntime.transformers.optimizer import optimize_model
 from ..core.errors import LoadError
 from ..core.messages import CPU
 from .graphs import read_graph, write_graph
-from .launcher import GRAPHS, ORDER_FILE, RESULT_FILE, Change, Order
 from .quantisation import quantise_dynamically, quantise_statically
+from .request import GRAPHS, Change, ConvertRequest
 from .sensitivity import rank_layers
 
 
-def convert_here(folder: Path) -> None:
-    order: Order = pickle.loads((folder / ORDER_FILE).read_bytes())
+def convert(request: ConvertRequest, folder: Path) -> list[str]:
+    """For `SENSITIVITY`, it returns the layers, most sensitive first."""
+    # The quantiser's advice is for those who call it themselves.
+    logging.disable()
     # The libraries write scratch files, which are then removed with the folder.
     tempfile.tempdir = str(folder)
     os.chdir(folder)
-    result: list[str] | LoadError = []
     try:
-        for file in order.files:
-            if order.change == Change.SENSITIVITY:
-                result = rank_layers(read_graph(file), order.calibration, folder)
-            else:
-                write_graph(_changed(file, order, folder), folder / GRAPHS / file.name)
-    except LoadError as error:
-        result = error
+        if request.change == Change.SENSITIVITY:
+            return rank_layers(
+                read_graph(request.files[0]), request.calibration, folder
+            )
+        for file in request.files:
+            write_graph(_changed(file, request, folder), folder / GRAPHS / file.name)
+    except LoadError:
+        raise
     except Exception as error:
-        result = LoadError(f"the converter failed with {error!r:.300}")
-    (folder / RESULT_FILE).write_bytes(pickle.dumps(result))
+        raise LoadError(f"the converter failed with {error!r:.300}") from None
+    return []
 
 
-def _changed(file: Path, order: Order, scratch: Path) -> onnx.ModelProto:
+def _changed(file: Path, request: ConvertRequest, scratch: Path) -> onnx.ModelProto:
     model = read_graph(file)
-    match order.change:
+    match request.change:
         case Change.FUSED:
             return _fused(model, scratch)
         case Change.DYNAMIC_INT8:
-            return quantise_dynamically(model, order.spared, scratch)
-    return quantise_statically(model, order.calibration, order.spared, scratch)
+            return quantise_dynamically(model, request.spared, scratch)
+    return quantise_statically(model, request.calibration, request.spared, scratch)
 
 
 def _fused(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:

@@ -1,8 +1,9 @@
 """The errors of loading and of requests. Each request error has its HTTP status."""
 
 import contextlib
+import difflib
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 
 class LoadError(Exception):
@@ -147,3 +148,12 @@ def panics_as_errors() -> Iterator[None]:
         if type(error).__name__ == "PanicException":
             raise RuntimeError(f"a library panicked: {error}") from error
         raise
+
+
+def unknown_key(place: str, key: str, known: Iterable[str]) -> str:
+    names = sorted(known)
+    nearest = difflib.get_close_matches(key[:80].lower(), names, n=1)
+    advice = (
+        f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(names)}"
+    )
+    return f"{place}: unknown key {key!r:.80}. {advice}"

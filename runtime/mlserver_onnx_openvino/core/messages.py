@@ -7,17 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import InvalidRequest
-from .labels import Labels
-from .tensors import Signature, Tensors
-from .triton.config import DeclaredTensor, TritonConfig
+from .requests import RequestBody
+from .tensors import Labels, Signature, Tensors
+from .triton_config import DeclaredTensor, TritonConfig
 
 OPENVINO = "OpenVINOExecutionProvider"
 CPU = "CPUExecutionProvider"
-# Request parameters by which OpenAI's and Cohere's routes give a model tokens in
-# place of texts, and ask a reranker for scores from 0 to 1.
-TOKEN_IDS, RELEVANCE = "_token_ids", "_relevance"
-# The parameter by which OpenAI's routes give a generator a `Completion` or a `Chat`.
-COMPLETION = "_completion"
+# A request of up to this size is never refused for lack of memory. The length of the
+# queue bounds what such requests hold.
+SMALL_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -33,8 +31,8 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Task:
-    """A model's pipeline, as its callers see it."""
+class TaskInfo:
+    """A model's task, as its callers see it."""
 
     # The pipeline's type.
     name: str
@@ -50,26 +48,6 @@ class Task:
 
 
 @dataclass(frozen=True)
-class TokenIds:
-    """The value of the parameter `TOKEN_IDS`. No V2 request can hold one of these."""
-
-    rows: list[list[int]]
-
-
-class Completion:
-    """Marks a request as one of OpenAI's completions, which have their own defaults."""
-
-
-@dataclass(frozen=True)
-class Chat:
-    """The messages that take the place of a request's one text."""
-
-    messages: list[dict[str, str]]
-    # Further variables for the chat template.
-    variables: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class ModelInfo:
     """The facts about a loaded model that are fixed at its load."""
 
@@ -79,7 +57,7 @@ class ModelInfo:
     placement: Placement
     instances: int
     max_batch_size: int = 0
-    task: Task | None = None
+    task: TaskInfo | None = None
     # How many texts it can generate at a time, or 0 if it is no generator.
     max_sequences: int = 0
     config: TritonConfig | None = None
@@ -123,11 +101,8 @@ class ModelInfo:
         """The request parameters that are read. None stands for any."""
         if self.config and self.config.steps:
             return None  # An ensemble asks its steps for each request.
-        # An export of several files generates from its raw inputs too.
-        is_generated = (
-            self.max_sequences and "max_output_len" in self.graph_signature.input_names
-        )
-        if self.task and not self.task.problem and (is_generated or not raw):
+        # A generator's raw inputs are token ids, which it generates from too.
+        if self.task and not self.task.problem and (self.max_sequences or not raw):
             return self.task.parameters
         return frozenset()
 
@@ -151,6 +126,8 @@ class InferRequest:
     deadline: float
     # The memory that the inputs take once decoded.
     size: int = 0
+    # What OpenAI's and Cohere's routes send. `inputs` is empty then.
+    body: RequestBody | None = None
     # The backend tells this of any further bytes that it holds for the request.
     hold: Callable[[int], None] | None = None
 
@@ -207,14 +184,9 @@ class Backend(abc.ABC):
 
     info: ModelInfo
 
-    @property
-    def is_ready(self) -> bool:
-        """False while no process can answer for the model."""
-        return True
-
     def problem(self) -> str | None:
-        """Why the model is not ready."""
-        return None if self.is_ready else "its process is being restarted"
+        """Why the model is not ready, or None if it is."""
+        return None
 
     @abc.abstractmethod
     def statistics(self) -> Statistics:

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence, Set
-from typing import Any
+from typing import Any, Self
 
-from .errors import InvalidRequest
-from .settings import unknown_key
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from .errors import InvalidRequest, unknown_key
 
 # These are for the protocol or say who asks, and never change an answer.
 _HARMLESS = frozenset(
@@ -23,6 +24,30 @@ _WITH_ANY_TEXT = frozenset(
         *("end_id", "pad_id", "pad_token_id"),
     }
 )
+# pydantic puts the name of an alternative into the path of its error.
+_UNION_BRANCH = re.compile(r"\.(str|int|list\[\w+\]|[a-z]+-[^.]*)(?=[.\[]|$)")
+
+
+class Parameters(BaseModel):
+    """The request parameters that a task reads. It leaves all other keys alone."""
+
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate({k: v for k, v in given.items() if v is not None})
+        except ValidationError as error:
+            # Of the errors of a union's alternatives, the deepest is the relevant one.
+            first = max(error.errors(), key=lambda found: len(found["loc"]))
+            key, *inner = first["loc"]
+            problem = first["msg"].replace("Input should be", "expected")
+            if expected := getattr(cls.model_fields.get(str(key)), "description", None):
+                problem, inner = f"expected {expected}", []
+            path = "".join(f"[{x}]" if type(x) is int else f".{x}" for x in inner)
+            place = _UNION_BRANCH.sub("", f"{key}{path}")
+            got = "" if first["type"] == "missing" else f"got {first['input']!r:.40}"
+            raise InvalidRequest(f"parameter {place!r:.80}: {problem}", got) from None
 
 
 def refuse_unknown(
@@ -46,39 +71,3 @@ def flag(parameters: Mapping[str, Any], key: str, default: bool = False) -> bool
             f"parameter {key!r}: expected true or false, got {value!r:.40}"
         )
     return value
-
-
-def whole_number(
-    parameters: Mapping[str, Any],
-    key: str,
-    default: int,
-    least: int = 1,
-    most: int | None = None,
-) -> int:
-    value = parameters.get(key)
-    if value is None:
-        return default
-    if type(value) is not int or value < least or (most is not None and value > most):
-        end = "up" if most is None else f"to {most}"
-        raise InvalidRequest(
-            f"parameter {key!r}: expected a whole number from {least} {end}, "
-            f"got {value!r:.40}"
-        )
-    return value
-
-
-def number(
-    parameters: Mapping[str, Any], key: str, default: float, least: float, most: float
-) -> float:
-    value = parameters.get(key)
-    if value is None:
-        return default
-    # MLServer's gRPC messages have no parameter for a float, so it may come as text.
-    if type(value) is str and re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", value):
-        value = float(value)
-    if type(value) not in (int, float) or not least <= value <= most:
-        raise InvalidRequest(
-            f"parameter {key!r}: expected a number from {least} to {most}, "
-            f"got {value!r:.40}"
-        )
-    return float(value)

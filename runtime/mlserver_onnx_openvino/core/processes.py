@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import math
 import os
 import resource
 import signal
@@ -11,65 +10,31 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from .errors import LoadError
 
 _PARENT_VARIABLE = "_MLSERVER_OPENVINO_PARENT"
 # The option of `prctl` for a signal at the parent's death, from prctl.h.
 _PR_SET_PDEATHSIG = 1
-_PARENT_POLL_SECONDS, _CANCEL_POLL_SECONDS = 0.25, 0.05
+_PARENT_POLL_SECONDS = 0.25
 
 
-def start_child(module: str, argument: str, **options: Any) -> subprocess.Popen[bytes]:
+def start_child(
+    module: str, *arguments: str, **options: Any
+) -> subprocess.Popen[bytes]:
     """Run a module, which has to call `become_child`. The options are `Popen`'s."""
     # numpy would start a thread for each of the machine's cores.
     variables = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
     return subprocess.Popen(
         # -P keeps a module in the working folder from shadowing a library. With -u,
         # no output is lost when the process is killed.
-        [sys.executable, "-P", "-u", "-m", module, argument],
+        [sys.executable, "-P", "-u", "-m", module, *arguments],
         stdin=subprocess.DEVNULL,
         env=variables | {_PARENT_VARIABLE: str(os.getpid())},
         # A Ctrl-C is meant for the server.
         start_new_session=True,
         **options,
     )
-
-
-@dataclass(frozen=True)
-class Exit:
-    """How a child ended. A negative code is that of a signal."""
-
-    code: int = 0
-    last_line: str = ""
-
-
-def run_child(
-    module: str,
-    folder: Path,
-    cancelled: threading.Event | None = None,
-    seconds: float = math.inf,
-) -> Exit:
-    """Raises `TimeoutExpired`. Another thread may set `cancelled`, to kill it."""
-    deadline = time.monotonic() + seconds
-    streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-    with start_child(module, str(folder), **streams) as child:
-        try:
-            while not (cancelled and cancelled.is_set()):
-                try:
-                    _, errors = child.communicate(timeout=_CANCEL_POLL_SECONDS)
-                except subprocess.TimeoutExpired:
-                    if time.monotonic() > deadline:
-                        raise
-                else:
-                    lines = errors.decode(errors="replace").strip().splitlines()
-                    return Exit(child.returncode, lines[-1] if lines else "")
-        finally:
-            child.kill()
-    raise LoadError("the load was cancelled")
 
 
 def become_child() -> int:

@@ -1,8 +1,6 @@
 """How much CPU and memory this process may use."""
 
-import contextlib
 import errno
-import functools
 import math
 import mmap
 import os
@@ -83,19 +81,11 @@ def free_memory(root: Path = _ROOT) -> int:
 
 def own_memory() -> int:
     """This process's resident bytes, without the files that it has mapped."""
-    if (descriptor := _open_own_statistics()) is None:
+    if not (sizes := _read(_ROOT / "proc/self/statm")):
         # macOS has no such file. There, this is the peak so far, in bytes.
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    _, resident, shared, _ = os.pread(descriptor, 256, 0).split(maxsplit=3)
+    _, resident, shared, _ = sizes.split(maxsplit=3)
     return (int(resident) - int(shared)) * mmap.PAGESIZE
-
-
-@functools.cache
-def _open_own_statistics() -> int | None:
-    """It stays open, as opening it costs three times as much as reading it."""
-    with contextlib.suppress(FileNotFoundError):
-        return os.open("/proc/self/statm", os.O_RDONLY)
-    return None
 
 
 def _physical_memory() -> int:

@@ -3,6 +3,8 @@
 Given bytes, ONNX Runtime would silently use their `repr` as the text.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from .errors import InvalidRequest
@@ -35,3 +37,13 @@ def to_bytes(tensors: Tensors) -> Tensors:
 
 def _like(array: Array, items: list[object]) -> Array:
     return np.fromiter(items, object, len(items)).reshape(array.shape)
+
+
+def decoded(texts: Array | Sequence[str], name: str) -> Sequence[str]:
+    """The texts of a BYTES tensor. Those of a typed request are decoded already."""
+    if not isinstance(texts, np.ndarray):
+        return texts
+    try:
+        return [text.decode() for text in texts]
+    except UnicodeDecodeError:
+        raise InvalidRequest(f"input {name!r}: expected UTF-8 text") from None

@@ -152,3 +152,7 @@ def listed(names: Iterable[str]) -> str:
     """Names for an error message: quoted, and cut short when there are very many."""
     text = repr(list(names))
     return text if len(text) <= 500 else f"{text[:500]}...]"
+
+
+# The name of each class, in the order of an output's scores.
+Labels = tuple[str, ...]

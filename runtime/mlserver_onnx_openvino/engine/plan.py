@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from ..core.tensors import Signature, Tensors
 from .comparison import Tolerance
-from .decoding.layout import Layout, Stage
 from .guards import Guards
 
 CPU_GRAPH = "cpu.onnx"
@@ -23,16 +22,6 @@ class Sample:
 
     inputs: Tensors
     outputs: Tensors
-
-
-@dataclass
-class GenerationPlan:
-    """How to drive an export that generates text."""
-
-    layout: Layout
-    stages: dict[Stage, "ExecutionPlan"]
-    # For requests that send the tensors of an export which is a single file.
-    bare_graph: "ExecutionPlan | None" = None
 
 
 @dataclass
@@ -72,7 +61,3 @@ class ExecutionPlan:
     unbatched_reason: str | None = "batching was not verified"
     # The start of the names of the graphs' files, if the workspace has several models.
     prefix: str = ""
-    # If this is set, the rest of the plan sums up its stages.
-    generation: GenerationPlan | None = None
-    # Why a graph that has a KV cache has no such plan.
-    generation_problem: str | None = None

@@ -5,13 +5,7 @@ import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from ..core.errors import (
-    InvalidRequest,
-    LoadError,
-    OutOfMemory,
-    RequestError,
-    TooLarge,
-)
+from ..core.errors import InvalidRequest, LoadError, OutOfMemory, RequestError, TooLarge
 from ..core.logs import logger, printable
 from ..core.messages import CPU, OPENVINO, Placement
 from ..core.paths import without_paths

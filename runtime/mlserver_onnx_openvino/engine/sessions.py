@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from ..core.errors import LoadError
+from ..core.errors import LoadError, unknown_key
 from ..core.messages import CPU, OPENVINO
-from ..core.settings import unknown_key
 from ..core.tensors import Array, Tensors
 
 ASSIGNMENT_ENTRY = "session.record_ep_graph_assignment_info"

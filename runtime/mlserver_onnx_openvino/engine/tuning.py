@@ -7,11 +7,11 @@ from typing import Any
 
 import onnxruntime
 
-from ..core.errors import LoadError
+from ..config.settings import ModelOptions, parse_options
+from ..core.errors import LoadError, unknown_key
 from ..core.logs import logger
 from ..core.messages import CPU, OPENVINO
 from ..core.resources import memory_limit
-from ..core.settings import ModelOptions, parse_options, unknown_key
 from .sessions import ASSIGNMENT_ENTRY, SessionConfig, check_attributes
 
 _MAX_INSTANCES = 8
@@ -41,6 +41,8 @@ _REFUSED = {
 class Tuning:
     session: SessionConfig = field(default_factory=SessionConfig)
     threads: int = 1
+    # The process's share of the machine, for all of its models together.
+    cpus: int = 1
     # None leaves the number to `instances`.
     chosen_instances: int | None = None
     use_openvino: bool = True
@@ -98,6 +100,7 @@ def tune(options: ModelOptions, cpus: int, max_batch_size: int) -> Tuning:
     check_attributes(session)
     tuning = Tuning(
         session=session,
+        cpus=cpus,
         threads=max(options.threads or cpus, options.instances or 1),
         chosen_instances=options.instances
         or (1 if options.optimize_for == "latency" else None),

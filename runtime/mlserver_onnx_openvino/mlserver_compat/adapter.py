@@ -1,4 +1,4 @@
-"""Our models as MLServer's `MLModel`, in this process or in workers."""
+"""Our models as MLServer's `MLModel`, in this process or in one of its workers."""
 
 import asyncio
 import contextlib
@@ -18,10 +18,10 @@ from mlserver.types import (
     Parameters,
 )
 
+from ..config.settings import ModelOptions
 from ..core.errors import Abandoned, InvalidRequest, LoadError
 from ..core.logs import request_id
 from ..core.messages import Backend
-from ..core.settings import ModelOptions
 from ..core.tensors import TensorSpec
 from ..protocols.codec import ModelInterface
 from ..protocols.v2_objects import ObjectCodec
@@ -29,7 +29,6 @@ from ..protocols.v2_request import ContentTypes, check_content_type
 from ..serving.admission import Permit
 from ..serving.ensemble import ENSEMBLE, FindHandle
 from ..serving.handle import ModelHandle
-from ..serving.model_source import options_of
 from ..transports.steps import delay_refusal, report_failure, respond, respond_in_parts
 
 
@@ -39,22 +38,18 @@ class ServedModel(MLModel):
     Our REST and gRPC routes take the handle from here, and skip `predict`.
     """
 
-    # Both are set while the model is loaded. In a worker, the handle is made only if
-    # `predict` or `metadata` is called there.
+    # Both are set while the model is loaded.
     backend: Backend | None = None
     handle: ModelHandle | None = None
     # Finds the server's other models. It is set before the load, in the main process.
     find_handle: FindHandle | None = None
     _is_loaded = False
     _loading: asyncio.Task[Backend] | None = None
-    # A reference count for the backend: MLServer and, in a worker, each connection from
-    # the main process. That one may still have requests after MLServer has unloaded us.
-    _users = 0
 
     @property
     def ready(self) -> bool:
         """MLServer sets this after a load. It is false again during a restart."""
-        return self._is_loaded and (self.backend is None or self.backend.is_ready)
+        return self._is_loaded and not (self.backend and self.backend.problem())
 
     @ready.setter
     def ready(self, is_loaded: bool) -> None:
@@ -68,7 +63,7 @@ class ServedModel(MLModel):
         """Run a load in such a way that `cancel_load` and `unload` can end it."""
         task = self._loading = asyncio.create_task(load)
         try:
-            self.backend, self._users = await task, 1
+            self.backend = await task
         except asyncio.CancelledError:
             if task.done() and not (task.cancelled() or task.exception()):
                 await task.result().close()
@@ -88,48 +83,24 @@ class ServedModel(MLModel):
         if handle:
             await handle.close()
         if backend:
-            await self._release(backend)
+            await backend.close()
         return True
 
-    @contextlib.asynccontextmanager
-    async def lend_backend(self) -> AsyncIterator[Backend]:
-        """The backend stays open during the block, even if the model is unloaded."""
-        if (backend := self.backend) is None:
-            raise LoadError(f"model {self.name!r} is not loaded")
-        self._users += 1
-        try:
-            yield backend
-        finally:
-            await self._release(backend)
+    def make_handle(self, options: ModelOptions) -> None:
+        assert self.backend
+        chosen = replace(content_types(self.settings), columns=options.columns)
+        interface = ModelInterface(
+            self.name, self.version, self.backend.info, chosen, has_own_predict(self)
+        )
+        self.handle = ModelHandle(interface, self.backend, options)
 
-    async def _release(self, backend: Backend) -> None:
-        self._users -= 1
-        if not self._users:
-            await backend.close()
-
-    def options(self) -> ModelOptions:
-        parameters = self.settings.parameters
-        config = self.backend.info.config if self.backend else None
-        return options_of(parameters.extra if parameters else None, config)
-
-    def open_handle(self) -> ModelHandle:
-        if self.backend is None:
-            raise MLServerError(f"model {self.name!r} is not loaded", 503)
+    def _handle(self) -> ModelHandle:
         if self.handle is None:
-            options = self.options()
-            chosen = replace(content_types(self.settings), columns=options.columns)
-            interface = ModelInterface(
-                self.name,
-                self.version,
-                self.backend.info,
-                chosen,
-                has_own_predict(self),
-            )
-            self.handle = ModelHandle(interface, self.backend, options)
+            raise MLServerError(f"model {self.name!r} is not loaded", 503)
         return self.handle
 
     async def predict(self, payload: InferenceRequest) -> InferenceResponse:
-        handle, codec = self.open_handle(), ObjectCodec(payload)
+        handle, codec = self._handle(), ObjectCodec(payload)
         async with _admitted(handle, codec.id) as permit:
             return await respond(handle, codec, permit)
 
@@ -137,7 +108,7 @@ class ServedModel(MLModel):
         self, payloads: AsyncIterator[InferenceRequest]
     ) -> AsyncIterator[InferenceResponse]:
         async for payload in payloads:
-            if has_own_predict(self) or not (handle := self.open_handle()).generates:
+            if has_own_predict(self) or not (handle := self._handle()).generates:
                 yield await self.predict(payload)
                 continue
             codec = ObjectCodec(payload)
@@ -149,12 +120,10 @@ class ServedModel(MLModel):
                     yield part
 
     async def metadata(self, raw: bool = False) -> MetadataModelResponse:
-        handle, settings = self.open_handle(), self.settings
+        handle, settings = self._handle(), self.settings
         info, chosen = handle.interface.info, handle.interface.content_types
-        task, signature = (
-            info.task,
-            info.graph_signature if raw else info.listed_signature,
-        )
+        task, signature = info.task, info.listed_signature
+        signature = info.graph_signature if raw else signature
         facts: dict[str, Any] = {"content_type": chosen.model}
         facts |= {} if self.is_ensemble else asdict(handle.placement)
         if task and task.problem:

@@ -9,9 +9,9 @@ from typing import Any
 from mlserver import MLServer
 from mlserver.errors import MLServerError
 
+from ..config.server_settings import PREFIX, server_settings
 from ..core.logs import logger
 from ..core.runtime_tuning import tune_process
-from ..core.server_settings import PREFIX, server_settings
 from ..model_store.catalogue import Catalogue
 from ..model_store.rollout import Rollout
 from ..transports.auth import ApiKey

@@ -37,17 +37,11 @@ PRIVATE_NAMES = {
         "_model_initialiser _models _on_model_load _on_model_reload _on_model_unload"
     ),
     "mlserver.parallel.model:ParallelModel": "_model",
-    "mlserver.parallel.pool:InferencePool": (
-        "_dispatcher _responses _settings _start_worker _workers"
-    ),
+    "mlserver.parallel.pool:InferencePool": "_responses _start_worker _workers",
     "mlserver.parallel.registry:InferencePoolRegistry": (
         "_default_pool _handle_worker_stop _pools _should_load_model"
     ),
-    "mlserver.parallel.dispatcher:Dispatcher": "_async_responses",
-    "mlserver.parallel.dispatcher:AsyncResponses": "_workers_map",
-    "mlserver.parallel.worker:Worker": (
-        "_handle_response _model_registry _process_request _settings"
-    ),
+    "mlserver.parallel.worker:Worker": "_handle_response _process_request _settings",
 }
 
 

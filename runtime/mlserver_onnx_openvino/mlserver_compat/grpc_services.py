@@ -1,5 +1,6 @@
 """The gRPC services and interceptors of a server: MLServer's, with ours laid over."""
 
+import functools
 from typing import Any
 
 import grpc
@@ -19,8 +20,9 @@ from ..transports.grpc.inference import METHOD, SERVICE, ModelInfer
 from ..transports.grpc.standard_services import standard_services
 from ..transports.grpc.status import CODES
 from ..transports.grpc.streams import ModelStreamInfer
+from ..transports.triton.grpc import Servicer
+from .other_runtimes import ask_other
 from .registry import ModelRegistry
-from .triton_grpc import Servicer
 
 _REPOSITORY_SERVICE = "inference.model_repository.ModelRepositoryService"
 
@@ -38,7 +40,9 @@ class GrpcServices(grpc.aio.ServerInterceptor):  # type: ignore[misc]
         )
         self.infer = ModelInfer(context, servicer.ModelInfer)
         stream = ModelStreamInfer(
-            context, servicer.ModelStreamInfer, servicer.ask_other
+            context,
+            servicer.ModelStreamInfer,
+            functools.partial(ask_other, server._data_plane, models),
         )
         methods = servicer.added_methods() | {
             "ModelInfer": grpc.unary_unary_rpc_method_handler(self.infer.call),

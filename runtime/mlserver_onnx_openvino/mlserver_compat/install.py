@@ -15,7 +15,7 @@ import mlserver_np_gzip  # noqa: F401
 
 from ..core.logs import logger
 from ..model_store.catalogue import Catalogue
-from . import data_plane, in_worker, logs, registry, workers
+from . import data_plane, logs, registry, workers
 from .adapter import is_ours
 from .attachment import Attachment
 from .contract import require_private_names
@@ -30,7 +30,6 @@ def install() -> None:
     """Called by the constructors of our model and our repository, never at import."""
     require_private_names()
     data_plane.install()
-    in_worker.install()
     logs.install()
     registry.install()
     workers.install()

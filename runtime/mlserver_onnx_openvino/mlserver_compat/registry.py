@@ -10,11 +10,11 @@ from mlserver import MLModel, ModelSettings
 from mlserver.context import model_context
 from mlserver.registry import ModelRegistryHook, MultiModelRegistry, SingleModelRegistry
 
+from ..config.settings_files import names_our_runtime
 from ..core.errors import NotFound, RequestError, Unavailable
 from ..core.logs import logger
 from ..core.versions import version_key
 from ..model_store.failures import LoadFailure
-from ..model_store.settings_files import names_our_runtime
 from ..serving.handle import ModelHandle
 from ..serving.metrics import metrics
 from .adapter import ServedModel, has_own_predict, is_ours
@@ -112,7 +112,6 @@ class ModelRegistry:
         return [model.handle for model in ours if model.handle]
 
     def described(self, name: str, version: str | None) -> ModelHandle:
-        """As `handle_for`, for the routes that only describe one of our models."""
         model = self.find(name, version)
         if isinstance(model, ServedModel) and model.handle:
             return model.handle
@@ -123,7 +122,6 @@ class ModelRegistry:
         raise self.why_unavailable(name, version)
 
     def all_described(self, name: str, version: str | None) -> list[ModelHandle]:
-        """No version stands for all of a model's, and no name for all models."""
         if name:
             self.described(name, version)
         found = [

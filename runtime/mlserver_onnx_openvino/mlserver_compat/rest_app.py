@@ -23,10 +23,10 @@ from ..transports.http.dispatch import DispatchMiddleware
 from ..transports.http.inference import ROUTE, InferenceApp
 from ..transports.http.openai import model_entries
 from ..transports.http.routes import OPENAI_PREFIXES
+from ..transports.http.routing import MODEL_PATHS, YieldingRoute, model_of
+from ..transports.triton.rest import triton_routes
 from .adapter import ServedModel
 from .registry import ModelRegistry
-from .routing import MODEL_PATHS, YieldingRoute, model_of
-from .triton_routes import triton_routes
 
 
 def install_rest_app(

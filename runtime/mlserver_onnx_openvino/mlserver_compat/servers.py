@@ -15,8 +15,8 @@ from mlserver import MLServer
 
 from np_gzip_core.limits import max_request_bytes
 
+from ..config.server_settings import PREFIX, ServerSettings
 from ..core.logs import logger
-from ..core.server_settings import PREFIX, ServerSettings
 from ..transports.context import ServerContext
 from ..transports.grpc.app import GrpcApp
 from ..transports.http.dispatch import DispatchMiddleware
@@ -184,10 +184,7 @@ class Servers:
         longest = max(settings.grpc_max_message_length or 0, 0) or None
         refused = services.infer.report_refusal
         app = GrpcApp(services.handlers, services.interceptors_for, longest, refused)
-        server, host = (
-            AsgiServer(app, cancel_on_disconnect=True),
-            settings.host.strip("[]"),
-        )
+        server, host = AsgiServer(app), settings.host.strip("[]")
         with binding(self._server, "grpc_port"):
             await server.listen(
                 None if host in _WILDCARDS else host,

@@ -6,7 +6,7 @@ from typing import cast
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from ..core.server_settings import server_settings
+from ..config.server_settings import server_settings
 from ..transports.half_close import HalfClosedTransport
 from ..transports.shedding import open_connections
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from ..config.files import local_path
+from ..config.settings_files import Values, is_for_us, read_settings
 from ..core.errors import LoadError
-from ..core.files import local_path
 from ..core.versions import version_key
 from .entries import Entry
 from .leftovers import unserved_files
 from .scan import FolderScan
-from .settings_files import Values, is_for_us, read_settings
 
 # Each model's versions, newest first.
 VersionsByName = dict[str, list[Entry]]

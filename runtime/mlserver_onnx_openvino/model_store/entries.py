@@ -12,14 +12,8 @@ from mlserver import ModelSettings
 from mlserver.settings import ModelParameters
 from pydantic import ValidationError
 
-from ..core.errors import LoadError
-from ..core.paths import real
-from ..core.settings import describe_invalid
-from ..core.stamps import Stamp, stamp_of
-from ..core.tensors import listed
-from ..core.triton.config import TritonConfig
-from ..core.versions import is_scratch
-from .settings_files import (
+from ..config.settings import describe_invalid
+from ..config.settings_files import (
     OUR_RUNTIME,
     SETTINGS_FILE,
     Values,
@@ -27,6 +21,12 @@ from .settings_files import (
     merged,
     parameter,
 )
+from ..core.errors import LoadError
+from ..core.paths import real
+from ..core.stamps import Stamp, stamp_of
+from ..core.tensors import listed
+from ..core.triton_config import TritonConfig
+from ..core.versions import is_scratch
 
 _UNREAD_SUFFIXES = (".log", ".out", ".md", ".pyc", ".pbtxt")
 _DEEPEST = 4

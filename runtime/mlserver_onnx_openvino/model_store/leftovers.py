@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from ..config.files import choose_files
 from ..core.errors import LoadError
-from ..core.files import choose_files
 from ..core.paths import real
 from .entries import Entry
 from .tree import Folder

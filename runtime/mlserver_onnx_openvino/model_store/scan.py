@@ -6,22 +6,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ..core.errors import LoadError
-from ..core.files import (
+from ..config.files import (
     is_openvino_ir,
     local_path,
     onnx_files,
     other_weights,
     unconverted,
 )
+from ..config.settings_files import SETTINGS_FILE, Values, is_for_us, merged, parameter
+from ..config.triton.reader import read_pbtxt
+from ..core.errors import LoadError
 from ..core.paths import real
 from ..core.resources import shortage_in
-from ..core.triton.config import TritonConfig, find_config
-from ..core.triton.reader import read_config
+from ..core.triton_config import TritonConfig, find_config
 from ..core.versions import is_module, is_version, version_folders
 from .entries import Entry
 from .hub_cache import is_outdated, is_snapshot, model_name
-from .settings_files import SETTINGS_FILE, Values, is_for_us, merged, parameter
 from .tree import walk
 
 
@@ -190,7 +190,7 @@ class FolderScan:
         if path is None or path.parent == model.home.parent:
             return model
         try:
-            config = read_config(path)
+            config = read_pbtxt(path)
             if config.other_backend and "implementation" not in model.values:
                 raise LoadError(f"{path}: {config.other_backend} is not supported")
         except LoadError as error:

@@ -7,10 +7,10 @@ from typing import Any
 
 from mlserver.settings import ModelParameters
 
+from ..config.settings import Latest, ModelOptions, parse_options
+from ..config.settings_files import parameter
 from ..core.errors import LoadError
-from ..core.settings import Latest, ModelOptions, parse_options
 from .entries import Entry
-from .settings_files import parameter
 
 
 def allowed_versions(entries: list[Entry]) -> tuple[list[Entry], float]:

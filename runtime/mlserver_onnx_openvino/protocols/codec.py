@@ -1,6 +1,7 @@
 """What a transport needs from a protocol, and the part that all forms of V2 share."""
 
 import abc
+import functools
 import random
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ from typing import Any, Generic, TypeVar
 
 from ..core.messages import InferRequest, InferResult, ModelInfo
 from ..core.parameters import flag, refuse_unknown
-from .json_body import Frame
 from .tabular import fit_inputs
 from .v2_request import (
     INLINE_BYTES,
@@ -34,7 +34,7 @@ _random = random.Random()
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class RequestLayout:
     """A request's checked header, and what follows from it for one model."""
 
     header: RequestHeader
@@ -62,14 +62,12 @@ class ModelInterface:
         self.name, self.version = name, version
         self._takes_any_parameter = takes_any_parameter
         self.info, self.content_types = info, content_types
-        # By the form of a message, and its bytes without the values.
-        self.layouts: dict[tuple[Hashable, bytes], Layout] = {}
-        # A shortcut to the layout of the last JSON body with one input, and its action.
-        self.last_frame: tuple[str, Frame, Layout] | None = None
+        # A cell for each form of message, and its bytes without the values.
+        self._cell = functools.lru_cache(_LAYOUTS_KEPT)(lambda _: list[RequestLayout]())
 
     def read(
         self, message: Mapping[str, Any], raw: bool, is_flat: bool = False
-    ) -> tuple[Layout, list[Any]]:
+    ) -> tuple[RequestLayout, list[Any]]:
         """A V2 message's layout, and the values of each input."""
         header = read_header(message, self.content_types)
         raw = raw or flag(header.parameters, "raw")
@@ -80,7 +78,7 @@ class ModelInterface:
             header, self.info, raw, self.content_types, self.name
         )
         values = [entry.get("data") for entry in message["inputs"]]
-        return Layout(header, raw, outputs), values
+        return RequestLayout(header, raw, outputs), values
 
     def _refuse_unknown(self, header: RequestHeader, raw: bool, is_flat: bool) -> None:
         """No parameter can be meant to change a graph's answer, unless it is flat.
@@ -94,13 +92,15 @@ class ModelInterface:
             inputs = [spec.name for spec in signature.all_inputs]
             refuse_unknown(header.parameters, known, inputs)
 
-    def remember(self, key: tuple[Hashable, bytes], layout: Layout) -> None:
+    def remember(self, key: tuple[Hashable, bytes], layout: RequestLayout) -> None:
         # A pipeline could change a nested parameter, and later requests would see that.
         is_flat = {dict, list}.isdisjoint(map(type, layout.header.parameters.values()))
         if is_flat and len(key[1]) <= LONGEST_CACHED_HEADER:
-            if len(self.layouts) >= _LAYOUTS_KEPT:
-                self.layouts.clear()
-            self.layouts[key] = layout
+            self._cell(key)[:] = [layout]
+
+    def recall(self, key: tuple[Hashable, bytes]) -> RequestLayout | None:
+        cell = self._cell(key) if len(key[1]) <= LONGEST_CACHED_HEADER else None
+        return cell[0] if cell else None
 
 
 class MessageCodec(abc.ABC, Generic[Encoded]):
@@ -157,7 +157,7 @@ class V2Codec(MessageCodec[Encoded]):
         return self._write(V2Response(model.name, model.version, self.id, outputs))
 
     @abc.abstractmethod
-    def _read(self, model: ModelInterface) -> tuple[Layout, Sequence[Any]]:
+    def _read(self, model: ModelInterface) -> tuple[RequestLayout, Sequence[Any]]:
         """As `ModelInterface.read`, or from the layouts that it has kept."""
 
     @abc.abstractmethod

@@ -2,81 +2,106 @@
 
 import abc
 import time
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, TypeVar
 
-import numpy as np
+from pydantic import ConfigDict, Field, model_validator
 
-from ..core.errors import InvalidRequest
-from ..core.messages import COMPLETION, Chat, Completion, InferResult, Progress
-from ..core.parameters import flag
-from ..core.tensors import Tensors, listed
-from ..pipelines.generation.parameters import REFUSED
+from ..core.messages import InferResult, Progress
+from ..core.parameters import Parameters
+from ..core.requests import ChatRequest, CompletionRequest, RequestBody
+from ..generation.parameters import REFUSED
 from .codec import ModelInterface
-from .openai import OpenAiCodec, read_texts_or_ids
+from .openai import Body, OpenAiCodec, TextsOrIds
 from .rest_codec import RestBody
 from .v2_rest import dumps
 
-# The pipeline checks these, and refuses those that it lacks unless they are off.
-_PARAMETERS = (
-    *("max_tokens", "max_completion_tokens", "min_tokens", "stop", "seed"),
-    *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", *REFUSED),
-)
-# These say who asks or what to keep, and never change an answer.
-_IGNORED = (
-    *("user", "metadata", "store", "safety_identifier", "service_tier"),
-    *("prompt_cache_key", "prompt_cache_retention"),
-)
-_COMMON_KEYS = ("stream", "stream_options", *_PARAMETERS, *_IGNORED)
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-}
+
+class _StreamOptions(Parameters):
+    include_usage: bool | None = None
 
 
-class _GenerationCodec(OpenAiCodec):
+class _GenerationBody(Body):
+    # The task refuses those that it lacks, unless they are off.
+    passed_on = (
+        *("max_tokens", "max_completion_tokens", "min_tokens", "stop", "seed"),
+        *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", *REFUSED),
+    )
+    ignored = (
+        *("user", "metadata", "store", "safety_identifier", "service_tier"),
+        *("prompt_cache_key", "prompt_cache_retention"),
+    )
+
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+
+
+class CompletionsBody(_GenerationBody):
+    prompt: TextsOrIds
+
+
+class _TextPart(Parameters):
+    type: Literal["text"]
+    text: str
+
+
+class _Message(Parameters):
+    model_config = ConfigDict(extra="forbid")
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[_TextPart]
+    name: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty(cls, given: Any) -> Any:
+        """A client sends our own reply back with its other members empty."""
+        if not isinstance(given, dict):
+            return given
+        return {k: v for k, v in given.items() if v or k in cls.model_fields}
+
+    def for_template(self) -> dict[str, str]:
+        role, parts = self.role.replace("developer", "system"), self.content
+        text = parts if isinstance(parts, str) else "\n".join(p.text for p in parts)
+        return {"role": role, "content": text} | (
+            {"name": self.name} if self.name else {}
+        )
+
+
+class ChatBody(_GenerationBody):
+    messages: list[_Message] = Field(min_length=1, fail_fast=True)
+    tool_choice: Literal["none", "auto"] = "none"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = Field({})
+
+
+_Body = TypeVar("_Body", bound=_GenerationBody)
+
+
+class _GenerationCodec(OpenAiCodec[_Body]):
     task = "text_generation"
     # The value of `object` in a whole reply, and in a chunk of a stream.
     _OBJECTS: ClassVar[tuple[str, str]]
 
-    def open(self, body: bytes) -> str | None:
-        name, message = super().open(body), self._message
-        self.is_stream, self._created = flag(message, "stream"), int(time.time())
-        options = message.get("stream_options", {})
-        if not isinstance(options, dict):
-            raise InvalidRequest("expected an object as 'stream_options'")
-        self._streams_usage = flag(options, "include_usage")
+    def open(self, data: bytes) -> str:
+        name = super().open(data)
+        self.is_stream, self._created = self._body.stream, int(time.time())
         return name
 
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
         assert result.progress
         self._model, self._progress = model.name, result.progress
+        texts, reasons = result.outputs["text_output"], result.progress.finish_reasons
         choices = [
-            {
-                "index": index,
-                **self._content(text.decode(), result.progress),
-                "logprobs": None,
-                "finish_reason": reason,
-            }
-            for index, (text, reason) in enumerate(
-                zip(
-                    result.outputs["text_output"],
-                    result.progress.finish_reasons,
-                    strict=True,
-                )
-            )
-            if text or reason
+            {"index": index, "logprobs": None, "finish_reason": reasons[index]}
+            | self._content(text.decode(), result.progress)
+            for index, text in enumerate(texts)
+            if text or reasons[index]
         ]
         return self._reply(choices, has_usage=not self.is_stream), None
 
     def closing_events(self) -> list[bytes]:
-        usage = [self._reply([], has_usage=True)] if self._streams_usage else []
-        return [*usage, b"[DONE]"]
-
-    def _read(self, message: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
-        inputs, parameters = self._read_prompts(message)
-        return inputs, parameters | {k: message[k] for k in _PARAMETERS if k in message}
+        has_usage = self._body.stream_options.include_usage
+        return [self._reply([], True), b"[DONE]"] if has_usage else [b"[DONE]"]
 
     def _reply(self, choices: list[dict[str, Any]], has_usage: bool) -> bytes:
         prompt, made = self._progress.prompt_tokens, self._progress.completion_tokens
@@ -98,81 +123,27 @@ class _GenerationCodec(OpenAiCodec):
         )
 
     @abc.abstractmethod
-    def _read_prompts(self, message: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
-        """The task's inputs, and the parameters that tell it of this route."""
-
-    @abc.abstractmethod
     def _content(self, text: str, progress: Progress) -> dict[str, Any]:
         """The members of a choice that hold its text."""
 
 
-class CompletionsCodec(_GenerationCodec):
-    _KEYS = ("prompt", *_COMMON_KEYS)
-    _OBJECTS = ("text_completion", "text_completion")
+class CompletionsCodec(_GenerationCodec[CompletionsBody]):
+    body_type, _OBJECTS = CompletionsBody, ("text_completion", "text_completion")
 
-    def _read_prompts(self, message: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
-        inputs, parameters = read_texts_or_ids(message, "prompt")
-        return inputs, parameters | {COMPLETION: Completion()}
+    def _read(self) -> tuple[RequestBody, int]:
+        return CompletionRequest(self._body.prompt), len(self._body.prompt)
 
     def _content(self, text: str, progress: Progress) -> dict[str, Any]:
         return {"text": text}
 
 
-class ChatCodec(_GenerationCodec):
-    _KEYS = (
-        "messages",
-        "tool_choice",
-        "parallel_tool_calls",
-        "chat_template_kwargs",
-        *_COMMON_KEYS,
-    )
-    _OBJECTS = ("chat.completion", "chat.completion.chunk")
+class ChatCodec(_GenerationCodec[ChatBody]):
+    body_type, _OBJECTS = ChatBody, ("chat.completion", "chat.completion.chunk")
 
-    def _read_prompts(self, message: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
-        if message.get("tool_choice", "none") not in ("none", "auto"):
-            raise InvalidRequest("this server does not support tools in 'tool_choice'")
-        given, messages = message.get("messages"), []
-        if not (isinstance(given, list) and given):
-            raise InvalidRequest("expected a list of messages as 'messages'")
-        for index, entry in enumerate(given):
-            try:
-                messages.append(_read_message(entry))
-            except InvalidRequest as error:
-                raise error.within(f"messages[{index}]") from None
-        if not isinstance(variables := message.get("chat_template_kwargs", {}), dict):
-            raise InvalidRequest("expected an object as 'chat_template_kwargs'")
-        chat = Chat(messages, variables)
-        return {"text_input": np.array([b""], object)}, {COMPLETION: chat}
+    def _read(self) -> tuple[RequestBody, int]:
+        messages = [message.for_template() for message in self._body.messages]
+        return ChatRequest(messages, self._body.chat_template_kwargs), len(messages)
 
     def _content(self, text: str, progress: Progress) -> dict[str, Any]:
         role = {"role": "assistant"} if progress.is_first else {}
         return {"delta" if self.is_stream else "message": {**role, "content": text}}
-
-
-def _read_message(entry: Any) -> dict[str, str]:
-    if not isinstance(entry, dict):
-        raise InvalidRequest("expected an object with 'role' and 'content'")
-    # A client sends our own reply back with its other members empty.
-    others = entry.keys() - {"role", "content", "name"}
-    if used := sorted(key for key in others if entry[key] not in (None, [], {}, "")):
-        raise InvalidRequest(f"this server does not support {listed(used)}")
-    role, content, name = (entry.get(key) for key in ("role", "content", "name"))
-    if not isinstance(role, str) or role not in _ROLES:
-        raise InvalidRequest(
-            f"expected a role among {listed(_ROLES)}, got {role!r:.40}"
-        )
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise InvalidRequest("expected a text, or parts of type 'text', as 'content'")
-    if not isinstance(name, str | None):
-        raise InvalidRequest("expected a text as 'name'")
-    return {"role": _ROLES[role], "content": content} | ({"name": name} if name else {})
-
-
-def _is_text_part(part: Any) -> bool:
-    return (
-        isinstance(part, dict)
-        and part.get("type") == "text"
-        and isinstance(part.get("text"), str)
-    )

@@ -1,8 +1,8 @@
 """Converts Python values to a flat array, refusing any that the cast would alter."""
 
-import contextvars
 import math
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,6 @@ from ..core.errors import InvalidRequest
 from ..core.tensors import Array
 
 _EXACT_IN_A_DOUBLE = 2**53
-# numpy keeps its error state in a context variable. Running in a copy of this context
-# costs a tenth of entering `np.errstate`.
-_RAISE_ON_OVERFLOW = contextvars.Context()
-_RAISE_ON_OVERFLOW.run(np.seterr, over="raise")
 
 
 def flatten(data: list[Any]) -> tuple[list[Any], list[int]]:
@@ -77,7 +73,8 @@ def narrow(wide: Array, dtype: np.dtype[Any]) -> Array:
         return wide
     if dtype.kind == "f":
         try:
-            return _RAISE_ON_OVERFLOW.copy().run(wide.astype, dtype)
+            with np.errstate(over="raise"):
+                return wide.astype(dtype)
         except FloatingPointError:
             raise _out_of_range(dtype, np.abs(wide[np.isfinite(wide)]).max()) from None
     if wide.size:
@@ -99,16 +96,8 @@ def _whole(value: float, dtype: np.dtype[Any]) -> int:
 def _require(values: list[Any], kinds: set[type], dtype: np.dtype[Any]) -> None:
     if not kinds.issuperset(map(type, values)):
         odd = next(value for value in values if type(value) not in kinds)
-        wanted = (
-            "strings"
-            if str in kinds
-            else "true or false"
-            if bool in kinds
-            else "numbers"
-        )
-        shown = (
-            "null" if odd is None else "a list" if type(odd) is list else f"{odd!r:.40}"
-        )
+        wanted = {"O": "strings", "b": "true or false"}.get(dtype.kind, "numbers")
+        shown = {NoneType: "null", list: "a list"}.get(type(odd)) or f"{odd!r:.40}"
         raise InvalidRequest(
             f"expected {wanted} for {datatype_name(dtype)}", f"got {shown}"
         )

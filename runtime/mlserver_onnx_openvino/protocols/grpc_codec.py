@@ -7,7 +7,7 @@ from typing import Any
 from np_gzip_core.streams import Buffer
 
 from . import v2_grpc
-from .codec import Layout, ModelInterface, V2Codec
+from .codec import ModelInterface, RequestLayout, V2Codec
 from .v2_request import INLINE_BYTES, LONGEST_CACHED_HEADER, given_id
 from .v2_response import V2Response
 
@@ -31,10 +31,10 @@ class GrpcCodec(V2Codec[bytes]):
         self.id = own_id or other_id or self.id
         return name, version
 
-    def _read(self, model: ModelInterface) -> tuple[Layout, Sequence[Any]]:
+    def _read(self, model: ModelInterface) -> tuple[RequestLayout, Sequence[Any]]:
         raws, self._reply_raw = self._raws, True
         key = (len(raws), bytes(self._head)) if raws else None
-        if key and (layout := model.layouts.get(key)):
+        if key and (layout := model.recall(key)):
             return layout, raws
         request = self._parsed or v2_grpc.parse(self._head)
         self._reply_raw = bool(raws or request.raw_input_contents)

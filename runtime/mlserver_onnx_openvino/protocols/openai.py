@@ -1,17 +1,19 @@
-"""OpenAI's embeddings and Cohere's rerank: JSON to a task's tensors and back."""
+"""OpenAI's embeddings and Cohere's rerank: JSON to a typed request, and back."""
 
 import abc
 from collections.abc import Collection
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
+from pydantic import BeforeValidator, Field, PositiveInt
 
 from np_gzip_core.streams import to_base64
 
 from ..core.errors import InvalidRequest, RequestError
-from ..core.messages import RELEVANCE, TOKEN_IDS, InferRequest, InferResult, TokenIds
-from ..core.parameters import flag
-from ..core.tensors import Array, Tensors, listed
+from ..core.messages import InferRequest, InferResult
+from ..core.parameters import Parameters
+from ..core.requests import EmbeddingRequest, RequestBody, RerankRequest
+from ..core.tensors import Array, listed
 from .codec import MessageCodec, ModelInterface
 from .json_body import parse_object
 from .rest_codec import RestBody
@@ -23,40 +25,64 @@ _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _BYTES_A_VALUE = 48
 
 
-class OpenAiCodec(MessageCodec[RestBody]):
+def _as_rows(value: Any) -> Any:
+    is_one = isinstance(value, list) and value and type(value[0]) is int
+    return [value] if is_one or isinstance(value, str) else value
+
+
+_Some = Field(min_length=1, fail_fast=True)
+TextsOrIds = Annotated[
+    Annotated[list[str], _Some] | Annotated[list[Annotated[list[int], _Some]], _Some],
+    BeforeValidator(_as_rows),
+    Field(description="a text, texts, token ids or lists of token ids"),
+]
+
+
+class Body(Parameters):
+    """The keys of a route. Any other might be meant to change the answer."""
+
+    # Further keys, which the task checks; and those that never change an answer.
+    passed_on: ClassVar[Collection[str]]
+    ignored: ClassVar[Collection[str]]
+
+    model: str = ""
+
+
+_Body = TypeVar("_Body", bound=Body)
+
+
+class OpenAiCodec(MessageCodec[RestBody], Generic[_Body]):
     """Call `open` before `decode`, as it is the body that names the model."""
 
     # The pipeline type that answers.
     task: ClassVar[str]
-    # The keys that a request may have. Any other might be meant to change the answer.
-    _KEYS: ClassVar[Collection[str]]
+    body_type: type[_Body]
 
-    def open(self, body: bytes) -> str | None:
+    def open(self, data: bytes) -> str:
         """Parse the body, and return the model that it names, if any."""
-        given = parse_object(body)
-        self._message = {
-            key: value for key, value in given.items() if value is not None
-        }
-        self.is_small, self._size = len(body) <= INLINE_BYTES, len(body)
-        if unknown := sorted(self._message.keys() - {"model", *self._KEYS}):
+        given = {k: v for k, v in parse_object(data).items() if v is not None}
+        kind = self.body_type
+        known = {*kind.model_fields, *kind.passed_on, *kind.ignored}
+        if unknown := sorted(given.keys() - known):
             raise InvalidRequest(f"this server does not support {listed(unknown)}")
-        if not isinstance(model := self._message.get("model", ""), str):
-            raise InvalidRequest("expected a string as 'model'")
-        return model or None
+        self.is_small, self._size = len(data) <= INLINE_BYTES, len(data)
+        self._body = kind.parse(given)
+        self._parameters = {key: given[key] for key in kind.passed_on if key in given}
+        return self._body.model
 
     def decode(
         self, model: ModelInterface, deadline: float, inline: bool
     ) -> InferRequest:
-        inputs, parameters = self._read(self._message)
-        size = self._size + _BYTES_A_VALUE * sum(a.size for a in inputs.values())
-        return InferRequest(self.id, inputs, parameters, False, deadline, size)
+        body, count = self._read()
+        size = self._size + _BYTES_A_VALUE * count
+        return InferRequest(self.id, {}, self._parameters, False, deadline, size, body)
 
     @abc.abstractmethod
-    def _read(self, message: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
-        """The task's inputs and parameters."""
+    def _read(self) -> tuple[RequestBody, int]:
+        """The request, and how many texts it has."""
 
 
-class _NumbersCodec(OpenAiCodec):
+class _NumbersCodec(OpenAiCodec[_Body]):
     """For a task whose one output holds floats."""
 
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
@@ -69,24 +95,21 @@ class _NumbersCodec(OpenAiCodec):
     def _write(self, model: str, values: Array, tokens: int) -> dict[str, Any]: ...
 
 
-class EmbeddingsCodec(_NumbersCodec):
-    task = "text_embedding"
-    _PARAMETERS = ("dimensions", "truncate", "prompt_name")
-    _KEYS = ("input", "encoding_format", "user", *_PARAMETERS)
+class EmbeddingsBody(Body):
+    passed_on, ignored = ("dimensions", "truncate", "prompt_name"), ("user",)
 
-    def _read(self, message: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
-        self._format = message.get("encoding_format", "float")
-        if self._format not in ("float", "base64"):
-            raise InvalidRequest(
-                f"expected float or base64 as 'encoding_format', "
-                f"got {self._format!r:.40}"
-            )
-        parameters = {key: message[key] for key in self._PARAMETERS if key in message}
-        inputs, ids = read_texts_or_ids(message, "input")
-        return inputs, parameters | ids
+    input: TextsOrIds
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+class EmbeddingsCodec(_NumbersCodec[EmbeddingsBody]):
+    task, body_type = "text_embedding", EmbeddingsBody
+
+    def _read(self) -> tuple[RequestBody, int]:
+        return EmbeddingRequest(self._body.input), len(self._body.input)
 
     def _write(self, model: str, values: Array, tokens: int) -> dict[str, Any]:
-        is_packed = self._format == "base64"
+        is_packed = self._body.encoding_format == "base64"
         vectors = (to_base64(row.tobytes()) if is_packed else row for row in values)
         return {
             "object": "list",
@@ -99,45 +122,31 @@ class EmbeddingsCodec(_NumbersCodec):
         }
 
 
-class RerankCodec(_NumbersCodec):
-    task = "rerank"
-    _PARAMETERS = ("truncate", "max_tokens_per_doc")
-    _KEYS = (
-        "query",
-        "documents",
-        "top_n",
-        "return_documents",
-        "priority",
-        *_PARAMETERS,
-    )
+_Text = BeforeValidator(lambda d: d.get("text") if isinstance(d, dict) else d)
 
-    def _read(self, message: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
-        self._top_n = message.get("top_n")
-        if self._top_n is not None and not (
-            type(self._top_n) is int and self._top_n > 0
-        ):
-            raise InvalidRequest(
-                f"expected a whole number from 1 up as 'top_n', got {self._top_n!r:.40}"
-            )
-        self._returns_documents = flag(message, "return_documents")
-        documents = message.get("documents")
-        if isinstance(documents, list):
-            documents = [d.get("text") if isinstance(d, dict) else d for d in documents]
-        inputs = {
-            "query": _texts([message.get("query")], "a text as 'query'"),
-            "documents": _texts(
-                documents, "texts, or objects with 'text', as 'documents'"
-            ),
-        }
-        self._documents = inputs["documents"]
-        return inputs, {RELEVANCE: True} | {k: message.get(k) for k in self._PARAMETERS}
+
+class RerankBody(Body):
+    passed_on, ignored = ("truncate", "max_tokens_per_doc"), ("priority",)
+
+    query: str
+    documents: Annotated[list[Annotated[str, _Text]], _Some]
+    top_n: PositiveInt | None = None
+    return_documents: bool = False
+
+
+class RerankCodec(_NumbersCodec[RerankBody]):
+    task, body_type = "rerank", RerankBody
+
+    def _read(self) -> tuple[RequestBody, int]:
+        documents = self._body.documents
+        return RerankRequest(self._body.query, documents), len(documents)
 
     def _write(self, model: str, values: Array, tokens: int) -> dict[str, Any]:
         results = []
-        for index in np.argsort(-values, kind="stable")[: self._top_n].tolist():
+        for index in np.argsort(-values, kind="stable")[: self._body.top_n].tolist():
             results.append({"index": index, "relevance_score": float(values[index])})
-            if self._returns_documents:
-                results[-1]["document"] = {"text": self._documents[index].decode()}
+            if self._body.return_documents:
+                results[-1]["document"] = {"text": self._body.documents[index]}
         return {
             "id": self.id,
             "model": model,
@@ -158,25 +167,3 @@ def error_message(error: RequestError) -> dict[str, Any]:
             "code": error.code or error.reason,
         }
     }
-
-
-def read_texts_or_ids(
-    message: dict[str, Any], key: str
-) -> tuple[Tensors, dict[str, Any]]:
-    """The input `text_input`, and the parameter that holds any ids in its place."""
-    given, parameters = message.get(key), {}
-    rows = [given] if isinstance(given, str) or _is_ids(given) else given
-    if isinstance(rows, list) and rows and all(map(_is_ids, rows)):
-        parameters[TOKEN_IDS], rows = TokenIds(rows), [""] * len(rows)
-    expected = f"a text, texts, token ids or lists of token ids as {key!r}"
-    return {"text_input": _texts(rows, expected)}, parameters
-
-
-def _is_ids(value: Any) -> bool:
-    return isinstance(value, list) and set(map(type, value)) == {int}
-
-
-def _texts(values: Any, expected: str) -> Array:
-    if not isinstance(values, list) or set(map(type, values)) != {str}:
-        raise InvalidRequest(f"expected {expected}")
-    return np.array([value.encode() for value in values], object)

@@ -15,7 +15,7 @@ from np_gzip_core.tensors import datatype_of
 
 from ..core.errors import InvalidRequest
 from ..core.tensors import Array
-from .v2_request import LONGEST_CACHED_HEADER, MAX_TENSORS, NP_GZIP, check_key_count
+from .v2_request import MAX_TENSORS, NP_GZIP, check_key_count
 from .v2_response import Output, V2Response
 
 _FIELD_OF = {
@@ -47,11 +47,6 @@ _RAW_INPUT_TAG = 7 << 3 | _LENGTH_DELIMITED
 # Kinds of parameter that Triton's clients send and MLServer's messages lack.
 _DOUBLE_PARAM, _UINT64_PARAM = 4, 5
 
-# Most requests end in the raw contents of a single input. For recent ones, by their
-# length, this has the bytes before those contents and the request without them.
-_recent_prefixes: dict[int, tuple[bytes, Buffer]] = {}
-_NO_PREFIX, _PREFIXES_KEPT = (b"", b""), 256
-
 # Name, datatype, shape and content type.
 _OutputHeader = tuple[str, str, tuple[int, ...], str | None]
 
@@ -61,18 +56,8 @@ def split_request(wire: Buffer) -> tuple[Buffer, str, list[memoryview]]:
 
     protobuf would copy the contents.
     """
-    view = memoryview(wire)
-    prefix, known_head = _recent_prefixes.get(len(view), _NO_PREFIX)
-    if prefix and view[: len(prefix)] == prefix:
-        return known_head, "", [view[len(prefix) :]]
-    head, taken, last_tag = _without(view, (_ID_TAG, _RAW_INPUT_TAG))
+    head, taken = _without(memoryview(wire), (_ID_TAG, _RAW_INPUT_TAG))
     ids, raws = taken[_ID_TAG], taken[_RAW_INPUT_TAG]
-    is_usual = last_tag == _RAW_INPUT_TAG and len(raws) == 1 and not ids
-    if is_usual and len(head) <= LONGEST_CACHED_HEADER:
-        if len(_recent_prefixes) >= _PREFIXES_KEPT:
-            _recent_prefixes.clear()
-        prefix = bytes(view[: len(view) - len(raws[0])])
-        _recent_prefixes[len(view)] = prefix, head
     try:
         return head, str(ids[-1], "utf-8") if ids else "", raws
     except UnicodeDecodeError:
@@ -86,12 +71,12 @@ def envelope(wire: Buffer) -> Buffer:
 
 def _without(
     view: memoryview, tags: tuple[int, int]
-) -> tuple[Buffer, dict[int, list[memoryview]], int]:
-    """A message without two fields, their values, and the tag of its last field.
+) -> tuple[Buffer, dict[int, list[memoryview]]]:
+    """A message without two fields, and their values.
 
     An unusual message is left whole, for protobuf to read or refuse.
     """
-    kept, at, length, tag = [], 0, len(view), 0
+    kept, at, length = [], 0, len(view)
     taken: dict[int, list[memoryview]] = {tags[0]: [], tags[1]: []}
     for _ in range(_MOST_FIELDS):
         if at + 1 >= length:
@@ -111,8 +96,8 @@ def _without(
             f"the request's tensors and parameters are over the limit of {MAX_TENSORS}"
         )
     if at != length:
-        return view, {tag: [] for tag in tags}, 0
-    return b"".join(kept), taken, tag
+        return view, {tag: [] for tag in tags}
+    return b"".join(kept), taken
 
 
 def _varint(wire: Buffer, at: int) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from mlserver.types import InferenceRequest, InferenceResponse
 
-from .codec import Layout, ModelInterface, V2Codec
+from .codec import ModelInterface, RequestLayout, V2Codec
 from .v2_request import NP_GZIP, given_id
 from .v2_response import Output, V2Response
 
@@ -20,7 +20,7 @@ class ObjectCodec(V2Codec[InferenceResponse]):
         )
         self._request = request
 
-    def _read(self, model: ModelInterface) -> tuple[Layout, list[Any]]:
+    def _read(self, model: ModelInterface) -> tuple[RequestLayout, list[Any]]:
         return model.read(_to_v2(self._request), raw=False)
 
     def _write(self, response: V2Response) -> InferenceResponse:

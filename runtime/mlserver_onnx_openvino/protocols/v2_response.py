@@ -11,11 +11,10 @@ from np_gzip_core.streams import Buffer, to_base64
 from np_gzip_core.tensors import datatype_of, to_bytes
 
 from ..core.errors import InvalidRequest
-from ..core.labels import Labels
 from ..core.messages import ModelInfo
 from ..core.parameters import flag
-from ..core.tensors import Array, Tensors
-from ..core.triton.config import DeclaredTensor
+from ..core.tensors import Array, Labels, Tensors
+from ..core.triton_config import DeclaredTensor
 from .v2_request import BASE64, NP_GZIP, ContentTypes, RequestHeader
 
 

@@ -1,1 +1,1 @@
-"""Queues requests for a model's instances, and runs them in batches."""
+"""A model's one queue, with a batch policy for rows and one for tokens."""

@@ -8,9 +8,8 @@ is alone waits only for the end of the loop's current iteration.
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
-Job = TypeVar("Job")
+from .jobs import Job
 
 _LONGEST_WAIT_SECONDS = 0.005
 # The event loop counts as idle after this many iterations in a row that are this short.
@@ -19,17 +18,21 @@ _IDLE_ITERATIONS, _IDLE_ITERATION_SECONDS = 2, 0.00005
 _CONCURRENCY_MEMORY_SECONDS = 0.05
 
 
-class Coalescer(Generic[Job]):
+class Coalescer:
     """Passes groups of up to `limit` jobs to `submit`, all on the event loop."""
 
-    def __init__(self, limit: int, submit: Callable[[list[Job]], None]) -> None:
-        self._limit, self._submit = limit, submit
-        self._loop = asyncio.get_running_loop()
+    def __init__(
+        self,
+        limit: int,
+        submit: Callable[[list[Job]], None],
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
+        self._limit, self._submit, self._loop = limit, submit, loop
         self._jobs: list[Job] = []
         self._concurrent_until = self._first_added = 0.0
 
-    def add(self, job: Job, now: float, others_pending: bool) -> None:
-        jobs = self._jobs
+    def add(self, job: Job, others_pending: bool) -> None:
+        jobs, now = self._jobs, job.queued_at
         jobs.append(job)
         if others_pending:
             self._concurrent_until = now + _CONCURRENCY_MEMORY_SECONDS

@@ -1,106 +1,80 @@
-"""A request in the queue, and the running of several as one batch."""
+"""A request in the queue, and what the scheduler asks of a batch policy."""
 
 import asyncio
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from ..core.errors import RequestError, as_request_error
-from ..core.logs import request_id
 from ..core.messages import InferResult
-from ..core.runs import active_runs
+from ..core.runs import current_call
 from ..core.tensors import Tensors
-from ..engine.runner import Runner
-from .policy import BatchPolicy
-from .texts import TextJob
+from .run_times import RunTimes
 
 
-@dataclass(slots=True, eq=False)
 class Job:
-    request_id: str
-    inputs: Tensors
-    # As the model's `BatchPolicy` gives them.
-    key: Hashable | None
-    cost: int
-    queued_at: float
-    deadline: float
-    future: asyncio.Future[InferResult]
-    call: int
-    # True while the job is in the queue, from which it can still be withdrawn.
-    queued: bool = False
+    """One request's items. They may run in several batches, with those of others."""
+
+    # The cost and the index of each item that is still in the queue, cheapest first.
+    waiting: list[tuple[int, int]]
+    # The cost of all waiting items.
+    cost = 0
+    # Jobs with equal keys take equally long for each unit of cost.
+    key: Hashable | None = None
+    started_at: float | None = None
+    finished, diverted = 0, False
+    batch_rows: tuple[int, ...] = ()
+
+    def __init__(
+        self, id: str, policy: "BatchPolicy", items: Sequence[Any], deadline: float
+    ) -> None:
+        """Made on the event loop. Its first run does not start after `deadline`."""
+        self.request_id, self.policy, self.items = id, policy, items
+        self.queued_at, self.deadline = time.monotonic(), deadline
+        self.future: asyncio.Future[InferResult] = asyncio.Future()
+        self.call = current_call.get()
+        # A result for each item. The event loop fills these in.
+        self.results: list[Any] = [None] * len(items)
+        policy.weigh(self)
 
 
-Completion = tuple[Job, InferResult | RequestError]
+# The items of one run: each is a job, and the index of the item in it.
+Batch = list[tuple[Job, int]]
 
 
-def run_jobs(
-    runner: Runner,
-    policy: BatchPolicy,
-    instance: int,
-    jobs: list[Job],
-    on_rerun: Callable[[], None],
-) -> Iterator[list[Completion]]:
-    """Run the jobs as one batch or, if that fails, one by one. Yields after each run.
+class Occupancy(NamedTuple):
+    """What a model's instances are doing, when one of them takes a batch."""
 
-    Alone, each job gets its own result or error, so a bad request harms no other.
+    instances: int
+    # The cost of the work of each busy instance.
+    running: Sequence[int]
+    times: RunTimes
+
+    @property
+    def idle(self) -> int:
+        return self.instances - len(self.running)
+
+
+class BatchPolicy(Protocol):
+    """Says which items share a run, and how they become the tensors of one.
+
+    If `collate` or `split` raises, the items of that batch are run one by one.
     """
-    if len(jobs) > 1:
-        if batch := _run_batch(runner, policy, instance, jobs):
-            yield batch
-            return
-        on_rerun()
-    for job in jobs:
-        if not job.future.cancelled():
-            yield [(job, _run_alone(runner, instance, job))]
 
+    def weigh(self, job: Job) -> None:
+        """Sets `waiting`, `cost` and `key`. It is called on the event loop."""
 
-def complete(
-    completions: Sequence[tuple[Job | TextJob, InferResult | RequestError]],
-) -> None:
-    """Resolve the futures of the jobs. Call this on the event loop."""
-    for job, result in completions:
-        if job.future.done():
-            continue
-        if isinstance(result, InferResult):
-            job.future.set_result(result)
-        else:
-            job.future.set_exception(result)
+    def take(self, queue: deque[Job], load: Occupancy) -> list[Batch]:
+        """Removes the next runs from the queue, whose first job is of this policy.
 
+        It is called under the scheduler's lock. The runs are answered together.
+        """
 
-def _run_alone(runner: Runner, instance: int, job: Job) -> InferResult | RequestError:
-    token = request_id.set(job.request_id)
-    started = time.monotonic()
-    active_runs.begin((job.call,))
-    try:
-        run = runner.run(instance, job.inputs)
-    except Exception as error:
-        return as_request_error(error)
-    finally:
-        active_runs.end()
-        request_id.reset(token)
-    waited, ran = started - job.queued_at, time.monotonic() - started
-    return InferResult(
-        run.outputs, waited, ran, runner.placement, (job.cost,), run.diverted
-    )
+    def collate(self, items: Sequence[Any], /) -> Tensors:
+        """The graph's inputs. This and `split` run on the instance's thread."""
 
+    def split(self, outputs: Tensors, items: Sequence[Any], /) -> Sequence[Any]:
+        """A result for each item."""
 
-def _run_batch(
-    runner: Runner, policy: BatchPolicy, instance: int, jobs: list[Job]
-) -> list[Completion] | None:
-    started, costs = time.monotonic(), [job.cost for job in jobs]
-    active_runs.begin([job.call for job in jobs])
-    try:
-        inputs = policy.collate([job.inputs for job in jobs])
-        outputs = runner.run(instance, inputs, batched=True).outputs
-        parts = policy.split(outputs, costs)
-    except Exception:
-        return None
-    finally:
-        active_runs.end()
-    ran, placement = time.monotonic() - started, runner.placement
-    results = [
-        InferResult(part, started - job.queued_at, ran, placement)
-        for job, part in zip(jobs, parts, strict=True)
-    ]
-    results[0].batch_rows = (sum(costs),)
-    return list(zip(jobs, results, strict=True))
+    def rows(self, batch: Batch) -> int:
+        """The size of a batch, for the metrics."""

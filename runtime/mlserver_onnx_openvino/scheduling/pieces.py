@@ -3,89 +3,95 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
 from ..core.errors import TooLarge
 from ..core.messages import InferResult
-from ..core.tensors import Tensors
+from ..core.tensors import Array, Tensors
+from ..core.threads import all_or_none
 
-# Takes the rows of one run, and the time after which it must not start.
-RunPiece = Callable[[slice, float], Awaitable[InferResult]]
 # Outputs of more than this are copied in a thread.
 _INLINE_BYTES = 1 << 20
 # A million tiny rows would otherwise spend minutes on the overhead of their runs. Under
 # the default size limit, a piece that this enlarges still has at most 128 KiB.
 _MOST_PIECES = 1024
 _REST_SECONDS = 24 * 3600
+_Piece = TypeVar("_Piece")
+
+
+async def in_turns(
+    pieces: Iterable[_Piece],
+    run: Callable[[_Piece, float], Awaitable[InferResult]],
+    instances: int,
+    deadline: float,
+) -> InferResult:
+    """Queues only one piece of a request for each instance at a time.
+
+    So other requests get their turn in between, and no further piece runs once the
+    caller has left. Only the first piece has to start by `deadline`. The result sums up
+    the runs, and has no outputs.
+    """
+    numbered, started, runs = enumerate(pieces), time.monotonic(), list[InferResult]()
+
+    async def work() -> None:
+        for number, piece in numbered:
+            runs.append(await run(piece, deadline + _REST_SECONDS * bool(number)))
+            runs[-1].outputs = {}
+
+    await all_or_none([asyncio.create_task(work()) for _ in range(instances)])
+    queued = runs[0].queued_seconds
+    took, rows = time.monotonic() - started - queued, (r.batch_rows for r in runs)
+    diverted = any(each.diverted for each in runs)
+    return InferResult({}, queued, took, runs[-1].placement, sum(rows, ()), diverted)
 
 
 class UnevenPieces(Exception):
     """The outputs of the pieces do not fit together, so the request must run whole."""
 
 
-class Pieces:
-    """One request, whose rows must be independent. Use it on the event loop.
+async def run_in_pieces(
+    inputs: Tensors,
+    run: Callable[[Tensors, float], Awaitable[InferResult]],
+    rows_of_next: Callable[[], int],
+    instances: int,
+    deadline: float,
+    max_output_bytes: float,
+) -> InferResult:
+    """One request, whose rows must be independent."""
+    total, outputs = len(next(iter(inputs.values()))), dict[str, Array]()
 
-    Only one piece for each instance is queued at a time. So other requests get their
-    turn in between, and no further piece runs once the caller has left.
-    """
+    def slices() -> Iterator[slice]:
+        start = 0
+        while start < total:
+            count = max(rows_of_next(), math.ceil(total / _MOST_PIECES))
+            yield slice(start, start := min(start + count, total))
 
-    def __init__(
-        self, rows: int, rows_of_next: Callable[[], int], max_output_bytes: float
-    ) -> None:
-        self._rows, self._rows_of_next = rows, rows_of_next
-        self._max_output_bytes, self._taken = max_output_bytes, 0
-        self._whole: InferResult | None = None
+    async def run_piece(rows: slice, start_by: float) -> InferResult:
+        result = await run({name: a[rows] for name, a in inputs.items()}, start_by)
+        if not outputs:
+            outputs.update(_allocate(result.outputs, total, max_output_bytes))
+        if sum(array.nbytes for array in result.outputs.values()) > _INLINE_BYTES:
+            await asyncio.to_thread(_fill, outputs, rows, result.outputs)
+        else:
+            _fill(outputs, rows, result.outputs)
+        return result
 
-    async def run(self, run: RunPiece, instances: int, deadline: float) -> InferResult:
-        started = time.monotonic()
-        tasks = [
-            asyncio.create_task(self._work(run, deadline)) for _ in range(instances)
-        ]
-        try:
-            results = await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-        whole = next(filter(None, results))
-        whole.run_seconds = time.monotonic() - started - whole.queued_seconds
-        return whole
+    whole = await in_turns(slices(), run_piece, instances, deadline)
+    return replace(whole, outputs=outputs)
 
-    async def _work(self, run: RunPiece, deadline: float) -> InferResult | None:
-        while (start := self._taken) < self._rows:
-            count = max(self._rows_of_next(), math.ceil(self._rows / _MOST_PIECES))
-            self._taken = min(start + count, self._rows)
-            rows = slice(start, self._taken)
-            # Once the first piece has begun, the request is no longer waiting.
-            result = await run(rows, deadline + _REST_SECONDS * bool(start))
-            whole = self._whole = self._whole or self._allocate(result)
-            whole.placement = result.placement
-            whole.diverted |= result.diverted
-            whole.batch_rows += result.batch_rows
-            size = sum(array.nbytes for array in result.outputs.values())
-            if size > _INLINE_BYTES:
-                await asyncio.to_thread(_fill, whole.outputs, rows, result.outputs)
-            else:
-                _fill(whole.outputs, rows, result.outputs)
-        return self._whole
 
-    def _allocate(self, first: InferResult) -> InferResult:
-        size = self._rows * sum(
-            array.itemsize * math.prod(array.shape[1:])
-            for array in first.outputs.values()
+def _allocate(first: Tensors, rows: int, max_bytes: float) -> Tensors:
+    size = rows * sum(a.itemsize * math.prod(a.shape[1:]) for a in first.values())
+    if size > max_bytes:
+        raise TooLarge(
+            f"the outputs would take {size} bytes, over the limit of "
+            f"{max_bytes:.0f} (the model's `max_memory_bytes`)"
         )
-        if size > self._max_output_bytes:
-            raise TooLarge(
-                f"the outputs would take {size} bytes, over the limit of "
-                f"{self._max_output_bytes:.0f} (the model's `max_memory_bytes`)"
-            )
-        outputs = {
-            name: np.empty((self._rows, *array.shape[1:]), array.dtype)
-            for name, array in first.outputs.items()
-        }
-        return InferResult(outputs, first.queued_seconds, 0, first.placement)
+    return {name: np.empty((rows, *a.shape[1:]), a.dtype) for name, a in first.items()}
 
 
 def _fill(whole: Tensors, rows: slice, piece: Tensors) -> None:

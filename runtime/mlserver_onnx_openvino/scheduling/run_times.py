@@ -1,5 +1,6 @@
 """Estimates how long a model's runs take, from the runs so far."""
 
+import functools
 from collections.abc import Hashable
 
 _KEYS_KEPT = 1024
@@ -8,18 +9,17 @@ _KEYS_KEPT = 1024
 class RunTimes:
     """A moving average of the seconds for each unit of cost, by batch key.
 
-    Any thread may use it. An update that is lost in a race does no harm.
+    Any thread may use it.
     """
 
     def __init__(self) -> None:
-        self._seconds: dict[Hashable, float] = {}
+        # Each key has a cell, and the least recently used are forgotten.
+        self._cell = functools.lru_cache(_KEYS_KEPT)(lambda _: [0.0])
 
     def estimate(self, key: Hashable, cost: int) -> float:
         """Seconds, or 0 if nothing with this key has run yet."""
-        return self._seconds.get(key, 0) * cost
+        return float(self._cell(key)[0] * cost)
 
     def observe(self, key: Hashable, cost: int, seconds: float) -> None:
-        if len(self._seconds) >= _KEYS_KEPT:
-            self._seconds.clear()
-        seen = seconds / cost
-        self._seconds[key] = (seen + self._seconds.get(key, seen)) / 2
+        cell, seen = self._cell(key), seconds / cost
+        cell[0] = (seen + (cell[0] or seen)) / 2

@@ -1,1 +1,1 @@
-"""A loaded model as the transports see it: admission, metrics, and its backend."""
+"""`ModelHandle`, with its admission, memory budget and metrics."""

@@ -9,11 +9,9 @@ import time
 from np_gzip_core.limits import SETTING
 
 from ..core.errors import Overloaded
+from ..core.messages import SMALL_BYTES
 from .memory import BUDGET_IN_SIZE_LIMITS, memory_budget
 
-# A request of up to this size is never refused for lack of memory. The length of the
-# queue bounds what such requests hold.
-SMALL_BYTES = 64 * 1024
 # One version may hold half of the budget, and can count on this share whatever the
 # others hold.
 _RESERVED_SHARE = 1 / 64
@@ -110,9 +108,7 @@ class Permit:
         # A lone request is bounded by the size limit and by `max_memory_bytes`.
         if self._size + size > SMALL_BYTES and (controller.budget.used > self._size):
             controller.require_bytes(size)
-        controller.used_bytes += size
-        controller.budget.used += size
-        self._size += size
+        self.hold(size)
 
     def expect(self, size: int) -> None:
         """Raise `Overloaded` now if `size` more bytes would not fit."""
@@ -127,10 +123,8 @@ class Permit:
 
     def leave_queue(self, reply_bytes: int) -> None:
         """The model is done with the request. Only its reply is counted from now on."""
-        controller, change = self._controller, reply_bytes - self._size
-        controller.used_bytes += change
-        controller.budget.used += change
-        self._size = reply_bytes
+        controller = self._controller
+        self.hold(reply_bytes - self._size)
         if not self._is_answered:
             self._is_answered = True
             controller.in_flight -= self._is_queued

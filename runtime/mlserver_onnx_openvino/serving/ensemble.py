@@ -17,7 +17,8 @@ from ..core.messages import (
 )
 from ..core.parameters import refuse_unknown
 from ..core.tensors import Array, Signature, Tensors, TensorSpec, fits, listed
-from ..core.triton.config import DeclaredTensor, EnsembleStep, TritonConfig
+from ..core.threads import all_or_none
+from ..core.triton_config import DeclaredTensor, EnsembleStep, TritonConfig
 from .admission import Permit
 from .handle import ModelHandle
 
@@ -45,16 +46,12 @@ class EnsembleBackend(Backend):
         )
         self.info = ModelInfo(signature, signature, ENSEMBLE, instances=1)
 
-    @property
-    def is_ready(self) -> bool:
-        return self.problem() is None
-
     def problem(self) -> str | None:
         try:
             handles = self._handles()
         except Unavailable as error:
             return error.message
-        late = [handle.interface.name for handle in handles if not handle.is_ready]
+        late = [handle.interface.name for handle in handles if handle.problem()]
         return f"its steps {listed(late)} are restarting" if late else None
 
     def statistics(self) -> Statistics:
@@ -78,11 +75,7 @@ class EnsembleBackend(Backend):
                 run = self._run_step(step, *place, request, tensors, awaited)
                 tasks.append(asyncio.create_task(run))
                 makers |= dict.fromkeys(step.outputs.values(), tasks[-1])
-            try:
-                await asyncio.gather(*tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
+            await all_or_none(tasks)
         outputs = {s.name: self._output(s, tensors[s.name]) for s in signature.outputs}
         rows = len(next(iter(outputs.values()))) if self._is_batched else 1
         return InferResult(outputs, 0, time.monotonic() - started, ENSEMBLE, (rows,))

@@ -5,15 +5,15 @@ import logging
 import time
 from collections.abc import AsyncGenerator
 
+from ..config.settings import ModelOptions
 from ..core.errors import Overloaded
 from ..core.logs import logger
 from ..core.messages import Backend, InferRequest, InferResult, Progress
 from ..core.resources import available_cpus
-from ..core.settings import ModelOptions
+from ..core.threads import WorkerThreads
 from ..protocols.codec import ModelInterface
 from .admission import AdmissionController, Permit
 from .metrics import metrics
-from .threads import WorkerThreads
 
 _MAX_CODEC_THREADS = 4
 _REQUESTS_A_FOLD = 512
@@ -55,10 +55,6 @@ class ModelHandle:
         self.metrics.backends.add(backend)
         self.metrics.set_placement(self.placement)
         self.metrics.generates = self.generates
-
-    @property
-    def is_ready(self) -> bool:
-        return self._backend.is_ready
 
     def problem(self) -> str | None:
         return self._backend.problem()

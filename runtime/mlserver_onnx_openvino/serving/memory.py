@@ -7,8 +7,8 @@ from types import TracebackType
 
 from np_gzip_core.limits import max_request_bytes
 
+from ..config.server_settings import server_settings
 from ..core.errors import Abandoned
-from ..core.server_settings import server_settings
 
 # The budget, as a multiple of the request size limit.
 BUDGET_IN_SIZE_LIMITS = 8

@@ -35,6 +35,30 @@ _SECONDS = (
 )
 _ROWS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
 _TOKENS_A_FOLD = 4096
+# By kind and name: what a version's metric means, and its further labels.
+_FAMILIES: dict[Any, dict[str, list[str]]] = {
+    HistogramMetricFamily: {
+        "queue_seconds": ["Time that a request waited for an instance"],
+        "inference_seconds": ["Time of a request's run"],
+        "codec_seconds": ["Time to decode or to encode", "direction"],
+        "batch_rows": ["Rows in a run"],
+        "time_to_first_token_seconds": ["Time from a request to its first token"],
+        "time_between_tokens_seconds": ["Time from one token of a text to the next"],
+    },
+    GaugeMetricFamily: {
+        "requests_in_flight": ["Requests admitted and not answered"],
+        "queue_depth": ["Requests that wait for an instance"],
+        "model_provider": ["1 for the provider in use", "provider"],
+    },
+    CounterMetricFamily: {
+        "tokens": ["Tokens that were read or generated", "kind"],
+        "preemptions": ["Texts that were paused for lack of cache"],
+        "batch_reruns": ["Batches that were run again singly"],
+        "restarts": ["Times that the model's process was lost"],
+        "refusals": ["Requests that got no result", "reason"],
+        "fallbacks": ["Hand-overs to the CPU provider", "scope"],
+    },
+}
 
 
 class Histogram:
@@ -105,17 +129,32 @@ class VersionMetrics:
 
     def fold(self) -> None:
         """Call this now and then, so that memory is bounded even without scrapes."""
-        for series in (
-            self.queue,
-            self.inference,
-            self.decode,
-            self.encode,
-            self.batch,
-            self.success,
-            self.first_token,
-            self.token_gap,
-        ):
-            series.fold()
+        for series in vars(self).values():
+            if isinstance(series, Histogram):
+                series.fold()
+
+    def series(self) -> Iterator[tuple[str, Sequence[str], Histogram | float]]:
+        """The name of each metric, the values of its further labels, and its value."""
+        found = [backend.statistics() for backend in list(self.backends)]
+        counts = sum((each.counts for each in found), Counter[str]())
+        yield "queue_seconds", (), self.queue
+        yield "inference_seconds", (), self.inference
+        yield "codec_seconds", ["decode"], self.decode
+        yield "codec_seconds", ["encode"], self.encode
+        yield "batch_rows", (), self.batch
+        yield "requests_in_flight", (), sum(a.in_flight for a in self.admissions)
+        yield "queue_depth", (), sum(each.queued for each in found)
+        yield from ((name, (), counts[name]) for name in ("batch_reruns", "restarts"))
+        yield from (
+            ("model_provider", [p], p == self.provider) for p in (OPENVINO, CPU)
+        )
+        yield from (("refusals", [key], n) for key, n in list(self.refusals.items()))
+        yield from (("fallbacks", [key], n) for key, n in self.fallbacks.items())
+        if self.generates:
+            yield "time_to_first_token_seconds", (), self.first_token
+            yield "time_between_tokens_seconds", (), self.token_gap
+            yield from (("tokens", [key], n) for key, n in self.tokens.items())
+            yield "preemptions", (), counts["preemptions"]
 
     def add_failure(self, reason: str, seconds: float) -> None:
         self.refusals[reason] += 1
@@ -150,71 +189,24 @@ class Metrics(Collector):
         return self._versions.setdefault((model, version or ""), VersionMetrics())
 
     def collect(self) -> Iterator[Metric]:
-        def family(kind: Any, name: str, meaning: str, *labels: str) -> Any:
-            return kind(f"openvino_{name}", meaning, labels=[*_VERSION, *labels])
-
-        histogram = functools.partial(family, HistogramMetricFamily)
-        gauge = functools.partial(family, GaugeMetricFamily)
-        counter = functools.partial(family, CounterMetricFamily)
-        queue = histogram("queue_seconds", "Time that a request waited for an instance")
-        inference = histogram("inference_seconds", "Time of a request's run")
-        codec = histogram("codec_seconds", "Time to decode or to encode", "direction")
-        batch = histogram("batch_rows", "Rows in a run")
-        first_token = histogram(
-            "time_to_first_token_seconds", "Time from a request to its first token"
-        )
-        token_gap = histogram(
-            "time_between_tokens_seconds", "Time from one token of a text to the next"
-        )
-        tokens = counter("tokens", "Tokens that were read or generated", "kind")
-        preemptions = counter("preemptions", "Texts that were paused for lack of cache")
-        in_flight = gauge("requests_in_flight", "Requests admitted and not answered")
-        depth = gauge("queue_depth", "Requests that wait for an instance")
-        events = {
-            "batch_reruns": counter(
-                "batch_reruns", "Batches that were run again singly"
-            ),
-            "restarts": counter("restarts", "Times that the model's process was lost"),
+        families = {
+            name: kind(f"openvino_{name}", meaning, labels=[*_VERSION, *labels])
+            for kind, table in _FAMILIES.items()
+            for name, (meaning, *labels) in table.items()
         }
-        provider = gauge("model_provider", "1 for the provider in use", "provider")
-        refusals = counter("refusals", "Requests that got no result", "reason")
-        fallbacks = counter("fallbacks", "Hand-overs to the CPU provider", "scope")
-        reloads = CounterMetricFamily(
-            "openvino_reloads",
-            "Attempts to load a version",
-            labels=["model", "outcome"],
-        )
-        for labels, version in list(self._versions.items()):
-            version.queue.add_to(queue, labels)
-            version.inference.add_to(inference, labels)
-            version.decode.add_to(codec, [*labels, "decode"])
-            version.encode.add_to(codec, [*labels, "encode"])
-            version.batch.add_to(batch, labels)
-            in_flight.add_metric(labels, sum(a.in_flight for a in version.admissions))
-            found = [backend.statistics() for backend in list(version.backends)]
-            depth.add_metric(labels, sum(each.queued for each in found))
-            for event, series in events.items():
-                series.add_metric(labels, sum(each.counts[event] for each in found))
-            if version.generates:
-                version.first_token.add_to(first_token, labels)
-                version.token_gap.add_to(token_gap, labels)
-                for kind, count in version.tokens.items():
-                    tokens.add_metric([*labels, kind], count)
-                count = sum(each.counts["preemptions"] for each in found)
-                preemptions.add_metric(labels, count)
-            for name in (OPENVINO, CPU):
-                provider.add_metric([*labels, name], name == version.provider)
-            for reason, count in list(version.refusals.items()):
-                refusals.add_metric([*labels, reason], count)
-            for scope, count in version.fallbacks.items():
-                fallbacks.add_metric([*labels, scope], count)
+        for version, own in list(self._versions.items()):
+            for name, labels, value in own.series():
+                if isinstance(value, Histogram):
+                    value.add_to(families[name], [*version, *labels])
+                else:
+                    families[name].add_metric([*version, *labels], value)
         for reason, count in list(self.unrouted_refusals.items()):
-            refusals.add_metric(["", "", reason], count)
-        for labels, count in list(self.reloads.items()):
-            reloads.add_metric(labels, count)
-        yield from (queue, inference, codec, batch, in_flight, provider)
-        yield from (refusals, fallbacks, reloads, depth, *events.values())
-        yield from (first_token, token_gap, tokens, preemptions)
+            families["refusals"].add_metric(["", "", reason], count)
+        meaning, labels = "Attempts to load a version", ["model", "outcome"]
+        reloads = CounterMetricFamily("openvino_reloads", meaning, labels=labels)
+        for key, count in list(self.reloads.items()):
+            reloads.add_metric(key, count)
+        yield from (*families.values(), reloads)
         meaning = "Bytes of the memory budget that requests and replies hold"
         yield GaugeMetricFamily("openvino_held_bytes", meaning, memory_budget().used)
 

@@ -7,8 +7,8 @@ from np_gzip_core.limits import max_request_bytes, over_limit
 from np_gzip_core.streams import Buffer, OverflowingStream, inflate
 
 from ..core.errors import InvalidRequest, TooLarge
+from ..core.threads import WorkerThreads
 from ..protocols.v2_request import INLINE_BYTES
-from ..serving.threads import WorkerThreads
 
 
 async def inflate_request(

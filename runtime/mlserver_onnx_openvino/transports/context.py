@@ -10,6 +10,9 @@ from .auth import ApiKey
 
 # A key of the ASGI scope. The fast server sets it if `receive` will not have to wait.
 HAS_WHOLE_BODY = "openvino.has_whole_body"
+# The fast server has this key in each scope. If the application makes it true, the
+# request's task is cancelled when its client leaves.
+CANCELS = "openvino.cancels_on_disconnect"
 # The CloudEvents headers that are the same in all replies of one model.
 EventHeaders = tuple[tuple[bytes, bytes], ...]
 # The labels of a finished request: its route, or None on gRPC; its HTTP status or the
@@ -30,6 +33,12 @@ class ModelDirectory(Protocol):
 
     def handles(self) -> list[ModelHandle]:
         """That of the default version of each of our models."""
+
+    def described(self, name: str, version: str | None) -> ModelHandle:
+        """As `handle_for`, for the routes that only describe one of our models."""
+
+    def all_described(self, name: str, version: str | None) -> list[ModelHandle]:
+        """No version stands for all of a model's, and no name for all models."""
 
 
 class ServerMetrics(Protocol):

@@ -1,5 +1,6 @@
 """The steps of a request that every transport shares: decode, infer, encode, report."""
 
+import asyncio
 import contextlib
 import math
 import time
@@ -15,7 +16,7 @@ from ..protocols.v2_tensors import NeedsThread
 from ..serving.admission import Permit
 from ..serving.handle import ModelHandle
 from ..serving.metrics import metrics
-from .storms import storms
+from .log_limiter import log_limiter
 
 # A string costs about this many times more to encode than its pointer's size suggests.
 _TEXT_FACTOR = 32
@@ -81,7 +82,7 @@ def report_failure(
         handle.metrics.add_failure(error.reason, time.monotonic() - started)
     else:
         metrics().unrouted_refusals[error.reason] += 1
-    if not storms.deserves_line(handle.label if handle else NO_MODEL, error):
+    if not log_limiter.deserves_line(handle.label if handle else NO_MODEL, error):
         return error
     if handle:
         took = (time.monotonic() - started) * 1000
@@ -100,7 +101,7 @@ async def delay_refusal(handle: ModelHandle | None, error: RequestError) -> None
     """Slow down a storm of 429s, from clients that retry without backing off."""
     is_overloaded = isinstance(error, Overloaded)
     if handle and is_overloaded and (delay := handle.admission.refusal_delay()):
-        await storms.pause(delay)
+        await asyncio.sleep(delay)
 
 
 def _decode_inline(

@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from ..core.server_settings import PREFIX
+from ..config.server_settings import PREFIX
 
 
 class Certificate:

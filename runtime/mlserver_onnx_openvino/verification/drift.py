@@ -11,12 +11,12 @@ import numpy as np
 from onnx import TensorProto
 from pydantic import BaseModel, ValidationError
 
+from ..config.files import REPORT_FILE, read_text
 from ..core.errors import LoadError
-from ..core.files import REPORT_FILE, read_text
 from ..core.messages import OPENVINO
 from ..core.resources import cpu_name, has_vnni, integer_instructions
 from .graph import storage
-from .launcher import VerifyRequest
+from .request import VerifyRequest
 
 # Without VNNI, the sum of two products can overflow if a weight is beyond this.
 _SEVEN_BITS = 64
@@ -88,7 +88,7 @@ def _report_on(request: VerifyRequest) -> _Report | None:
         report = _Report.model_validate_json(
             read_text(request.model.parent / REPORT_FILE)
         )
-    except (FileNotFoundError, ValidationError, UnicodeError):
+    except (FileNotFoundError, ValidationError, LoadError):
         return None
     graphs = request.parts or (request.model,)
     size = sum(f.stat().st_size for graph in graphs for f in storage.files_of(graph))

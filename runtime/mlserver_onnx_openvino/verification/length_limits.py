@@ -19,7 +19,8 @@ from ..engine.sessions import RunFailure, Session, open_for_inspection
 from .dimensions import FreeDimensions
 from .graph import storage
 from .graph.index import Graph
-from .graph.protos import all_nodes, attribute, bodies
+from .graph.interface import strip_unused
+from .graph.protos import assign, attribute, names_read
 
 _PARTIAL_GRAPH = "partial.onnx"
 # Beyond this, even the part of the graph that is run could take too much memory.
@@ -89,18 +90,13 @@ def _first_use(graph: Graph, name: str) -> str:
 
 
 def _open_up_to(tensor: str, folder: Path) -> Session:
-    model, needed, kept = storage.read(folder / CPU_GRAPH), {tensor}, []
-    for node in reversed(model.graph.node):
-        if not needed.isdisjoint(node.output):
-            kept.append(node)
-            inner = [each for body in bodies(node) for each in all_nodes(body)]
-            needed.update(name for each in [node, *inner] for name in each.input)
-    weights = [weight for weight in model.graph.initializer if weight.name in needed]
-    for field in ("node", "initializer", "output", "value_info"):
-        model.graph.ClearField(field)
-    model.graph.node.extend(reversed(kept))
-    model.graph.initializer.extend(weights)
+    model = storage.read(folder / CPU_GRAPH)
+    del model.graph.output[:], model.graph.value_info[:]
     model.graph.output.add(name=tensor)
+    strip_unused(model)
+    needed = set().union(*map(names_read, model.graph.node))
+    weights = model.graph.initializer
+    assign(weights, [weight for weight in weights if weight.name in needed])
     storage.save(model, folder / _PARTIAL_GRAPH)
     return open_for_inspection(folder / _PARTIAL_GRAPH)
 

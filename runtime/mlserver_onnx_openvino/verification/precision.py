@@ -1,6 +1,8 @@
 """How closely two correct runs of a model can be expected to agree."""
 
-from onnx import TensorProto
+from collections.abc import Callable
+
+from onnx import NodeProto, TensorProto
 
 from ..engine.comparison import Tolerance
 from .graph import operators
@@ -16,27 +18,17 @@ def is_quantised(graph: Graph) -> bool:
 
 
 def tolerance_for(graph: Graph, precision: str) -> Tolerance:
-    random = graph.downstream(
-        [
-            name
-            for node in graph.nodes
-            # Dropout is random when its third operand switches training on.
-            if node.op_type in operators.RANDOM
-            or (node.op_type == "Dropout" and any(node.input[2:]))
-            for name in node.output
-        ]
-    )
-    ranked = graph.downstream(
-        name
-        for node in graph.nodes
-        if node.op_type in operators.RANKING
-        for name in node.output
-    )
-    return Tolerance(
-        *_allowance(graph, precision),
-        random_outputs=frozenset(random.intersection(graph.outputs)),
-        ranked_outputs=frozenset(ranked.intersection(graph.outputs)),
-    )
+    def outputs_after(is_source: Callable[[NodeProto], bool]) -> frozenset[str]:
+        names = (name for n in graph.nodes if is_source(n) for name in n.output)
+        return frozenset(graph.downstream(names).intersection(graph.outputs))
+
+    ranked = outputs_after(lambda node: node.op_type in operators.RANKING)
+    return Tolerance(*_allowance(graph, precision), outputs_after(_is_random), ranked)
+
+
+def _is_random(node: NodeProto) -> bool:
+    trains = node.op_type == "Dropout" and any(node.input[2:])
+    return trains or node.op_type in operators.RANDOM
 
 
 def rounding_of(graph: Graph) -> float:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.child import record
 from ..core.tensors import Array, Tensors
 from ..engine.guards import Guards
 from ..engine.plan import OPENVINO_GRAPH, ExecutionPlan, Sample
@@ -21,9 +22,9 @@ from ..engine.sessions import (
 )
 from ..engine.tuning import Tuning
 from .guards.hazards import Findings
-from .launcher import OpenVINOCrashed, VerifyRequest, record
 from .preparation import Prepared
 from .probes import LARGEST_ORDINARY, Probe, Style
+from .request import OpenVINOCrashed, VerifyRequest
 
 
 class Declined(RunFailure):

@@ -1,14 +1,12 @@
 """The steps of a verification. Any of them may crash the process that runs it."""
 
 import contextlib
-import pickle
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ..core.errors import LoadError
-from ..core.exports import CannotGenerate
 from ..core.tensors import Tensors
 from ..engine.plan import (
     CPU_GRAPH,
@@ -17,25 +15,19 @@ from ..engine.plan import (
     ExecutionPlan,
     Sample,
 )
-from ..engine.sessions import (
-    Run,
-    RunFailure,
-    openvino_devices,
-)
+from ..engine.sessions import Run, RunFailure
 from .batching.decision import unbatched_reason
 from .dimensions import FreeDimensions
-from .drift import accepts_drift, drift_reason, refuse_overflow
-from .generation.export import files_to_read, has_cache, is_cached_embedder
-from .generation.verifier import GenerationVerifier
+from .drift import drift_reason
 from .graph import storage
 from .growth import measure_growth
-from .launcher import REQUEST_FILE, VerifyRequest, expect_cpu_crash, record
 from .least_shapes import LeastShapes, may_be_empty
 from .length_limits import find_length_limits
 from .precision import rounding_of
 from .preparation import prepare
 from .probes import Probe, ProbeGenerator
 from .reference import Original, Reference
+from .request import VerifyRequest, expect_cpu_crash
 from .tracing import Tracer
 from .trials import (
     answers_any,
@@ -47,83 +39,6 @@ from .trials import (
 )
 
 _LARGEST_MEMORY_FACTOR = 1000
-_EMPTY_CACHES = "it embeds texts with empty caches, and those can crash OpenVINO"
-
-
-def verify_here(folder: Path) -> None:
-    """Read the `VerifyRequest` in `folder`, and write the graphs and result there."""
-    request: VerifyRequest = pickle.loads((folder / REQUEST_FILE).read_bytes())
-    try:
-        _require_device(request.tuning.session.device)
-        record(folder, _verify(request, folder))
-    except LoadError as error:
-        record(folder, error)
-    except OSError as error:
-        record(
-            folder, LoadError(f"cannot prepare {request.model} in {folder}: {error}")
-        )
-    except Exception as error:
-        record(folder, LoadError(f"cannot verify {request.model}: {error!r:.500}"))
-
-
-def _verify(request: VerifyRequest, folder: Path) -> ExecutionPlan:
-    tuning = replace(request.tuning, accepts_drift=accepts_drift(request))
-    request = replace(request, tuning=tuning)
-    try:
-        if request.parts:
-            files = {
-                part.name: _load(request, part, folder, f"{part.stem}.")
-                for part in files_to_read(request.parts)
-            }
-            return GenerationVerifier(request, folder, files).run()
-        stored = _load(request, request.model, folder)
-        if request.generation == "found" and is_cached_embedder(stored.model):
-            if not request.tuning.insists_on_openvino:
-                request = replace(request, fallback_reason=_EMPTY_CACHES)
-        elif request.generation == "required" or (
-            request.generation == "found" and has_cache(stored.model)
-        ):
-            return _verify_decoder(request, folder, stored)
-    except CannotGenerate as cause:
-        if request.generation == "required":
-            raise cause.explained() from None
-        plan = _Verifier(request, folder, stored).run()
-        return replace(plan, generation_problem=str(cause))
-    return _Verifier(request, folder, stored).run()
-
-
-def _load(
-    request: VerifyRequest, path: Path, folder: Path, prefix: str = ""
-) -> storage.StoredModel:
-    stored = storage.load(path, folder, prefix)
-    refuse_overflow(request, stored, folder)
-    return stored
-
-
-def _verify_decoder(
-    request: VerifyRequest, folder: Path, stored: storage.StoredModel
-) -> ExecutionPlan:
-    """An export of one file generates text, and also answers for its own tensors."""
-    plan = GenerationVerifier(request, folder, {request.model.name: stored}).run()
-    assert plan.generation
-    if request.tuning.insists_on_openvino:
-        plan.generation.bare_graph = _Verifier(request, folder, stored).run()
-    else:
-        # Few ever send a cache, and verifying OpenVINO for them would double the load.
-        prepared = prepare(stored, folder, request.tuning.session)
-        plan.generation.bare_graph = prepared.plan
-    return plan
-
-
-def _require_device(wanted: str) -> None:
-    """ONNX Runtime would take the CPU provider for a missing device, silently."""
-    if wanted == "CPU":
-        return
-    devices = openvino_devices()
-    if not {wanted, f"{wanted}.0", wanted.removesuffix(".0")} & set(devices):
-        raise LoadError(
-            f"device {wanted} is not on this machine; OpenVINO has {devices}"
-        )
 
 
 def _seconds_a_byte(run: Run, samples: Sequence[Sample]) -> float:
@@ -131,16 +46,16 @@ def _seconds_a_byte(run: Run, samples: Sequence[Sample]) -> float:
     rates = []
     for sample in samples:
         with contextlib.suppress(RunFailure, ZeroDivisionError):
-            size, started = (
-                sum(a.nbytes for a in sample.inputs.values()),
-                time.monotonic(),
-            )
+            size = sum(array.nbytes for array in sample.inputs.values())
+            started = time.monotonic()
             run(sample.inputs)
             rates.append((time.monotonic() - started) / size)
     return min(rates, default=0.0)
 
 
-class _Verifier:
+class GraphVerifier:
+    """Writes a graph's prepared forms into `folder`. `run` says how to serve it."""
+
     def __init__(
         self, request: VerifyRequest, folder: Path, stored: storage.StoredModel
     ) -> None:

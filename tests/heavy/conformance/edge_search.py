@@ -14,18 +14,22 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
+import mlserver_onnx_openvino.loading.inspection  # noqa: F401 (once, before the forks)
+from mlserver_onnx_openvino.core import child
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError, OutOfMemory
 from mlserver_onnx_openvino.core.logs import logger
 from mlserver_onnx_openvino.engine.runner import Runner
 from mlserver_onnx_openvino.engine.sessions import SessionConfig
 from mlserver_onnx_openvino.engine.tuning import Tuning
 from mlserver_onnx_openvino.engine.workspace import Workspace
-from mlserver_onnx_openvino.verification import launcher
+from mlserver_onnx_openvino.loading.kinds import Inspection
+from mlserver_onnx_openvino.loading.verified import verify
 from mlserver_onnx_openvino.verification.reference import FILLS, memory_filled_with
-from mlserver_onnx_openvino.verification.verifier import verify_here
+from mlserver_onnx_openvino.verification.request import VerifyRequest
 from tests.support import graphs
 
 from .edge_cases import around
@@ -116,12 +120,12 @@ def bare_judge(model):
 def verified(model, folder):
     """The plan, or None if the model cannot be served."""
 
-    def forked(folder):
-        return launcher.Exit(-in_child(lambda: verify_here(folder)))
+    def forked(function, folder, *_):
+        return -in_child(lambda: child.answer(function, folder)), ""
 
-    request = launcher.VerifyRequest(graphs.save(folder, model), TUNING)
-    with contextlib.suppress(LoadError):
-        return launcher.verify(request, folder, forked)
+    job = Inspection(VerifyRequest(graphs.save(folder, model), TUNING))
+    with contextlib.suppress(LoadError), mock.patch.object(child, "run_child", forked):
+        return verify(job, folder).plan
 
 
 def our_judge(plan, folder):

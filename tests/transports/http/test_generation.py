@@ -68,11 +68,11 @@ def grpc_pieces(server, model, prompt, **numbers):
 
 
 def test_both_kinds_are_found_without_settings(served):
-    for name, first_input in (("chat", "input_ids"), ("t5", "text_input")):
+    for name in ("chat", "t5"):
         metadata = served.get(f"/v2/models/{name}").json()
         facts = metadata["parameters"]
         assert (facts["task"], facts["max_length"]) == ("text_generation", POSITIONS)
-        assert metadata["inputs"][0]["name"] == first_input
+        assert metadata["inputs"][0]["name"] == "text_input"
     assert "it is decoded with one beam, not its own 4" in served.log
     assert len(served.model_processes()) == 2
 
@@ -308,12 +308,11 @@ def test_a_rollout_lets_a_stream_finish(served, root):
     eventually(lambda: len(served.model_processes()) == 2)
 
 
-def test_workers_stream_and_the_drain_lets_them_finish(tmp_path):
+def test_stock_mode_streams_and_the_drain_lets_a_stream_finish(tmp_path):
     generators.save_decoder_only(tmp_path / "chat/1")
-    graphs.save_settings(tmp_path / "chat", {"isolation": "none"})
-    with Server(tmp_path, parallel_workers=1, openvino_server="stock") as server:
+    with Server(tmp_path, openvino_server="stock") as server:
         assert grpc_pieces(server.wait(), "chat", "Hi!") == [*SCRIPT[1:], ""]
-        with paused_stream(server, server.workers()):
+        with paused_stream(server, server.model_processes()):
             server.process.terminate()
             eventually(lambda: "finishing the requests in flight" in server.log)
         assert server.process.wait(30) == 0

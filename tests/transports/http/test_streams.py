@@ -3,18 +3,19 @@
 import asyncio
 import gc
 import json
+import weakref
 
 import pytest
 
+from mlserver_onnx_openvino.config.settings import ModelOptions
 from mlserver_onnx_openvino.core.errors import InvalidRequest
-from mlserver_onnx_openvino.core.settings import ModelOptions
 from mlserver_onnx_openvino.protocols.codec import ModelInterface
 from mlserver_onnx_openvino.protocols.v2_request import ContentTypes
 from mlserver_onnx_openvino.serving.handle import ModelHandle
 from mlserver_onnx_openvino.transports.context import ServerContext
 from mlserver_onnx_openvino.transports.http.dispatch import DispatchMiddleware
 from mlserver_onnx_openvino.transports.http.inference import InferenceApp
-from mlserver_onnx_openvino.transports.http.request import HttpRequest
+from mlserver_onnx_openvino.transports.http.request import V2Request
 from mlserver_onnx_openvino.transports.server.server import AsgiServer
 from tests.support.backends import PartsBackend
 from tests.support.server import free_ports
@@ -91,15 +92,20 @@ async def test_a_caller_who_leaves_ends_the_stream(rig):
     assert (rig.is_stream_open, rig.handle.admission.in_flight) == (False, 0)
 
 
-async def test_a_slow_request_is_freed_without_a_garbage_collection(rig):
+@pytest.mark.parametrize("caller_leaves", [False, True])
+async def test_a_request_is_freed_without_a_garbage_collection(rig, caller_leaves):
     """It holds its body and its model, and a busy server may never collect garbage."""
     gc.collect()
     gc.disable()
     try:
-        await asyncio.sleep(0.3)  # Long enough to be monitored for a disconnect.
-        rig.parts.put_nowait(None)
-        await rig.statuses.get()
-        await asyncio.sleep(0.05)
-        assert not [each for each in gc.get_objects() if type(each) is HttpRequest]
+        await rig.event_after(1)
+        freed = asyncio.Event()
+        (request,) = (each for each in gc.get_objects() if type(each) is V2Request)
+        weakref.finalize(request, freed.set)
+        del request
+        if caller_leaves:
+            rig.writer.close()
+        rig.parts.put_nowait(2 if caller_leaves else None)
+        await asyncio.wait_for(freed.wait(), 10)
     finally:
         gc.enable()

@@ -85,10 +85,16 @@ def app(loop):
         await server.listen("127.0.0.1", made.port)
         return server
 
+    async def turns():
+        for _ in range(50):
+            await asyncio.sleep(0)
+
     made = App()
     (made.port,) = free_ports(1)
     server = asyncio.run_coroutine_threadsafe(start(), loop).result()
     made.stop = lambda grace: asyncio.run_coroutine_threadsafe(server.stop(grace), loop)
+    # Returns once the server has had every chance to act on what it has been sent.
+    made.settle = lambda: asyncio.run_coroutine_threadsafe(turns(), loop).result()
     yield made
     made.go.set()
     made.stop(0).result()

@@ -206,10 +206,11 @@ def test_a_disconnect_reaches_the_application_after_a_whole_body(app, client):
 
 def test_a_body_that_nobody_reads_stays_with_the_client(app, client):
     data, sent = memoryview(post(bytes(64 << 20), b"/held")), 0
-    client.socket.settimeout(0.3)
-    with contextlib.suppress(TimeoutError):
+    client.socket.setblocking(False)
+    with contextlib.suppress(BlockingIOError):
         while sent < len(data):
             sent += client.socket.send(data[sent:])
+            app.settle()
     assert sent < len(data) / 2
     app.go.set()
     client.socket.settimeout(30)
@@ -220,7 +221,7 @@ def test_a_body_that_nobody_reads_stays_with_the_client(app, client):
 def test_a_reply_that_nobody_reads_stays_with_the_application(app, client):
     client.send(post(path=b"/flood"))
     eventually(lambda: app.seen)
-    time.sleep(0.3)
+    app.settle()
     assert len(app.seen) < 128
     assert client.reply() == (200, bytes(64 << 20))
 

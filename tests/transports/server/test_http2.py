@@ -1,5 +1,3 @@
-import time
-
 import ngh2
 import pytest
 
@@ -70,7 +68,7 @@ def test_a_body_that_nobody_reads_stays_with_the_client(app, client):
 def test_a_reply_that_nobody_reads_stays_with_the_application(app, client):
     stream = client.start("/flood", {}, end=True)
     eventually(lambda: app.seen)
-    time.sleep(0.3)
+    app.settle()
     assert len(app.seen) < 8
     client.read_until(lambda: len(client.replies[stream].body) > 4 << 20)
 

@@ -17,13 +17,15 @@ from ...core.errors import RequestError
 from ...core.images import is_image_file
 from ...core.messages import Backend
 from ...core.tensors import Array
-from ..measure.samples import Sample, ask
+from ..measure.samples import SampleRequest, ask
 from ..measure.subject import Subject
 
 _LONGEST_PLAIN = 64
 
 
-async def curl_command(subject: Subject, backend: Backend, sample: Sample) -> str:
+async def curl_command(
+    subject: Subject, backend: Backend, sample: SampleRequest
+) -> str:
     arrays = sample.inputs
     if (
         backend.info.task
@@ -62,17 +64,8 @@ def _curl(subject: Subject, action: str, *options: str) -> str:
 def _entry(name: str, array: Array) -> dict[str, Any]:
     entry = {"name": name, "datatype": datatype_of(array), "shape": array.shape}
     if array.size <= _LONGEST_PLAIN:
-        plain = {"parameters": {"content_type": "np"}}
-        return (
-            entry
-            | plain
-            | {
-                "data": [
-                    v.decode() if type(v) is bytes else v
-                    for v in array.ravel().tolist()
-                ]
-            }
-        )
+        data = [v.decode() if type(v) is bytes else v for v in array.ravel().tolist()]
+        return entry | {"parameters": {"content_type": "np"}, "data": data}
     chunk = to_base64(gzip.compress(to_bytes(array), mtime=0))
     return entry | {"parameters": {"content_type": "np_gzip"}, "data": [chunk]}
 

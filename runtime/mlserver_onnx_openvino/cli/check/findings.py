@@ -8,14 +8,14 @@ from typing import Any
 from ...core.messages import Backend, ModelInfo
 from ...core.tensors import TensorSpec
 from ...engine.plan import ExecutionPlan
-from ...pipelines.tasks import open_pipeline
+from ...tasks.text_generation import TextGeneration
 from ..measure.choices import (
     batch_choices,
     is_on_openvino,
     provider_choices,
     written_out,
 )
-from ..measure.samples import Sample, graph_inputs
+from ..measure.samples import SampleRequest, graph_inputs
 from ..measure.serving import Settings, Verified
 from ..measure.stand_ins import stand_ins
 from ..measure.subject import Subject
@@ -34,13 +34,12 @@ async def check_model(
     with contextlib.closing(verified):
         say("compiling")
         async with verified.opened(Settings()) as backend:
-            plan, options = verified.plan, subject.source.options
-            pipeline, _ = open_pipeline(subject.name, options, plan, subject.files)
+            plan, task = verified.plan, verified.task()
             findings, advice = _describe(subject, plan, backend.info), Settings()
-            if pipeline and pipeline.generator:
-                findings["warnings"] += pipeline.generator.warnings
+            if isinstance(task, TextGeneration):
+                findings["warnings"] += task.prompts.warnings
             if samples := await stand_ins(backend, plan, keeps_shapes=bool(shapes)):
-                runs = graph_inputs(backend, pipeline, samples)
+                runs = graph_inputs(backend, task, samples)
                 runs.sort(key=lambda run: sum(array.size for array in run.values()))
                 middle = runs[len(runs) // 2] if runs else {}
                 findings["timed_shapes"] = {n: a.shape for n, a in middle.items()}
@@ -53,7 +52,7 @@ async def _time(
     subject: Subject,
     verified: Verified,
     given: Backend,
-    samples: list[Sample],
+    samples: list[SampleRequest],
     findings: Findings,
     say: Say,
 ) -> Settings:

@@ -2,16 +2,17 @@
 
 from typing import Any
 
+from ...config.settings_files import OUR_RUNTIME, Values, merged
 from ...core.messages import OPENVINO, ModelInfo
 from ...core.resources import available_cpus
 from ...engine.plan import ExecutionPlan
 from ...engine.tuning import tune
-from ...model_store.settings_files import OUR_RUNTIME, Values, merged
+from ...tasks.registry import TASKS
+from ...tasks.support.text_task import TextTask
 from .serving import ON_CPU, ON_OPENVINO, Settings, options_with
 from .subject import Subject
 
 _BATCH_SIZES, _BATCH_TOKENS = (0, 8, 32), (128, 512, 2048)
-_TEXT_TASKS = ("text_embedding", "text_classification", "rerank")
 
 
 def provider_choices(subject: Subject) -> list[Settings]:
@@ -47,7 +48,8 @@ def batch_choices(
     """`raw` says that the samples are for the graph, past any pipeline."""
     if plan.unbatched_reason or info.max_sequences:
         return []
-    if info.task and info.task.name in _TEXT_TASKS and not (raw or info.task.problem):
+    task = TASKS.get(info.task.name) if info.task and not info.task.problem else None
+    if task and issubclass(task, TextTask) and not raw:
         now = options_with(subject, settings).max_batch_tokens
         return [settings.changed(max_batch_tokens=n) for n in _BATCH_TOKENS if n != now]
     return [settings.changed(n) for n in _BATCH_SIZES if n != info.max_batch_size]

@@ -5,17 +5,17 @@ from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...backends.configured import ConfiguredBackend
 from ...core.messages import Backend, InferRequest, InferResult
 from ...core.tensors import Tensors
-from ...pipelines.runner import PipelineRunner
-from ...serving.configured import ConfiguredBackend
+from ...tasks.base import GraphTask, Task
 
 # A sample waits for as long as the others before it take.
 _PATIENCE_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
-class Sample:
+class SampleRequest:
     inputs: Tensors
     parameters: Mapping[str, Any] = field(default_factory=dict)
     # It is for the graph, past any pipeline.
@@ -24,28 +24,27 @@ class Sample:
     origin: str = ""
 
 
-def ask(backend: Backend, sample: Sample) -> Awaitable[InferResult]:
+def _request(sample: SampleRequest) -> InferRequest:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     inputs, parameters = dict(sample.inputs), dict(sample.parameters)
-    return backend.infer(InferRequest("-", inputs, parameters, sample.raw, deadline))
+    return InferRequest("-", inputs, parameters, sample.raw, deadline)
+
+
+def ask(backend: Backend, sample: SampleRequest) -> Awaitable[InferResult]:
+    return backend.infer(_request(sample))
 
 
 def graph_inputs(
-    backend: Backend, pipeline: PipelineRunner | None, samples: Sequence[Sample]
+    backend: Backend, task: Task | None, samples: Sequence[SampleRequest]
 ) -> list[Tensors]:
     """One set for each run. There are none for a model that generates text."""
     found: list[Tensors] = []
-    for sample in samples:
-        if pipeline and pipeline.generator:
-            continue
-        if pipeline is None or sample.raw:
-            inputs = dict(sample.inputs)
-            if isinstance(backend, ConfiguredBackend):
-                backend.reshape_inputs(inputs)
-            found.append(inputs)
-        elif task := pipeline.text_task:
-            groups = task.texts(sample.inputs, sample.parameters)
-            found += (task.collate([text]) for group in groups for text in group)
+    for request in map(_request, samples if not backend.info.max_sequences else ()):
+        if isinstance(task, GraphTask) and not request.raw:
+            parameters = task.parameters_type.parse(request.parameters)
+            found += (task.collate([x]) for x in task.preprocess(request, parameters))
         else:
-            found.append(pipeline.preprocess(sample.inputs, sample.parameters))
+            if isinstance(backend, ConfiguredBackend):
+                backend.reshape_inputs(request.inputs)
+            found.append(request.inputs)
     return found

@@ -1,23 +1,21 @@
 """Opens a model with one choice of settings after another, without a server."""
 
 import contextlib
-import functools
-import threading
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ...core.files import ModelFiles
+from ...backends.configured import ConfiguredBackend
+from ...backends.opening import open_task
+from ...config.files import ModelFiles
+from ...config.settings import ModelOptions
 from ...core.messages import CPU, Backend
 from ...core.resources import available_cpus
-from ...core.settings import ModelOptions
-from ...engine.plan import ExecutionPlan
 from ...engine.tuning import Tuning
-from ...serving.configured import ConfiguredBackend
-from ...serving.loading import open_verified, tuning_for
-from ...serving.model_source import options_of
-from ...serving.recipe import VerifiedModel
-from ...serving.threads import run_detached
+from ...loading.loader import open_verified, tuning_for
+from ...loading.model_source import options_of
+from ...loading.verified import VerifiedModel
+from ...tasks.base import Task
 from .subject import Subject
 
 ON_CPU = {"providers": [CPU], "provider_options": None}
@@ -43,7 +41,7 @@ class Verified:
 
     def __init__(self, subject: Subject, model: VerifiedModel) -> None:
         self._subject, self._model = subject, model
-        self.plan: ExecutionPlan = model.plan
+        self.plan, self.generates = model.plan, model.generates
 
     @classmethod
     async def make(
@@ -62,21 +60,7 @@ class Verified:
             subject, files, settings.changed(_ANY_BATCH, verify=True)
         )
         tuning = replace(tuning, accepts_drift=tuning.accepts_drift or is_judged)
-        cancelled, cpus = threading.Event(), available_cpus()
-        model = await run_detached(
-            functools.partial(
-                VerifiedModel,
-                subject.name,
-                files,
-                options,
-                tuning,
-                cpus,
-                cancelled,
-                shapes,
-            ),
-            discard=VerifiedModel.close,
-            cancelled=cancelled,
-        )
+        model = await VerifiedModel.make(subject.name, files, options, tuning, shapes)
         return cls(subject, model)
 
     @contextlib.asynccontextmanager
@@ -91,6 +75,10 @@ class Verified:
             )
         finally:
             await backend.close()
+
+    def task(self) -> Task | None:
+        """A copy in this process, whose steps the caller may run. This blocks."""
+        return open_task(self._model.spec())[0]
 
     def close(self) -> None:
         self._model.close()

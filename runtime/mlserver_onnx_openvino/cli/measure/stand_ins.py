@@ -1,6 +1,5 @@
 """Made-up requests of a usual size, for when the user has given none."""
 
-import io
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,40 +9,28 @@ from ...core.errors import RequestError
 from ...core.messages import Backend, ModelInfo
 from ...core.tensors import Array, Tensors, TensorSpec
 from ...engine.plan import ExecutionPlan
-from .samples import Sample, ask
+from ...tasks.registry import TASKS
+from ...tasks.support.samples import SAMPLE_TEXTS, filled, sample_picture
+from .samples import SampleRequest, ask
 
 PICTURE_SIDE, TOKENS = 224, 128
-# How many tokens a generator makes for a sample that does not say. They are greedy, so
-# that two forms of it can be compared.
-GENERATING = {"max_tokens": 32, "temperature": 0}
-_SENTENCES = (
-    "The library on the market square will stay open until nine on Fridays.",
-    "After a dry summer, the river was so low that the ferry could not run.",
-    "She repaired the clock with a spring that she had found in an old camera.",
-    "Most of the guests arrived by train, and walked the last mile in the rain.",
-)
-# About 15 to 130 tokens, and 50 on average.
-_TEXTS = [
-    " ".join((_SENTENCES * 2)[i % 4 :][:n])
-    for i, n in enumerate((2, 1, 4, 2, 8, 1, 3, 5))
-]
 
 
 async def stand_ins(
     backend: Backend, plan: ExecutionPlan, keeps_shapes: bool = False
-) -> list[Sample]:
+) -> list[SampleRequest]:
     """The most lifelike that the model answers, or none.
 
     `keeps_shapes` says that the user has chosen the shapes of the plan's samples.
     """
-    info, choices = backend.info, list[list[Sample]]()
+    info, choices = backend.info, list[list[SampleRequest]]()
     has_pipeline = bool(info.task and not info.task.problem)
     if has_pipeline and (info.max_sequences or not keeps_shapes):
         choices += _for_pipeline(info)
     if plan.samples and not info.max_sequences:
         probe = strings.to_bytes(plan.samples[-1].inputs)
         forms = [probe] if keeps_shapes else [_enlarged(probe, plan), probe]
-        choices += ([Sample(inputs, raw=has_pipeline)] for inputs in forms)
+        choices += ([SampleRequest(inputs, raw=has_pipeline)] for inputs in forms)
     for samples in choices:
         try:
             for sample in samples:
@@ -54,34 +41,16 @@ async def stand_ins(
     return []
 
 
-def _for_pipeline(info: ModelInfo) -> Iterator[list[Sample]]:
-    """A user's pipeline may take either kind of bytes, so both are offered."""
-    specs, parameters = info.signature.inputs, GENERATING if info.max_sequences else {}
+def _for_pipeline(info: ModelInfo) -> Iterator[list[SampleRequest]]:
+    if info.task and (task := TASKS.get(info.task.name)):
+        yield [SampleRequest(*request) for request in task.sample_requests()]
+        return
+    # A user's pipeline may take either kind of bytes, so both are offered.
+    specs = info.signature.inputs
     if not any("image" in spec.name for spec in specs):
-        yield [Sample(_filled(specs, text.encode()), parameters) for text in _TEXTS]
-    if picture := _picture():
-        yield [Sample(_filled(specs, picture), parameters)]
-
-
-def _filled(specs: tuple[TensorSpec, ...], content: bytes) -> Tensors:
-    return {
-        spec.name: np.full(
-            [abs(size) for size in spec.shape or ()],
-            content if spec.datatype == "BYTES" else 1,
-            spec.dtype,
-        )
-        for spec in specs
-    }
-
-
-def _picture() -> bytes | None:
-    try:
-        from PIL import Image
-    except ImportError:
-        return None
-    colours = np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8)
-    Image.fromarray(colours).resize((640, 480)).save(file := io.BytesIO(), "JPEG")
-    return file.getvalue()
+        yield [SampleRequest(filled(specs, text.encode())) for text in SAMPLE_TEXTS]
+    if picture := sample_picture():
+        yield [SampleRequest(filled(specs, picture))]
 
 
 def _enlarged(probe: Tensors, plan: ExecutionPlan) -> Tensors:

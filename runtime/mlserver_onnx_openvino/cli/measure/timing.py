@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...core.messages import Backend
-from .samples import Sample, ask
+from .samples import SampleRequest, ask
 
 # A smaller gain may be chance, and is not worth a change.
 LEAST_GAIN = 1.1
@@ -46,7 +46,7 @@ class Stopwatch:
     """Compares models with `baseline`, each under `concurrency` callers."""
 
     def __init__(
-        self, baseline: Backend, samples: Sequence[Sample], concurrency: int
+        self, baseline: Backend, samples: Sequence[SampleRequest], concurrency: int
     ) -> None:
         self._baseline, self._samples, self._callers = baseline, samples, concurrency
         self._turns = itertools.cycle(samples)
@@ -77,10 +77,10 @@ class Stopwatch:
         each = max(least, math.ceil(_ROUND_SECONDS / seconds))
         self._count = min(each * self._callers, _MOST_REQUESTS)
 
-    def _next(self, count: int) -> list[Sample]:
+    def _next(self, count: int) -> list[SampleRequest]:
         return list(itertools.islice(self._turns, count))
 
-    async def _seconds(self, backend: Backend, work: Sequence[Sample]) -> float:
+    async def _seconds(self, backend: Backend, work: Sequence[SampleRequest]) -> float:
         left, started = iter(work), time.perf_counter()
 
         async def call() -> None:

@@ -1,19 +1,18 @@
 """How far a model's answers agree with the original's, by what its task decides."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...core.errors import RequestError
 from ...core.messages import ModelInfo
-from ...core.tensors import Array, Tensors
-from ..measure.samples import Sample
+from ...core.tensors import Tensors
+from ...tasks.registry import TASKS
+from ...tasks.support.agreement import RELATIVE_ERROR, SAME_LABEL, Measure
+from ..measure.samples import SampleRequest
 
-# From two answers to one sample, to a score for each decision in them: 1 is the same.
-_Measure = Callable[[Tensors, Tensors], Array]
 _ABOVE_ZERO = 1e-9
-_SAME_LABEL, _BY_ERROR = "same label", "1 - relative error"
 
 
 @dataclass(frozen=True)
@@ -40,18 +39,18 @@ def least_floor(least_mean: float) -> float:
 
 def judge(
     info: ModelInfo,
-    samples: Sequence[Sample],
+    samples: Sequence[SampleRequest],
     expected: Sequence[Tensors],
     found: Sequence[Tensors | RequestError],
 ) -> Agreement:
     """A refusal, or an answer of another shape, does not agree at all."""
     names, scores, floor = [], [], 1.0
     for sample, wanted, got in zip(samples, expected, found, strict=True):
-        name, measure = _measure_for(info, sample, wanted)
+        name, measure, is_continuous = _measure_for(info, sample, wanted)
         own = least = np.zeros(1)
         if not isinstance(got, RequestError) and _shapes(got) == _shapes(wanted):
             own, least = measure(wanted, got), np.ones(1)
-            if measure in (_cosine, _by_error):
+            if is_continuous:
                 floats = {n: a for n, a in wanted.items() if a.dtype.kind == "f"}
                 least = measure(floats, got)
         floor = min(floor, float(np.clip(np.nan_to_num(least), 0, 1).min(initial=1)))
@@ -70,66 +69,22 @@ def _shapes(outputs: Tensors) -> dict[str, tuple[int, ...]]:
     return {name: array.shape for name, array in outputs.items()}
 
 
-def _measure_for(
-    info: ModelInfo, sample: Sample, wanted: Tensors
-) -> tuple[str, _Measure]:
+def _measure_for(info: ModelInfo, sample: SampleRequest, wanted: Tensors) -> Measure:
     task = info.task.name if info.task and not info.task.problem else ""
-    if task in _BY_TASK and not sample.raw:
+    if task in TASKS and not sample.raw:
         # A lone class or a lone document leaves nothing to decide.
         is_lone = "score" in wanted and wanted["score"].shape[-1] == 1
-        return (_BY_ERROR, _by_error) if is_lone else _BY_TASK[task]
+        return RELATIVE_ERROR if is_lone else TASKS[task].measure
     has_labels = any(info.labels_for(sample.raw).values())
-    scores = _class_scores(wanted) if has_labels or "classification" in task else None
+    classifies = task in TASKS and TASKS[task].measure is SAME_LABEL
+    scores = _class_scores(wanted) if has_labels or classifies else None
     if scores is None or wanted[scores].shape[-1] < 2:
-        return _BY_ERROR, _by_error
-    return _SAME_LABEL, lambda a, b: a[scores].argmax(-1) == b[scores].argmax(-1)
+        return RELATIVE_ERROR
+    return Measure(
+        SAME_LABEL.name, lambda a, b: a[scores].argmax(-1) == b[scores].argmax(-1)
+    )
 
 
 def _class_scores(outputs: Tensors) -> str | None:
     floats = (name for name, a in outputs.items() if a.dtype.kind == "f" and a.ndim)
     return "logits" if "logits" in outputs else next(floats, None)
-
-
-def _same_label(wanted: Tensors, got: Tensors) -> Array:
-    return np.asarray(wanted["label"][..., 0] == got["label"][..., 0])
-
-
-def _cosine(wanted: Tensors, got: Tensors) -> Array:
-    a, b = (answer["embedding"].astype(float) for answer in (wanted, got))
-    lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
-    return np.where((a == b).all(axis=1), 1, (a * b).sum(axis=1) / (lengths + 1e-30))
-
-
-def _same_order(wanted: Tensors, got: Tensors) -> Array:
-    """Of each two documents that the original tells apart."""
-    a, b = (np.subtract.outer(x["score"], x["score"]) for x in (wanted, got))
-    return np.asarray(b[a > 0] > 0)
-
-
-def _same_text(wanted: Tensors, got: Tensors) -> Array:
-    return np.asarray(wanted["text_output"] == got["text_output"])
-
-
-def _by_error(wanted: Tensors, got: Tensors) -> Array:
-    """The output that agrees least decides."""
-    scores = []
-    for name, a in wanted.items():
-        if a.dtype.kind != "f":
-            scores.append(np.mean(a == got[name]) if a.size else 1.0)
-            continue
-        a, b = a.astype(float), got[name].astype(float)
-        differs = ~((a == b) | (np.isnan(a) & np.isnan(b)))
-        size = np.linalg.norm(a[np.isfinite(a)]) + 1e-30
-        error = np.linalg.norm(a[differs] - b[differs]) / size
-        scores.append(1 - error if np.isfinite(error) else 0.0)
-    return np.array(min(scores, default=1.0))
-
-
-_BY_TASK: dict[str, tuple[str, _Measure]] = {
-    "image_classification": (_SAME_LABEL, _same_label),
-    "text_classification": (_SAME_LABEL, _same_label),
-    "text_embedding": ("cosine", _cosine),
-    "rerank": ("same rank order", _same_order),
-    "text_generation": ("same tokens", _same_text),
-    "text_to_text": ("same tokens", _same_text),
-}

@@ -4,26 +4,25 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
+from ...config.files import ModelFiles
 from ...core.errors import LoadError
-from ...core.files import ModelFiles
 from ...core.messages import Backend
 from ...engine.workspace import Workspace
-from ...pipelines.tasks import open_pipeline
 from ..measure.choices import provider_choices
 from ..measure.samples import graph_inputs
 from ..measure.serving import Settings, Verified
 from ..measure.stand_ins import stand_ins
 from ..measure.subject import Subject
 from ..measure.timing import Stopwatch
-from .division import Division, divide
+from .data_split import DataSplit, divide
 from .forms import Form, FormMaker
-from .report import Report, make_report
+from .report import OptimizeOptions, Report, make_report
 from .sample_files import read_samples
 from .search import Runs, Search
-from .trials import Candidate, Trials
+from .trials import Trial, Trials
 from .version_folder import VersionFolder
 
 _NO_SAMPLES = (
@@ -33,30 +32,20 @@ _NO_SAMPLES = (
 _RESERVE_FACTOR = 1.5
 
 
-@dataclass(frozen=True)
-class Wishes:
-    samples: Path | None
-    output: Path
-    min_agreement: float
-    max_minutes: float
-    concurrency: int
-    shapes: dict[str, tuple[int, ...]]
-
-
 class Optimization:
     """`run` may be called once. `say` gets a line for each step, and each warning."""
 
     def __init__(
-        self, subject: Subject, wishes: Wishes, say: Callable[[str], None]
+        self, subject: Subject, options: OptimizeOptions, say: Callable[[str], None]
     ) -> None:
-        self._subject, self._wishes, self._say = subject, wishes, say
-        self._output = VersionFolder(subject, wishes.output)
+        self._subject, self._options, self._say = subject, options, say
+        self._output = VersionFolder(subject, options.output)
         self._original = Form("as given", subject.files)
         self._warnings: list[str] = []
         self._stack = contextlib.AsyncExitStack()
 
     async def run(self) -> Report:
-        minutes = self._wishes.max_minutes
+        minutes = self._options.max_minutes
         try:
             async with self._stack, asyncio.timeout(minutes * 60):
                 return await self._run(time.monotonic() + minutes * 60)
@@ -67,20 +56,20 @@ class Optimization:
             ) from None
 
     async def _run(self, deadline: float) -> Report:
-        subject, wishes, started = self._subject, self._wishes, time.monotonic()
+        subject, options, started = self._subject, self._options, time.monotonic()
         for warning in self._output.warnings():
             self._warn(warning)
         self._say("verifying the model as given")
         on_openvino = provider_choices(subject)[0]
         verified = await Verified.make(
-            subject, subject.files, on_openvino, wishes.shapes
+            subject, subject.files, on_openvino, options.shapes
         )
         self._stack.callback(verified.close)
         backend = await self._stack.enter_async_context(verified.opened(Settings()))
-        division, runs = await self._prepare_samples(backend, verified)
-        stopwatch = Stopwatch(backend, division.judging, wishes.concurrency)
+        split, runs = await self._prepare_samples(backend, verified)
+        stopwatch = Stopwatch(backend, split.judging, options.concurrency)
         trials = Trials(
-            subject, backend, division, stopwatch, wishes.min_agreement, self._say
+            subject, backend, split, stopwatch, options.min_agreement, self._say
         )
         trials.candidates.append(
             await trials.measure(self._original, Settings(), backend)
@@ -94,40 +83,32 @@ class Optimization:
                 await search.run(self._original, verified)
         except TimeoutError:
             self._warn("the time of --max-minutes ran out before all had been tried")
-        return await self._finish(trials, division)
+        return await self._finish(trials, split)
 
     async def _prepare_samples(
         self, backend: Backend, verified: Verified
-    ) -> tuple[Division, Runs]:
-        subject, wishes, plan = self._subject, self._wishes, verified.plan
-        options = subject.source.options
-        if wishes.samples:
-            types = replace(subject.content_types, columns=options.columns)
-            samples = read_samples(wishes.samples, backend.info, types)
+    ) -> tuple[DataSplit, Runs]:
+        subject, options, plan = self._subject, self._options, verified.plan
+        if options.samples:
+            types = replace(
+                subject.content_types, columns=subject.source.options.columns
+            )
+            samples = read_samples(options.samples, backend.info, types)
             self._say(f"running {len(samples)} samples")
-            division = await divide(samples, backend, self._warn)
-        elif samples := await stand_ins(backend, plan, bool(wishes.shapes)):
+            split = await divide(samples, backend, self._warn)
+        elif samples := await stand_ins(backend, plan, bool(options.shapes)):
             self._warn(_NO_SAMPLES)
-            division = await divide(samples, backend, lambda _: None, calibrates=False)
+            split = await divide(samples, backend, lambda _: None, calibrates=False)
         else:
             raise LoadError("the model takes no made-up request: give it --samples")
-        pipeline, _ = open_pipeline(subject.name, options, plan, subject.files)
         are_raw = all(sample.raw for sample in samples)
-        calibrating = graph_inputs(backend, pipeline, division.calibrating)
-        return division, Runs(calibrating if wishes.samples else None, are_raw)
+        calibrating = graph_inputs(backend, verified.task(), split.calibrating)
+        return split, Runs(calibrating if options.samples else None, are_raw)
 
-    async def _finish(self, trials: Trials, division: Division) -> Report:
-        def report(winner: Candidate | None) -> Report:
-            return make_report(
-                self._subject,
-                self._wishes.min_agreement,
-                self._wishes.concurrency,
-                division,
-                trials,
-                winner,
-                self._output.path,
-                self._warnings,
-            )
+    async def _finish(self, trials: Trials, split: DataSplit) -> Report:
+        def report(winner: Trial | None) -> Report:
+            given = self._subject, self._options, split, trials
+            return make_report(*given, winner, self._warnings)
 
         best = trials.best
         if not (best.form and trials.is_better(best)):
@@ -145,9 +126,7 @@ class Optimization:
             self._output.publish(draft, found := report(winner))
         return found
 
-    async def _measure_again(
-        self, trials: Trials, best: Candidate, draft: Path
-    ) -> Candidate:
+    async def _measure_again(self, trials: Trials, best: Trial, draft: Path) -> Trial:
         """The best of many figures is likely too good, and a file may be missing."""
         assert best.form
         config = self._subject.source.config

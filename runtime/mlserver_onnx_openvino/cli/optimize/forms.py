@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ...conversion.launcher import GRAPHS, Change, Order, convert
-from ...core.files import ModelFiles
+from ...config.files import ModelFiles
+from ...conversion.request import GRAPHS, Change, ConvertRequest
+from ...core.child import call_in_child
 from ...core.tensors import Tensors
-from ...serving.threads import run_detached
-from ...verification.generation.export import files_to_read
+from ...core.threads import run_detached
+from ...generation.verification.export import files_to_read
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Form:
     name: str
     files: ModelFiles
     # None for the model as it was given.
-    order: Order | None = None
+    request: ConvertRequest | None = None
 
     @property
     def graphs(self) -> list[Path]:
@@ -33,22 +34,28 @@ class FormMaker:
         self._original = original
         self._folders = (scratch / str(number) for number in itertools.count())
 
-    def order(self, change: Change, calibration: Sequence[Tensors] = ()) -> Order:
-        return Order(change, self._original.graphs, calibration)
+    def request(
+        self, change: Change, calibration: Sequence[Tensors] = ()
+    ) -> ConvertRequest:
+        return ConvertRequest(change, self._original.graphs, calibration)
 
-    async def make(self, name: str, order: Order) -> Form:
+    async def make(self, name: str, request: ConvertRequest) -> Form:
         folder, files = next(self._folders), self._original.files
-        await _convert(order, folder)
-        graphs = tuple(folder / GRAPHS / file.name for file in order.files)
+        await _convert(request, folder)
+        graphs = tuple(folder / GRAPHS / file.name for file in request.files)
         files = replace(files, model=graphs[0], parts=graphs if files.parts else ())
-        return Form(name, files, order)
+        return Form(name, files, request)
 
     async def sensitive_layers(self, calibration: Sequence[Tensors]) -> list[str]:
-        order = self.order(Change.SENSITIVITY, calibration)
-        return await _convert(order, next(self._folders))
+        request = self.request(Change.SENSITIVITY, calibration)
+        return await _convert(request, next(self._folders))
 
 
-async def _convert(order: Order, folder: Path) -> list[str]:
+async def _convert(request: ConvertRequest, folder: Path) -> list[str]:
     cancelled = threading.Event()
-    work = functools.partial(convert, order, folder, cancelled)
-    return await run_detached(work, cancelled=cancelled)
+    (folder / GRAPHS).mkdir(parents=True)
+    function = "mlserver_onnx_openvino.conversion.converter:convert"
+    work = functools.partial(
+        call_in_child, function, request, folder, "the conversion", cancelled
+    )
+    return list(await run_detached(work, cancelled=cancelled))

@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,33 +12,37 @@ from ..measure.choices import written_out
 from ..measure.subject import Subject
 from ..measure.timing import LEAST_GAIN
 from .agreement import least_floor
-from .division import Division
-from .trials import Candidate, Trials
+from .data_split import DataSplit
+from .trials import Trial, Trials
 
 Report = dict[str, Any]
 
 _TITLES = ("Speed", "Requests/s", "Latency ms", "Size MB", "Agreement", "Worst")
 
 
+@dataclass(frozen=True)
+class OptimizeOptions:
+    samples: Path | None
+    output: Path
+    min_agreement: float
+    max_minutes: float
+    concurrency: int
+    shapes: dict[str, tuple[int, ...]]
+
+
 def make_report(
     subject: Subject,
-    min_agreement: float,
-    concurrency: int,
-    division: Division,
+    options: OptimizeOptions,
+    split: DataSplit,
     trials: Trials,
-    winner: Candidate | None,
-    output: Path,
+    winner: Trial | None,
     warnings: Sequence[str],
 ) -> Report:
-    def describe(candidate: Candidate) -> Report:
-        if not (
-            candidate.form
-            and candidate.info
-            and candidate.speed
-            and candidate.agreement
-        ):
+    def describe(candidate: Trial) -> Report:
+        if not (candidate.form and candidate.info and candidate.speed):
             return {"name": candidate.title, "problem": candidate.problem}
-        order = candidate.form.order
+        request = candidate.form.request
+        assert candidate.agreement
         return {
             "name": candidate.title,
             "form": candidate.form.name,
@@ -47,7 +51,7 @@ def make_report(
             "size_bytes": candidate.size,
             "agreement": asdict(candidate.agreement),
             "agrees": trials.agrees(candidate),
-            "layers_in_float": list(order.spared) if order else [],
+            "layers_in_float": list(request.spared) if request else [],
             "settings": written_out(subject, candidate.settings),
         }
 
@@ -59,15 +63,15 @@ def make_report(
             "cpus": available_cpus(),
             "date": datetime.date.today().isoformat(),
         },
-        "concurrency": concurrency,
+        "concurrency": options.concurrency,
         "samples": {
-            "calibration": len(division.calibrating),
-            "judging": len(division.judging),
+            "calibration": len(split.calibrating),
+            "judging": len(split.judging),
         },
-        "min_agreement": min_agreement,
+        "min_agreement": options.min_agreement,
         "candidates": [describe(candidate) for candidate in trials.candidates],
         "winner": describe(winner) if winner else None,
-        "output": str(output) if winner else None,
+        "output": str(options.output) if winner else None,
         "warnings": list(warnings),
     }
 
@@ -75,7 +79,7 @@ def make_report(
 def render(report: Report) -> str:
     candidates, machine = report["candidates"], report["measured_on"]
     width = max(len(candidate["name"]) for candidate in candidates)
-    lines = [f"{'Candidate':<{width}}  {'  '.join(_TITLES)}"]
+    lines = [f"{'Trial':<{width}}  {'  '.join(_TITLES)}"]
     lines += [f"{each['name']:<{width}}  {_figures(each)}" for each in candidates]
     lines += [
         "",

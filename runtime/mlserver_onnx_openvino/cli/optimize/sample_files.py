@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ...config.files import read_text
 from ...core.errors import InvalidRequest, LoadError, RequestError
-from ...core.files import read_text
 from ...core.images import is_image_file
 from ...core.messages import ModelInfo
 from ...core.tensors import Array, TensorSpec, listed
@@ -17,7 +17,7 @@ from ...protocols.codec import ModelInterface
 from ...protocols.rest_codec import RestCodec
 from ...protocols.tabular import cast_to
 from ...protocols.v2_request import ContentTypes
-from ..measure.samples import Sample
+from ..measure.samples import SampleRequest
 
 _KINDS = "a folder of pictures, a text file, JSON Lines of requests, or an .npz file"
 # More would not change the result, and each takes memory and time.
@@ -26,7 +26,9 @@ MOST_SAMPLES = 640
 _DAMAGE = (ValueError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
-def read_samples(path: Path, info: ModelInfo, types: ContentTypes) -> list[Sample]:
+def read_samples(
+    path: Path, info: ModelInfo, types: ContentTypes
+) -> list[SampleRequest]:
     """Of very many, it takes some from all over the file."""
     try:
         if path.is_dir():
@@ -51,7 +53,7 @@ def _spread(count: int) -> list[int]:
     return [number * count // taken for number in range(taken)]
 
 
-def _pictures(folder: Path, info: ModelInfo) -> Iterator[Sample]:
+def _pictures(folder: Path, info: ModelInfo) -> Iterator[SampleRequest]:
     def is_picture(path: Path) -> bool:
         if path.name.startswith(".") or not path.is_file():
             return False
@@ -63,7 +65,7 @@ def _pictures(folder: Path, info: ModelInfo) -> Iterator[Sample]:
         yield _of_bytes(file.read_bytes(), info, "pictures", str(file))
 
 
-def _lines(path: Path, model: ModelInterface) -> Iterator[Sample]:
+def _lines(path: Path, model: ModelInterface) -> Iterator[SampleRequest]:
     text = read_text(path)
     lines = [pair for pair in enumerate(text.split("\n"), 1) if pair[1].strip()]
     are_requests = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or all(
@@ -83,10 +85,10 @@ def _lines(path: Path, model: ModelInterface) -> Iterator[Sample]:
         except RequestError as error:
             raise error.within(f"line {number}") from None
         origin = f"{path}, line {number}"
-        yield Sample(request.inputs, request.parameters, request.raw, origin)
+        yield SampleRequest(request.inputs, request.parameters, request.raw, origin)
 
 
-def _of_bytes(content: bytes, info: ModelInfo, kind: str, origin: str) -> Sample:
+def _of_bytes(content: bytes, info: ModelInfo, kind: str, origin: str) -> SampleRequest:
     specs = info.signature.inputs
     if info.task and info.task.problem:
         raise InvalidRequest(info.task.problem)
@@ -96,11 +98,13 @@ def _of_bytes(content: bytes, info: ModelInfo, kind: str, origin: str) -> Sample
             "Give it JSON Lines of requests, or an .npz file"
         )
     shape = [abs(size) for size in specs[0].shape or ()]
-    return Sample({specs[0].name: np.full(shape, content, object)}, origin=origin)
+    return SampleRequest(
+        {specs[0].name: np.full(shape, content, object)}, origin=origin
+    )
 
 
-def _arrays(path: Path, info: ModelInfo) -> Iterator[Sample]:
-    with np.load(path, allow_pickle=False) as archive:
+def _arrays(path: Path, info: ModelInfo) -> Iterator[SampleRequest]:
+    with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
         arrays = dict(archive)
     raw = info.task is not None and not info.signature.input_names <= arrays.keys()
     signature = info.signature_for(raw)
@@ -117,7 +121,7 @@ def _arrays(path: Path, info: ModelInfo) -> Iterator[Sample]:
         )
     for row in _spread(counts.pop()):
         inputs = {spec.name: _one_row(arrays[spec.name], row, spec) for spec in specs}
-        yield Sample(inputs, raw=raw, origin=f"{path}, row {row}")
+        yield SampleRequest(inputs, raw=raw, origin=f"{path}, row {row}")
 
 
 def _one_row(array: Array, row: int, spec: TensorSpec) -> Array:

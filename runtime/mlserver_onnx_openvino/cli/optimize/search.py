@@ -5,18 +5,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ...conversion.launcher import Change, Order
+from ...conversion.request import Change, ConvertRequest
 from ...core.errors import LoadError
 from ...core.tensors import Tensors
-from ..measure.choices import (
-    batch_choices,
-    instance_choices,
-    provider_choices,
-)
+from ..measure.choices import batch_choices, instance_choices, provider_choices
 from ..measure.serving import Settings, Verified
 from ..measure.subject import Subject
 from .forms import Form, FormMaker
-from .trials import Candidate, Trials
+from .trials import Trial, Trials
 
 # The shares of the layers that are left in float, one try after another.
 _SPARED_SHARES = (0.1, 0.25, 0.5)
@@ -62,14 +58,14 @@ class Search:
             has_tokens = "input_ids" in plan.signature.input_names
             for change in changes if has_tokens else reversed(changes):
                 await self._try_int8(change, calibration)
-        if not plan.generation:
-            await self._try(Change.FUSED, self._maker.order(Change.FUSED))
+        if not verified.generates:
+            await self._try(Change.FUSED, self._maker.request(Change.FUSED))
         await self._tune_best()
 
     async def _try_int8(self, change: Change, calibration: Sequence[Tensors]) -> None:
         is_static = change == Change.STATIC_INT8
-        order = self._maker.order(change, calibration if is_static else ())
-        found = await self._try(change, order)
+        request = self._maker.request(change, calibration if is_static else ())
+        found = await self._try(change, request)
         for share in _SPARED_SHARES if calibration else ():
             fastest = max(found, key=lambda each: each.gain, default=None)
             # Layers in float make it slower, so it must have a lead to spend.
@@ -77,10 +73,10 @@ class Search:
                 return
             layers = await self._sensitive_layers(calibration)
             count = math.ceil(len(layers) * share)
-            if len(order.spared) < count < len(layers):
-                order = replace(order, spared=layers[:count])
+            if len(request.spared) < count < len(layers):
+                request = replace(request, spared=layers[:count])
                 name = f"{change} but for {count} of {len(layers)} layers"
-                found = await self._try(name, order, [fastest.settings])
+                found = await self._try(name, request, [fastest.settings])
 
     async def _sensitive_layers(self, calibration: Sequence[Tensors]) -> list[str]:
         if self._sensitive is None:
@@ -93,11 +89,11 @@ class Search:
         return self._sensitive
 
     async def _try(
-        self, name: str, order: Order, choices: Sequence[Settings] = ()
-    ) -> list[Candidate]:
+        self, name: str, request: ConvertRequest, choices: Sequence[Settings] = ()
+    ) -> list[Trial]:
         self._say(f"making and verifying {name}")
         try:
-            form = await self._maker.make(name, order)
+            form = await self._maker.make(name, request)
             first = (choices or self._providers)[0]
             verified = await Verified.make(
                 self._subject, form.files, first, is_judged=True

@@ -8,12 +8,12 @@ from ...core.messages import Backend, ModelInfo
 from ...core.tensors import Tensors
 from ...verification.graph.storage import files_of
 from ..measure.choices import is_on_openvino
-from ..measure.samples import Sample
+from ..measure.samples import SampleRequest
 from ..measure.serving import Settings, Verified, options_with
 from ..measure.subject import Subject
 from ..measure.timing import LEAST_GAIN, Speed, Stopwatch
 from .agreement import Agreement, judge
-from .division import Division, answers
+from .data_split import DataSplit, answers
 from .forms import Form
 
 # One candidate has to be ahead of another by this much to take its place.
@@ -21,7 +21,7 @@ _LEAST_STEP = 1.05
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Trial:
     """One form with one choice of settings. It has either figures or a problem."""
 
     title: str
@@ -45,33 +45,33 @@ class Trials:
         self,
         subject: Subject,
         original: Backend,
-        division: Division,
+        split: DataSplit,
         stopwatch: Stopwatch,
         min_agreement: float,
         say: Callable[[str], None],
     ) -> None:
-        self._subject, self._original, self._division = subject, original, division
+        self._subject, self._original, self._split = subject, original, split
         self._stopwatch, self._min_agreement, self._say = stopwatch, min_agreement, say
-        self.candidates: list[Candidate] = []
+        self.candidates: list[Trial] = []
 
     @property
-    def best(self) -> Candidate:
+    def best(self) -> Trial:
         best = self.candidates[0]
         for each in self.candidates[1:]:
             if self.agrees(each) and each.gain > best.gain * _LEAST_STEP:
                 best = each
         return best
 
-    def agrees(self, candidate: Candidate) -> bool:
+    def agrees(self, candidate: Trial) -> bool:
         found = candidate.agreement
         return found is not None and found.reaches(self._min_agreement)
 
-    def is_better(self, candidate: Candidate) -> bool:
+    def is_better(self, candidate: Trial) -> bool:
         return self.agrees(candidate) and candidate.gain >= LEAST_GAIN
 
     def note_problem(self, title: str, problem: object) -> None:
         self._say(f"{title}: {problem}")
-        self.candidates.append(Candidate(title, problem=str(problem)))
+        self.candidates.append(Trial(title, problem=str(problem)))
 
     async def run(
         self,
@@ -79,7 +79,7 @@ class Trials:
         verified: Verified,
         choices: Sequence[Settings],
         agreement: Agreement | None = None,
-    ) -> list[Candidate]:
+    ) -> list[Trial]:
         """Given an `agreement`, the choices are known not to change the answers."""
         found = []
         for settings in choices:
@@ -98,29 +98,30 @@ class Trials:
         settings: Settings,
         backend: Backend,
         agreement: Agreement | None = None,
-    ) -> Candidate:
-        info, division = backend.info, self._division
+    ) -> Trial:
+        info, split = backend.info, self._split
         if _inputs(info) != _inputs(self._original.info):
             raise LoadError("it does not take every input that the original takes")
         title = f"{form.name}, {self._describe(settings, info)}"
         self._say(f"timing {title}")
         if agreement is None:
-            agreement = await self._judge(backend, division.judging, division.expected)
-            if division.calibrating:
+            agreement = await self._judge(backend, split.judging, split.expected)
+            if split.calibrating:
                 # These say little of the mean, but one that is far off is a fault.
-                seen = await self._judge(
-                    backend, division.calibrating, division.calibrated
-                )
+                seen = await self._judge(backend, split.calibrating, split.calibrated)
                 agreement = replace(agreement, floor=min(agreement.floor, seen.floor))
         speed = await self._stopwatch.time(
             backend, self.best.gain if self.candidates else 0
         )
         self._say(f"  {speed.gain:.2f}x, {agreement.measure} {agreement.mean:.4f}")
         size = sum(f.stat().st_size for graph in form.graphs for f in files_of(graph))
-        return Candidate(title, form, settings, info, size, speed, agreement)
+        return Trial(title, form, settings, info, size, speed, agreement)
 
     async def _judge(
-        self, backend: Backend, samples: Sequence[Sample], expected: Sequence[Tensors]
+        self,
+        backend: Backend,
+        samples: Sequence[SampleRequest],
+        expected: Sequence[Tensors],
     ) -> Agreement:
         found: Sequence[Tensors | RequestError] = expected
         if backend is not self._original:

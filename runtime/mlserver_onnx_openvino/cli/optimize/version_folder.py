@@ -9,14 +9,15 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from ...config.files import REPORT_FILE
+from ...config.hub.folder import find
+from ...config.settings_files import SETTINGS_FILE, Values, merged, read_settings
 from ...core.errors import LoadError
-from ...core.files import REPORT_FILE
-from ...core.triton.config import CONFIG_FILE
+from ...core.triton_config import CONFIG_FILE
 from ...core.versions import is_version, version_key
+from ...loading.kinds import has_user_code
+from ...loading.snapshot import files_below
 from ...model_store.entries import task_files
-from ...model_store.settings_files import SETTINGS_FILE, Values, merged, read_settings
-from ...pipelines.hub.folder import find
-from ...serving.snapshot import files_below
 from ...verification.graph.storage import files_of
 from ..measure.choices import written_out
 from ..measure.serving import Settings
@@ -113,7 +114,7 @@ class VersionFolder:
         subject = self._subject
         graphs = [subject.files.model, *subject.files.parts]
         weights = {file for graph in graphs for file in files_of(graph)}
-        has_code = "." in (subject.source.options.pipeline or {}).get("type", "")
+        has_code = has_user_code(subject.source.options.pipeline)
         for folder in reversed(subject.files.folders):
             if self._is_sibling and not self._is_own(folder):
                 continue

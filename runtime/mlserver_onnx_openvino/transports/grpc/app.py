@@ -13,6 +13,7 @@ from np_gzip_core.streams import Buffer
 
 from ...core.errors import RequestError
 from ...core.logs import logger, printable
+from ..context import CANCELS
 from ..http.bodies import JSON, send_body
 from . import wire
 from .call import Call
@@ -31,9 +32,8 @@ class _CallDetails(NamedTuple):
 class GrpcApp:
     """Runs grpc.aio's method handlers and interceptors, in place of `grpc.aio.server`.
 
-    The server has to cancel a call's task when its client leaves. `on_refusal` is told
-    of each call that is refused for its size or its pace, since its method may never
-    see it.
+    `on_refusal` is told of each call that is refused for its size or its pace, since
+    its method may never see it.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class GrpcApp:
         self._direct: dict[str, Any] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = Call(scope, receive, send, self._max_message_bytes)
+        call, scope[CANCELS] = Call(scope, receive, send, self._max_message_bytes), True
         try:
             headers = wire.read_headers(tuple(scope["headers"]))
             if not headers or scope["method"] != "POST" or scope["http_version"] != "2":

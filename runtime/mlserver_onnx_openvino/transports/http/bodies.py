@@ -10,12 +10,7 @@ from starlette.types import Message, Receive, Send
 from np_gzip_core.limits import max_request_bytes, over_limit
 from np_gzip_core.streams import compress
 
-from ...core.errors import (
-    Abandoned,
-    RequestError,
-    TooLarge,
-    UnsupportedEncoding,
-)
+from ...core.errors import Abandoned, RequestError, TooLarge, UnsupportedEncoding
 from ...protocols.v2_rest import dumps
 from ...serving.admission import Permit
 from ...serving.memory import Transfer

@@ -9,10 +9,9 @@ from starlette.types import Receive, Scope, Send
 from ...core.errors import Abandoned, RequestError, as_request_error
 from ...serving.handle import ModelHandle
 from ..context import ServerContext
+from ..log_limiter import log_limiter
 from ..steps import NO_MODEL, delay_refusal, report_failure, respond, respond_in_parts
-from ..storms import storms
 from .bodies import SMALLEST_COMPRESSED
-from .disconnects import DisconnectMonitor
 from .openai import OpenAiRequest
 from .request import HttpRequest, V2Request
 from .routes import Route
@@ -28,7 +27,6 @@ class InferenceApp:
 
     def __init__(self, context: ServerContext, compress_replies: bool) -> None:
         self._context, self._compress_replies = context, compress_replies
-        self._monitor = DisconnectMonitor()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route: Route = scope[ROUTE]
@@ -38,17 +36,12 @@ class InferenceApp:
         request: HttpRequest[Any] = kind(scope, receive, send, route.action)
         name = version = None
         metrics.rest_in_progress += 1
-        self._monitor.add(request)
         try:
             if target is None:
                 target = await self._find_model(cast(OpenAiRequest, request))
             if isinstance(target, ModelHandle):
                 name, version = target.interface.name, route.version
-                admission = target.admission
-                if admission.in_flight < admission.max_requests:
-                    await self._answer(target, request, started)
-                else:  # As `_answer` would, but a storm cannot afford its exception.
-                    await _fail(target, request, admission.queue_full(), started)
+                await self._answer(target, request, started)
             else:
                 await _fail(None, request, target, started)
         except asyncio.CancelledError:
@@ -56,11 +49,12 @@ class InferenceApp:
             if request.status is None:
                 handle = target if isinstance(target, ModelHandle) else None
                 report_failure(handle, request.codec.id, error, started)
-            if not request.is_gone:
+            if not (request.listener and request.listener.done()):
                 raise
             await request.close_connection(error)
         finally:
-            self._monitor.remove(request)
+            if request.listener:
+                request.listener.cancel()
             metrics.rest_in_progress -= 1
             key = (route.template, request.status or Abandoned.status, name, version)
             metrics.record(key, time.monotonic() - started)
@@ -79,8 +73,6 @@ class InferenceApp:
         try:
             with handle.reserve() as permit:
                 await request.read(handle, permit)
-                if handle.generates:
-                    request.listen()
                 if codec.is_stream:
                     await request.send_events(
                         respond_in_parts(handle, codec, permit), events, permit
@@ -104,7 +96,9 @@ async def _fail(
     error: RequestError,
     started: float,
 ) -> None:
-    is_storm = storms.is_raging(handle.label if handle else NO_MODEL, error.reason)
+    is_storm = log_limiter.is_limited(
+        handle.label if handle else NO_MODEL, error.reason
+    )
     await request.find_id(may_wait=not (is_storm or isinstance(error, Abandoned)))
     request.status = error.status
     report_failure(handle, request.codec.id, error, started)

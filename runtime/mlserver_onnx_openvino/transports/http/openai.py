@@ -17,7 +17,7 @@ from ..compression import shared_thread
 from ..context import ModelDirectory
 from .request import HttpRequest
 
-CODECS: dict[str, type[OpenAiCodec]] = {
+CODECS: dict[str, type[OpenAiCodec[Any]]] = {
     "chat/completions": ChatCodec,
     "completions": CompletionsCodec,
     "embeddings": EmbeddingsCodec,
@@ -25,7 +25,7 @@ CODECS: dict[str, type[OpenAiCodec]] = {
 }
 
 
-class OpenAiRequest(HttpRequest[OpenAiCodec]):
+class OpenAiRequest(HttpRequest[OpenAiCodec[Any]]):
     """Its body names the model, so `find_handle` reads it before it is admitted."""
 
     _size = 0

@@ -5,24 +5,23 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
 from ...core.errors import Abandoned, InvalidRequest, RequestError
 from ...core.logs import request_id
+from ...core.threads import WorkerThreads
 from ...protocols.codec import MessageCodec
 from ...protocols.rest_codec import RestBody, RestCodec
 from ...protocols.v2_request import INLINE_BYTES
 from ...protocols.v2_rest import HEADER_LENGTH
 from ...serving.admission import Permit
 from ...serving.handle import ModelHandle
-from ...serving.threads import WorkerThreads
 from ..compression import inflate_request
-from ..context import HAS_WHOLE_BODY, EventHeaders
+from ..context import CANCELS, HAS_WHOLE_BODY, EventHeaders
 from ..headers import REQUEST_ID, error_id_header, reply_headers
 from . import bodies
-from .disconnects import MonitoredRequest
 
 Codec = TypeVar("Codec", bound=MessageCodec[RestBody])
 
@@ -34,12 +33,14 @@ _EVENT = b"data: %b\n\n"
 _PEEK_SECONDS = 0.05
 
 
-class HttpRequest(MonitoredRequest, abc.ABC, Generic[Codec]):
+class HttpRequest(abc.ABC, Generic[Codec]):
     """Reads a body, and sends a reply, events or an error, in some protocol."""
 
     # For the metrics. It is set once the outcome is known.
     status: int | None = None
     _has_reply_started = False
+    # For a server that cancels no task: this one waits for the client to leave.
+    listener: asyncio.Task[None] | None = None
 
     def __init__(
         self,
@@ -48,7 +49,7 @@ class HttpRequest(MonitoredRequest, abc.ABC, Generic[Codec]):
         send: Send,
         new_codec: Callable[[str | None], Codec],
     ) -> None:
-        super().__init__(receive)
+        self._scope, self._receive = scope, receive
         self._headers, self._send = dict(scope["headers"]), send
         self._chunks: list[bytes] = []
         self._has_whole_body = HAS_WHOLE_BODY in scope
@@ -70,7 +71,10 @@ class HttpRequest(MonitoredRequest, abc.ABC, Generic[Codec]):
             body = self._chunks[0]
         else:
             body = await bodies.read_body(self._receive, headers, self._chunks, permit)
-        self.has_body = True
+        if CANCELS in self._scope:
+            self._scope[CANCELS] = True
+        elif task := asyncio.current_task():
+            self.listener = asyncio.create_task(_cancel_at_end(self._receive, task))
         if is_compressed:
             body = await inflate_request(body, "body", threads)
             permit.charge(len(body))
@@ -207,3 +211,8 @@ class V2Request(HttpRequest[RestCodec]):
                 f"{text.decode('latin-1')!r:.40}"
             )
         return int(text)
+
+
+async def _cancel_at_end(receive: Receive, task: asyncio.Task[Any]) -> None:
+    await receive()  # After the body, only a disconnect can come.
+    task.cancel()

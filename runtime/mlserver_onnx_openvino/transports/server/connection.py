@@ -8,7 +8,8 @@ from typing import Any, cast
 
 from starlette.types import ASGIApp, Scope
 
-from ...core.server_settings import server_settings
+from ...config.server_settings import server_settings
+from ..context import CANCELS
 from ..shedding import open_connections
 
 HeaderList = list[tuple[bytes, bytes]]
@@ -28,8 +29,6 @@ class ServerState:
     app: ASGIApp
     root_path: str = ""
     access_log: bool = False
-    # Cancel a request's task when its client leaves, besides telling it in `receive`.
-    cancel_on_disconnect: bool = False
     is_stopping: bool = False
     # The value of the Date header.
     date: bytes = b""
@@ -80,6 +79,7 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
             "client": client and client[:2],
             "server": server and server[:2],
             "root_path": self.state.root_path,
+            CANCELS: False,
         }
 
     def connection_lost(self, error: Exception | None) -> None:

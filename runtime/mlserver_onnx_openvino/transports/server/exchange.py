@@ -9,7 +9,7 @@ import urllib.parse
 from starlette.types import Message, Scope
 
 from ...core.logs import logger, printable
-from ..context import HAS_WHOLE_BODY
+from ..context import CANCELS, HAS_WHOLE_BODY
 from .connection import Connection
 
 # The same logger and format as in stock mode, so that logging settings apply to both.
@@ -71,7 +71,7 @@ class Exchange(abc.ABC):
     def disconnect(self) -> None:
         if not self.is_finished:
             self._finish()
-            if self._state.cancel_on_disconnect and hasattr(self, "_task"):
+            if self.scope[CANCELS] and hasattr(self, "_task"):
                 self._task.cancel()
 
     def wake(self) -> None:

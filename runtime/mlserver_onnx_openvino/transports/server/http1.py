@@ -9,7 +9,7 @@ import httptools
 import orjson
 from starlette.types import Message
 
-from ...core.server_settings import server_settings
+from ...config.server_settings import server_settings
 from ..half_close import HalfClosedTransport
 from .connection import Connection, HeaderList, ServerState
 from .exchange import Exchange

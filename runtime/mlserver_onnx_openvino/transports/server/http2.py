@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import ngh2
 from starlette.types import Message, Scope
 
-from ...core.server_settings import server_settings
+from ...config.server_settings import server_settings
 from .connection import Connection, HeaderList, ServerState
 from .exchange import Exchange
 

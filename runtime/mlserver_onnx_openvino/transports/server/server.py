@@ -25,14 +25,9 @@ class AsgiServer:
     """
 
     def __init__(
-        self,
-        app: ASGIApp,
-        *,
-        root_path: str = "",
-        access_log: bool = False,
-        cancel_on_disconnect: bool = False,
+        self, app: ASGIApp, *, root_path: str = "", access_log: bool = False
     ) -> None:
-        self._state = ServerState(app, root_path, access_log, cancel_on_disconnect)
+        self._state = ServerState(app, root_path, access_log)
         self._listener: asyncio.Server | None = None
         self._tick()
 

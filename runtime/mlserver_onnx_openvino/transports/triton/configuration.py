@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ...core.settings import Latest
+from ...config.settings import Latest
+from ...config.triton.reader import TYPE_NAMES
+from ...config.triton.schema import message_class
 from ...core.tensors import TensorSpec
-from ...core.triton.reader import TYPE_NAMES
-from ...core.triton.schema import message_class
 from ...serving.handle import ModelHandle
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from ...core.triton.schema import message_class
+from ...config.triton.schema import message_class
 from ...serving.handle import ModelHandle
 
 

@@ -14,14 +14,7 @@ from ...core.tensors import Signature, TensorSpec
 from ...engine.sessions import ALIAS
 from .editing import become, unique_name
 from .inference import infer
-from .protos import (
-    assign,
-    attribute,
-    graphs,
-    names_read,
-    shape_of,
-    tensor_type,
-)
+from .protos import assign, attribute, graphs, names_read, shape_of, tensor_type
 
 # The element types for which V2 has a datatype.
 _CARRIED = {helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES.values()}

@@ -11,8 +11,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
+from ...config.files import refuse_placeholder
 from ...core.errors import LoadError
-from ...core.files import refuse_placeholder
 from ...core.paths import refuse_outside_link, within
 from ...core.tensors import Array
 from ...engine.sessions import CANARY

@@ -1,0 +1,1 @@
+"""What a handle calls: a model in this process, or in others."""

@@ -1,0 +1,132 @@
+"""A model that generates text, loaded in this process."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+
+import numpy as np
+
+from ..core.errors import InvalidRequest, RequestError
+from ..core.logs import logger, printable
+from ..core.messages import (
+    SMALL_BYTES,
+    InferRequest,
+    InferResult,
+    ModelInfo,
+    Statistics,
+    TaskInfo,
+)
+from ..core.tensors import Tensors
+from ..core.threads import WorkerThreads
+from ..generation import token_tensors
+from ..generation.engine import GenerationEngine
+from ..generation.jobs import GenerationJob, Update
+from ..generation.layout import Stage
+from ..generation.scheduler import GenerationScheduler, Limits
+from ..tasks.text_generation import TextGeneration
+from .preprocessing import make_items
+from .spec import InProcessBackend, ModelSpec
+
+_DEFAULT_SEQUENCES = 32
+# A prefill has runs of this many tokens. Longer ones are hardly faster, and all
+# streams stand still during each.
+_CHUNK_TOKENS, _CHUNKS_A_STEP = 128, 2
+_TOKENISING_THREADS, _PROMPTS_A_TURN = 2, 8
+_BYTES_A_TOKEN = 4
+
+
+class GenerationBackend(InProcessBackend):
+    """Has a request's prompts tokenised, and passes on the scheduler's updates."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        task: TextGeneration,
+        info: TaskInfo | None,
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
+        self._name, self._task, plan = spec.name, task, spec.verification.generation
+        assert plan
+        for warning in task.prompts.warnings:
+            logger.warning("model %r: %s", spec.name, printable(warning))
+        chunk = min(_CHUNK_TOKENS, spec.options.max_batch_tokens)
+        self._engine = engine = GenerationEngine(
+            spec.name, plan, spec.tuning, spec.open_workspace(), chunk
+        )
+        sequences = spec.tuning.max_batch_size or _DEFAULT_SEQUENCES
+        limits = Limits(sequences, task.prompts.cache_bytes, chunk * _CHUNKS_A_STEP)
+        weights = plan.stages[Stage.STEP].weight_bytes
+        self._scheduler = GenerationScheduler(engine.decoder, weights, limits, loop)
+        self._threads = WorkerThreads(_TOKENISING_THREADS)
+        self.info = ModelInfo(
+            task.signature,
+            token_tensors.SIGNATURE,
+            engine.placement,
+            instances=1,
+            task=info,
+            max_sequences=limits.sequences,
+        )
+
+    async def infer(self, request: InferRequest) -> InferResult:
+        (result,) = [part async for part in self._generate(request, False)]
+        return result
+
+    def stream(self, request: InferRequest) -> AsyncGenerator[InferResult, None]:
+        return self._generate(request, not request.raw)
+
+    def statistics(self) -> Statistics:
+        return self._scheduler.statistics()
+
+    def shut_down(self) -> None:
+        self._threads.close()
+        self._scheduler.close()
+        self._engine.close()
+
+    async def _generate(
+        self, request: InferRequest, is_stream: bool
+    ) -> AsyncGenerator[InferResult, None]:
+        received_at, engine, task = time.monotonic(), self._engine, self._task
+        if "attention_mask" in request.inputs:
+            raise InvalidRequest(
+                f"model {self._name!r} generates text. To serve its graph instead, set "
+                '"pipeline": {"type": "none"} in parameters.extra'
+            )
+        if not request.body:
+            self.info.signature_for(request.raw).check(request.inputs, self._name)
+        specs, _ = await make_items(task, request, self._threads, _PROMPTS_A_TURN)
+        tokens = sum(
+            len(spec.prompt.encoder_inputs) + len(spec.prompt.tokens) for spec in specs
+        )
+        if request.hold and (size := tokens * _BYTES_A_TOKEN) > SMALL_BYTES:
+            request.hold(size)
+        job = GenerationJob(request, specs, is_stream, received_at)
+        diversions, is_last = engine.diversions, False
+        self._scheduler.submit(job)
+        try:
+            while not is_last:
+                update = await job.updates.get()
+                if isinstance(update, RequestError):
+                    raise update
+                started_at = job.started_at or received_at
+                is_last = update.progress.is_last
+                yield InferResult(
+                    _outputs(request, update),
+                    started_at - received_at,
+                    time.monotonic() - started_at,
+                    engine.placement,
+                    tuple(update.batch_rows),
+                    diverted=is_last and engine.diversions > diversions,
+                    progress=update.progress,
+                )
+        finally:
+            job.is_over = True
+
+
+def _outputs(request: InferRequest, update: Update) -> Tensors:
+    if request.raw:
+        return token_tensors.write_rows(update.tokens, request.inputs)
+    reasons = [reason or "" for reason in update.progress.finish_reasons]
+    return {
+        name: np.array([text.encode() for text in texts], object)
+        for name, texts in (("text_output", update.texts), ("finish_reason", reasons))
+    }

@@ -1,0 +1,174 @@
+"""A model that is loaded in this process."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable, Hashable
+
+from ..config.labels import labels_by_output, width_of
+from ..core import strings
+from ..core.errors import InvalidRequest
+from ..core.logs import logger
+from ..core.messages import (
+    InferRequest,
+    InferResult,
+    ModelInfo,
+    Statistics,
+    TaskInfo,
+)
+from ..core.tensors import Labels, Tensors, listed
+from ..core.threads import WorkerThreads
+from ..engine.engine import Engine
+from ..scheduling.pieces import UnevenPieces, run_in_pieces
+from ..scheduling.rows import RowBatching
+from ..scheduling.scheduler import Scheduler
+from ..tasks.base import GraphTask
+from ..tasks.custom.task import CustomTask
+from ..tasks.support.text_task import TextTask
+from .spec import InProcessBackend, ModelSpec
+from .task_runner import TaskRunner
+
+# Without a `max_batch_size`, a request that would take longer than this runs in pieces.
+_PIECE_SECONDS = 0.5
+
+
+class LocalBackend(InProcessBackend):
+    """Checks a request, and has it run by the graph or by the model's task."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        task: GraphTask | None,
+        info: TaskInfo | None,
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
+        plan, self._name, policy = spec.verification.plan, spec.name, None
+        self._engine = engine = Engine(
+            spec.name, plan, spec.tuning, spec.open_workspace()
+        )
+        if task:
+            task.prepare(engine)
+        if isinstance(task, TextTask):
+            policy = task.policy(engine, spec.options.max_batch_tokens)
+        self._graph = graph = plan.signature
+        self._guards = plan.guards
+        self._max_memory_bytes = spec.tuning.max_memory_bytes
+        optional = [spec.name for spec in graph.optional_inputs]
+        self._policy = RowBatching(max(engine.max_batch_size, 1), optional)
+        self._scheduler = Scheduler(engine.runner, self._policy, spec.tuning.cpus, loop)
+        self._has_text = any(
+            spec.datatype == "BYTES" for spec in graph.all_inputs + graph.outputs
+        )
+        runner = engine.runner
+        self._threads = WorkerThreads(runner.instances * runner.instance_threads)
+        self._task = task and TaskRunner(
+            task,
+            policy,
+            self._scheduler,
+            self._run_graph,
+            self._threads,
+            runner.instances,
+        )
+        labels, graph_labels = self._assign_labels(task, spec.labels)
+        self.info = ModelInfo(
+            task.signature if task else graph,
+            graph,
+            runner.placement,
+            runner.instances,
+            engine.max_batch_size,
+            info,
+            labels=labels,
+            graph_labels=graph_labels,
+        )
+
+    def _assign_labels(
+        self, task: GraphTask | None, from_file: Labels
+    ) -> tuple[dict[str, Labels], dict[str, Labels]]:
+        from_graph = self._engine.plan.labels
+        served = raw = labels_by_output(self._graph, from_file, from_graph)
+        if isinstance(task, CustomTask):
+            served = labels_by_output(task.signature, from_file, from_graph)
+        elif task:
+            # The outputs of ours are not scores in the order of the classes.
+            served = {}
+        if from_file and from_file not in [*served.values(), *raw.values()]:
+            logger.warning(
+                "model %r: labels.txt is not used, as its %d lines fit no output. The "
+                "outputs have %s classes",
+                self._name,
+                len(from_file),
+                [width_of(spec) or 1 for spec in self._graph.outputs],
+            )
+        return served, raw
+
+    def infer(self, request: InferRequest) -> Awaitable[InferResult]:
+        if self._task and not request.raw:
+            if not request.body:
+                self.info.signature.check(request.inputs, self._name)
+            return self._task.run(request)
+        if not request.inputs and self._task and self.info.is_for_graph(()):
+            # `generate` takes a misspelt input for a parameter, which leaves none.
+            raise InvalidRequest(
+                f"model {self._name!r}: expected inputs "
+                f"{listed(sorted(self.info.signature.input_names))}, or those of its "
+                f"graph, {listed(spec.name for spec in self._graph.inputs)}"
+            )
+        self._graph.check(request.inputs, self._name)
+        return self._run_graph(request.id, request.inputs, request.deadline)
+
+    def statistics(self) -> Statistics:
+        return self._scheduler.statistics()
+
+    def shut_down(self) -> None:
+        """Waits for the runs that have begun, as those cannot be interrupted."""
+        self._threads.close()
+        self._scheduler.close()
+        self._engine.close()
+
+    def _run_graph(
+        self, identifier: str, inputs: Tensors, deadline: float
+    ) -> Awaitable[InferResult]:
+        if self._guards.length_limits and len(inputs) == len(self._graph.inputs):
+            self._guards.refuse_too_long(inputs, self._name)
+        run = self._run_on_text if self._has_text else self._schedule
+        return run(identifier, inputs, deadline)
+
+    async def _run_on_text(
+        self, identifier: str, inputs: Tensors, deadline: float
+    ) -> InferResult:
+        inputs = await self._threads.run(strings.to_text, inputs, self._name)
+        result = await self._schedule(identifier, inputs, deadline)
+        result.outputs = await self._threads.run(strings.to_bytes, result.outputs)
+        return result
+
+    def _schedule(
+        self, identifier: str, inputs: Tensors, deadline: float
+    ) -> Awaitable[InferResult]:
+        rows = self._policy.cost(inputs)
+        if (
+            rows > 1
+            and not self._engine.plan.unbatched_reason
+            and (key := self._policy.key(inputs)) is not None
+        ):
+            row_bytes = sum(array.nbytes for array in inputs.values()) / rows
+            rows_of_next = functools.partial(self._rows_of_a_piece, key, row_bytes)
+            if rows > rows_of_next():
+                return self._run_in_pieces(identifier, inputs, deadline, rows_of_next)
+        return self._scheduler.run(identifier, inputs, deadline)
+
+    def _rows_of_a_piece(self, key: Hashable, row_bytes: float) -> int:
+        """A power of two unless the settings say, as each new shape costs time."""
+        if most := self._engine.max_batch_size:
+            return most
+        seconds = self._scheduler.estimate(key)
+        seconds = seconds or self._engine.plan.seconds_a_byte * row_bytes
+        return 1 << max(int(_PIECE_SECONDS / max(seconds, 1e-9)).bit_length() - 1, 0)
+
+    async def _run_in_pieces(
+        self, identifier: str, inputs: Tensors, deadline: float, rows: Callable[[], int]
+    ) -> InferResult:
+        run = functools.partial(self._scheduler.run, identifier)
+        instances, most = self.info.instances, self._max_memory_bytes
+        try:
+            return await run_in_pieces(inputs, run, rows, instances, deadline, most)
+        except UnevenPieces:
+            return await run(inputs, deadline)

@@ -1,0 +1,73 @@
+"""Runs a task's steps before the graph, and bounds the tensors that they prepare.
+
+A few kilobytes of pictures become megabytes of floats. So a request waits in its small
+form until the tensors that were prepared before it have been used.
+"""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from np_gzip_core.limits import max_request_bytes
+
+from ..core.errors import TimedOut
+from ..core.messages import InferRequest
+from ..core.parameters import Parameters
+from ..core.tensors import Tensors
+from ..core.threads import WorkerThreads
+from ..tasks.base import GraphTask, Task
+
+
+async def make_items(
+    task: Task, request: InferRequest, threads: WorkerThreads, items_a_turn: int
+) -> tuple[list[Any], Parameters]:
+    """A request's items and parameters. Requests take turns at the threads."""
+    parameters, items = task.parameters_type.parse(request.parameters), list[Any]()
+
+    def lazily() -> Iterator[Any]:
+        yield from task.preprocess(request, parameters)
+
+    found = lazily()
+    while True:
+        some: list[Any] = await threads.start_by(
+            request.deadline, list, itertools.islice(found, items_a_turn)
+        )
+        items += some
+        if len(some) < items_a_turn:
+            return items, parameters
+
+
+class Collator:
+    """Used on the event loop. The task collates in `threads`."""
+
+    def __init__(self, task: GraphTask, threads: WorkerThreads) -> None:
+        self._task, self._threads = task, threads
+        self._turns = asyncio.Semaphore(threads.count)
+        self._held_bytes = 0
+        self._has_room = asyncio.Event()
+        self._has_room.set()
+
+    async def collate(self, item: Any, deadline: float) -> tuple[Tensors, int]:
+        """The graph's inputs, and the size to pass to `release` after their use."""
+        try:
+            async with asyncio.timeout(deadline - time.monotonic()) as waiting:
+                async with self._turns:
+                    await self._has_room.wait()
+                    waiting.reschedule(None)
+                    inputs = await self._threads.start_by(
+                        deadline, self._task.collate, [item]
+                    )
+        except TimeoutError:
+            raise TimedOut.in_queue() from None
+        size = sum(array.nbytes for array in inputs.values())
+        self._held_bytes += size
+        if self._held_bytes >= max_request_bytes():
+            self._has_room.clear()
+        return inputs, size
+
+    def release(self, size: int) -> None:
+        self._held_bytes -= size
+        if self._held_bytes < max_request_bytes():
+            self._has_room.set()

@@ -1,0 +1,118 @@
+"""A model that runs in one or more processes of its own."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import replace
+
+from ...core.errors import TimedOut, Unavailable
+from ...core.messages import Backend, InferRequest, InferResult, Statistics
+from ...core.paths import without_paths
+from ...core.threads import run_detached
+from ..spec import SpecSource
+from .link import Interrupted, Link
+from .process import ModelProcess
+from .supervisor import Supervisor
+
+
+class RemoteBackend(Backend):
+    """Sends each request to the process that has the fewest.
+
+    While no process has the model, requests wait for one to come back.
+    """
+
+    @classmethod
+    async def open(
+        cls, model: SpecSource, count: int, new_process: Callable[[], ModelProcess]
+    ) -> "RemoteBackend":
+        backend = cls(model, count, new_process)
+        try:
+            infos = await asyncio.gather(*(s.first_load for s in backend._supervisors))
+        except BaseException:
+            await backend._stop()
+            raise
+        backend.info = replace(infos[0], instances=count * infos[0].instances)
+        return backend
+
+    def __init__(
+        self, model: SpecSource, count: int, new_process: Callable[[], ModelProcess]
+    ) -> None:
+        self._model, self._changed, self._is_closed = model, asyncio.Event(), False
+        self._links: list[Link] = []
+        self._supervisors = [
+            Supervisor(model, new_process, self._on_change) for _ in range(count)
+        ]
+
+    def problem(self) -> str | None:
+        is_ready = any(supervisor.is_ready for supervisor in self._supervisors)
+        return None if is_ready else "its process is being restarted"
+
+    def statistics(self) -> Statistics:
+        total = Statistics()
+        for supervisor in self._supervisors:
+            total.counts.update(supervisor.past_counts.copy())
+        for link in self._links:
+            total.queued += link.statistics.queued
+            total.counts.update(link.statistics.counts)
+        return total
+
+    async def infer(self, request: InferRequest) -> InferResult:
+        while True:
+            link = self._least_busy() or await self._wait_for_link(request.deadline)
+            try:
+                return await link.infer(request)
+            except Interrupted:
+                if time.monotonic() >= request.deadline:
+                    raise
+
+    async def stream(self, request: InferRequest) -> AsyncGenerator[InferResult, None]:
+        has_begun = False
+        while True:
+            link = self._least_busy() or await self._wait_for_link(request.deadline)
+            try:
+                async with contextlib.aclosing(link.stream(request)) as parts:
+                    async for part in parts:
+                        has_begun = True
+                        yield part
+                return
+            except Interrupted:
+                if has_begun or time.monotonic() >= request.deadline:
+                    raise
+
+    async def close(self) -> None:
+        await self._stop()
+        await run_detached(self._model.close)
+
+    async def _stop(self) -> None:
+        self._is_closed = True
+        await asyncio.gather(*(supervisor.close() for supervisor in self._supervisors))
+        self._on_change()
+
+    def _on_change(self) -> None:
+        for link in self._links:
+            # A model that a request has moved off OpenVINO stays off it.
+            if reason := link.placement.fallback_reason:
+                self._model.plan.fallback_reason = reason
+        self._links = [each.link for each in self._supervisors if each.link]
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _least_busy(self) -> Link | None:
+        return min(self._links, key=lambda link: len(link.calls), default=None)
+
+    async def _wait_for_link(self, deadline: float) -> Link:
+        while not (link := self._least_busy()):
+            if self._is_closed:
+                raise Unavailable("the model was unloaded")
+            if all(problems := [each.problem for each in self._supervisors]):
+                problem = without_paths(str(problems[0]))
+                raise Unavailable(f"the model cannot restart: {problem}")
+            try:
+                async with asyncio.timeout(deadline - time.monotonic()):
+                    await self._changed.wait()
+            except TimeoutError:
+                raise TimedOut(
+                    "the model is restarting, and was not back within its `timeout`"
+                ) from None
+        return link

@@ -1,0 +1,118 @@
+"""The server's side of the connection to one process that runs a model."""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+from collections.abc import AsyncGenerator, Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from ...core.errors import RequestError, Unavailable
+from ...core.messages import InferRequest, InferResult, ModelInfo, Placement, Statistics
+from ..spec import ModelSpec
+from .channel import Channel, Kind
+from .log_relay import write_record
+from .packets import pack, unpack, unpack_now
+
+# A call gets the kind and body of each of its messages, or the error that ends it.
+_Message = tuple[int, memoryview] | RequestError
+_Inbox = asyncio.Queue[_Message]
+
+
+class Interrupted(Unavailable):
+    """Another request had the process ended, so this one may be sent again."""
+
+
+class Link:
+    """Sends calls and matches up the replies. Everything runs on the event loop.
+
+    Once the connection has closed, calls wait until `fail` says why.
+    """
+
+    placement: Placement
+
+    def __init__(self) -> None:
+        self.calls: dict[int, _Inbox] = {}
+        self.statistics = Statistics()
+        # Whoever watches the process counts this up. Each status message resets it.
+        self.silent_seconds = 0.0
+        # Set if the process ended itself: the calls that are to blame, and their error.
+        self.ending: tuple[Collection[int], RequestError] | None = None
+        self._failure: RequestError | None = None
+        self._channel = Channel(self._receive)
+        self.closed = self._channel.closed
+        self._numbers = itertools.count(1)
+
+    async def open(self, end: socket.socket, spec: ModelSpec) -> ModelInfo:
+        """Have the process load the model. Raises its `LoadError`, if it cannot."""
+        await self._channel.open(end)
+        with self._call() as (number, inbox):
+            self._channel.send(Kind.OPEN, number, await pack(spec))
+            info: ModelInfo = await self._next(inbox, None)
+        self.placement = info.placement
+        return info
+
+    async def infer(self, request: InferRequest) -> InferResult:
+        body = await pack(replace(request, hold=None))
+        with self._call() as (number, inbox):
+            self._channel.send(Kind.INFER, number, body)
+            result: InferResult = await self._next(inbox, request)
+        self.placement = result.placement
+        return result
+
+    async def stream(self, request: InferRequest) -> AsyncGenerator[InferResult, None]:
+        body = await pack(replace(request, hold=None))
+        with self._call() as (number, inbox):
+            self._channel.send(Kind.STREAM, number, body)
+            while part := await self._next(inbox, request):
+                self.placement = part.placement
+                yield part
+                self._channel.send(Kind.MORE, number)
+
+    def fail(self, cause: str) -> None:
+        """Close the connection, and end all calls with an error that gives `cause`."""
+        self._channel.close()
+        self.closed.set()
+        blamed, error = self.ending or ((), None)
+        self._failure = (Interrupted if error else Unavailable)(cause)
+        for number, inbox in self.calls.items():
+            inbox.put_nowait(error if error and number in blamed else self._failure)
+
+    @contextlib.contextmanager
+    def _call(self) -> Iterator[tuple[int, _Inbox]]:
+        number = next(self._numbers)
+        inbox = self.calls[number] = _Inbox()
+        if self._failure:
+            inbox.put_nowait(self._failure)
+        try:
+            yield number, inbox
+        except (asyncio.CancelledError, GeneratorExit):
+            self._channel.send(Kind.WITHDRAW, number)
+            raise
+        finally:
+            del self.calls[number]
+
+    async def _next(self, inbox: _Inbox, request: InferRequest | None) -> Any:
+        while not isinstance(message := await inbox.get(), RequestError):
+            kind, value = message[0], await unpack(message[1])
+            if kind == Kind.ERROR:
+                raise value
+            if kind == Kind.RESULT:
+                return value
+            if request and request.hold:
+                request.hold(value)
+        # Each call gets its own copy, as raising one attaches a traceback.
+        raise type(message)(*message.args)
+
+    def _receive(self, kind: int, number: int, body: memoryview) -> None:
+        if inbox := self.calls.get(number):
+            inbox.put_nowait((kind, body))
+        elif kind == Kind.STATUS:
+            self.statistics = unpack_now(body)
+            self.silent_seconds = 0
+        elif kind == Kind.LOG:
+            write_record(unpack_now(body))
+        elif kind == Kind.ENDING:
+            self.ending = unpack_now(body)
+            self.closed.set()

@@ -1,0 +1,136 @@
+"""Keeps a model running in another process, and brings it back if that dies."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from ...core.errors import LoadError, RequestError
+from ...core.logs import logger, printable
+from ...core.messages import ModelInfo
+from ...core.processes import describe_exit
+from ...core.threads import run_detached
+from ..spec import SpecSource
+from .link import Link
+from .process import ModelProcess
+
+_POLL_SECONDS = 0.25
+# A process reports every second, unless it is stopped or some code keeps its GIL. After
+# the first of these times it is not ready, and after the second it is killed.
+_UNREADY_SECONDS, _HUNG_SECONDS = 5, 30
+_LONGEST_RETRY_SECONDS = 30
+
+
+class Supervisor:
+    """Runs on the event loop. It calls `on_change` when `link` or `problem` changes."""
+
+    def __init__(
+        self,
+        model: SpecSource,
+        new_process: Callable[[], ModelProcess],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._model, self._new_process, self._on_change = model, new_process, on_change
+        # None while the model is not loaded.
+        self.link: Link | None = None
+        # Why the last attempt to bring the model back failed.
+        self.problem: str | None = None
+        # Those of the processes that are gone, and the restarts.
+        self.past_counts = Counter[str]()
+        # If the first load fails, there is no second.
+        self.first_load = asyncio.Future[ModelInfo]()
+        self._task = asyncio.create_task(self._keep())
+
+    @property
+    def is_ready(self) -> bool:
+        link = self.link
+        return bool(link and link.silent_seconds < _UNREADY_SECONDS)
+
+    async def close(self) -> None:
+        self.first_load.cancel()
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    async def _keep(self) -> None:
+        pause = 0.0
+        while True:
+            try:
+                await self._one_life()
+                pause = 0
+            except Exception as error:
+                if not self.first_load.done():
+                    self.first_load.set_exception(error)
+                    return
+                pause = min(2 * pause or 0.5, _LONGEST_RETRY_SECONDS)
+                if (problem := printable(str(error))) != self.problem:
+                    logger.error(
+                        "model %r cannot restart: %s", self._model.name, problem
+                    )
+                self.problem = problem
+                self._on_change()
+                await asyncio.sleep(pause)
+
+    async def _one_life(self) -> None:
+        process, link = self._new_process(), Link()
+        self._hung_seconds = math.inf
+        watching = asyncio.create_task(self._watch(process, link))
+        try:
+            spec, started = await run_detached(self._model.spec), time.monotonic()
+            info = await link.open(process.socket, spec)
+            longest = min(spec.options.max_run_seconds or _HUNG_SECONDS, _HUNG_SECONDS)
+            # It may have to compile again, and cannot report meanwhile.
+            compiling, link.silent_seconds = 2 * (time.monotonic() - started), 0
+            self._hung_seconds = max(longest, _UNREADY_SECONDS) + compiling
+            self._publish(link, info)
+            cause = printable(await watching)
+        except RequestError as error:
+            raise LoadError(f"while it loaded, {error.message}") from None
+        finally:
+            watching.cancel()
+            self._withdraw(link)
+            link.fail("the model was unloaded")
+            await process.kill()
+        logger.error("model %r is being restarted, as %s", self._model.name, cause)
+        self.past_counts += link.statistics.counts
+        self.past_counts["restarts"] += 1
+
+    def _publish(self, link: Link, info: ModelInfo) -> None:
+        self.link, self.problem = link, None
+        if self.first_load.done():
+            logger.info("model %r is back", self._model.name)
+        else:
+            self.first_load.set_result(info)
+        self._on_change()
+
+    def _withdraw(self, link: Link) -> None:
+        if self.link is link:
+            self.link = None
+            self._on_change()
+
+    async def _watch(self, process: ModelProcess, link: Link) -> str:
+        """Waits until the process is lost, and fails its calls. Returns the cause."""
+        while (
+            not link.closed.is_set()
+            and process.child.poll() is None
+            and link.silent_seconds < self._hung_seconds
+        ):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(link.closed.wait(), _POLL_SECONDS)
+            link.silent_seconds += _POLL_SECONDS
+        self._withdraw(link)
+        if link.silent_seconds >= self._hung_seconds:
+            how = f"did not respond for {self._hung_seconds:.0f} s, and was killed"
+        else:
+            # Its last words may still be in the socket.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(link.closed.wait(), _POLL_SECONDS)
+            if link.ending:
+                how = f"was ended: {link.ending[1].message}"
+            elif (code := await process.exit_code()) is not None:
+                how = describe_exit(code)
+            else:
+                how = "closed its connection"
+        link.fail(cause := f"the model's process {how}")
+        return cause

@@ -1,0 +1,85 @@
+"""What any process needs in order to serve a verified model."""
+
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..config.files import ModelFiles
+from ..config.settings import ModelOptions
+from ..core.errors import LoadError
+from ..core.messages import Backend
+from ..core.tensors import Labels
+from ..core.threads import run_detached
+from ..engine.plan import ExecutionPlan
+from ..engine.tuning import Tuning
+from ..engine.workspace import Workspace
+from ..generation.layout import GenerationPlan
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """A model's task: a name in the registry, or a user's `module.Class`."""
+
+    name: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    # The model's files chose it, and no setting.
+    is_detected: bool = False
+    # Why a detected task cannot be served.
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The result of a load's child process. With the workspace, it can be stored."""
+
+    plan: ExecutionPlan
+    task: TaskSpec | None = None
+    generation: GenerationPlan | None = None
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """`open_here` turns it into a serving model. It can be pickled."""
+
+    name: str
+    options: ModelOptions
+    tuning: Tuning
+    verification: Verification
+    workspace: Path
+    files: ModelFiles
+    labels: Labels
+
+    def open_workspace(self) -> Workspace:
+        try:
+            return Workspace(self.workspace)
+        except OSError as error:
+            raise LoadError(f"cannot open the model's copy: {error}") from None
+
+
+class SpecSource(Protocol):
+    """Owns a model's workspace, so that the model can be opened again. It blocks."""
+
+    name: str
+    plan: ExecutionPlan
+
+    def spec(self) -> ModelSpec: ...
+
+    def close(self) -> None: ...
+
+
+class InProcessBackend(Backend):
+    """Its constructor compiles the model, so it blocks. It is given the event loop."""
+
+    # This is closed after it.
+    source: SpecSource | None = None
+
+    @abc.abstractmethod
+    def shut_down(self) -> None:
+        """The blocking part of `close`."""
+
+    async def close(self) -> None:
+        await run_detached(self.shut_down)
+        if self.source:
+            await run_detached(self.source.close)

@@ -1,0 +1,92 @@
+"""The way of a request through a task: items, their runs, and the reply."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ..core.errors import panics_as_errors
+from ..core.messages import SMALL_BYTES, InferRequest, InferResult
+from ..core.tensors import Tensors
+from ..core.threads import WorkerThreads
+from ..scheduling.pieces import in_turns
+from ..scheduling.scheduler import Scheduler
+from ..scheduling.tokens import TokenBatching
+from ..tasks.base import GraphTask
+from .preprocessing import Collator, make_items
+
+# Takes a request's id, the graph's inputs and a deadline.
+RunGraph = Callable[[str, Tensors, float], Awaitable[InferResult]]
+_ITEMS_A_TURN = 64
+# The reply to this many items takes about as long as the trip to a thread would.
+_QUICK_RESULTS = 8
+
+
+class TaskRunner:
+    """Used on the event loop. With a `policy`, the items are texts that it batches."""
+
+    def __init__(
+        self,
+        task: GraphTask,
+        policy: TokenBatching | None,
+        scheduler: Scheduler,
+        run_graph: RunGraph,
+        threads: WorkerThreads,
+        instances: int,
+    ) -> None:
+        self._task, self._policy, self._scheduler = task, policy, scheduler
+        self._run_graph, self._threads = run_graph, threads
+        self._instances, self._collator = instances, Collator(task, threads)
+
+    async def run(self, request: InferRequest) -> InferResult:
+        task, threads = self._task, self._threads
+        if task.is_quick(request):
+            parameters = task.parameters_type.parse(request.parameters)
+            with panics_as_errors():
+                items = list(task.preprocess(request, parameters))
+        else:
+            items, parameters = await make_items(task, request, threads, _ITEMS_A_TURN)
+        if self._policy:
+            size = sum(text.ids.nbytes + text.types.nbytes for text in items)
+            if request.hold and size > SMALL_BYTES:
+                request.hold(size)
+            whole, results = await self._scheduler.run_items(
+                request.id, self._policy, items, request.deadline
+            )
+            whole.tokens = sum(len(text.ids) for text in items)
+        else:
+            whole, results = await self._run_each(request, items)
+        if len(results) <= _QUICK_RESULTS:
+            whole.outputs = task.postprocess(results, request, parameters)
+        else:
+            whole.outputs = await threads.run(
+                task.postprocess, results, request, parameters
+            )
+        return whole
+
+    async def _run_each(
+        self, request: InferRequest, items: list[Any]
+    ) -> tuple[InferResult, list[Any]]:
+        results: list[Any] = [None] * len(items)
+
+        async def run(index: int, deadline: float) -> InferResult:
+            part, results[index] = await self._run_one(request, items[index], deadline)
+            return part
+
+        pieces = range(len(items))
+        return await in_turns(pieces, run, self._instances, request.deadline), results
+
+    async def _run_one(
+        self, request: InferRequest, item: Any, deadline: float
+    ) -> tuple[InferResult, Any]:
+        inputs, size = await self._collator.collate(item, deadline)
+        hold = request.hold if size > SMALL_BYTES else None
+        try:
+            if hold:
+                hold(size)
+            run = await self._run_graph(request.id, inputs, deadline)
+            outputs, run.outputs = run.outputs, {}
+            (result,) = await self._threads.run(self._task.split, outputs, [item])
+        finally:
+            self._collator.release(size)
+        if hold:
+            hold(-size)
+        return run, result

@@ -1,0 +1,86 @@
+"""Divides the samples between calibration and judging."""
+
+import asyncio
+import hashlib
+import pickle
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ...core.errors import LoadError, RequestError
+from ...core.messages import Backend
+from ...core.tensors import Tensors
+from ...tasks.support.samples import GENERATING
+from ..measure.samples import SampleRequest, ask
+
+# A third calibrates. The other 200 can show that at most one decision in 100 changes.
+WANTED = 300
+_MOST_CALIBRATING = 128
+
+
+@dataclass(frozen=True)
+class DataSplit:
+    calibrating: list[SampleRequest]
+    judging: list[SampleRequest]
+    # The original's answer to each of `judging`.
+    expected: list[Tensors]
+    # And to each of `calibrating`.
+    calibrated: list[Tensors]
+
+
+async def divide(
+    samples: Sequence[SampleRequest],
+    original: Backend,
+    warn: Callable[[str], None],
+    calibrates: bool = True,
+) -> DataSplit:
+    """No sample is in both parts, not even as a copy."""
+    if original.info.max_sequences:
+        samples = [
+            replace(s, parameters=GENERATING | dict(s.parameters) | {"temperature": 0})
+            for s in samples
+        ]
+    distinct = list({_content(sample): sample for sample in samples}.values())
+    random.Random(0).shuffle(distinct)
+    answered, refused = [], []
+    for sample, answer in zip(distinct, await answers(original, distinct), strict=True):
+        if isinstance(answer, RequestError):
+            refused.append(f"{sample.origin}: {answer}")
+        else:
+            answered.append((sample, answer))
+    if not answered:
+        raise LoadError(f"the model refuses every sample, such as {refused[0]}")
+    if refused:
+        warn(f"{len(refused)} sample(s) are left out as refused, such as {refused[0]}")
+    if len(answered) < WANTED:
+        warn(
+            f"there are {len(answered)} different samples, and {WANTED} are wanted. "
+            "With fewer, the agreement is only a rough guide"
+        )
+    count = min((len(answered) + 1) // 3, _MOST_CALIBRATING) * calibrates
+    taken, given = map(list, zip(*answered, strict=True))
+    return DataSplit(taken[:count], taken[count:], given[count:], given[:count])
+
+
+async def answers(
+    backend: Backend, samples: Sequence[SampleRequest], callers: int = 8
+) -> list[Tensors | RequestError]:
+    turns = asyncio.Semaphore(callers)
+
+    async def answer(sample: SampleRequest) -> Tensors | RequestError:
+        async with turns:
+            try:
+                return (await ask(backend, sample)).outputs
+            except RequestError as error:
+                return error
+
+    return await asyncio.gather(*map(answer, samples))
+
+
+def _content(sample: SampleRequest) -> bytes:
+    arrays = sorted(sample.inputs.items())
+    plain = [
+        (n, a.shape, a.tolist() if a.dtype.hasobject else a.tobytes())
+        for n, a in arrays
+    ]
+    return hashlib.blake2b(pickle.dumps(plain)).digest()

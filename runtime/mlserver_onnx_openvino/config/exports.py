@@ -1,0 +1,68 @@
+"""The names that Optimum and onnx-community give to an export's files and tensors."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..core.errors import LoadError
+from ..core.tensors import listed
+
+ENCODER, DECODER = "encoder_model", "decoder_model"
+CACHED_DECODER, MERGED_DECODER = "decoder_with_past_model", "decoder_model_merged"
+_ROLES = (ENCODER, MERGED_DECODER, DECODER, CACHED_DECODER)
+# What follows a graph's name in that of its quantised or optimised form.
+_VARIANT = re.compile(
+    r"[_.-](quant(ized)?|optimized|O[1-4]|b?fp?16|q?u?int[48]|q[248](f16)?|bnb4)(_\w+)?"
+)
+EMBEDDING_OUTPUTS = frozenset(
+    {"sentence_embedding", "token_embeddings", "last_hidden_state"}
+)
+# What is left of a name without this is the same for an input and for its output.
+CACHE_PREFIX = re.compile(r"(past|present)(_key_values?)?(?=[._]|$)")
+
+
+class CannotGenerate(LoadError):
+    """The message is only the cause. `explained` adds what to do about it."""
+
+    def explained(self) -> LoadError:
+        return LoadError(
+            f"cannot generate text with this export, as {self}. Export the model with "
+            "`optimum-cli export onnx --model NAME --task text-generation-with-past "
+            "FOLDER`, or with `--task text2text-generation-with-past` if it has an "
+            "encoder"
+        )
+
+
+def is_cache(tensor: str) -> bool:
+    return bool(CACHE_PREFIX.match(tensor))
+
+
+def role_of(file: Path) -> str | None:
+    """Which of the graphs of an export the file is, in whatever variant."""
+    return next((role for role in _ROLES if file.stem.startswith(role)), None)
+
+
+def plain_variant(files: Sequence[Path]) -> Path | None:
+    """The file of which all the others are variants, if there is one."""
+    plain = min(files, key=lambda file: len(file.stem))
+    others = (file.stem.removeprefix(plain.stem) for file in files if file != plain)
+    return plain if all(map(_VARIANT.fullmatch, others)) else None
+
+
+def export_parts(files: Sequence[Path]) -> tuple[Path, ...]:
+    """Those of a folder's ONNX files that make one model together, if any do."""
+    by_role = {role: [f for f in files if role_of(f) == role] for role in _ROLES}
+    by_role = {role: found for role, found in by_role.items() if found}
+    if len(by_role) < 2 or any(file.name == "model.onnx" for file in files):
+        return ()
+    plain = {r: [f for f in found if f.stem == r] for r, found in by_role.items()}
+    has_encoder = bool(plain.get(ENCODER)) or ENCODER not in by_role
+    if has_encoder and any(found for role, found in plain.items() if role != ENCODER):
+        return tuple(file for found in plain.values() for file in found)
+    parts = [plain[role] or found for role, found in by_role.items()]
+    if any(len(found) > 1 for found in parts):
+        raise LoadError(
+            f"{files[0].parent} holds several variants of an export and no plain one, "
+            f"{listed(f.name for found in parts for f in found)}: keep one of them"
+        )
+    return tuple(file for (file,) in parts)

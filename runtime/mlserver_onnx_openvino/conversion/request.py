@@ -1,0 +1,29 @@
+"""What a child process is asked for, to write one form of a model."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..core.tensors import Tensors
+
+# The converted graphs are written to this folder, under their own names.
+GRAPHS = "graphs"
+
+
+class Change(enum.StrEnum):
+    FUSED = "fused"
+    DYNAMIC_INT8 = "dynamic INT8"
+    STATIC_INT8 = "static INT8"
+    # This one writes nothing, and finds the layers that INT8 harms most.
+    SENSITIVITY = "sensitivity"
+
+
+@dataclass(frozen=True)
+class ConvertRequest:
+    change: Change
+    files: Sequence[Path]
+    # Inputs of the graph, for a model that has only one.
+    calibration: Sequence[Tensors] = ()
+    # The layers to leave in float.
+    spared: Sequence[str] = ()

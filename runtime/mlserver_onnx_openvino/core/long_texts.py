@@ -1,0 +1,19 @@
+"""Bounds the work of tokenising a text that is far longer than its model takes."""
+
+from .errors import TextTooLong
+
+# Few texts average over 6 characters a token, but a run of spaces or of letters can.
+_CHARACTERS_A_TOKEN, _LEAST_CHARACTERS, _MOST_CHARACTERS = 32, 1 << 17, 1 << 22
+
+
+def most_characters(max_length: int) -> int:
+    """How much of a text is ever read, for a model that takes this many tokens."""
+    enough = max(max_length * _CHARACTERS_A_TOKEN, _LEAST_CHARACTERS)
+    return min(enough, _MOST_CHARACTERS)
+
+
+def too_many_characters(what: str, tokens: int, max_length: int) -> TextTooLong:
+    return TextTooLong(
+        f"{what} has {tokens} tokens in its first {most_characters(max_length)} "
+        f"characters, which is as far as we read, and the model takes {max_length}"
+    )

@@ -1,0 +1,1 @@
+"""Generates text: prompts, the scheduler, the KV cache, the decoder and sampling."""

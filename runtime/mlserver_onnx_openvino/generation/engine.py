@@ -1,0 +1,79 @@
+"""A verified export that generates text, with its sessions open."""
+
+import functools
+from dataclasses import replace
+
+from ..core.messages import Placement
+from ..core.tensors import Tensors
+from ..engine.engine import return_free_memory
+from ..engine.runner import Runner
+from ..engine.sessions import SPINNING_ENTRY
+from ..engine.tuning import Tuning
+from ..engine.workspace import Workspace
+from .decoder import Decoder, StageGraph
+from .layout import GenerationPlan, Stage
+
+# A step is hundreds of short operators. The CPU provider's threads save a sixth of its
+# time by not sleeping between those, and they stop when the run ends.
+_SPINNING = {SPINNING_ENTRY: "1", "session.force_spinning_stop": "1"}
+
+
+class GenerationEngine:
+    """Owns a workspace, and a guarded runner for each graph, until `close`.
+
+    The constructor compiles the sessions, so call it off the event loop. One thread at
+    a time may use `decoder`. Its runs take all of the model's threads, as a step is
+    bound by reading the weights and a second instance would read them again.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        generation: GenerationPlan,
+        tuning: Tuning,
+        workspace: Workspace,
+        chunk_tokens: int,
+    ) -> None:
+        self.plan, whole, self._workspace = generation, generation.whole, workspace
+        # How many runs a guard has sent to the CPU provider.
+        self.diversions = 0
+        entries = _SPINNING | tuning.session.config_entries
+        session = replace(tuning.session, config_entries=entries)
+        tuning = replace(tuning, session=session, chosen_instances=1)
+        self._runners: list[Runner] = []
+        graphs = {}
+        for stage in sorted(generation.stages, key=lambda stage: stage != Stage.STEP):
+            plan = generation.stages[stage]
+            if whole.fallback_reason and self._runners:
+                # The first runner has logged the reason already.
+                tuning = replace(tuning, use_openvino=False)
+            else:
+                plan = replace(plan, fallback_reason=whole.fallback_reason)
+            self._runners.append(runner := Runner(name, plan, tuning, workspace))
+            run = functools.partial(self._run, runner)
+            graphs[stage] = StageGraph(run, plan.signature.inputs)
+        self.decoder = Decoder(generation.layout, graphs, chunk_tokens)
+        self.placement = self._joint_placement()
+        return_free_memory()
+
+    def close(self) -> None:
+        for runner in self._runners:
+            runner.close()
+        self._workspace.close()
+        return_free_memory()
+
+    def _run(self, runner: Runner, inputs: Tensors) -> Tensors:
+        run = runner.run(0, inputs)
+        if run.diverted:
+            self.diversions += 1
+            self.placement = self._joint_placement()
+        return run.outputs
+
+    def _joint_placement(self) -> Placement:
+        """That of any graph that has left OpenVINO, with the nodes of all."""
+        each = [runner.placement for runner in self._runners]
+        return replace(
+            next((one for one in each if one.fallback_reason), each[0]),
+            openvino_nodes=sum(one.openvino_nodes for one in each),
+            total_nodes=sum(one.total_nodes for one in each),
+        )

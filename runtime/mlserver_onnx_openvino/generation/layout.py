@@ -1,0 +1,112 @@
+"""How an export keeps its KV cache, and what verification found that it allows."""
+
+import enum
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..engine.plan import ExecutionPlan
+
+# The names under which the prepared graphs give these results.
+LOGITS, ENCODED = "logits", "encoder_hidden_states"
+# A graph that cannot mask its own cache is given an input of this name.
+DECODER_MASK = "decoder_attention_mask"
+# The inputs, other than the cache, that `Decoder` knows how to fill.
+KNOWN_INPUTS = frozenset(
+    {
+        *("input_ids", "decoder_input_ids", "position_ids", "cache_position"),
+        *("attention_mask", "encoder_attention_mask", DECODER_MASK, ENCODED),
+    }
+)
+# A padded cache grows by this many tokens at a time. Each new width costs a copy, and
+# OpenVINO takes a sixth longer for a run whose shapes are new.
+_WIDTH_STEP = 32
+
+
+class Stage(enum.StrEnum):
+    """The graphs of an export. Only `STEP` is always there."""
+
+    ENCODER = "encoder"
+    # The decoder without a cache, which reads the prompt and makes the cache.
+    FIRST = "first"
+    # The decoder with a cache.
+    STEP = "step"
+
+
+@dataclass(frozen=True)
+class CacheTensor:
+    """One input of the step graph. The graphs give its new entries under its name."""
+
+    name: str
+    dtype: np.dtype[Any]
+    # That of one token of one sequence.
+    shape: tuple[int, ...]
+    batch_axis: int
+    length_axis: int
+
+    def shape_for(self, rows: int, length: int) -> tuple[int, ...]:
+        sizes = {self.batch_axis: rows, self.length_axis: length}
+        return tuple(sizes.get(axis, size) for axis, size in enumerate(self.shape))
+
+    def index(self, rows: slice, start: int, stop: int) -> tuple[slice, ...]:
+        parts = [slice(None)] * len(self.shape)
+        parts[self.batch_axis], parts[self.length_axis] = rows, slice(start, stop)
+        return tuple(parts)
+
+    @property
+    def bytes_a_token(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    # These grow by one entry for each token of the decoder.
+    past: tuple[CacheTensor, ...]
+    # These have an entry for each token of the encoder, and never change.
+    source: tuple[CacheTensor, ...]
+    has_encoder: bool
+    # How many ids the logits have scores for.
+    vocabulary: int = 0
+    # How many tokens the graph has positions for, if it shows that.
+    positions: int | None = None
+    # A prompt may be read in several runs.
+    takes_chunks: bool = False
+    # Masked entries before those of a sequence leave its logits alone.
+    takes_padding: bool = False
+    # Sequences of equal lengths may share a run; and those of any length that can be
+    # padded.
+    takes_batches: bool = False
+    takes_mixed_batches: bool = False
+    # Sharing a run may change a logit by rounding, but by far less than this.
+    tie_margin: float = 0.0
+
+    def width_for(self, length: int) -> int:
+        """How many entries a cache gets whose longest row has `length`."""
+        if not self.takes_padding:
+            return length
+        width = (length // _WIDTH_STEP + 1) * _WIDTH_STEP
+        # Some graphs cut their causal mask from a table, which padding uses up too.
+        return max(length, min(width, (self.positions or width + 1) - 1))
+
+    def row_bytes(self, length: int, source_length: int) -> int:
+        """What one row takes of a cache whose longest rows have these lengths."""
+        past, source = self._bytes_a_token
+        return self.width_for(length) * past + source_length * source
+
+    @functools.cached_property
+    def _bytes_a_token(self) -> list[int]:
+        kinds = (self.past, self.source)
+        return [sum(tensor.bytes_a_token for tensor in kind) for kind in kinds]
+
+
+@dataclass
+class GenerationPlan:
+    """How to drive an export that generates text."""
+
+    layout: CacheLayout
+    stages: dict[Stage, ExecutionPlan]
+    # The stages summed up, as if they were one graph.
+    whole: ExecutionPlan

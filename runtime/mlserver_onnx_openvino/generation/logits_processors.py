@@ -1,0 +1,108 @@
+"""The rules that change a token's scores before it is chosen, as in transformers."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..core.tensors import Array
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    min_tokens: int = 0
+    end_tokens: tuple[int, ...] = ()
+    # 0 means greedy decoding: the most likely token is always taken.
+    temperature: float = 0.0
+    # 0 means no limit.
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    # Runs of tokens that must never be made, and tokens that must not come first.
+    banned: tuple[tuple[int, ...], ...] = ()
+    banned_first: tuple[int, ...] = ()
+    forced_first: int | None = None
+    forced_last: int | None = None
+
+
+# Takes all tokens so far, the prompt's too, and changes the next one's scores in place.
+# It follows one sequence, and may be called again with the same tokens.
+LogitsProcessor = Callable[[Sequence[int], Array], None]
+
+
+def _repetition_penalty(options: Sampling, start: int) -> LogitsProcessor | None:
+    penalty = options.repetition_penalty
+
+    def process(tokens: Sequence[int], scores: Array) -> None:
+        # A token that comes twice is written twice, with the same value.
+        seen = np.array(tokens)
+        scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
+
+    return process if penalty != 1 else None
+
+
+def _min_tokens(options: Sampling, start: int) -> LogitsProcessor | None:
+    def process(tokens: Sequence[int], scores: Array) -> None:
+        if len(tokens) - start < options.min_tokens:
+            scores[list(options.end_tokens)] = -np.inf
+
+    return process if options.min_tokens > 0 else None
+
+
+def _banned_first(options: Sampling, start: int) -> LogitsProcessor | None:
+    def process(tokens: Sequence[int], scores: Array) -> None:
+        if len(tokens) == start:
+            scores[list(options.banned_first)] = -np.inf
+
+    return process if options.banned_first else None
+
+
+def _banned_runs(options: Sampling, start: int) -> LogitsProcessor | None:
+    """Bad words, and the n-grams that the sequence has had already."""
+    size, known = options.no_repeat_ngram_size, 0
+    banned_after = defaultdict[tuple[int, ...], set[int]](set)
+    for *first, last in options.banned:
+        banned_after[tuple(first)].add(last)
+    lengths = {*map(len, banned_after), *[size - 1] * bool(size)}
+
+    def process(tokens: Sequence[int], scores: Array) -> None:
+        nonlocal known
+        for end in range(max(known, size - 1), len(tokens)) if size else ():
+            banned_after[tuple(tokens[end - size + 1 : end])].add(tokens[end])
+        known = len(tokens)
+        for length in (n for n in lengths if n <= known):
+            scores[
+                list(banned_after.get(tuple(tokens[known - length :]), ()))
+            ] = -np.inf
+
+    return process if lengths else None
+
+
+def _forced_tokens(options: Sampling, start: int) -> LogitsProcessor | None:
+    places = [(0, options.forced_first), (options.max_tokens - 1, options.forced_last)]
+    forced = {start + place: token for place, token in places if token is not None}
+
+    def process(tokens: Sequence[int], scores: Array) -> None:
+        if (token := forced.get(len(tokens))) is not None:
+            scores[:], scores[token] = -np.inf, 0
+
+    return process if forced else None
+
+
+# Each takes the options and the prompt's length, and gives None if it is not needed.
+_FACTORIES = (
+    _repetition_penalty,
+    _min_tokens,
+    _banned_first,
+    _banned_runs,
+    _forced_tokens,
+)
+
+
+def processors_for(options: Sampling, prompt_length: int) -> list[LogitsProcessor]:
+    return [found for make in _FACTORIES if (found := make(options, prompt_length))]

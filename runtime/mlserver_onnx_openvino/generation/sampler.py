@@ -1,0 +1,56 @@
+"""Chooses each token from its logits. The options mean what they do in transformers."""
+
+import array
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..core.errors import RequestError
+from ..core.tensors import Array
+from .logits_processors import Sampling, processors_for
+
+
+class Sampler:
+    """Follows one sequence: call `append` with each token that it is to go on from."""
+
+    def __init__(self, options: Sampling, prompt: Sequence[int]) -> None:
+        self._options, self._tokens = options, array.array("i", prompt)
+        self._random = np.random.default_rng(options.seed)
+        self._processors = processors_for(options, len(prompt))
+
+    def append(self, token: int) -> None:
+        self._tokens.append(token)
+
+    def choose(self, logits: Array, margin: float = 0.0) -> int | None:
+        """None if a change of `margin` in a logit could change a greedy choice."""
+        options, scores = self._options, logits.astype(np.float32)
+        for process in self._processors:
+            process(self._tokens, scores)
+        best = int(scores.argmax())  # That is a NaN's place, if there is one.
+        if not np.isfinite(highest := scores[best]):
+            raise RequestError("the model gave NaN or infinity as its best logit")
+        if options.temperature:
+            return self._draw(scores - highest)
+        scores[best], penalty = -np.inf, options.repetition_penalty
+        is_close = highest - scores.max() < margin * max(penalty, 1 / penalty)
+        return None if is_close else best
+
+    def _draw(self, scores: Array) -> int:
+        """The highest of the scores is 0."""
+        options, tokens = self._options, None
+        if 0 < options.top_k < len(scores):
+            lowest = np.partition(scores, -options.top_k)[-options.top_k]
+            tokens = np.flatnonzero(scores >= lowest)
+            scores = scores[tokens]
+        with np.errstate(over="ignore"):
+            weights = np.exp(scores.astype(np.float64) / options.temperature)
+        if options.top_p < 1:
+            descending = np.sort(weights)[::-1]
+            totals = descending.cumsum()
+            last = np.searchsorted(totals, options.top_p * totals[-1])
+            weights[weights < descending[last]] = 0
+        if options.min_p:
+            weights[weights < options.min_p] = 0
+        totals = weights.cumsum()
+        drawn = np.searchsorted(totals, self._random.random() * totals[-1], "right")
+        return int(drawn if tokens is None else tokens[drawn])

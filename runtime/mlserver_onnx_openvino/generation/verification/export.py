@@ -1,0 +1,186 @@
+"""Reads the graphs of an export, and the layout of its cache from their inputs."""
+
+import copy
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+from ...config.exports import (
+    CACHE_PREFIX,
+    CACHED_DECODER,
+    DECODER,
+    EMBEDDING_OUTPUTS,
+    ENCODER,
+    MERGED_DECODER,
+    CannotGenerate,
+    role_of,
+)
+from ...core.errors import LoadError
+from ...core.tensors import TensorSpec, listed
+from ...engine.sessions import ALIAS
+from ...verification.graph import interface
+from ...verification.graph.editing import unique_name
+from ...verification.graph.normalise import normalise
+from ...verification.graph.protos import assign, attribute, opset_of
+from ...verification.graph.storage import StoredModel
+from ..layout import ENCODED, KNOWN_INPUTS, LOGITS, CacheLayout, CacheTensor, Stage
+
+_OF_SOURCE = re.compile(r"encoder|cross")
+# A merged decoder has both of its graphs as the branches of an If on this input.
+_SWITCH = "use_cache_branch"
+_OLDEST_OPSET = 11
+
+
+@dataclass(frozen=True)
+class Export:
+    """Each graph has only the outputs that `Decoder` reads, under the names it uses."""
+
+    models: dict[Stage, StoredModel]
+    layout: CacheLayout
+
+
+def has_cache(model: onnx.ModelProto) -> bool:
+    return any(CACHE_PREFIX.match(value.name) for value in model.graph.input)
+
+
+def is_cached_embedder(model: onnx.ModelProto) -> bool:
+    """A language model that was made an embedder may keep the inputs of its cache."""
+    outputs = {value.name for value in model.graph.output}
+    return (
+        has_cache(model) and LOGITS not in outputs and bool(outputs & EMBEDDING_OUTPUTS)
+    )
+
+
+def files_to_read(parts: tuple[Path, ...]) -> list[Path]:
+    """A merged decoder is a second copy of the two others, so it is the last resort."""
+    roles, unused = set(map(role_of, parts)), set[str]()
+    if roles >= {DECODER, CACHED_DECODER}:
+        unused = {MERGED_DECODER}
+    elif MERGED_DECODER in roles:
+        unused = {DECODER, CACHED_DECODER}
+    return [part for part in parts if role_of(part) not in unused]
+
+
+def read_export(files: Mapping[str, StoredModel]) -> Export:
+    """`files` has the models by the names of their files, and is left as it is."""
+    models = _by_stage(copy.deepcopy(dict(files)))
+    inputs: dict[Stage, tuple[TensorSpec, ...]] = {}
+    for stage, stored in models.items():
+        normalise(stored.model)
+        if opset_of(stored.model) < _OLDEST_OPSET:
+            raise CannotGenerate(f"its opset is older than {_OLDEST_OPSET}")
+        try:
+            inputs[stage] = interface.read_signature(stored.model)[0].inputs
+        except LoadError as error:
+            raise CannotGenerate(str(error)) from None
+    layout = _read_layout(inputs[Stage.STEP], Stage.ENCODER in models)
+    past = [tensor.name for tensor in layout.past]
+    source = [tensor.name for tensor in layout.source if tensor.name != ENCODED]
+    outputs = {
+        Stage.ENCODER: [ENCODED],
+        Stage.FIRST: [LOGITS, *past, *source],
+        Stage.STEP: [LOGITS, *past],
+    }
+    for stage, stored in models.items():
+        _keep_outputs(stored.model, outputs[stage])
+        known = KNOWN_INPUTS if layout.has_encoder else KNOWN_INPUTS - {ENCODED}
+        if stage == Stage.STEP:
+            known = known.union(past, source)
+        elif stage == Stage.ENCODER:
+            known = frozenset({"input_ids", "attention_mask"})
+        used = {value.name for value in stored.model.graph.input}
+        if unknown := [s.name for s in inputs[stage] if s.name in used - known]:
+            raise CannotGenerate(f"we have no value for its inputs {listed(unknown)}")
+    return Export(models, layout)
+
+
+def _by_stage(files: dict[str, StoredModel]) -> dict[Stage, StoredModel]:
+    models = {}
+    for name, stored in files.items():
+        if role_of(Path(name)) == ENCODER:
+            models[Stage.ENCODER] = stored
+        elif any(value.name == _SWITCH for value in stored.model.graph.input):
+            models[Stage.FIRST] = _take_branch(copy.deepcopy(stored), "else_branch")
+            models[Stage.STEP] = _take_branch(stored, "then_branch")
+        else:
+            models[Stage.STEP if has_cache(stored.model) else Stage.FIRST] = stored
+    if Stage.STEP not in models:
+        raise CannotGenerate("it has no KV cache")
+    if Stage.FIRST not in models and (Stage.ENCODER in models or len(files) > 1):
+        raise CannotGenerate(f"it has no {DECODER}.onnx")
+    return models
+
+
+def _take_branch(stored: StoredModel, key: str) -> StoredModel:
+    graph, nodes = stored.model.graph, []
+    for node in graph.node:
+        if node.op_type != "If" or node.input[0] != _SWITCH:
+            nodes.append(node)
+            continue
+        branch = attribute(node, key)
+        nodes += branch.node
+        graph.initializer.extend(branch.initializer)
+        nodes += (
+            helper.make_node("Identity", [inner.name], [outer], unique_name())
+            for inner, outer in zip(branch.output, node.output, strict=True)
+            if inner.name != outer
+        )
+    assign(graph.node, nodes)
+    return stored
+
+
+def _read_layout(inputs: tuple[TensorSpec, ...], has_encoder: bool) -> CacheLayout:
+    ids = next((spec for spec in inputs if spec.name.endswith("input_ids")), None)
+    if ids is None or len(ids.shape or ()) != 2:
+        raise CannotGenerate("its decoder has no input 'input_ids' of rank 2")
+    past: list[CacheTensor] = []
+    source: list[CacheTensor] = []
+    for spec in inputs:
+        if CACHE_PREFIX.match(spec.name) or (has_encoder and spec.name == ENCODED):
+            is_of_source = has_encoder and _OF_SOURCE.search(spec.name)
+            tensor = _cache_tensor(spec, ids.dimension_names[0])
+            (source if is_of_source else past).append(tensor)
+    return CacheLayout(tuple(past), tuple(source), has_encoder)
+
+
+def _cache_tensor(spec: TensorSpec, batch_name: str) -> CacheTensor:
+    """Of the two free axes, the batch's is named as in `input_ids`, or comes first."""
+    shape = list(spec.shape or ())
+    free = [axis for axis, size in enumerate(shape) if size == -1]
+    if len(free) == 1 and 1 in shape:
+        free.insert(0, shape.index(1))  # The graph takes one sequence at a time.
+    if len(free) != 2:
+        raise CannotGenerate(
+            f"expected its input {spec.name!r} to have two free axes, for the batch "
+            f"and the length, got shape {shape}"
+        )
+    if batch_name and spec.dimension_names[free[1]] == batch_name:
+        free.reverse()
+    return CacheTensor(spec.name, spec.dtype, tuple(map(abs, shape)), *free)
+
+
+def _keep_outputs(model: onnx.ModelProto, names: list[str]) -> None:
+    graph = model.graph
+    given = {_key(value.name): value for value in graph.output}
+    given[ENCODED] = given.get("last_hidden_state", graph.output[0])
+    outputs = []
+    for name in names:
+        if (value := given.get(_key(name))) is None:
+            wanted = repr(name) if name == LOGITS else f"for the cache's {name!r}"
+            raise CannotGenerate(f"it has no output {wanted}")
+        alias, kind = ALIAS + name, value.type.tensor_type.elem_type
+        copied = helper.make_node("Identity", [value.name], [alias], unique_name())
+        graph.node.append(copied)
+        outputs.append(helper.make_tensor_value_info(alias, kind, None))
+    assign(graph.output, outputs)
+    graph.ClearField("value_info")
+    interface.strip_unused(model)
+
+
+def _key(name: str) -> str:
+    found = CACHE_PREFIX.match(name)
+    return f"cache{name[found.end() :]}" if found else name

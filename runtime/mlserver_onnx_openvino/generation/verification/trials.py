@@ -1,0 +1,94 @@
+"""Makes a decoder continue generated prompts, alone and together, to compare logits."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...core.tensors import Array
+from ..cache import Cache
+from ..decoder import Decoder, Prompt
+
+_STEPS = 3
+# The long prompt passes the distance at which T5 stops telling positions apart.
+_SHORT_LENGTHS, _LONG_LENGTH = (3, 9, 6), 140
+# Late ids are often rare or unused, and an encoder may have fewer than its decoder.
+_MOST_IDS = 1000
+# Rounding moves a logit by less than the sum of these shares: of the spread of the
+# logits, and of the largest.
+_SHARE_OF_SPREAD, _SHARE_OF_LARGEST = 1e-3, 1e-5
+
+
+class TrialPrompts:
+    """Each method returns the logits after a prompt and after each further token.
+
+    Those tokens are fixed beforehand, so that all decoders read the same ones.
+    """
+
+    def __init__(
+        self, vocabulary: int, has_encoder: bool, positions: int | None
+    ) -> None:
+        self._random, self._has_encoder = np.random.default_rng(0), has_encoder
+        self._ids = min(vocabulary, _MOST_IDS)
+        longest = min(_LONG_LENGTH, (positions or _MOST_IDS) - _STEPS - 1)
+        self._following = self._tokens(_STEPS)
+        self.unequal = [self._prompt(min(n, longest)) for n in _SHORT_LENGTHS]
+        self.equal = [self.unequal[0], self._prompt(min(_SHORT_LENGTHS[0], longest))]
+        self.long = self._prompt(longest)
+
+    def alone(self, decoder: Decoder, prompts: Sequence[Prompt]) -> Array:
+        return np.concatenate([self.together(decoder, [p]) for p in prompts])
+
+    def together(
+        self, decoder: Decoder, prompts: Sequence[Prompt], delay: int = 0
+    ) -> Array:
+        """Each sequence joins `delay` steps after the last, and leaves when done."""
+        found: list[list[Array]] = [[] for _ in prompts]
+        rows: dict[int, tuple[Cache, int]] = {}
+        for step in range(_STEPS + delay * (len(prompts) - 1)):
+            before = set(rows)
+            for number, prompt in enumerate(prompts):
+                if step == number * delay:
+                    cache, logits = prefilled(decoder, prompt)
+                    rows[number], found[number] = (cache, 0), [logits[0]]
+                elif len(found[number]) > _STEPS:
+                    rows.pop(number, None)
+            if set(rows) != before:
+                cache = decoder.regroup(list(rows.values()))
+                rows = {number: (cache, row) for row, number in enumerate(rows)}
+            tokens = [self._following[len(found[number]) - 1] for number in rows]
+            for number, row in zip(rows, decoder.step(cache, tokens), strict=True):
+                found[number].append(row)
+        return np.array(found, np.float32)
+
+    def in_one_run(self, decoder: Decoder, prompt: Prompt) -> Array:
+        """Only the last logits, from a run that uses no cache."""
+        whole = Prompt(prompt.encoder_inputs, [*prompt.tokens, *self._following])
+        return np.array(prefilled(decoder, whole)[1][0], np.float32)
+
+    def _prompt(self, length: int) -> Prompt:
+        tokens = self._tokens(max(length, 1))
+        return Prompt(tokens, [0]) if self._has_encoder else Prompt([], tokens)
+
+    def _tokens(self, count: int) -> list[int]:
+        return [int(token) for token in self._random.integers(self._ids, size=count)]
+
+
+def prefilled(decoder: Decoder, prompt: Prompt) -> tuple[Cache, Array]:
+    *_, (_, cache, logits) = decoder.prefill(prompt)
+    assert cache is not None and logits is not None
+    return cache, logits
+
+
+def rounding_error(expected: Array, got: Array) -> float | None:
+    """The largest difference of two sets of logits, or None if it is not rounding."""
+    is_finite = np.isfinite(expected)
+    if expected.shape != got.shape or not np.array_equal(is_finite, np.isfinite(got)):
+        return None
+    wanted, found = expected[is_finite].astype(float), got[is_finite]
+    # A graph may rule tokens out with a huge negative logit.
+    usual = wanted[np.abs(wanted) < 1e6]
+    if not usual.size:
+        return None
+    allowed = _SHARE_OF_SPREAD * usual.std() + _SHARE_OF_LARGEST * np.abs(usual).max()
+    error = float(np.abs(wanted - found).max())
+    return error if error <= allowed else None

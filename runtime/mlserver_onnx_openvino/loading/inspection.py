@@ -1,0 +1,131 @@
+"""In a child process: decides what kind a model is, and verifies it as that."""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+from ..backends.spec import TaskSpec, Verification
+from ..config.exports import CannotGenerate
+from ..config.hub.folder import find
+from ..config.hub.model_config import read_config
+from ..core.errors import LoadError
+from ..core.resources import shortage_in
+from ..core.tensors import listed
+from ..engine.sessions import openvino_devices
+from ..generation.layout import GenerationPlan
+from ..generation.verification.export import (
+    files_to_read,
+    has_cache,
+    is_cached_embedder,
+)
+from ..generation.verification.verifier import GenerationVerifier
+from ..tasks.base import TaskModel
+from ..tasks.registry import load_task
+from ..tasks.text_generation import TextGeneration
+from ..verification.drift import accepts_drift, refuse_overflow
+from ..verification.graph import storage
+from ..verification.request import VerifyRequest
+from ..verification.verifier import GraphVerifier
+from .kinds import Inspection, chosen_task, detected_task, has_hub_files
+
+_EMPTY_CACHES = "it embeds texts with empty caches, and those can crash OpenVINO"
+
+
+def inspect(job: Inspection, folder: Path) -> Verification:
+    """Writes the model's prepared graphs into `folder`."""
+    request = job.request
+    try:
+        _require_device(request.tuning.session.device)
+        tuning = replace(request.tuning, accepts_drift=accepts_drift(request))
+        return _decide(replace(job, request=replace(request, tuning=tuning)), folder)
+    except CannotGenerate as cause:
+        raise cause.explained() from None
+    except LoadError:
+        raise
+    except OSError as error:
+        raise LoadError(
+            f"cannot prepare {request.model} in {folder}: {error}"
+        ) from None
+    except Exception as error:
+        raise LoadError(f"cannot verify {request.model}: {error!r:.500}") from None
+
+
+def _decide(job: Inspection, folder: Path) -> Verification:
+    request, generating = job.request, TaskSpec(TextGeneration.name)
+    task = chosen_task(job.pipeline) if job.pipeline else None
+    if job.pipeline and job.pipeline["type"] != generating.name and request.parts:
+        raise LoadError(
+            f"pipeline {job.pipeline['type']} needs one graph, but the folder holds "
+            f"{listed(part.name for part in request.parts)}: point parameters.uri at "
+            "one, or remove `pipeline` to generate text with them all"
+        )
+    if request.parts or (task and task.name == generating.name):
+        parts = files_to_read(request.parts) if request.parts else [request.model]
+        files = {part.name: _load(request, part, folder) for part in parts}
+        generation = _verify_generator(job, folder, files)
+        return Verification(generation.whole, task or generating, generation)
+    stored = _load(request, request.model, folder)
+    if not job.pipeline and _has_text_files(job):
+        if is_cached_embedder(stored.model):
+            if not request.tuning.insists_on_openvino:
+                request = replace(request, fallback_reason=_EMPTY_CACHES)
+        elif has_cache(stored.model):
+            return _generator_or_graph(job, folder, stored)
+    plan = GraphVerifier(request, folder, stored).run()
+    if not job.pipeline:
+        task = detected_task(job.folders, plan.signature)
+    return Verification(plan, task)
+
+
+def _generator_or_graph(
+    job: Inspection, folder: Path, stored: storage.StoredModel
+) -> Verification:
+    """No setting asks this model to generate. If it cannot, its graph is served."""
+    task = TaskSpec(TextGeneration.name, is_detected=True)
+    try:
+        generation = _verify_generator(job, folder, {job.request.model.name: stored})
+    except CannotGenerate as cause:
+        problem = cause.explained()
+    else:
+        try:
+            load_task(
+                task.name, {}, TaskModel("", job.folders, generation.whole, generation)
+            )
+            return Verification(generation.whole, task, generation)
+        except LoadError as error:
+            if shortage_in(str(error)):
+                raise
+            problem = error
+    plan = GraphVerifier(job.request, folder, stored).run()
+    return Verification(plan, replace(task, problem=str(problem)))
+
+
+def _verify_generator(
+    job: Inspection, folder: Path, files: dict[str, storage.StoredModel]
+) -> GenerationPlan:
+    positions = None
+    with contextlib.suppress(LoadError):  # The task reports a broken file.
+        positions = read_config(job.folders).positions
+    return GenerationVerifier(job.request, folder, files, positions).run()
+
+
+def _has_text_files(job: Inspection) -> bool:
+    tokenizer = find(job.folders, "tokenizer.json", "source.spm")
+    return bool(tokenizer) and has_hub_files(job.folders)
+
+
+def _load(request: VerifyRequest, path: Path, folder: Path) -> storage.StoredModel:
+    stored = storage.load(path, folder, f"{path.stem}." if request.parts else "")
+    refuse_overflow(request, stored, folder)
+    return stored
+
+
+def _require_device(wanted: str) -> None:
+    """ONNX Runtime would take the CPU provider for a missing device, silently."""
+    if wanted == "CPU":
+        return
+    devices = openvino_devices()
+    if not {wanted, f"{wanted}.0", wanted.removesuffix(".0")} & set(devices):
+        raise LoadError(
+            f"device {wanted} is not on this machine; OpenVINO has {devices}"
+        )

@@ -1,0 +1,63 @@
+"""What a model's settings and files say of its task."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..backends.spec import TaskSpec
+from ..config.files import ModelFiles
+from ..config.hub.folder import find
+from ..config.hub.generation_config import FILE as GENERATION_FILE
+from ..config.hub.processors import FILE as PROCESSOR_FILE
+from ..config.settings import Options, parse_options
+from ..core.tensors import Signature
+from ..tasks.registry import TASKS
+from ..tasks.support.detection import Clues
+from ..verification.request import VerifyRequest
+
+# As the type of a pipeline, this serves the graph alone, whatever lies beside it.
+NO_TASK = "none"
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What `inspection.inspect` is given."""
+
+    request: VerifyRequest
+    folders: Sequence[Path] = ()
+    # The `pipeline` setting.
+    pipeline: Mapping[str, Any] | None = None
+
+
+def may_have_task(pipeline: Mapping[str, Any] | None, files: ModelFiles) -> bool:
+    """This is known before the graph has been read."""
+    if pipeline:
+        return bool(pipeline["type"] != NO_TASK)
+    return bool(files.parts) or has_hub_files(files.folders)
+
+
+def has_user_code(pipeline: Mapping[str, Any] | None) -> bool:
+    return pipeline is not None and "." in pipeline["type"]
+
+
+def has_hub_files(folders: Sequence[Path]) -> bool:
+    names = ("config.json", "modules.json", PROCESSOR_FILE, GENERATION_FILE)
+    return find(folders, *names) is not None
+
+
+def chosen_task(pipeline: Mapping[str, Any]) -> TaskSpec | None:
+    options = dict(pipeline)
+    if (name := options.pop("type")) != NO_TASK:
+        return TaskSpec(name, options)
+    parse_options(Options, options, "pipeline")
+    return None
+
+
+def detected_task(folders: Sequence[Path], graph: Signature) -> TaskSpec | None:
+    """The first in the registry that claims the model. It may still fail to load."""
+    if not has_hub_files(folders):
+        return None
+    clues = Clues.read(folders, graph)
+    names = (name for name, task in TASKS.items() if task.detect(clues))
+    return next((TaskSpec(name, is_detected=True) for name in names), None)

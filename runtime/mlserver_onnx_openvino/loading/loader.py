@@ -1,0 +1,161 @@
+"""Loads a model: verifies it, and opens it here or in other processes."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+
+from ..backends.opening import open_here
+from ..backends.remote.backend import RemoteBackend
+from ..backends.remote.process import ModelProcess, head_start
+from ..config.files import ModelFiles
+from ..config.settings import ModelOptions
+from ..core.errors import LoadError
+from ..core.logs import logger, printable
+from ..core.messages import Backend, ModelInfo
+from ..core.threads import run_detached
+from ..engine.tuning import Tuning, tune
+from ..tasks.custom.importing import ImportBusy
+from .isolation import check_isolation, is_likely_isolated, isolation_reason
+from .kinds import has_user_code, may_have_task
+from .load_slots import load_slot
+from .verified import VerifiedModel
+
+_REPORT_SECONDS, _LONGEST_LOAD_SECONDS = 10, 3600
+
+
+async def load_backend(
+    name: str,
+    files: ModelFiles,
+    options: ModelOptions,
+    *,
+    max_batch_size: int,
+    cpus: int,
+    workers: int = 0,
+) -> Backend:
+    """Cancelling this ends the load, and leaves nothing of it behind.
+
+    Threads run all else side by side, so only a user's Python gets a process for each
+    of MLServer's `workers`.
+    """
+    copies = max(workers, 1) if has_user_code(options.pipeline) else 1
+    tuning = tuning_for(options, files, max(cpus // copies, 1), max_batch_size)
+    size = _file_bytes(files)
+    early = copies if copies > 1 or is_likely_isolated(options, size) else 0
+    async with load_slot(size), head_start(early) as new_process, _timed(name) as say:
+        verified = await VerifiedModel.make(name, files, options, tuning)
+        say("opening its sessions and any pipeline")
+        try:
+            backend, place = await open_verified(verified, options, copies, new_process)
+        except BaseException:
+            await run_detached(verified.close)
+            raise
+    _log_facts(name, verified, tuning, backend, place)
+    _log_task(name, backend.info, options)
+    return backend
+
+
+@contextlib.asynccontextmanager
+async def _timed(name: str) -> AsyncIterator[Callable[[str], None]]:
+    """Logs a long load's progress, and ends one that is stuck. It yields a function
+    that names the step."""
+    steps, started = ["verifying it"], time.monotonic()
+
+    async def report() -> None:
+        for count in itertools.count(1):
+            await asyncio.sleep(_REPORT_SECONDS * count)
+            took = time.monotonic() - started
+            logger.info(
+                "model %r is still loading after %.0f s: %s", name, took, steps[-1]
+            )
+
+    reporter = asyncio.create_task(report())
+    try:
+        async with asyncio.timeout(_LONGEST_LOAD_SECONDS):
+            yield steps.append
+    except TimeoutError:
+        raise LoadError(
+            f"after {_LONGEST_LOAD_SECONDS:g} s, the load was still {steps[-1]}"
+        ) from None
+    finally:
+        reporter.cancel()
+
+
+def tuning_for(
+    options: ModelOptions, files: ModelFiles, cpus: int, max_batch_size: int
+) -> Tuning:
+    check_isolation(options)
+    has_task = may_have_task(options.pipeline, files)
+    return replace(
+        tune(options, cpus, max_batch_size), checks_rows=has_task or options.verify
+    )
+
+
+async def open_verified(
+    verified: VerifiedModel,
+    options: ModelOptions,
+    copies: int = 1,
+    new_process: Callable[[], ModelProcess] = ModelProcess,
+) -> tuple[Backend, str]:
+    """The backend, which owns `verified` from then on, and where it runs in words."""
+    reason = isolation_reason(options, verified.plan)
+    if copies > 1:
+        reason = "its pipeline has one for each of `parallel_workers`"
+    if not reason:
+        spec = await run_detached(verified.spec)
+        try:
+            local = await open_here(spec, options.isolation != "auto")
+            local.source = verified
+            return local, "in the server's process"
+        except ImportBusy as busy:
+            reason = str(busy)
+    backend = await RemoteBackend.open(verified, copies, new_process)
+    place = f"{copies} processes" if copies > 1 else "a process"
+    return backend, f"in {place} of its own, as {reason}"
+
+
+def _file_bytes(files: ModelFiles) -> int:
+    """The size of the model's files, and of external data that is named after them."""
+    names = tuple(path.name for path in (files.model, *files.parts))
+    try:
+        beside = files.model.parent.iterdir()
+        named = (path for path in beside if path.name.startswith(names))
+        return sum(path.stat().st_size for path in named)
+    except OSError:
+        return 0  # The load itself reports this.
+
+
+def _log_facts(
+    name: str, verified: VerifiedModel, tuning: Tuning, backend: Backend, place: str
+) -> None:
+    plan, info = verified.plan, backend.info
+    batch = info.max_sequences or tuning.max_batch_size
+    for warning in plan.warnings:
+        logger.warning("model %r: %s", name, printable(warning))
+    if batch > 1 and (reason := plan.unbatched_reason):
+        logger.warning("model %r is served unbatched: %s", name, printable(reason))
+        batch = 1
+    instances = 1 if info.max_sequences else tuning.instances(plan.weight_bytes)
+    logger.info(
+        "model %r runs on %s in %d instance(s) of %d thread(s)%s, %s",
+        name,
+        info.placement.provider,
+        info.instances,
+        tuning.threads // instances,
+        f", in batches of up to {batch}" if batch > 1 else "",
+        place,
+    )
+
+
+def _log_task(name: str, info: ModelInfo, options: ModelOptions) -> None:
+    if (task := info.task) and not task.problem:
+        limit = "Prompts may have" if info.max_sequences else "Texts may have"
+        logger.info(
+            "model %r serves %s, as its %s say%s",
+            name,
+            printable(task.name),
+            "settings" if options.pipeline else "files",
+            f". {limit} {task.max_length} tokens" if task.max_length else "",
+        )

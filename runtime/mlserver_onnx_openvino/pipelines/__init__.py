@@ -1,1 +1,0 @@
-"""Pre- and post-processing around a graph, arrays to arrays."""

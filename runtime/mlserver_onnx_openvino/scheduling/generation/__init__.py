@@ -1,1 +1,0 @@
-"""Continuous batching: sequences join and leave between the steps of a decoder."""

@@ -1,0 +1,97 @@
+"""Batches by rows: requests whose tensors have equal shapes share a run."""
+
+from collections import deque
+from collections.abc import Collection, Hashable, Sequence
+
+import numpy as np
+
+from ..core.tensors import Tensors
+from .jobs import Batch, Job, Occupancy
+
+# More work than this is shared among the idle instances, and never runs on the loop.
+WORTH_A_THREAD_SECONDS = 0.005
+
+
+class RowBatching:
+    """Stacks requests along the first axis, if all their other dimensions are equal.
+
+    A job has one item: the inputs of the graph.
+    """
+
+    def __init__(self, max_rows: int, optional_inputs: Collection[str] = ()) -> None:
+        self.capacity = max_rows
+        # Batching was verified without these, and they may have no rows at all.
+        self._optional_inputs = frozenset(optional_inputs)
+
+    def key(self, inputs: Tensors) -> Hashable | None:
+        """Requests with equal keys may share a run. None: this one runs alone."""
+        shapes, rows = [], 0
+        for name, array in inputs.items():
+            shape = array.shape
+            if name in self._optional_inputs:
+                return None
+            # All inputs must have rows, and equally many.
+            if not (shape and shape[0]) or rows not in (0, shape[0]):
+                return None
+            shapes.append((name, shape[1:]))
+            rows = shape[0]
+        return frozenset(shapes) or None
+
+    def cost(self, inputs: Tensors) -> int:
+        # It is also asked of requests without a key, whose first input may be a scalar.
+        shape = next(iter(inputs.values())).shape
+        return shape[0] if shape else 1
+
+    def weigh(self, job: Job) -> None:
+        job.key = self.key(job.items[0])
+        job.cost = 1 if job.key is None else self.cost(job.items[0])
+        job.waiting = [(job.cost, 0)]
+
+    def take(self, queue: deque[Job], load: Occupancy) -> list[Batch]:
+        """The oldest job, and as many with its key as fit. Others keep their order."""
+        capacity, backlog = self.capacity, len(queue) * queue[0].cost
+        first = queue.popleft()
+        if load.times.estimate(first.key, backlog) > WORTH_A_THREAD_SECONDS:
+            # Take an even share of all the work, both queued and running. Otherwise one
+            # instance may go on with large batches, and another with single requests.
+            work = backlog + sum(load.running)
+            capacity = min(
+                capacity, -(-work // load.instances), -(-backlog // load.idle)
+            )
+        jobs, skipped, room = [first], [], capacity - first.cost
+        while queue and room > 0 and first.key is not None:
+            job = queue.popleft()
+            if job.key == first.key and job.cost <= room:
+                jobs.append(job)
+                room -= job.cost
+            else:
+                skipped.append(job)
+        queue.extendleft(reversed(skipped))
+        for job in jobs:
+            job.waiting = []
+        return [[(job, 0) for job in jobs]]
+
+    def rows(self, batch: Batch) -> int:
+        return sum([job.cost for job, _ in batch])
+
+    def collate(self, requests: Sequence[Tensors]) -> Tensors:
+        if len(requests) == 1:
+            return requests[0]
+        return {
+            name: np.concatenate([inputs[name] for inputs in requests])
+            for name in requests[0]
+        }
+
+    def split(self, outputs: Tensors, requests: Sequence[Tensors]) -> list[Tensors]:
+        if len(requests) == 1:
+            return [outputs]
+        costs = [self.cost(inputs) for inputs in requests]
+        rows = sum(costs)
+        for name, array in outputs.items():
+            if array.shape[:1] != (rows,):
+                raise ValueError(f"expected {rows} rows in output {name!r}")
+        parts, end = [], 0
+        for cost in costs:
+            start, end = end, end + cost
+            parts.append({name: array[start:end] for name, array in outputs.items()})
+        return parts

@@ -1,0 +1,127 @@
+"""What a task provides, and what it is given."""
+
+import abc
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ..config.settings import Options
+from ..core.errors import LoadError
+from ..core.messages import InferRequest
+from ..core.parameters import Parameters
+from ..core.tensors import Signature, Tensors, TensorSpec, listed
+from ..engine.engine import Engine
+from ..engine.plan import ExecutionPlan
+from ..generation.layout import GenerationPlan
+from .support import agreement
+from .support.detection import Clues
+from .support.samples import SAMPLE_TEXTS, filled
+
+
+@dataclass(frozen=True)
+class TaskModel:
+    """The model that a task is loaded for."""
+
+    name: str
+    # Where its files lie, nearest first.
+    folders: Sequence[Path]
+    plan: ExecutionPlan
+    generation: GenerationPlan | None = None
+    # No setting chose the task, so it may assume nothing that the files do not say.
+    is_detected: bool = False
+
+
+class Task(abc.ABC):
+    """Turns a request into items of work.
+
+    The constructor takes the parsed options and a `TaskModel`. It reads the model's
+    files, and may raise `LoadError`. It also imports what the task needs of its
+    `extra`, as the registry is imported without any. Methods block, and are called from
+    several threads at once.
+    """
+
+    # The `type` in the `pipeline` setting, and that setting's other keys.
+    name: ClassVar[str]
+    options_type: ClassVar[type[Options]]
+    # The extra of our package that installs its libraries.
+    extra: ClassVar[str] = "text"
+    parameters_type: ClassVar[type[Parameters]] = Parameters
+    # How `optimize` compares two answers.
+    measure: ClassVar[agreement.Measure] = agreement.RELATIVE_ERROR
+
+    inputs: Sequence[TensorSpec]
+    outputs: Sequence[TensorSpec]
+    optional_inputs: Sequence[TensorSpec] = ()
+    # The most tokens of a text, if it takes any.
+    max_length: int | None = None
+
+    @abc.abstractmethod
+    def __init__(self, options: Any, model: TaskModel) -> None: ...
+
+    @staticmethod
+    def detect(clues: Clues) -> bool:
+        """Whether a model without a `pipeline` setting has this task."""
+        return False
+
+    @classmethod
+    def sample_requests(cls) -> list[tuple[Tensors, dict[str, Any]]]:
+        """Inputs and parameters of a usual size, for `check` and `optimize` to time."""
+        return [(filled(cls.inputs, text.encode()), {}) for text in SAMPLE_TEXTS]
+
+    @property
+    def signature(self) -> Signature:
+        specs = tuple(self.inputs), tuple(self.outputs), tuple(self.optional_inputs)
+        return Signature(*specs, enforces_dimension_names=True)
+
+    @property
+    def parameter_names(self) -> frozenset[str] | None:
+        """A request with any other parameter is refused. None stands for all."""
+        return frozenset(self.parameters_type.model_fields)
+
+    @abc.abstractmethod
+    def preprocess(self, request: InferRequest, parameters: Any) -> Iterable[Any]:
+        """The request's items. All are made before the first runs, so keep them small.
+
+        `parameters` is of `parameters_type`.
+        """
+
+
+class GraphTask(Task):
+    """A task whose items each need one run of the graph.
+
+    Each item is collated by itself, shortly before its run. Its tensors are then
+    batched by rows, as those of any request to the graph are.
+    """
+
+    def prepare(self, engine: Engine) -> None:
+        """Called once before any request, to learn what only the sessions can show."""
+
+    def is_quick(self, request: InferRequest) -> bool:
+        """Whether `preprocess` takes so little time that the event loop may run it."""
+        return False
+
+    @abc.abstractmethod
+    def collate(self, items: Sequence[Any]) -> Tensors:
+        """The graph's inputs for one run."""
+
+    @abc.abstractmethod
+    def split(self, outputs: Tensors, items: Sequence[Any]) -> Sequence[Any]:
+        """A result for each item of a run."""
+
+    @abc.abstractmethod
+    def postprocess(
+        self, results: Sequence[Any], request: InferRequest, parameters: Any
+    ) -> Tensors:
+        """The reply, from the results of all of the request's items."""
+
+
+def choose_output(model: TaskModel, name: str | None, *defaults: str) -> TensorSpec:
+    """The output that the `output` option names, or a default one, or the first."""
+    outputs = {spec.name: spec for spec in model.plan.signature.outputs}
+    name = name or next(filter(outputs.__contains__, [*defaults, *outputs]))
+    if name not in outputs:
+        raise LoadError(
+            f"pipeline.output: expected one of {listed(outputs)}, got {name!r}"
+        )
+    return outputs[name]

@@ -1,0 +1,1 @@
+"""A user's own `Pipeline`, served as a task."""

@@ -1,0 +1,75 @@
+"""The built-in tasks, and the way from a `pipeline` setting to a loaded task."""
+
+import importlib
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ..config.settings import parse_options
+from ..core.errors import LoadError, panics_as_errors
+from .base import Task, TaskModel
+from .custom.importing import import_pipeline
+from .custom.task import CustomTask
+
+# Each is a module of this package that has a `TASK`. Detection asks them in this order.
+_MODULES = (
+    "image_classification",
+    "text_generation",
+    "rerank",
+    "text_classification",
+    "text_embedding",
+    "text_to_text",
+)
+TASKS: dict[str, type[Task]] = {
+    name: importlib.import_module(f".{name}", __package__).TASK for name in _MODULES
+}
+
+
+def load_task(
+    name: str,
+    options: Mapping[str, Any],
+    model: TaskModel,
+    waits_for_imports: bool = True,
+) -> Task:
+    """This blocks. `import_pipeline` explains the flag."""
+    if "." in name:
+        with _as_load_error(name):
+            pipeline = import_pipeline(name, model.folders, waits_for_imports)(
+                **options
+            )
+            pipeline.options = getattr(pipeline, "options", dict(options))
+            return CustomTask(pipeline, model)
+    if (kind := TASKS.get(name)) is None:
+        raise LoadError(
+            f"pipeline.type: expected {', '.join(sorted(TASKS))}, none or "
+            f"module.Class, got {name!r}"
+        )
+    with _as_load_error(name):
+        try:
+            return kind(parse_options(kind.options_type, options, "pipeline"), model)
+        except ImportError as error:
+            raise LoadError(
+                f"pipeline {name} needs {error.name}: "
+                f"install mlserver-onnx-openvino[{kind.extra}]"
+            ) from None
+
+
+@contextmanager
+def _as_load_error(pipeline: str) -> Iterator[None]:
+    """Turn whatever a pipeline raises while it loads into a load error."""
+    try:
+        with panics_as_errors():
+            yield
+    except LoadError:
+        raise
+    except (Exception, SystemExit) as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = (
+            ""
+            if isinstance(error, SyntaxError)
+            else f" ({frame.filename}:{frame.lineno})"
+        )
+        raise LoadError(
+            f"pipeline {pipeline}: {type(error).__name__}: {error}{place}"
+        ) from None

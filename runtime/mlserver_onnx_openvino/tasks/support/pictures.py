@@ -1,0 +1,103 @@
+"""An image file as the pixels that a viewer would show."""
+
+import io
+import math
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from np_gzip_core.errors import FormatError
+from np_gzip_core.streams import from_base64
+
+from ...core.errors import InvalidRequest
+from ...core.images import IMAGE_FORMATS, is_image_file
+
+_LONGEST_ASPECT = 100
+# By the value of EXIF's Orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def open_picture(
+    data: bytes, mode: str, max_pixels: int, drops_alpha: bool
+) -> Image.Image:
+    """`data` is the file, its base64, or a data URL. `mode` is "L" or "RGB"."""
+    try:
+        image: Image.Image = Image.open(
+            io.BytesIO(_file_bytes(data)), formats=IMAGE_FORMATS
+        )
+        if image.width * image.height > max_pixels:
+            raise InvalidRequest(
+                f"{image.width}x{image.height} is over the limit of {max_pixels} "
+                "pixels (the pipeline's max_pixels)"
+            )
+        image.load()
+        return _flatten(_upright(image), drops_alpha).convert(mode)
+    except InvalidRequest:
+        raise
+    except Image.DecompressionBombError:
+        raise InvalidRequest(
+            f"over the limit of {max_pixels} pixels (the pipeline's max_pixels)"
+        ) from None
+    except (UnidentifiedImageError, FormatError):
+        raise InvalidRequest(
+            "expected a JPEG, PNG or WebP file, as bytes or base64"
+        ) from None
+    except Exception as error:  # Pillow's decoders raise many kinds.
+        raise InvalidRequest("the image is broken", f"because of: {error}") from None
+
+
+def resize_and_crop(
+    picture: Image.Image,
+    resize: int | tuple[int, int],
+    size: tuple[int, int],
+    resample: str,
+    rounds_margin: bool,
+) -> Image.Image:
+    """A number as `resize` is the shorter side. Pairs are a height and a width."""
+    height, width = size
+    if isinstance(resize, int):
+        short = min(picture.size)
+        if max(picture.size) > short * _LONGEST_ASPECT:
+            raise InvalidRequest(f"one side is over {_LONGEST_ASPECT} times the other")
+        resize = picture.height * resize // short, picture.width * resize // short
+    resized = picture.resize(
+        (max(resize[1], width), max(resize[0], height)),
+        Image.Resampling[resample.upper()],
+    )
+    # For an odd margin, torchvision rounds where transformers rounds down.
+    whole = round if rounds_margin else math.floor
+    left, top = (whole(m / 2) for m in (resized.width - width, resized.height - height))
+    return resized.crop((left, top, left + width, top + height))
+
+
+def _file_bytes(data: bytes) -> bytes:
+    if is_image_file(data):
+        return data
+    if data.startswith(b"data:"):
+        data = data.partition(b",")[2]
+    return from_base64(data)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's own function rewrites the other tags, and fails on mistyped ones."""
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
+
+
+def _flatten(image: Image.Image, drops_alpha: bool) -> Image.Image:
+    if image.mode.startswith("I"):
+        # `convert` would clip 16-bit grey to white instead of scaling it.
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if drops_alpha or not image.has_transparency_data:
+        return image
+    # `convert` would show whatever colour the transparent pixels happen to hold.
+    background = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(background, image.convert("RGBA"))

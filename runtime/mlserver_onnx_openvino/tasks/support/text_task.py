@@ -1,0 +1,134 @@
+"""The base of the tasks whose items are texts or pairs, which are batched by tokens."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from ...config.exports import is_cache
+from ...config.hub.model_config import read_config
+from ...config.settings import Count, Options
+from ...core.errors import InvalidRequest, LoadError, RequestError
+from ...core.logs import logger, printable
+from ...core.messages import InferRequest
+from ...core.parameters import Parameters
+from ...core.tensors import Array, Tensors
+from ...engine.engine import Engine
+from ...engine.runner import SplitBatch
+from ...scheduling.tokens import Text, TextLimits, TokenBatching
+from ..base import GraphTask, TaskModel
+
+# A tiny text becomes a whole vector, so the request size limit is no bound here.
+MOST_TEXTS = 16384
+# Texts are tokenised in groups of this many.
+_GROUP = 64
+# Less than this takes about as long as the trip to a thread would.
+_QUICK_BYTES, _QUICK_TEXTS = 1024, 8
+# A padded text's row may differ by this share of its largest value.
+_PADDING_TOLERANCE = 2e-3
+_SAMPLE = "The old bridge over the river was rebuilt in 2 years."
+
+
+class TextOptions(Options):
+    max_length: Count | None = None
+    truncate: bool = False
+    output: str | None = None
+
+
+class TextParameters(Parameters):
+    truncate: bool | None = None
+
+
+# The ids of a text or of a pair, and any texts that those came from.
+Parts = tuple[Sequence[Sequence[int]], Sequence[str]]
+
+
+class TextTask(GraphTask):
+    """Its items are `Text`s. Those of all requests are collated together."""
+
+    def __init__(self, options: TextOptions, model: TaskModel) -> None:
+        from .tokens import Tokens, other_inputs
+
+        self.config, inputs = read_config(model.folders), model.plan.signature.inputs
+        self.tokens = Tokens(model, self.config, options.max_length)
+        self.max_length, self._truncates = self.tokens.max_length, options.truncate
+        self._model_name = model.name
+        if others := [s for s in other_inputs(inputs) if not is_cache(s.name)]:
+            raise LoadError(f"the pipeline has no value for input {others[0].name!r}")
+        if self.tokens.width > 0 and all(s.name != "attention_mask" for s in inputs):
+            raise LoadError(
+                "a graph of fixed length needs 'attention_mask', to hide padding"
+            )
+
+    def is_quick(self, request: InferRequest) -> bool:
+        if request.body:
+            return request.size <= _QUICK_BYTES
+        arrays = request.inputs.values()
+        return (
+            sum(array.size for array in arrays) <= _QUICK_TEXTS
+            and sum(len(text) for array in arrays for text in array) <= _QUICK_BYTES
+        )
+
+    def collate(self, items: Sequence[Text]) -> Tensors:
+        return self.tokens.collate(items)
+
+    def policy(self, engine: Engine, max_batch_tokens: int) -> TokenBatching:
+        """Texts share runs only as far as that leaves their results alone."""
+        name, width = self._model_name, self.tokens.width
+        rows = engine.max_batch_size or sys.maxsize
+        if reason := engine.plan.unbatched_reason:
+            logger.warning(
+                "model %r runs each text alone, as %s", name, printable(reason)
+            )
+            rows = 1
+        pads = width < 0 and rows > 1 and self._hides_padding(engine)
+        if width < 0 and rows > 1 and not pads:
+            logger.warning(
+                "model %r runs only texts of equal length together, as padding changes "
+                "its results",
+                name,
+            )
+        limits = TextLimits(max_batch_tokens, rows, pads, width)
+        return TokenBatching(limits, self.collate, self.split)
+
+    def _hides_padding(self, engine: Engine) -> bool:
+        def first_result(*texts: Text) -> Array:
+            run = engine.runner.run(0, self.collate(texts), batched=len(texts) > 1)
+            return np.asarray(self.split(run.outputs, texts)[0])
+
+        (ids,) = self.tokens.tokenise([_SAMPLE])
+        short, long = (self.tokens.assemble([part]) for part in (ids[:1], ids * 3))
+        try:
+            alone, padded = first_result(short), first_result(short, long)
+        except (RequestError, SplitBatch):
+            return False
+        difference = np.abs(alone - padded).max()
+        return bool(difference <= _PADDING_TOLERANCE * np.abs(alone).max())
+
+    def tokenised(self, *sides: Sequence[str]) -> Iterator[Parts]:
+        """Each side has one text of each pair. A single side has single texts."""
+        ids = zip(*map(self.tokens.tokenise, sides), strict=True)
+        return zip(ids, zip(*sides, strict=True), strict=True)
+
+    def assembled(
+        self,
+        name: str,
+        count: int,
+        parameters: TextParameters,
+        parts_of: Callable[[slice], Iterable[Parts]],
+    ) -> Iterator[Text]:
+        """`parts_of` gives the text or the pair at each index of a slice."""
+        may_cut = (
+            self._truncates if parameters.truncate is None else parameters.truncate
+        )
+        if not 1 <= count <= MOST_TEXTS:
+            raise InvalidRequest(
+                f"input {name!r}: expected 1 to {MOST_TEXTS} texts, got {count}"
+            )
+        for start in range(0, count, _GROUP):
+            group = parts_of(slice(start, start + _GROUP))
+            for index, (parts, sources) in enumerate(group, start):
+                try:
+                    yield self.tokens.assemble(parts, may_cut, sources)
+                except InvalidRequest as error:
+                    raise error.within(f"element {index} of input {name!r}") from None

@@ -1,0 +1,167 @@
+"""Text to token ids, and token ids to a graph's inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...config.exports import is_cache
+from ...config.hub.model_config import Config
+from ...config.hub.tokenizer import read_tokenizer
+from ...core.errors import InvalidRequest, LoadError, TextTooLong
+from ...core.long_texts import most_characters, too_many_characters
+from ...core.tensors import Tensors, TensorSpec
+from ...scheduling.tokens import Text
+from ..base import TaskModel
+
+FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+# Only the part of a long text that can be kept is tokenised. It is cut in the middle of
+# a word, so it has to give this many tokens more than are kept.
+_CHARACTERS_A_TOKEN, _SPARE_TOKENS = 12, 128
+# The longest text if neither a file nor the graph has a limit. Attention's memory grows
+# with the square of the length, so there has to be one.
+_USUAL_LENGTH = 512
+_HOW_TO_CUT = "To have it cut, set `truncate: true` in the request or in the pipeline"
+
+
+class Tokens:
+    """Any thread may use it."""
+
+    def __init__(
+        self, model: TaskModel, config: Config, max_length: int | None
+    ) -> None:
+        self._specs = {
+            s.name: s for s in model.plan.signature.inputs if s.name in FIELDS
+        }
+        ids = self._specs.get("input_ids")
+        if ids is None or len(ids.shape or ()) != 2:
+            raise LoadError(
+                "the pipeline needs a graph whose input 'input_ids' has rank 2"
+            )
+        setup = read_tokenizer(model.folders, config)
+        self._vocabulary, self._cuts_left = setup.vocabulary, setup.cuts_left
+        self._frame, self.decode = setup.frame, setup.vocabulary.decode
+        self._caches = [s for s in model.plan.signature.inputs if is_cache(s.name)]
+        self._pad_id, self._first_position = setup.pad_id, config.first_position
+        # Each is -1 unless the graph fixes it.
+        self.rows, self.width = ids.shape or (-1, -1)
+        of_graph = [limit.longest for limit in model.plan.guards.length_limits]
+        of_graph += [self.width] * (self.width > 0)
+        stated = max_length or setup.max_length or setup.saved_length or _USUAL_LENGTH
+        self.max_length = min([stated, *of_graph])
+        self._templates = setup.templates
+        if self.max_length < len(self._templates[1]):
+            raise LoadError(
+                f"a max_length of {self.max_length} leaves no room for a text"
+            )
+
+    def tokenise(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without special tokens. Of a long text, only enough to show that, or cut."""
+        enough, most = self.max_length + _SPARE_TOKENS, most_characters(self.max_length)
+        found = self._encode(texts, first := min(enough * _CHARACTERS_A_TOKEN, most))
+        for index, text in enumerate(texts):
+            size = first
+            while len(text) > size and len(found[index]) < enough:
+                if size == most:
+                    count = len(found[index])
+                    raise too_many_characters("a text", count, self.max_length)
+                (found[index],) = self._encode([text], size := min(size * 8, most))
+        return found
+
+    def assemble(
+        self,
+        parts: Sequence[Sequence[int]],
+        may_cut: bool = True,
+        sources: Sequence[str] = (),
+    ) -> Text:
+        """One text or a pair, within the length and with the special tokens.
+
+        `sources` are the texts that the parts came from, to count them for an error.
+        """
+        template = self._templates[len(parts)]
+        room = self.max_length - len(template) + len(parts)
+        lengths = [len(part) for part in parts]
+        if sum(lengths) > room:
+            if not may_cut or room < len(parts):
+                raise self._too_long(parts, sources, self.max_length - room)
+            lengths = _longest_first(lengths, room)
+        ids: list[int] = []
+        types: list[int] = []
+        for token, kind, part in template:
+            if part is None:
+                ids.append(token)
+            elif self._cuts_left:
+                ids += parts[part][len(parts[part]) - lengths[part] :]
+            else:
+                ids += parts[part][: lengths[part]]
+            types += [kind] * (len(ids) - len(types))
+        return Text(np.array(ids, np.int32), np.array(types, np.int8))
+
+    def _too_long(
+        self, parts: Sequence[Sequence[int]], sources: Sequence[str], specials: int
+    ) -> TextTooLong:
+        most = most_characters(self.max_length)
+        count = specials + sum(map(len, self._encode(sources, most) or parts))
+        is_partial = any(len(text) > most for text in sources)
+        return TextTooLong(
+            f"it has {'over ' * is_partial}{count} tokens, and the model takes "
+            f"{self.max_length}. {_HOW_TO_CUT}"
+        )
+
+    def without_specials(self, ids: Sequence[int]) -> Sequence[int]:
+        """A caller's ids. Only our special tokens around them show whose they are."""
+        before, after = self._frame
+        inner = ids[len(before) : len(ids) - len(after)]
+        is_framed = (before or after) and list(ids) == [*before, *inner, *after]
+        if not (is_framed and 0 <= min(ids) <= max(ids) < self._vocabulary.size):
+            own = f"Its own start with {before} and end with {after}. "
+            raise InvalidRequest(
+                "the token ids may be of another tokenizer than the model's. "
+                f"{own if before or after else ''}Send text instead: in LangChain, set "
+                "check_embedding_ctx_length=False"
+            )
+        return inner
+
+    def leading_tokens(self, prefix: str) -> int:
+        """How many of a text's first tokens are its prefix, or come before that."""
+        return len(self._frame[0]) + len(self.tokenise([prefix])[0])
+
+    def collate(self, texts: Sequence[Text]) -> Tensors:
+        """The graph's inputs. Copies of the last text fill any fixed number of rows."""
+        texts = [*texts, *[texts[-1]] * (self.rows - len(texts))]
+        width = max(1, self.width, *(len(text.ids) for text in texts))
+        tensors = {
+            name: np.zeros((len(texts), width), spec.dtype)
+            for name, spec in self._specs.items()
+        }
+        tensors["input_ids"].fill(self._pad_id)
+        positions = np.arange(width) + self._first_position
+        for row, text in enumerate(texts):
+            count = len(text.ids)
+            values: tuple[Any, ...] = (text.ids, 1, text.types, positions[:count])
+            for name, value in zip(FIELDS, values, strict=True):
+                if name in tensors:
+                    tensors[name][row, :count] = value
+        for spec in self._caches:
+            # No earlier token is in it. Its first free axis is that of the rows.
+            shape = [max(size, 0) for size in spec.shape or ()]
+            tensors[spec.name] = np.zeros([len(texts), *shape[1:]], spec.dtype)
+        return tensors
+
+    def _encode(self, texts: Sequence[str], characters: int) -> list[list[int]]:
+        return self._vocabulary.encode(
+            [t[-characters:] if self._cuts_left else t[:characters] for t in texts]
+        )
+
+
+def other_inputs(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    return [spec for spec in specs if spec.name not in FIELDS]
+
+
+def _longest_first(lengths: list[int], room: int) -> list[int]:
+    """The longer text loses tokens first, and keeps the odd one."""
+    if len(lengths) == 1:
+        return [room]
+    shorter = min(*lengths, room // 2)
+    is_first_longer = lengths[0] > lengths[1]
+    return [room - shorter, shorter] if is_first_longer else [shorter, room - shorter]

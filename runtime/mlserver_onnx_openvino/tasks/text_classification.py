@@ -1,0 +1,80 @@
+"""`text_classification`: a text or a pair in, its labels and their scores out."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from pydantic import PositiveInt
+
+from ..config.hub.model_config import Activation
+from ..config.settings import Count
+from ..core.errors import InvalidRequest, LoadError
+from ..core.messages import InferRequest
+from ..core.strings import decoded
+from ..core.tensors import Array, Tensors, TensorSpec
+from ..scheduling.tokens import Text
+from .base import TaskModel, choose_output
+from .support.agreement import SAME_LABEL
+from .support.detection import Clues
+from .support.scores import OUTPUTS, Classes
+from .support.text_task import Parts, TextOptions, TextParameters, TextTask
+
+
+class _Options(TextOptions):
+    activation: Activation | None = None
+    top_k: Count | None = None
+
+
+class _Parameters(TextParameters):
+    top_k: PositiveInt | None = None
+
+
+class TextClassification(TextTask):
+    name, options_type, parameters_type = "text_classification", _Options, _Parameters
+    measure = SAME_LABEL
+    inputs = (TensorSpec("text_input", "BYTES", (-1,)),)
+    optional_inputs = (TensorSpec("text_pair", "BYTES", (-1,)),)
+    outputs = OUTPUTS
+
+    @staticmethod
+    def detect(clues: Clues) -> bool:
+        return clues.scores_texts
+
+    def __init__(self, options: _Options, model: TaskModel) -> None:
+        super().__init__(options, model)
+        output = choose_output(model, options.output, "logits")
+        if len(output.shape or ()) != 2 or output.name == "sentence_embedding":
+            raise LoadError(
+                f"text_classification: expected output {output.name!r} to have a score "
+                "for each text and class"
+            )
+        self._output, self._top_k = output.name, options.top_k
+        self._classes = Classes(model, output, self.config, options.activation)
+
+    def preprocess(
+        self, request: InferRequest, parameters: _Parameters
+    ) -> Iterator[Text]:
+        inputs = request.inputs
+        names = [name for name in ("text_input", "text_pair") if name in inputs]
+        counts = [len(inputs[name]) for name in names]
+        if counts[0] != counts[-1]:
+            raise InvalidRequest(
+                f"input 'text_pair': expected {counts[0]} texts, as in input "
+                f"'text_input', got {counts[1]}"
+            )
+
+        def parts_of(group: slice) -> Iterator[Parts]:
+            return self.tokenised(*(decoded(inputs[n][group], n) for n in names))
+
+        return self.assembled("text_input", counts[0], parameters, parts_of)
+
+    def split(self, outputs: Tensors, items: Sequence[Text]) -> list[Array]:
+        return list(outputs[self._output][: len(items)].astype(np.float32))
+
+    def postprocess(
+        self, results: Sequence[Array], request: InferRequest, parameters: _Parameters
+    ) -> Tensors:
+        count = parameters.top_k or self._top_k or len(results[0])
+        return self._classes.best(np.array(results), count)
+
+
+TASK = TextClassification

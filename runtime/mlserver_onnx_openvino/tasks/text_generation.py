@@ -1,0 +1,66 @@
+"""`text_generation`: a prompt or a chat in, generated text out."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..core.messages import InferRequest
+from ..core.requests import ChatRequest, CompletionRequest
+from ..core.strings import decoded
+from ..core.tensors import Tensors, TensorSpec
+from ..generation.jobs import SequenceSpec
+from ..generation.parameters import KNOWN, GenerationOptions, GenerationParameters
+from .base import Task, TaskModel
+from .support.agreement import SAME_TEXT
+from .support.detection import Clues
+from .support.samples import GENERATING
+
+# How many tokens are made if neither the request nor the model says. OpenAI's chat has
+# no such limit.
+_DEFAULT_TOKENS, _COMPLETION_TOKENS = 256, 16
+
+
+class TextGeneration(Task):
+    """Its items are sequences, which the scheduler in `generation` runs."""
+
+    name, options_type, measure = "text_generation", GenerationOptions, SAME_TEXT
+    parameters_type = GenerationParameters
+    inputs = (TensorSpec("text_input", "BYTES", (-1,)),)
+    outputs = (
+        TensorSpec("text_output", "BYTES", (-1,)),
+        TensorSpec("finish_reason", "BYTES", (-1,)),
+    )
+
+    @staticmethod
+    def detect(clues: Clues) -> bool:
+        is_decoder = clues.config.is_decoder_only and "logits" in clues.outputs
+        return is_decoder and "input_ids" in clues.graph.input_names
+
+    @classmethod
+    def sample_requests(cls) -> list[tuple[Tensors, dict[str, Any]]]:
+        return [(inputs, GENERATING) for inputs, _ in super().sample_requests()]
+
+    def __init__(self, options: GenerationOptions, model: TaskModel) -> None:
+        from ..generation.prompts import PromptReader
+
+        self.prompts = PromptReader(options, model.folders, model.generation)
+        self.max_length = self.prompts.max_length
+
+    @property
+    def parameter_names(self) -> frozenset[str]:
+        return KNOWN
+
+    def preprocess(
+        self, request: InferRequest, parameters: GenerationParameters
+    ) -> Iterator[SequenceSpec]:
+        prompts = self.prompts
+        if isinstance(body := request.body, ChatRequest):
+            return prompts.from_chat(body, parameters)
+        if isinstance(body, CompletionRequest):
+            return prompts.from_texts(body.prompts, parameters, _COMPLETION_TOKENS)
+        if request.raw:
+            return prompts.from_tokens(request.inputs, request.parameters)
+        texts = decoded(request.inputs["text_input"], "text_input")
+        return prompts.from_texts(texts, parameters, _DEFAULT_TOKENS)
+
+
+TASK = TextGeneration
