@@ -76,9 +76,11 @@ def run_model(rows: list[Row], options: argparse.Namespace) -> report.Results:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         enter = stack.enter_context
         peers = {
-            "ours": enter(servers.start_ours(root / "ours", model, options.workers)),
+            "ours": enter(servers.start_ours(root / "ours", model)),
             "stock": enter(servers.start_stock(root / "stock", model)),
         }
+        if before := options.before and options.before.absolute():
+            peers["before"] = enter(servers.start_ours(root / "before", model, before))
         if options.triton:
             peers["Triton"] = enter(
                 servers.start_triton(root / "triton", model, options.triton.absolute())
@@ -115,7 +117,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a pattern for the rows' names")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--seconds", type=int, default=1, help="of each measurement")
-    parser.add_argument("--workers", type=int, default=0, help="our parallel_workers")
+    parser.add_argument("--before", type=Path, help="a checkout of an earlier commit")
     parser.add_argument("--chart", type=Path, help="where to write an SVG chart")
     options = parser.parse_args()
     for tool, package in [("wrk", "wrk"), ("h2load", "nghttp2-client")]:

@@ -16,6 +16,7 @@ from mlserver_onnx_openvino.engine.runner import Runner
 from mlserver_onnx_openvino.engine.sessions import Session, open_openvino
 from mlserver_onnx_openvino.engine.tuning import Tuning
 from mlserver_onnx_openvino.engine.workspace import Workspace
+from mlserver_onnx_openvino.loading.kinds import Inspection
 from mlserver_onnx_openvino.loading.verified import verify
 from mlserver_onnx_openvino.verification.request import VerifyRequest
 
@@ -29,7 +30,7 @@ PAIRS, SECONDS = 12, 2
 def guard_cost(path: Path, inputs: dict[str, np.ndarray]) -> str:
     """Guarded runs in turn with bare runs of the untouched graph."""
     tuning, workspace, costs = Tuning(), Workspace(), []
-    plan = verify(VerifyRequest(path, tuning), workspace.path)
+    plan = verify(Inspection(VerifyRequest(path, tuning)), workspace.path).plan
     untouched = Path(shutil.copy(path, workspace.path / "untouched.onnx"))
     openers = {
         "guarded": lambda: Runner("measured", plan, tuning, workspace),
@@ -61,7 +62,7 @@ def time_ratio(guarded: Runner, bare: Session, inputs: dict[str, np.ndarray]) ->
 def load_cost(path: Path, compare: bool) -> str:
     started = time.monotonic()
     tuning, workspace = Tuning(threads=2, verify=compare), Workspace()
-    plan = verify(VerifyRequest(path, tuning), workspace.path)
+    plan = verify(Inspection(VerifyRequest(path, tuning)), workspace.path).plan
     Engine("measured", plan, tuning, workspace).close()
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1000
     return f"{time.monotonic() - started:.1f} s, {peak:.0f} MB"

@@ -22,16 +22,20 @@ FLOORS = [
     ("text JSON", "Triton", 1.1),
 ]
 LONE_P50_CEILING = 0.6
-_COLOURS = {"ours": "#0b6bcb", "Triton": "#d9822b", "stock": "#9aa0a6"}
+_COLOURS = {
+    "ours": "#0b6bcb",
+    "before": "#7fb2e5",
+    "Triton": "#d9822b",
+    "stock": "#9aa0a6",
+}
 
 
 def ratios(results: Results) -> str:
-    lines = ["| Row | Over stock | Over Triton |", "|---|--:|--:|"]
+    measured = {name for peers in results.values() for name in peers}
+    names = [name for name in ("stock", "Triton", "before") if name in measured]
+    lines = [f"| Row | Over {' | Over '.join(names)} |", "|---|" + "--:|" * len(names)]
     for row, peers in results.items():
-        cells = [
-            f"{peers[name]['rate ratio']:.2f}x" if name in peers else "-"
-            for name in ("stock", "Triton")
-        ]
+        cells = [f"{peers[n]['rate ratio']:.2f}x" if n in peers else "-" for n in names]
         lines.append(f"| {row} | {' | '.join(cells)} |")
     return "\n".join(lines)
 

@@ -14,15 +14,19 @@ from .workloads import workload
 
 PEERS = Path(__file__).with_name("peers")
 # What a peer cannot take.
-LACKS = {"ours": (), "stock": ("binary",), "Triton": ("np_gzip",)}
+LACKS = {"ours": (), "before": (), "stock": ("binary",), "Triton": ("np_gzip",)}
 
 
-def start_ours(root: Path, model: str, workers: int = 0, **extra: int) -> Server:
+def start_ours(
+    root: Path, model: str, checkout: Path | None = None, **extra: object
+) -> Server:
+    """With a `checkout`, its source serves in place of the installed one."""
     graphs.save_settings(
         root / model, extra, max_batch_size=workload(model).max_batch_size
     )
     (root / model / "model.onnx").write_bytes(workload(model).onnx)
-    return Server(root, parallel_workers=workers, openvino_poll_seconds=None)
+    source = checkout and {"PYTHONPATH": f"{checkout}/runtime:{checkout}/codecs"}
+    return Server(root, env=source, openvino_poll_seconds=None)
 
 
 def start_stock(root: Path, model: str) -> Server:

@@ -14,6 +14,8 @@ Buffer = bytes | bytearray | memoryview
 GZIP_MAGIC = b"\x1f\x8b"
 # On float tensors, level 6 takes four times as long as level 1 and saves 6%.
 _LEVEL = 1
+# Up to this size, setting up a compressor costs much and saves nothing.
+_LARGEST_STORED, _GZIP_WITH_LEAST_WINDOW = 128, 16 + 9
 _TRAILER = struct.Struct("<II")
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _SMALLEST_MEMBER = 20
@@ -27,6 +29,8 @@ class OverflowingStream(FormatError):
 
 
 def compress(raw: Buffer) -> bytes:
+    if len(raw) <= _LARGEST_STORED:
+        return zlib.compress(raw, 0, _GZIP_WITH_LEAST_WINDOW)
     return bytes(deflate.gzip_compress(raw, _LEVEL))
 
 

@@ -1,7 +1,6 @@
 """Which texts share a run."""
 
 from collections import deque
-from unittest import mock
 
 import numpy as np
 from hypothesis import given
@@ -15,8 +14,8 @@ def queue_of(limits, **requests):
     policy, queue = TokenBatching(limits, None, None), deque()
     for name, lengths in requests.items():
         items = [Text(np.ones(n), np.ones(n)) for n in lengths]
-        with mock.patch("asyncio.Future"):  # These jobs are never answered.
-            queue.append(Job(name, policy, items, 0))
+        queue.append(Job(name, policy, items, 0, 0, None, 0))
+        policy.weigh(queue[-1])
     return queue
 
 

@@ -1,6 +1,6 @@
 """The way of a request through a task: items, their runs, and the reply."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ..core.errors import panics_as_errors
@@ -64,7 +64,7 @@ class TaskRunner:
 
     async def _run_each(
         self, request: InferRequest, items: list[Any]
-    ) -> tuple[InferResult, list[Any]]:
+    ) -> tuple[InferResult, Sequence[Any]]:
         results: list[Any] = [None] * len(items)
 
         async def run(index: int, deadline: float) -> InferResult:

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from ..core.messages import InferRequest, InferResult, ModelInfo
 from ..core.parameters import flag, refuse_unknown
+from .json_body import Frame
 from .tabular import fit_inputs
 from .v2_request import (
     INLINE_BYTES,
@@ -64,6 +65,8 @@ class ModelInterface:
         self.info, self.content_types = info, content_types
         # A cell for each form of message, and its bytes without the values.
         self._cell = functools.lru_cache(_LAYOUTS_KEPT)(lambda _: list[RequestLayout]())
+        # A shortcut to the layout of the last JSON body with one input, and its action.
+        self.last_frame: tuple[str, Frame, RequestLayout] | None = None
 
     def read(
         self, message: Mapping[str, Any], raw: bool, is_flat: bool = False

@@ -1,5 +1,6 @@
 """Converts Python values to a flat array, refusing any that the cast would alter."""
 
+import contextvars
 import math
 from collections.abc import Sequence
 from types import NoneType
@@ -13,6 +14,10 @@ from ..core.errors import InvalidRequest
 from ..core.tensors import Array
 
 _EXACT_IN_A_DOUBLE = 2**53
+# numpy keeps its error state in a context variable. Running in a copy of this context
+# costs a tenth of entering `np.errstate`.
+_RAISE_ON_OVERFLOW = contextvars.Context()
+_RAISE_ON_OVERFLOW.run(np.seterr, over="raise")
 
 
 def flatten(data: list[Any]) -> tuple[list[Any], list[int]]:
@@ -73,8 +78,7 @@ def narrow(wide: Array, dtype: np.dtype[Any]) -> Array:
         return wide
     if dtype.kind == "f":
         try:
-            with np.errstate(over="raise"):
-                return wide.astype(dtype)
+            return _RAISE_ON_OVERFLOW.copy().run(wide.astype, dtype)
         except FloatingPointError:
             raise _out_of_range(dtype, np.abs(wide[np.isfinite(wide)]).max()) from None
     if wide.size:

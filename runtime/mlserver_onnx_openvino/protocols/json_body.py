@@ -95,6 +95,27 @@ def cut_data(body: bytes) -> tuple[bytes, list[Any]]:
     return b"".join(rest), values
 
 
+class Frame:
+    """What surrounds the values in a body from which `cut_data` took one tensor's."""
+
+    def __init__(self, rest: bytes) -> None:
+        before, _, after = rest.partition(b'"%b0"' % _PLACEHOLDER)
+        self._before, self._after = before + b"[", b"]" + after
+
+    def value_in(self, body: bytes) -> Any:
+        """What `cut_data` would take from a body that has this frame too, or None."""
+        if not (body.startswith(self._before) and body.endswith(self._after)):
+            return None
+        inside, end = len(self._before), len(body) - len(self._after) + 1
+        if body[inside : inside + 1] == b'"':
+            value, found_end = _one_string(body, inside - 1, inside + 1)
+            return value if found_end == end else None
+        # Without a string there is no further key. `NumberSpan` refuses anything else.
+        if inside >= end or body.find(b'"', inside, end) >= 0:
+            return None
+        return NumberSpan(body, inside - 1, end, body.find(b"[", inside, end) >= 0)
+
+
 def parse_v2(body: bytes, rest: bytes, values: list[Any]) -> dict[str, Any]:
     """As `parse_object`, given what `cut_data` has made of the body."""
     if not values:

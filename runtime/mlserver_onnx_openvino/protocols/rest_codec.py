@@ -15,7 +15,7 @@ from ..core.messages import ModelInfo
 from ..core.parameters import flag
 from . import generate, v2_rest
 from .codec import ModelInterface, RequestLayout, V2Codec
-from .json_body import cut_data, parse_object, parse_v2
+from .json_body import Frame, cut_data, parse_object, parse_v2
 from .v2_request import INLINE_BYTES, given_id
 from .v2_response import V2Response
 
@@ -56,6 +56,11 @@ class RestCodec(V2Codec[RestBody]):
 
     def _read(self, model: ModelInterface) -> tuple[RequestLayout, Sequence[Any]]:
         text, binary = self._body, None
+        if self._json_length is None and (last := model.last_frame):
+            action, frame, known = last
+            if action == self._action and (value := frame.value_in(text)) is not None:
+                self.is_parsed, self._is_flat = True, False
+                return known, [value]
         if self._json_length == 0 or (
             self._json_length is None and is_image_file(text)
         ):
@@ -74,6 +79,8 @@ class RestCodec(V2Codec[RestBody]):
         if layout and (found := _values_for(layout, values, binary)):
             self.id, self.is_parsed = leading_id or self.id, True
             self._is_flat = False
+            if len(values) == 1 and not leading:
+                model.last_frame = self._action, Frame(rest), layout
             return layout, found
         message = parse_v2(text, rest, values)
         self.id, self.is_parsed = given_id(message) or self.id, True

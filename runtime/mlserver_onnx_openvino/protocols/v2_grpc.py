@@ -15,7 +15,7 @@ from np_gzip_core.tensors import datatype_of
 
 from ..core.errors import InvalidRequest
 from ..core.tensors import Array
-from .v2_request import MAX_TENSORS, NP_GZIP, check_key_count
+from .v2_request import LONGEST_CACHED_HEADER, MAX_TENSORS, NP_GZIP, check_key_count
 from .v2_response import Output, V2Response
 
 _FIELD_OF = {
@@ -51,13 +51,27 @@ _DOUBLE_PARAM, _UINT64_PARAM = 4, 5
 _OutputHeader = tuple[str, str, tuple[int, ...], str | None]
 
 
+@functools.lru_cache(256)
+def _recent(length: int) -> list[bytes]:
+    """Most requests end in one input's raw contents. For the last of this length, this
+    has the bytes before those contents, and the request without them."""
+    return []
+
+
 def split_request(wire: Buffer) -> tuple[Buffer, str, list[memoryview]]:
     """A request without its id and raw contents, its id, and views of those contents.
 
     protobuf would copy the contents.
     """
-    head, taken = _without(memoryview(wire), (_ID_TAG, _RAW_INPUT_TAG))
+    view, known = memoryview(wire), _recent(len(wire))
+    if known and view[: len(known[0])] == known[0]:
+        return known[1], "", [view[len(known[0]) :]]
+    head, taken = _without(view, (_ID_TAG, _RAW_INPUT_TAG))
     ids, raws = taken[_ID_TAG], taken[_RAW_INPUT_TAG]
+    if len(raws) == 1 and not ids and len(head) <= LONGEST_CACHED_HEADER:
+        prefix = bytes(view[: len(view) - len(raws[0])])
+        if prefix.startswith(head) and prefix[len(head)] == _RAW_INPUT_TAG:
+            known[:] = prefix, bytes(head)
     try:
         return head, str(ids[-1], "utf-8") if ids else "", raws
     except UnicodeDecodeError:

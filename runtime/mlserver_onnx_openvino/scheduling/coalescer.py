@@ -8,9 +8,9 @@ is alone waits only for the end of the loop's current iteration.
 import asyncio
 import time
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
-from .jobs import Job
-
+_Job = TypeVar("_Job")
 _LONGEST_WAIT_SECONDS = 0.005
 # The event loop counts as idle after this many iterations in a row that are this short.
 _IDLE_ITERATIONS, _IDLE_ITERATION_SECONDS = 2, 0.00005
@@ -18,21 +18,21 @@ _IDLE_ITERATIONS, _IDLE_ITERATION_SECONDS = 2, 0.00005
 _CONCURRENCY_MEMORY_SECONDS = 0.05
 
 
-class Coalescer:
+class Coalescer(Generic[_Job]):
     """Passes groups of up to `limit` jobs to `submit`, all on the event loop."""
 
     def __init__(
         self,
         limit: int,
-        submit: Callable[[list[Job]], None],
+        submit: Callable[[list[_Job]], None],
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         self._limit, self._submit, self._loop = limit, submit, loop
-        self._jobs: list[Job] = []
+        self._jobs: list[_Job] = []
         self._concurrent_until = self._first_added = 0.0
 
-    def add(self, job: Job, others_pending: bool) -> None:
-        jobs, now = self._jobs, job.queued_at
+    def add(self, job: _Job, now: float, others_pending: bool) -> None:
+        jobs = self._jobs
         jobs.append(job)
         if others_pending:
             self._concurrent_until = now + _CONCURRENCY_MEMORY_SECONDS
@@ -42,7 +42,7 @@ class Coalescer:
             self._first_added = now
             self._loop.call_soon(self._flush_when_idle, jobs, now, 0)
 
-    def _flush_when_idle(self, jobs: list[Job], since: float, idle: int) -> None:
+    def _flush_when_idle(self, jobs: list[_Job], since: float, idle: int) -> None:
         if jobs is not self._jobs:
             return  # These were flushed already.
         now = time.monotonic()

@@ -1,41 +1,38 @@
 """A request in the queue, and what the scheduler asks of a batch policy."""
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from ..core.messages import InferResult
-from ..core.runs import current_call
 from ..core.tensors import Tensors
 from .run_times import RunTimes
 
 
+@dataclass(slots=True, eq=False)
 class Job:
     """One request's items. They may run in several batches, with those of others."""
 
-    # The cost and the index of each item that is still in the queue, cheapest first.
-    waiting: list[tuple[int, int]]
+    request_id: str
+    policy: "BatchPolicy"
+    items: Sequence[Any]
+    queued_at: float
+    # The first of its runs does not start after this.
+    deadline: float
+    # It gets how the items were run, and a result for each.
+    future: asyncio.Future[tuple[InferResult, Sequence[Any]]]
+    call: int
     # The cost of all waiting items.
-    cost = 0
+    cost: int = 0
     # Jobs with equal keys take equally long for each unit of cost.
     key: Hashable | None = None
     started_at: float | None = None
-    finished, diverted = 0, False
-    batch_rows: tuple[int, ...] = ()
-
-    def __init__(
-        self, id: str, policy: "BatchPolicy", items: Sequence[Any], deadline: float
-    ) -> None:
-        """Made on the event loop. Its first run does not start after `deadline`."""
-        self.request_id, self.policy, self.items = id, policy, items
-        self.queued_at, self.deadline = time.monotonic(), deadline
-        self.future: asyncio.Future[InferResult] = asyncio.Future()
-        self.call = current_call.get()
-        # A result for each item. The event loop fills these in.
-        self.results: list[Any] = [None] * len(items)
-        policy.weigh(self)
+    # Of several items: the cost and the index of each that waits, cheapest first; and
+    # the results by index, with the runs so far.
+    waiting: list[tuple[int, int]] = field(init=False)
+    finished: tuple[dict[int, Any], InferResult] | None = None
 
 
 # The items of one run: each is a job, and the index of the item in it.
@@ -62,7 +59,7 @@ class BatchPolicy(Protocol):
     """
 
     def weigh(self, job: Job) -> None:
-        """Sets `waiting`, `cost` and `key`. It is called on the event loop."""
+        """Sets `cost`, and `key` or `waiting`. It is called on the event loop."""
 
     def take(self, queue: deque[Job], load: Occupancy) -> list[Batch]:
         """Removes the next runs from the queue, whose first job is of this policy.

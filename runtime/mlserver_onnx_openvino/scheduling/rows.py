@@ -45,7 +45,6 @@ class RowBatching:
     def weigh(self, job: Job) -> None:
         job.key = self.key(job.items[0])
         job.cost = 1 if job.key is None else self.cost(job.items[0])
-        job.waiting = [(job.cost, 0)]
 
     def take(self, queue: deque[Job], load: Occupancy) -> list[Batch]:
         """The oldest job, and as many with its key as fit. Others keep their order."""
@@ -67,8 +66,6 @@ class RowBatching:
             else:
                 skipped.append(job)
         queue.extendleft(reversed(skipped))
-        for job in jobs:
-            job.waiting = []
         return [[(job, 0) for job in jobs]]
 
     def rows(self, batch: Batch) -> int:

@@ -69,17 +69,25 @@ def complete(outcomes: Sequence[Outcome], placement: Placement) -> None:
         if isinstance(results, RequestError):
             fail(batch[0][0], results)
             continue
-        batch[0][0].batch_rows += (rows,)
-        for (job, index), result in zip(batch, results, strict=True):
-            job.results[index] = result
-            job.diverted |= diverted
-            job.finished += 1
-            if job.finished == len(job.items) and not job.future.done():
-                started = job.started_at or job.queued_at
-                times = started - job.queued_at, ended_at - started
-                job.future.set_result(
-                    InferResult({}, *times, placement, job.batch_rows, job.diverted)
-                )
+        sizes: tuple[int, ...] = (rows,)
+        for at, (job, index) in enumerate(batch):
+            started = job.started_at or job.queued_at
+            queued, took = started - job.queued_at, ended_at - started
+            run, sizes = InferResult({}, queued, took, placement, sizes, diverted), ()
+            if len(job.items) > 1:
+                _collect(job, index, results[at], run)
+            elif not job.future.done():
+                job.future.set_result((run, (results[at],)))
+
+
+def _collect(job: Job, index: int, result: Any, run: InferResult) -> None:
+    results, earlier = job.finished or ({}, None)
+    if earlier:
+        run.batch_rows = earlier.batch_rows + run.batch_rows
+        run.diverted |= earlier.diverted
+    results[index], job.finished = result, (results, run)
+    if len(results) == len(job.items) and not job.future.done():
+        job.future.set_result((run, [results[n] for n in range(len(results))]))
 
 
 def fail(job: Job, error: RequestError) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..core.errors import TimedOut, Unavailable
 from ..core.messages import InferResult, Statistics
+from ..core.runs import current_call
 from ..core.tensors import Tensors
 from ..engine.runner import Runner
 from .coalescer import Coalescer
@@ -73,36 +74,31 @@ class Scheduler:
         for thread in self._threads:
             thread.start()
 
-    async def run(
-        self, request_id: str, inputs: Tensors, deadline: float
-    ) -> InferResult:
+    async def run(self, id: str, inputs: Tensors, deadline: float) -> InferResult:
         """A job that is cancelled or passes its deadline while queued is not run."""
-        job = Job(request_id, self._policy, (inputs,), deadline)
-        self._coalescer.add(job, self._pending > 0)
+        job = self._new_job(id, self._policy, (inputs,), deadline)
+        self._coalescer.add(job, job.queued_at, self._pending > 0)
         self._pending += 1
         try:
-            result = await job.future
+            result, (outputs,) = await job.future
         except asyncio.CancelledError:
             self._withdraw(job)
             raise
         finally:
             self._pending -= 1
-        result.outputs = job.results[0]
+        result.outputs = outputs
         return result
 
     async def run_items(
-        self,
-        request_id: str,
-        policy: BatchPolicy,
-        items: Sequence[Any],
-        deadline: float,
-    ) -> tuple[InferResult, list[Any]]:
+        self, id: str, policy: BatchPolicy, items: Sequence[Any], deadline: float
+    ) -> tuple[InferResult, Sequence[Any]]:
         """As `run`, under another policy. Each item has a result, and no outputs."""
-        self._submit([job := Job(request_id, policy, items, deadline)])
+        self._submit([job := self._new_job(id, policy, items, deadline)])
         try:
-            return await job.future, job.results
+            return await job.future
         finally:
-            self._withdraw(job)
+            if job.waiting:
+                self._withdraw(job)
 
     def estimate(self, key: Hashable) -> float:
         """The seconds for each unit of cost, or 0 if nothing with this key has run."""
@@ -119,6 +115,14 @@ class Scheduler:
                 self._wake_one()
         for thread in self._threads:
             thread.join()
+
+    def _new_job(
+        self, id: str, policy: BatchPolicy, items: Sequence[Any], deadline: float
+    ) -> Job:
+        future, call = self._loop.create_future(), current_call.get()
+        job = Job(id, policy, items, time.monotonic(), deadline, future, call)
+        policy.weigh(job)
+        return job
 
     def _submit(self, jobs: list[Job]) -> None:
         if not (jobs := [job for job in jobs if not job.future.done()]):
@@ -169,7 +173,7 @@ class Scheduler:
 
     def _withdraw(self, job: Job) -> bool:
         with self._lock:
-            if not (job.waiting and job in self._queue):
+            if job not in self._queue:
                 return False
             self._queue.remove(job)
             return True
@@ -219,18 +223,20 @@ class Scheduler:
     def _run_batch(self, instance: int, batch: Batch) -> Iterator[Outcome]:
         now = time.monotonic()
         for job, index in batch:
-            if job.started_at or job.deadline > now:
-                job.started_at = job.started_at or now
-            else:
+            if job.started_at is None and job.deadline > now:
+                job.started_at = now
+            elif job.started_at is None:
+                batch = [pair for pair in batch if pair[0] is not job]
                 yield Outcome([(job, index)], TimedOut.in_queue())
-        batch, started = [pair for pair in batch if pair[0].started_at], self._clock()
+        started = self._clock()
         for outcome in run_batch(self._runner, instance, batch, self._count_rerun):
             # A failed run may have ended early, so it says nothing about the others.
             if outcome.rows:
                 took = self._clock() - started
                 self._times.observe(outcome.batch[0][0].key, outcome.rows, took)
             yield outcome
-            started = self._clock()
+            if len(outcome.batch) < len(batch):
+                started = self._clock()
 
     def _count_rerun(self) -> None:
         self._counts["batch_reruns"] += 1

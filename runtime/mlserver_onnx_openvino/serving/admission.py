@@ -108,7 +108,9 @@ class Permit:
         # A lone request is bounded by the size limit and by `max_memory_bytes`.
         if self._size + size > SMALL_BYTES and (controller.budget.used > self._size):
             controller.require_bytes(size)
-        self.hold(size)
+        controller.used_bytes += size
+        controller.budget.used += size
+        self._size += size
 
     def expect(self, size: int) -> None:
         """Raise `Overloaded` now if `size` more bytes would not fit."""
@@ -123,8 +125,10 @@ class Permit:
 
     def leave_queue(self, reply_bytes: int) -> None:
         """The model is done with the request. Only its reply is counted from now on."""
-        controller = self._controller
-        self.hold(reply_bytes - self._size)
+        controller, change = self._controller, reply_bytes - self._size
+        controller.used_bytes += change
+        controller.budget.used += change
+        self._size = reply_bytes
         if not self._is_answered:
             self._is_answered = True
             controller.in_flight -= self._is_queued

@@ -4,12 +4,16 @@ import asyncio
 import contextlib
 import itertools
 import socket
+import time
 from collections.abc import AsyncGenerator, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
+from np_gzip_core.streams import Buffer
+
 from ...core.errors import RequestError, Unavailable
 from ...core.messages import InferRequest, InferResult, ModelInfo, Placement, Statistics
+from ...scheduling.coalescer import Coalescer
 from ..spec import ModelSpec
 from .channel import Channel, Kind
 from .log_relay import write_record
@@ -50,13 +54,15 @@ class Link:
         with self._call() as (number, inbox):
             self._channel.send(Kind.OPEN, number, await pack(spec))
             info: ModelInfo = await self._next(inbox, None)
-        self.placement = info.placement
+        self.placement, loop = info.placement, asyncio.get_running_loop()
+        # The other process cannot see that this one is busy reading more requests.
+        self._coalescer = Coalescer(info.max_batch_size, self._send_together, loop)
         return info
 
     async def infer(self, request: InferRequest) -> InferResult:
         body = await pack(replace(request, hold=None))
         with self._call() as (number, inbox):
-            self._channel.send(Kind.INFER, number, body)
+            self._coalescer.add((number, body), time.monotonic(), len(self.calls) > 1)
             result: InferResult = await self._next(inbox, request)
         self.placement = result.placement
         return result
@@ -92,6 +98,11 @@ class Link:
             raise
         finally:
             del self.calls[number]
+
+    def _send_together(self, calls: list[tuple[int, list[Buffer]]]) -> None:
+        for number, body in calls:
+            if number in self.calls:
+                self._channel.send(Kind.INFER, number, body)
 
     async def _next(self, inbox: _Inbox, request: InferRequest | None) -> Any:
         while not isinstance(message := await inbox.get(), RequestError):
