@@ -13,7 +13,7 @@ from mlserver_onnx_openvino.tasks.registry import TASKS
 from np_gzip_core.limits import SETTING as SIZE_LIMIT
 from tests.support.server import PROJECT, Server
 
-PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+PAGES = [*sorted(PROJECT.glob("*.md")), *sorted(PROJECT.glob("docs/*.md"))]
 
 
 def table(page, heading):
@@ -56,7 +56,8 @@ def test_a_fresh_checkout_serves_and_reads_the_readme_s_seven(tmp_path):
     shutil.copytree(PROJECT, tmp_path, ignore=local, dirs_exist_ok=True)
     example = "models/mnist-onnx-openvino"
     shutil.copytree(PROJECT / example, tmp_path / example)
-    _, url, _, body = shlex.split(re.search(r"curl [^`]*", PAGES[0].read_text())[0])
+    readme = (PROJECT / "README.md").read_text()
+    _, url, _, body = shlex.split(re.search(r"curl [^`]*", readme)[0])
     with Server(tmp_path) as server:
         reply = server.wait().post(url.removeprefix("http://127.0.0.1:8086"), data=body)
         assert "WARNING" not in server.log

@@ -61,7 +61,8 @@ def judge_classes(labels, scores, theirs):
 
 def embeddings(name, source):
     theirs = SentenceTransformer(source).encode(TEXTS)
-    data = post("/v1/embeddings", json={"model": name, "input": TEXTS})["data"]
+    body = {"model": name, "input": TEXTS, "truncate": True}
+    data = post("/v1/embeddings", json=body)["data"]
     ours = np.array([entry["embedding"] for entry in data])
     lengths = [np.linalg.norm(vectors, axis=1) for vectors in (ours, theirs)]
     cosine = ((ours * theirs).sum(axis=1) / np.prod(lengths, axis=0)).min()
@@ -85,8 +86,9 @@ def rerank(name, source):
 
 def text_classes(name, source):
     classify = transformers.pipeline("text-classification", source)
-    ours = generate(name, text_input=TEXTS)
-    pairs = generate(name, text_input=TEXTS, text_pair=[ARTICLE * 3] * len(TEXTS))
+    ours = generate(name, text_input=TEXTS, truncate=True)
+    others = [ARTICLE * 3] * len(TEXTS)
+    pairs = generate(name, text_input=TEXTS, text_pair=others, truncate=True)
     inputs = [*TEXTS, *({"text": text, "text_pair": ARTICLE * 3} for text in TEXTS)]
     theirs = classify(inputs, top_k=None, truncation=True)
     return judge_classes(
