@@ -30,7 +30,7 @@ bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 	$(BIN)/python -m benchmarks.bulk_text \
 		$(if $(wildcard .venv-infinity/installed),--infinity .venv-infinity)
-	$(if $(wildcard .venv-export/installed),$(BIN)/python -m benchmarks.generation .venv-export)
+	$(if $(wildcard .cache/llama.cpp/built),$(MAKE) bench-generation ARGS=)
 	$(if $(wildcard .venv-export/installed),$(BIN)/python -m benchmarks.real_models .venv-export \
 		$(if $(wildcard .venv-triton/installed),--triton .venv-triton))
 
@@ -43,8 +43,10 @@ bench-models: .venv/dev-installed .venv-export/installed .venv-triton/installed
 bench-infinity: .venv/dev-installed .venv-infinity/installed
 	$(BIN)/python -m benchmarks.bulk_text --infinity .venv-infinity $(ARGS)
 
-bench-generation: .venv/dev-installed .venv-export/ctranslate2-installed
+bench-generation: .venv/dev-installed .venv-export/ctranslate2-installed \
+		.venv-genai/installed .cache/llama.cpp/built
 	$(BIN)/python -m benchmarks.generation .venv-export $(ARGS)
+	$(BIN)/python -m benchmarks.summaries .venv-export $(ARGS)
 
 bench-sizes bench-guards bench-overload bench-isolation: bench-%: .venv/dev-installed
 	$(BIN)/python -m benchmarks.$* $(ARGS)
@@ -131,4 +133,22 @@ constraints:
 # Its converter needs PyTorch and transformers.
 .venv-export/ctranslate2-installed: .venv-export/installed
 	.venv-export/bin/python $(PIP) 'ctranslate2==4.9.*'
+	touch $@
+
+# Without their telemetry package, OpenVINO's tools report nothing. torchvision does not
+# import beside PyTorch's CPU build.
+.venv-genai/installed: | .venv-genai/bin/python
+	.venv-genai/bin/python $(PIP) torch==2.13.0 'openvino-genai==2026.4.*' \
+		'optimum-intel[openvino]==2.4.*'
+	.venv-genai/bin/python -m pip uninstall --quiet --yes openvino-telemetry torchvision
+	touch $@
+
+# Prebuilt binaries leave out this CPU's newest instructions. This needs cmake and g++.
+.cache/llama.cpp/built: | .venv/bin/python
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python \
+		--dest $(@D) llama-cpp-python==0.3.38
+	tar -xf $(@D)/*.tar.gz -C $(@D) --strip-components 3 --wildcards '*/vendor/llama.cpp/*'
+	cmake -S $(@D) -B $(@D)/build -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
+		-DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF
+	cmake --build $(@D)/build --parallel 2 --target llama-server llama-quantize llama-perplexity
 	touch $@

@@ -1,184 +1,139 @@
-"""Tokens a second and time to first token, beside CTranslate2 if that is installed."""
+"""Language models through our server, beside llama.cpp's server and OpenVINO GenAI."""
 
 import argparse
 import contextlib
-import functools
 import itertools
-import json
 import re
 import statistics
-import subprocess
-import tempfile
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from tokenizers import Tokenizer
+from mlserver_onnx_openvino.core.messages import OPENVINO
+from tests.support import exports
 
-from mlserver_onnx_openvino.core.messages import CPU
-from mlserver_onnx_openvino.core.resources import available_cpus
-from tests.support import exports, graphs
-from tests.support.server import Server
+from . import generators
+from .generators import Engine, Work, make_prompts, median_ratio, take_turns
+from .language_models import GENAI, Files
 
-from .bulk_text import sentences
-from .servers import PEERS
-
-PROMPT_TOKENS, TOKENS, CALLERS = 48, 64, (1, 8)
-CHAT = "<|im_start|>user\nExplain this: {}<|im_end|>\n<|im_start|>assistant\n"
-# Each model's source, its prompt, and its floors on OpenVINO for 1 and for 8 callers.
-MODELS = {
-    "t5": (exports.T5, "summarize: {}", (0.8, 1.1)),
-    "smollm2": (exports.SMOL, CHAT, (0.65, 0.9)),
-}
-FLOORS_ON_THE_FASTER = (0.9, 1.2)
-PROVIDERS = {"OpenVINO": {}, "CPU": {"providers": [CPU]}}
-PEER = "CTranslate2"
+MODELS = {"smollm2": exports.SMOL, "smollm2-360m": exports.SMOL.replace("135", "360")}
+SHORT, LONG, TOKENS, TURNS = 48, 512, 64, 10
+USER = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+COLUMNS = ["1 caller", "8 callers", "First token", "Again"]
+# Ours, a peer, and the least that we accept in each column as a multiple of its speed.
+FLOORS = [
+    ("Ours", "llama.cpp F32", (1.3, 1.9, 1.5, 0.5)),
+    ("Ours int8", "llama.cpp Q8_0", (1.15, 1.4, 1.7, 0.5)),
+    ("Ours int8", "GenAI int8", (1.1, 0.9, 0.75, 0.5)),
+    ("Ours int4", "llama.cpp Q4_0", (0, 0, 0, 0)),
+]
+MOST_DIVERGENCE, MOST_SHARE_OF_FIRST_TURN = 0.006, 0.25
 
 
-class Round(NamedTuple):
-    texts: list[str]
-    tokens: int
-    seconds: float
-    first_token_seconds: list[float]
-
-    @property
-    def rate(self) -> float:
-        return self.tokens / self.seconds
-
-
-Engine = Callable[[list[str]], Round]
-
-
-def stream(server: Server, model: str, prompt: str) -> tuple[str, int, float]:
-    """The text, its tokens, and the time to the first of them."""
-    body = {"model": model, "prompt": prompt, "temperature": 0, "stream": True}
-    body |= {"min_tokens": TOKENS, "max_tokens": TOKENS}
-    body["stream_options"] = {"include_usage": True}
-    started, first, events = time.monotonic(), None, []
-    with server.post("/v1/completions", json=body, stream=True) as reply:
-        reply.raise_for_status()
-        for line in filter(None, reply.iter_lines(None)):
-            first = first or time.monotonic() - started
-            events.append(line.removeprefix(b"data: "))
-    *chunks, last = map(json.loads, events[:-1])
-    text = "".join(chunk["choices"][0]["text"] for chunk in chunks)
-    return text, last["usage"]["completion_tokens"], first
-
-
-def call_ours(server: Server, model: str, prompts: list[str]) -> Round:
-    started = time.monotonic()
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        replies = list(pool.map(functools.partial(stream, server, model), prompts))
-    texts, tokens, firsts = map(list, zip(*replies, strict=True))
-    return Round(texts, sum(tokens), time.monotonic() - started, firsts)
-
-
-@contextlib.contextmanager
-def start_ours(export: Path) -> Iterator[dict[str, Engine]]:
-    with tempfile.TemporaryDirectory() as root:
-        for name, extra in PROVIDERS.items():
-            graphs.save_settings(Path(root, name), extra, {"uri": str(export)})
-        with Server(root, openvino_poll_seconds=None) as server:
-            server.wait(seconds=600)
-            yield {n: functools.partial(call_ours, server, n) for n in PROVIDERS}
-            assert not server.metric("openvino_fallbacks_total"), server.log
-
-
-@contextlib.contextmanager
-def start_peer(tools: Path, source: str, export: Path) -> Iterator[Engine]:
-    converter = [tools / "ct2-transformers-converter", "--quantization", "float32"]
-    folder = exports.make_once(
-        exports.FOLDER.with_name("ctranslate2") / export.name,
-        [*converter, "--model", source, "--force", "--output_dir"],
-    )
-    command = [tools / "python", PEERS / "ctranslate2_worker.py", folder]
-    command += [export / "tokenizer.json", str(available_cpus())]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as worker:
-
-        def call(prompts: list[str]) -> Round:
-            print(json.dumps([prompts, TOKENS]), file=worker.stdin, flush=True)
-            return Round(**json.loads(worker.stdout.readline()))
-
-        yield call
-
-
-def make_prompts(export: Path, form: str) -> Iterator[str]:
-    """All of one length, as CTranslate2 reads what is longer than the rest slowly."""
-    tokenizer = Tokenizer.from_file(str(export / "tokenizer.json"))
-    taken: list[str] = []
-    for word in " ".join(sentences(1000)).split():
-        taken.append(word)
-        prompt = form.format(" ".join(taken))
-        if (length := len(tokenizer.encode(prompt))) >= PROMPT_TOKENS:
-            taken = []
-        if length == PROMPT_TOKENS:
-            yield prompt
+def starts(files: Files) -> dict[str, contextlib.AbstractContextManager[Engine]]:
+    return {
+        "Ours": generators.ours(files.export),
+        "Ours on OpenVINO": generators.ours(files.export, providers=[OPENVINO]),
+        "llama.cpp F32": generators.llama_cpp(files.gguf("F32")),
+        "Ours int8": generators.ours(files.optimized("int8")),
+        "llama.cpp Q8_0": generators.llama_cpp(files.gguf("Q8_0")),
+        "GenAI int8": generators.library(GENAI, "genai_worker.py", files.genai()),
+        "Ours int4": generators.ours(files.optimized("int4")),
+        "llama.cpp Q4_0": generators.llama_cpp(files.gguf("Q4_0")),
+    }
 
 
 def measure(
-    engines: dict[str, Engine], source: Iterator[str], callers: int, rounds: int
-) -> dict[str, list[Round]]:
-    """The engines take turns, on new prompts in each round. The first only warms up."""
-    found: dict[str, list[Round]] = {name: [] for name in engines}
-    for turn in range(rounds + 1):
-        prompts = list(itertools.islice(source, callers))
-        for name in sorted(engines, reverse=turn % 2):
-            found[name].append(engines[name](prompts))
-            assert found[name][-1].tokens == TOKENS * callers, name
-        # The peer's tokenizer leaves a space before punctuation, where T5's has none.
-        texts = {"".join("".join(each[-1].texts).split()) for each in found.values()}
-        assert len(texts) == 1, texts
-    return {name: each[1:] for name, each in found.items()}
+    files: Files, engines: dict[str, Engine], rounds: int
+) -> dict[str, list[tuple[float, ...]]]:
+    """For each engine and column, the speed in each round."""
+    short, long = (make_prompts(files.export, USER, size) for size in (SHORT, LONG))
+
+    def make() -> Work:
+        one, *eight = itertools.islice(short, 9)
+        document = next(long)
+
+        def work(engine: Engine) -> tuple[float, ...]:
+            rates = [engine.generate(each, TOKENS).rate for each in ([one], eight)]
+            firsts = [engine.generate([document], 1).first for _ in range(4)]
+            return *rates, 1 / firsts[0], 1 / statistics.median(firsts[1:])
+
+        return work
+
+    found = take_turns(engines, rounds, make)
+    return {name: list(zip(*each, strict=True)) for name, each in found.items()}
 
 
-def report(title: str, found: dict[str, list[Round]]) -> dict[str, float]:
-    """Prints a row, and returns each provider's ratio to the peer."""
-    cells, ratios = [], {}
-    for name, rounds in found.items():
-        cell = f"{statistics.median(each.rate for each in rounds):.0f}"
-        if name != PEER and PEER in found:
-            pairs = zip(rounds, found[PEER], strict=True)
-            ratios[name] = statistics.median(a.rate / b.rate for a, b in pairs)
-            cell += f" ({ratios[name]:.2f}x)"
-        first = statistics.median(s for r in rounds for s in r.first_token_seconds)
-        cells.append(f"{cell}, {first * 1000:.0f} ms")
-    print(f"| {title} | {' | '.join([*cells, '-'][:3])} |", flush=True)
-    return ratios
+def chat(files: Files, engine: Engine) -> Iterator[float]:
+    """The time to the first token of each turn, after a long system prompt."""
+    system = "<|im_start|>system\nAnswer from this: {}<|im_end|>\n"
+    text = next(make_prompts(files.export, system, 2 * LONG))
+    for question in itertools.islice(make_prompts(files.export, USER, 24), TURNS):
+        turn = engine.generate([text := text + question], 24)
+        text += f"{turn.texts[0]}<|im_end|>\n"
+        yield turn.first
+
+
+def run(files: Files, options: argparse.Namespace) -> Iterator[str]:
+    """Prints the tables, and yields the floors that were missed."""
+    divergences = {}
+    if not options.no_kl:
+        names = ["Ours int8", "Ours int4", "llama.cpp Q8_0", "llama.cpp Q4_0"]
+        found = files.our_divergences("int8", "int4")
+        found += files.their_divergences("Q8_0", "Q4_0")
+        divergences = dict(zip(names, found, strict=True))
+    with contextlib.ExitStack() as stack:
+        chosen = {
+            n: s for n, s in starts(files).items() if re.search(options.engines, n)
+        }
+        engines = {name: stack.enter_context(start) for name, start in chosen.items()}
+        for engine in engines.values():
+            engine.generate(["Hello"], 2)
+        memory = {name: engine.megabytes() for name, engine in engines.items()}
+        speeds = measure(files, engines, options.rounds)
+        turns = list(chat(files, engines["Ours"])) if "Ours" in engines else []
+    print(
+        "| | 1 caller, tokens/s | 8 callers | First token, ms | Again, ms | KL | MB |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    for name, columns in speeds.items():
+        one, eight, first, again = map(statistics.median, columns)
+        kl = f"{divergences[name]:.4f}" if name in divergences else ""
+        cells = f"{one:.0f} | {eight:.0f} | {1e3 / first:.0f} | {1e3 / again:.0f}"
+        print(f"| {name} | {cells} | {kl} | {memory[name]:.0f} |")
+    print(f"\n| Ours | Peer | {' | '.join(COLUMNS)} |\n|---|---|--:|--:|--:|--:|")
+    for own, peer, floors in FLOORS:
+        if {own, peer} <= speeds.keys():
+            ratios = list(map(median_ratio, speeds[own], speeds[peer]))
+            print(f"| {own} | {peer} | {' | '.join(f'{r:.2f}x' for r in ratios)} |")
+            for column, ratio, floor in zip(COLUMNS, ratios, floors, strict=True):
+                if ratio < floor:
+                    yield f"{column} under {floor}x {peer}"
+    if divergences.get("Ours int8", 0) > MOST_DIVERGENCE:
+        yield f"int8's KL over {MOST_DIVERGENCE}"
+    if turns:
+        print(f"\nA chat's first turn starts in {turns[0] * 1e3:.0f} ms,", end=" ")
+        print(f"and turn {TURNS} in {turns[-1] * 1e3:.0f} ms")
+        if turns[-1] > turns[0] * MOST_SHARE_OF_FIRST_TURN:
+            yield "the last turn of a chat"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("environment", type=Path, help="a venv with Optimum")
     parser.add_argument("--only", default="", help="a pattern for the models' names")
+    parser.add_argument(
+        "--engines", default="", help="a pattern for the engines' names"
+    )
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--no-kl", action="store_true", help="measure only speed")
     options = parser.parse_args()
-    tools, missed = options.environment.absolute() / "bin", []
-    print("Tokens a second, and the time to the first token\n")
-    print(f"| | Ours on OpenVINO | Ours on the CPU provider | {PEER} |")
-    print("|---|--:|--:|--:|")
-    for name, (source, form, floors) in MODELS.items():
-        if not re.search(options.only, name):
-            continue
-        export = exports.export(options.environment, source, exports.FOLDER / name)
-        prompts = make_prompts(export, form)
-        with contextlib.ExitStack() as stack:
-            engines = stack.enter_context(start_ours(export))
-            if (tools / "ct2-transformers-converter").exists():
-                engines[PEER] = stack.enter_context(start_peer(tools, source, export))
-            for callers, floor, of_faster in zip(
-                CALLERS, floors, FLOORS_ON_THE_FASTER, strict=True
-            ):
-                title = f"{Path(source).name}, {callers} caller{'s' * (callers > 1)}"
-                found = measure(engines, prompts, callers, options.rounds)
-                ratios = report(title, found)
-                if ratios and ratios["OpenVINO"] < floor:
-                    missed.append(f"{title} under {floor}x on OpenVINO")
-                if ratios and max(ratios.values()) < of_faster:
-                    missed.append(f"{title} under {of_faster}x on either provider")
-    print(f"\nFloors missed: {', '.join(missed) or 'none of those measured'}")
+    for name, source in MODELS.items():
+        if re.search(options.only, name):
+            print(f"\n## {source}\n", flush=True)
+            missed = list(
+                run(Files(options.environment.absolute(), name, source), options)
+            )
+            print(f"\nFloors missed: {', '.join(missed) or 'none of those measured'}")
 
 
 if __name__ == "__main__":

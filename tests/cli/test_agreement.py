@@ -43,7 +43,7 @@ def classes(*labels):
             2 / 3,
         ),
         (
-            "text_generation",
+            "text_to_text",
             {"text_output": texts("a", "b")},
             {"text_output": texts("a", "bb")},
             "same tokens",

@@ -16,7 +16,7 @@ from mlserver_onnx_openvino.core import child
 from mlserver_onnx_openvino.core.resources import cpu_name
 from mlserver_onnx_openvino.loading.verified import VerifiedModel
 from tests.conftest import in_this_process
-from tests.support import graphs, hub, v2
+from tests.support import graphs, hub, llamas, v2
 from tests.support.graphs import model, node, tensor
 from tests.support.server import Server, eventually
 
@@ -179,3 +179,32 @@ def test_a_mistake_is_named(optimize, tmp_path, output, samples, words):
     given = ["--samples", tmp_path / samples] if samples else []
     arguments = tmp_path / "m", "--output", tmp_path / output, "--json", *given
     assert words in json.loads(optimize(None, *arguments, code=1).out)["error"]
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4", None])
+def test_a_generator_gets_smaller_weights_and_is_judged_by_next_tokens(
+    optimize, tmp_path, weights
+):
+    home = llamas.save(tmp_path / "m/1").parent
+    graphs.save_settings(home, {"providers": ["CPUExecutionProvider"]})
+    # What was asked for is written even if it is slower. The search needs a gain.
+    options = ["--weights", weights] if weights else ["--min-agreement", "0.97"]
+    gain = 0.5 if weights else 2
+    printed = optimize(
+        lambda _, is_quantised: gain if is_quantised else 1,
+        *(home, "--output", home / "2", "--json", *options),
+    )
+    report = json.loads(printed.out)
+    winner, is_coarse = report["winner"], weights == "int4"
+    assert winner["form"] == f"{4 if is_coarse else 8}-bit weights"
+    assert (winner["agreement"]["kl_divergence"] > 0.005) == is_coarse
+    assert 0.5 < winner["agreement"]["same_next_token"] < 1
+    assert any("agrees less" in line for line in report["warnings"]) or not is_coarse
+    written = onnx.load(home / "2/model.onnx")
+    assert "MatMulNBits" in {each.op_type for each in written.graph.node}
+
+
+def test_weights_are_refused_for_a_model_that_generates_nothing(optimize, tmp_path):
+    graphs.save(tmp_path / "m", network())
+    arguments = tmp_path / "m", "--output", tmp_path / "n", "--weights", "int8"
+    assert "is for models that generate text" in optimize(None, *arguments, code=1).err

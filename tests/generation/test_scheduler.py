@@ -11,7 +11,6 @@ from onnx import numpy_helper
 from mlserver_onnx_openvino.core.errors import InvalidRequest, TimedOut, Unavailable
 from mlserver_onnx_openvino.core.messages import OPENVINO, InferRequest
 from mlserver_onnx_openvino.core.requests import ChatRequest
-from mlserver_onnx_openvino.generation.cache import Cache
 from mlserver_onnx_openvino.generation.decoder import Decoder
 from tests.support import generators, graphs, hub
 from tests.support.generators import POSITIONS, expected
@@ -33,7 +32,7 @@ TOKEN_BYTES = 2 * generators.KV_HEADS * generators.HEAD * 4
 def open_decoder(load_here, tmp_path):
     def open_it(form=None, **settings):
         folder = generators.save_decoder_only(tmp_path / "m", **(form or {}))
-        return load_here(None, folder, **settings)
+        return load_here(None, folder, providers=[OPENVINO], **settings)
 
     return open_it
 
@@ -94,29 +93,12 @@ async def test_a_graph_that_ignores_its_mask_gets_no_padding(
     }
 
 
-@pytest.mark.parametrize("form", [{}, {"is_turned": True}])
-async def test_the_prompts_of_a_request_share_the_prefill_of_their_prefix(
-    open_decoder, monkeypatch, form
-):
-    model, forks, original = (
-        await open_decoder(form, max_batch_tokens=4),
-        [],
-        Cache.fork,
-    )
-
-    def fork(cache, row, length):
-        forks.append(length)
-        return original(cache, row, length)
-
-    monkeypatch.setattr(Cache, "fork", fork)
-    prompts = ["abcdefghijk", "abcdefghijz", "abcdez", "abcd", "zbcdefghijk"]
-    result = await model.result({"text_input": texts(*prompts)}, max_tokens=40)
-    assert list(result.outputs["text_output"]) == [
-        expected(prompt, 40).encode() for prompt in prompts
-    ]
-    assert forks == [8, 4]
-    await ask_together(model, dict.fromkeys(prompts, 40))
-    assert forks == [8, 4], "one request must not show another's prompt by its speed"
+async def test_a_cache_of_another_layout_has_a_prefix_cache_too(open_decoder):
+    model, prompt = await open_decoder({"is_turned": True}), "abcdefghijk" * 4
+    for cached in (0, 32):
+        result = await model.result({"text_input": texts(prompt)}, max_tokens=40)
+        assert result.outputs["text_output"] == expected(prompt, 40).encode()
+        assert result.progress.cached_tokens == cached
 
 
 async def test_rounding_in_a_batch_decides_no_token(open_decoder, monkeypatch):

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 from tests.support.server import PROJECT
 
@@ -14,7 +15,10 @@ def make_once(folder, command):
     """Runs the command with a new folder as its last word, unless the folder exists."""
     if not folder.exists():
         draft = folder.with_suffix(".tmp")
-        subprocess.run([*command, draft], check=True, env=os.environ | NO_TELEMETRY)
+        print(f"making {folder}", file=sys.stderr)
+        variables = os.environ | NO_TELEMETRY
+        done = subprocess.run([*command, draft], capture_output=True, env=variables)
+        assert not done.returncode, done.stderr[-3000:].decode(errors="replace")
         draft.rename(folder)
     return folder
 

@@ -24,19 +24,19 @@ TEMPLATE = (
 )
 
 
-def _weights(name, *shape):
+def weights(name, *shape):
     return np.random.default_rng(list(name.encode())).normal(size=shape).astype("f")
 
 
 def _next_token_bias():
     bias = np.full((VOCABULARY, VOCABULARY), -100, np.float32)
-    bias[:, ord("a") : ord("z") + 1] = _weights("pairs", VOCABULARY, 26) * 2
+    bias[:, ord("a") : ord("z") + 1] = weights("pairs", VOCABULARY, 26) * 2
     for token, following in itertools.pairwise([*SCRIPT.encode(), END]):
         bias[token, following] = 100
     return bias
 
 
-class _Writer:
+class Writer:
     """An operand that is no name becomes a constant."""
 
     def __init__(self, prefix=""):
@@ -57,18 +57,18 @@ class _Writer:
         return self.op("Gather", self.op("Shape", x), axis)
 
     def heads(self, x, name, count):
-        projected = self.op("MatMul", x, _weights(name, WIDTH, count * HEAD) / 3)
+        projected = self.op("MatMul", x, weights(name, WIDTH, count * HEAD) / 3)
         split = self.op("Reshape", projected, [0, 0, count, HEAD])
         return self.op("Transpose", split, perm=[0, 2, 1, 3])
 
-    def repeated(self, x):
+    def repeated(self, x, head=HEAD):
         """Each head of keys or values serves several heads of queries."""
         rows, length = (self.size(x, longs(axis)) for axis in (0, 2))
-        sizes = rows, [KV_HEADS], [HEADS // KV_HEADS], length, [HEAD]
+        sizes = rows, [KV_HEADS], [HEADS // KV_HEADS], length, [head]
         wide = self.op(
             "Expand", self.op("Unsqueeze", x, [2]), self.op("Concat", *sizes, axis=0)
         )
-        return self.op("Reshape", wide, [0, HEADS, -1, HEAD])
+        return self.op("Reshape", wide, [0, HEADS, -1, head])
 
     def attend(self, x, keys, values, bias):
         op = self.op
@@ -96,10 +96,10 @@ class _Writer:
         return self.op("Unsqueeze", self.hide(visible), [1, 2])
 
     def embed(self):
-        return self.op("Gather", _weights("words", VOCABULARY, WIDTH), "input_ids")
+        return self.op("Gather", weights("words", VOCABULARY, WIDTH), "input_ids")
 
     def logits(self, x, name="logits"):
-        free = self.op("MatMul", x, _weights("head", WIDTH, VOCABULARY) / 4)
+        free = self.op("MatMul", x, weights("head", WIDTH, VOCABULARY) / 4)
         bias = self.op("Gather", _next_token_bias(), "input_ids")
         return self.op("Add", free, bias, name=name)
 
@@ -108,16 +108,16 @@ class _Writer:
         return graphs.model(self.nodes, inputs, outputs, **self.constants)
 
 
-def _ids(name, length="t"):
+def ids(name, length="t"):
     return tensor(name, "INT64", ["n", length])
 
 
 def decoder_only(masks=True, is_turned=False, has_cache=True, forgets=False):
     """A turned cache has its tokens on its first axis. One that `forgets` is wrong."""
-    w = _Writer()
-    op, inputs = w.op, [_ids("input_ids"), _ids("attention_mask", "all")]
-    inputs.append(_ids("position_ids"))
-    places = op("Gather", _weights("places", POSITIONS, WIDTH), "position_ids")
+    w = Writer()
+    op, inputs = w.op, [ids("input_ids"), ids("attention_mask", "all")]
+    inputs.append(ids("position_ids"))
+    places = op("Gather", weights("places", POSITIONS, WIDTH), "position_ids")
     x, outputs, cached = op("Add", w.embed(), places), ["logits"], []
     for part in ("key", "value"):
         new, past = w.heads(x, part, KV_HEADS), f"past_key_values.0.{part}"
@@ -138,18 +138,18 @@ def decoder_only(masks=True, is_turned=False, has_cache=True, forgets=False):
 
 
 def _encoder():
-    w = _Writer()
+    w = Writer()
     order = w.op("Range", 0, w.size("input_ids", 1), 1)
-    places = w.op("Gather", _weights("places", POSITIONS, WIDTH), order)
+    places = w.op("Gather", weights("places", POSITIONS, WIDTH), order)
     w.op("Add", w.embed(), places, name="last_hidden_state")
-    return w.model([_ids("input_ids"), _ids("attention_mask")], ["last_hidden_state"])
+    return w.model([ids("input_ids"), ids("attention_mask")], ["last_hidden_state"])
 
 
 def _decoder(has_cache, prefix=""):
     """Like T5's, it knows only distances, and has no mask for its own tokens."""
-    w = _Writer(prefix)
+    w = Writer(prefix)
     op, x = w.op, w.embed()
-    inputs = [_ids("input_ids"), _ids("encoder_attention_mask", "s")]
+    inputs = [ids("input_ids"), ids("encoder_attention_mask", "s")]
     if not has_cache:
         inputs.append(tensor("encoder_hidden_states", shape=["n", "s", WIDTH]))
     outputs, own, crossed = [f"{prefix}logits"], [], []
@@ -226,7 +226,7 @@ def save_encoder_decoder(folder, is_merged=False):
     return save_files(folder)
 
 
-def _session(model):
+def session(model):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     return onnxruntime.InferenceSession(
@@ -238,13 +238,11 @@ def expected(prompt, count, has_encoder=False):
     """Greedy decoding on the CPU provider, which reads all tokens anew at each step."""
     source = longs(*prompt.encode())[None]
     tokens, feed = source[0].tolist(), {}
-    decoder = _session(
-        _decoder(False) if has_encoder else decoder_only(has_cache=False)
-    )
+    decoder = session(_decoder(False) if has_encoder else decoder_only(has_cache=False))
     if has_encoder:
         tokens, mask = [START], np.ones_like(source)
         given = {"input_ids": source, "attention_mask": mask}
-        feed["encoder_hidden_states"] = _session(_encoder()).run(None, given)[0]
+        feed["encoder_hidden_states"] = session(_encoder()).run(None, given)[0]
         feed["encoder_attention_mask"] = mask
     for _ in range(count):
         feed["input_ids"] = ids = longs(*tokens)[None]

@@ -49,12 +49,19 @@ class GenerationBackend(InProcessBackend):
         assert plan
         for warning in task.prompts.warnings:
             logger.warning("model %r: %s", spec.name, printable(warning))
+        if reason := plan.unfused_reason:
+            logger.info("model %r is not fused, as %s", spec.name, printable(reason))
         chunk = min(_CHUNK_TOKENS, spec.options.max_batch_tokens)
         self._engine = engine = GenerationEngine(
             spec.name, plan, spec.tuning, spec.open_workspace(), chunk
         )
         sequences = spec.tuning.max_batch_size or _DEFAULT_SEQUENCES
-        limits = Limits(sequences, task.prompts.cache_bytes, chunk * _CHUNKS_A_STEP)
+        limits = Limits(
+            sequences,
+            task.prompts.cache_bytes,
+            chunk * _CHUNKS_A_STEP,
+            task.options.prefix_cache,
+        )
         weights = plan.stages[Stage.STEP].weight_bytes
         self._scheduler = GenerationScheduler(engine.decoder, weights, limits, loop)
         self._threads = WorkerThreads(_TOKENISING_THREADS)

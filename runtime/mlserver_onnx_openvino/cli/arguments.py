@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from ..conversion.request import WEIGHTS
 from .measure.timing import CONCURRENCY
 from .optimize.data_split import WANTED
 
@@ -65,6 +66,12 @@ def _add_optimize_options(command: argparse.ArgumentParser) -> None:
         metavar="FILE_OR_FOLDER",
         help="a folder of pictures, a text file with one text a line, JSON Lines of "
         f"requests, or an .npz file; {WANTED} or more. Without it, INT8 is not tried",
+    )
+    command.add_argument(
+        "--weights",
+        choices=WEIGHTS,
+        help="write a text generator with weights of this size, whatever its speed and "
+        "agreement turn out to be. It needs no samples",
     )
     command.add_argument(
         "--min-agreement",

@@ -15,6 +15,7 @@ from .graphs import read_graph, write_graph
 from .quantisation import quantise_dynamically, quantise_statically
 from .request import GRAPHS, Change, ConvertRequest
 from .sensitivity import rank_layers
+from .weights import quantise_weights
 
 
 def convert(request: ConvertRequest, folder: Path) -> list[str]:
@@ -43,6 +44,10 @@ def _changed(file: Path, request: ConvertRequest, scratch: Path) -> onnx.ModelPr
     match request.change:
         case Change.FUSED:
             return _fused(model, scratch)
+        case Change.INT8_WEIGHTS | Change.INT4_WEIGHTS:
+            return quantise_weights(
+                model, 8 if request.change == Change.INT8_WEIGHTS else 4
+            )
         case Change.DYNAMIC_INT8:
             return quantise_dynamically(model, request.spared, scratch)
     return quantise_statically(model, request.calibration, request.spared, scratch)

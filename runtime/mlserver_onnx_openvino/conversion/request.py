@@ -15,8 +15,14 @@ class Change(enum.StrEnum):
     FUSED = "fused"
     DYNAMIC_INT8 = "dynamic INT8"
     STATIC_INT8 = "static INT8"
+    INT8_WEIGHTS = "8-bit weights"
+    INT4_WEIGHTS = "4-bit weights"
     # This one writes nothing, and finds the layers that INT8 harms most.
     SENSITIVITY = "sensitivity"
+
+
+# By their names in `--weights`.
+WEIGHTS = {"int8": Change.INT8_WEIGHTS, "int4": Change.INT4_WEIGHTS}
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ class Placement:
     openvino_nodes: int
     total_nodes: int
     fallback_reason: str | None = None
+    # Why a generator runs on this provider, if no setting chose it.
+    provider_reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,8 @@ class Progress:
     is_last: bool = False
     # The tokens that have been made so far.
     completion_tokens: int = 0
+    # The prompts' tokens that came from the prefix cache, so far.
+    cached_tokens: int = 0
     # For each token of this part, the time since the request or since the last token.
     first_token_seconds: list[float] = field(default_factory=list)
     token_gaps: list[float] = field(default_factory=list)
@@ -173,6 +177,7 @@ class Statistics:
     queued: int = 0
     # How often each kind of event has happened, by the name of its metric.
     counts: Counter[str] = field(default_factory=Counter)
+    prefix_cache_bytes: int = 0
 
 
 class Backend(abc.ABC):

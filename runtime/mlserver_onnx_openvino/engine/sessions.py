@@ -53,6 +53,8 @@ class SessionConfig:
     session_options: dict[str, Any] = field(default_factory=dict)
     config_entries: dict[str, str] = field(default_factory=dict)
     run_options: dict[str, Any] = field(default_factory=dict)
+    # Inputs that the graph writes into, each through its output of the same name.
+    in_place: tuple[str, ...] = ()
 
 
 @dataclass
@@ -152,6 +154,45 @@ class Session:
         return found
 
 
+class InPlaceSession(Session):
+    """For one thread. `run` changes the `in_place` inputs, and gives the other output.
+
+    Those inputs must be contiguous, and must move or change shape only together.
+    """
+
+    def __init__(
+        self, path: Path, config: SessionConfig, options: Any, provider: Any
+    ) -> None:
+        super().__init__(path, config, options, provider)
+        self._written, self._binding = config.in_place, self._session.io_binding()
+        self._read = [name for name in self._inputs if name not in self._written]
+        (self._result,) = set(self._public_outputs) - set(self._written)
+        self._bound: tuple[object, ...] = ()
+
+    def run(self, inputs: Tensors) -> Tensors:
+        binding, first = self._binding, inputs[self._written[0]]
+        # The arrays must live until the run has ended, as only addresses are bound.
+        read = {name: np.asarray(inputs[name], order="C") for name in self._read}
+        try:
+            for name, array in read.items():
+                binding.bind_input(name, *_place(array))
+            binding.bind_output(ALIAS + self._result)
+            last = inputs[self._written[-1]]
+            if (place := (_place(first), _place(last))) != self._bound:
+                for name in self._written:
+                    binding.bind_input(name, *_place(inputs[name]))
+                    binding.bind_output(ALIAS + name, *_place(inputs[name]))
+                self._bound = place
+            self._session.run_with_iobinding(binding, self._run_options)
+        except Exception as error:
+            raise RunFailure(_summary(error)) from None
+        return {self._result: binding.get_outputs_as_ortvaluevector()[0].numpy()}
+
+
+def _place(array: Array) -> tuple[object, ...]:
+    return "cpu", 0, array.dtype, array.shape, array.ctypes.data
+
+
 def has_openvino() -> bool:
     return OPENVINO in onnxruntime.get_available_providers()
 
@@ -179,7 +220,8 @@ def open_cpu(
         # Spinning threads take the core that the event loop needs.
         options.add_session_config_entry(SPINNING_ENTRY, "0")
     try:
-        return Session(path, config, options, CPU)
+        kind = InPlaceSession if config.in_place else Session
+        return kind(path, config, options, CPU)
     except RunFailure as failure:
         # ONNX Runtime's own optimiser breaks some valid graphs, such as in FP16.
         is_chosen = _LEVEL in config.session_options

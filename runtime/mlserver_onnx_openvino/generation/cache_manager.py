@@ -1,17 +1,19 @@
 """Owns the KV caches of a model's sequences, and decides which share their steps."""
 
-import itertools
-import operator
+import math
 from collections.abc import Hashable, Iterable, Iterator
 
-from .cache import Cache
+from ..core.resources import free_memory, memory_limit
+from .cache import Block, Cache
 from .decoder import Decoder, Prefill
 from .jobs import Sequence
+from .prefix_cache import BLOCK_TOKENS, PrefixCache
 
 Batch = list[Sequence]
 
 # Even without weights, a step takes about as long as reading this much does.
 _LEAST_STEP_BYTES = 4 << 20
+_SHARE_KEPT_FREE = 8
 
 
 class KVCacheManager:
@@ -20,51 +22,81 @@ class KVCacheManager:
     Caches grow as tokens are made, and nothing is reserved in advance.
     """
 
-    def __init__(self, decoder: Decoder, weight_bytes: int) -> None:
-        self._decoder = decoder
+    def __init__(
+        self, decoder: Decoder, weight_bytes: int, budget: float, keeps_prefixes: bool
+    ) -> None:
+        self._decoder, self._budget, layout = decoder, budget, decoder.layout
         # The sequences that have been allocated, oldest first.
         self.sequences: list[Sequence] = []
+        self.prefixes = PrefixCache(layout.bytes_a_token * BLOCK_TOKENS)
+        self._keeps_prefixes = keeps_prefixes and layout.takes_chunks
         # A step reads all the weights and all of its cache. So two batches are worth
         # joining while that adds clearly less padding than there are weights.
-        self._most_padding = max(weight_bytes // 2, _LEAST_STEP_BYTES)
+        self._most_padding: float = max(weight_bytes // 2, _LEAST_STEP_BYTES)
+        if layout.is_in_place:
+            self._most_padding = math.inf
 
-    def allocate(self, sequence: Sequence) -> None:
-        """Starts its prefill. A sequence that has a cache already loses that."""
+    def allocate(self, sequence: Sequence, is_exact: bool = False) -> None:
+        """Starts its prefill. A sequence that has a cache already loses that.
+
+        An exact prefill takes nothing from the prefix cache, whose entries may have
+        been rounded in another way.
+        """
         if sequence not in self.sequences:
             self.sequences.append(sequence)
-        sequence.cache, sequence.row = None, 0
-        sequence.prefill = self._prefill(sequence)
+            self.spare_bytes()
+        sequence.cache, sequence.row, sequence.is_exact = None, 0, True
+        decoder, spec = self._decoder, sequence.spec
+        if self._keeps_prefixes and not is_exact:
+            sequence.prefill = self._prefill_from_prefixes(sequence)
+        else:
+            sequence.prefill = decoder.prefill(spec.prompt, sequence.output_ids)
 
     def free(self, sequence: Sequence) -> None:
+        """Its entries stay in the prefix cache, for its return or a next turn."""
         self.sequences.remove(sequence)
+        if sequence.cache and self._keeps_prefixes:
+            self._store(sequence, sequence.cache)
         sequence.cache = sequence.prefill = None
 
-    def fork(self, parent: Sequence, length: int) -> Cache:
-        """A new cache with the first `length` entries of a sequence."""
-        assert parent.cache
-        return parent.cache.fork(parent.row, length)
+    def spare_bytes(self) -> float:
+        """What the sequences leave of the budget. The prefix cache is cut to that."""
+        spare = self._budget - self.used_bytes(self.sequences)
+        self.prefixes.trim(spare)
+        return spare
 
-    def match_prefix(self, sequence: Sequence) -> tuple[Sequence, int]:
-        """The prompt of the same request that shares most tokens with it, and how many.
+    def _prefill_from_prefixes(self, sequence: Sequence) -> Iterator[Prefill]:
+        """Looks again before each run, so that prompts that arrive together share."""
+        decoder, cache = self._decoder, self._decoder.new_cache(sequence.length)
+        runs = decoder.prefill(sequence.spec.prompt, sequence.output_ids, cache)
+        while True:
+            self._restore(sequence, cache)
+            progress = next(runs)
+            self._store(sequence, cache)
+            yield progress
 
-        Only whole chunks count, as their entries are exactly those that a prefill
-        would make. One token is always left to run, for its logits.
-        """
-        chunk, tokens = self._decoder.chunk_tokens, sequence.spec.prompt.tokens[:-1]
-        best = sequence, 0
-        for other in self.sequences if self._decoder.layout.takes_chunks else ():
-            if other.cache and other.job is sequence.job:
-                same = map(operator.eq, tokens, other.spec.prompt.tokens)
-                length = sum(itertools.takewhile(bool, same)) // chunk * chunk
-                best = max(best, (other, length), key=operator.itemgetter(1))
-        return best
+    def _restore(self, sequence: Sequence, cache: Cache) -> None:
+        known = cache.lengths[0]
+        first, rest = divmod(known, BLOCK_TOKENS)
+        blocks = self.prefixes.match(sequence.block_keys()[first:])
+        # One token is always left to run, for its logits.
+        count = min(len(blocks) * BLOCK_TOKENS, sequence.length - 1 - known)
+        if count > 0 and not rest:
+            cache.extend(blocks, count)
+            sequence.note_cached(count)
 
-    def _prefill(self, sequence: Sequence) -> Iterator[Prefill]:
-        parent, length = self.match_prefix(sequence)
-        start = self.fork(parent, length) if length else None
-        yield from self._decoder.prefill(
-            sequence.spec.prompt, sequence.output_ids, start
-        )
+    def _store(self, sequence: Sequence, cache: Cache) -> None:
+        def read(index: int) -> Block:
+            start = index * BLOCK_TOKENS
+            return cache.read(sequence.row, start, start + BLOCK_TOKENS)
+
+        keys = sequence.block_keys()[: cache.lengths[sequence.row] // BLOCK_TOKENS]
+        room = self.spare_bytes()
+        if keys and not self.prefixes.match(keys[-1:]):
+            # Other models, and their prefix caches, may need the container's memory.
+            unneeded = free_memory() - memory_limit() // _SHARE_KEPT_FREE
+            room = min(room, self.prefixes.size + unneeded)
+        self.prefixes.store(keys, read, room)
 
     def bytes_of(self, batch: Batch) -> int:
         """The size of the batch's cache after its next step."""
@@ -98,9 +130,10 @@ class KVCacheManager:
         rows = [(s.cache, s.row) for s in batch if s.cache]
         cache = rows[0][0]
         if rows != [(cache, row) for row in range(len(cache.lengths))]:
-            cache = self._decoder.regroup(rows)
-            for row, sequence in enumerate(batch):
+            cache, places = self._decoder.regroup(rows)
+            for sequence, row in zip(batch, places, strict=True):
                 sequence.cache, sequence.row = cache, row
+            batch.sort(key=lambda sequence: sequence.row)
         return cache
 
     def _key(self, batch: Batch) -> Hashable:

@@ -8,7 +8,18 @@ import numpy as np
 from ..core.tensors import Array, Tensors, TensorSpec
 from ..engine.sessions import Run
 from .cache import Cache
-from .layout import DECODER_MASK, ENCODED, LOGITS, CacheLayout, Stage
+from .layout import (
+    DECODER_MASK,
+    ENCODED,
+    LAST_POSITIONS,
+    LOGITS,
+    LONGEST,
+    WANTED,
+    CacheLayout,
+    Stage,
+)
+from .padded_cache import PaddedCache
+from .slot_cache import SlotCache
 
 
 class StageGraph(NamedTuple):
@@ -23,10 +34,11 @@ class Prompt(NamedTuple):
 
 
 class Prefill(NamedTuple):
-    """One run on the way through a prompt. The last also has the results."""
+    """One run on the way through a prompt. Only the last has the cache."""
 
     tokens_read: int
     cache: Cache | None = None
+    # A row for the run's last position, or for each if that was asked for.
     logits: Array | None = None
 
 
@@ -38,42 +50,57 @@ class Decoder:
     ) -> None:
         self.layout, self._graphs, self.chunk_tokens = layout, graphs, chunk_tokens
 
+    def new_cache(self, tokens: int) -> Cache:
+        """An empty one, for a sequence of about that many tokens."""
+        if not self.layout.is_in_place:
+            return PaddedCache.empty(self.layout)
+        return SlotCache(self.layout, tokens)
+
     def prefill(
-        self, prompt: Prompt, output_ids: Sequence[int] = (), start: Cache | None = None
+        self,
+        prompt: Prompt,
+        output_ids: Sequence[int] = (),
+        cache: Cache | None = None,
+        gives_all_logits: bool = False,
     ) -> Iterator[Prefill]:
         """Runs one sequence by itself: its prompt, and any tokens generated since.
 
-        The result depends on nothing else, not even in its rounding. `start` holds
-        the entries of the first chunks, if those are known.
+        Before any run, the caller may extend a `cache` of its own with known entries.
+        If it does not, the result depends on nothing else, not even in its rounding.
         """
         tokens, known = [*prompt.tokens, *output_ids], len(prompt.tokens)
         if Stage.FIRST in self._graphs:
-            cache, logits = self._start(prompt)
+            cache, logits = self._start(prompt, known if gives_all_logits else 1)
             read = known + len(prompt.encoder_inputs)
         else:
-            cache, logits, read = start or Cache.empty(self.layout), None, 0
-        while (done := cache.lengths[0]) < len(tokens):
+            cache, logits, read = cache or self.new_cache(len(tokens)), None, 0
+        while cache.lengths[0] < len(tokens):
             if read:
-                yield Prefill(read)
-            count = (
-                self.chunk_tokens if self.layout.takes_chunks else max(known - done, 1)
-            )
-            chunk = tokens[done : done + count]
-            logits, read = self._extend(cache, np.array([chunk])), len(chunk)
+                yield Prefill(read, None, logits)
+            done, takes_chunks = cache.lengths[0], self.layout.takes_chunks
+            count = self.chunk_tokens if takes_chunks else max(known - done, 1)
+            read = len(chunk := tokens[done : done + count])
+            wanted = read if gives_all_logits else 1
+            logits = self.extend(cache, np.array([chunk]), wanted)[0, -wanted:]
         yield Prefill(read, cache, logits)
 
     def step(self, cache: Cache, tokens: Sequence[int]) -> Array:
         """Append one token to each row. Returns a row of logits for each."""
-        if self.layout.takes_padding and not cache.room:
-            cache.resize(self.layout.width_for(max(cache.lengths)))
-        return self._extend(cache, np.array(tokens)[:, None])
+        return self.extend(cache, np.array(tokens)[:, None])[:, -1]
 
-    def regroup(self, rows: Sequence[tuple[Cache, int]]) -> Cache:
-        """One cache with these rows, whose `batch_key` is equal. The rest is lost."""
-        (cache, _), *_ = rows
-        longest = max(other.lengths[row] for other, row in rows)
-        cache.regroup(rows, self.layout.width_for(longest))
-        return cache
+    def extend(self, cache: Cache, tokens: Array, wanted: int = 1) -> Array:
+        """Append tokens to each row. Returns the logits of the last `wanted`."""
+        cache.reserve(count := tokens.shape[1])
+        values = self._values(tokens, cache.lengths, cache.width, cache.source_lengths)
+        values |= _wanting(wanted)
+        outputs = self._run(Stage.STEP, values | cache.past | cache.source)
+        cache.append(outputs, count)
+        return _by_position(outputs[LOGITS])
+
+    def regroup(self, rows: Sequence[tuple[Cache, int]]) -> tuple[Cache, list[int]]:
+        """One cache with these rows, whose `batch_key` is equal, and where each is."""
+        cache = max((cache for cache, _ in rows), key=lambda each: sum(each.lengths))
+        return cache, cache.regroup(rows)
 
     def batch_key(self, cache: Cache) -> Hashable:
         """Caches with equal keys may be joined."""
@@ -84,22 +111,16 @@ class Decoder:
             return cache.lengths[0], cache.source_lengths[0]
         return None if layout.takes_padding else cache.lengths[0]
 
-    def _start(self, prompt: Prompt) -> tuple[Cache, Array]:
+    def _start(self, prompt: Prompt, wanted: int) -> tuple[Cache, Array]:
         tokens, source = np.array([prompt.tokens]), np.array([prompt.encoder_inputs])
         tensors: Tensors = {}
         if self.layout.has_encoder:
             values = {"input_ids": source, "attention_mask": np.ones_like(source)}
             tensors[ENCODED] = self._run(Stage.ENCODER, values)[ENCODED]
-        values = self._values(tokens, [0], 0, [source.size])
+        values = self._values(tokens, [0], 0, [source.size]) | _wanting(wanted)
         tensors |= self._run(Stage.FIRST, values | tensors)
-        cache = Cache(self.layout, tensors, tokens.size, source.size)
-        return cache, _last(tensors[LOGITS])
-
-    def _extend(self, cache: Cache, tokens: Array) -> Array:
-        values = self._values(tokens, cache.lengths, cache.width, cache.source_lengths)
-        outputs = self._run(Stage.STEP, values | cache.past | cache.source)
-        cache.append(outputs, tokens.shape[1])
-        return _last(outputs[LOGITS])
+        cache = PaddedCache(self.layout, tensors, tokens.size, source.size)
+        return cache, _by_position(tensors[LOGITS])[0, -wanted:]
 
     def _values(
         self,
@@ -108,24 +129,50 @@ class Decoder:
         width: int,
         source_lengths: Sequence[int],
     ) -> Tensors:
-        """A value for each input that a decoder may have, other than its cache."""
-        new, known = np.arange(tokens.shape[1]), np.array(lengths)[:, None]
-        mask = np.arange(width + len(new)) >= width - known
-        source_mask = np.arange(max(source_lengths)) < np.array(source_lengths)[:, None]
-        return {
-            "input_ids": tokens,
-            "decoder_input_ids": tokens,
-            "position_ids": known + new,
-            "cache_position": width + new,
-            "attention_mask": source_mask if self.layout.has_encoder else mask,
-            "encoder_attention_mask": source_mask,
-            DECODER_MASK: mask,
-        }
+        if self.layout.is_in_place:
+            return _in_place_values(tokens, lengths)
+        values = graph_values(tokens, lengths, width)
+        if self.layout.has_encoder:
+            mask = np.arange(max(source_lengths)) < np.array(source_lengths)[:, None]
+            values["attention_mask"] = values["encoder_attention_mask"] = mask
+        return values
 
     def _run(self, stage: Stage, values: Tensors) -> Tensors:
         run, inputs = self._graphs[stage]
         return run({s.name: values[s.name].astype(s.dtype, copy=False) for s in inputs})
 
 
-def _last(logits: Array) -> Array:
-    return logits[:, -1] if logits.ndim == 3 else logits
+def graph_values(tokens: Array, lengths: Sequence[int], width: int) -> Tensors:
+    """A value for each input that a decoder may have, given a cache of that width."""
+    new, known = np.arange(tokens.shape[1]), np.array(lengths)[:, None]
+    mask = np.arange(width + len(new)) >= width - known
+    return {
+        "input_ids": tokens,
+        "decoder_input_ids": tokens,
+        "position_ids": known + new,
+        "cache_position": width + new,
+        "attention_mask": mask,
+        DECODER_MASK: mask,
+        "num_logits_to_keep": np.array(1),
+    }
+
+
+def _in_place_values(tokens: Array, lengths: Sequence[int]) -> Tensors:
+    positions = np.array(lengths)[:, None] + np.arange(tokens.shape[1])
+    longest = max(lengths) + tokens.shape[1]
+    return {
+        "input_ids": tokens,
+        "position_ids": positions,
+        "cache_position": positions[0],
+        "attention_mask": np.arange(longest) <= positions[:, -1:],
+        LAST_POSITIONS: positions[:, -1],
+        LONGEST: np.array(longest),
+    }
+
+
+def _wanting(count: int) -> Tensors:
+    return {WANTED: np.zeros(count, np.float32), "num_logits_to_keep": np.array(count)}
+
+
+def _by_position(logits: Array) -> Array:
+    return logits if logits.ndim == 3 else logits[:, None]

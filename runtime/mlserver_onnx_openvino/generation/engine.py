@@ -7,15 +7,21 @@ from ..core.messages import Placement
 from ..core.tensors import Tensors
 from ..engine.engine import return_free_memory
 from ..engine.runner import Runner
-from ..engine.sessions import SPINNING_ENTRY
+from ..engine.sessions import SPINNING_ENTRY, SessionConfig
 from ..engine.tuning import Tuning
 from ..engine.workspace import Workspace
 from .decoder import Decoder, StageGraph
-from .layout import GenerationPlan, Stage
+from .layout import CacheLayout, GenerationPlan, Stage
 
 # A step is hundreds of short operators. The CPU provider's threads save a sixth of its
 # time by not sleeping between those, and they stop when the run ends.
 _SPINNING = {SPINNING_ENTRY: "1", "session.force_spinning_stop": "1"}
+
+
+def session_config(config: SessionConfig, layout: CacheLayout) -> SessionConfig:
+    cache = (tensor.name for tensor in layout.past if layout.is_in_place)
+    entries = _SPINNING | config.config_entries
+    return replace(config, config_entries=entries, in_place=tuple(cache))
 
 
 class GenerationEngine:
@@ -37,9 +43,10 @@ class GenerationEngine:
         self.plan, whole, self._workspace = generation, generation.whole, workspace
         # How many runs a guard has sent to the CPU provider.
         self.diversions = 0
-        entries = _SPINNING | tuning.session.config_entries
-        session = replace(tuning.session, config_entries=entries)
+        session = session_config(tuning.session, generation.layout)
         tuning = replace(tuning, session=session, chosen_instances=1)
+        if not (generation.on_openvino or whole.fallback_reason):
+            tuning = replace(tuning, use_openvino=False)
         self._runners: list[Runner] = []
         graphs = {}
         for stage in sorted(generation.stages, key=lambda stage: stage != Stage.STEP):
@@ -54,6 +61,9 @@ class GenerationEngine:
             graphs[stage] = StageGraph(run, plan.signature.inputs)
         self.decoder = Decoder(generation.layout, graphs, chunk_tokens)
         self.placement = self._joint_placement()
+        if generation.layout.is_in_place:
+            # Its plan has no samples to warm the session with.
+            self.decoder.step(self.decoder.new_cache(1), [0])
         return_free_memory()
 
     def close(self) -> None:
@@ -76,4 +86,5 @@ class GenerationEngine:
             next((one for one in each if one.fallback_reason), each[0]),
             openvino_nodes=sum(one.openvino_nodes for one in each),
             total_nodes=sum(one.total_nodes for one in each),
+            provider_reason=self.plan.provider_reason,
         )

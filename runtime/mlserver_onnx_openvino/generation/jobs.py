@@ -14,6 +14,7 @@ from ..core.tensors import Array
 from .cache import Cache
 from .decoder import Prefill, Prompt
 from .logits_processors import Sampling
+from .prefix_cache import BLOCK_TOKENS, extend_keys
 from .sampler import Sampler
 
 # An update has an entry for each sequence of its job, and costs as much as a few more.
@@ -40,6 +41,8 @@ class SequenceSpec:
     prompt: Prompt
     sampling: Sampling
     text: TextStream
+    # Sequences share entries of the prefix cache only if this is equal.
+    cache_salt: bytes = b""
 
 
 class TokenOutput(NamedTuple):
@@ -88,7 +91,7 @@ class GenerationJob:
         self._prompt_tokens = sum(
             len(spec.prompt.encoder_inputs or spec.prompt.tokens) for spec in specs
         )
-        self._new_tokens, self._has_news = 0, False
+        self._new_tokens, self.cached_tokens, self._has_news = 0, 0, False
         self.pending = self._empty_update(is_first=True)
 
     @property
@@ -112,6 +115,7 @@ class GenerationJob:
             return None
         update, self.pending = self.pending, self._empty_update(is_first=False)
         update.progress.completion_tokens = self._new_tokens
+        update.progress.cached_tokens = self.cached_tokens
         update.progress.is_last, self._has_news = not self._unfinished, False
         return update
 
@@ -129,13 +133,16 @@ class Sequence:
     row = 0
     # It was in a batch that failed, and may have been the cause.
     runs_alone = False
-    is_finished = False
+    is_finished = was_preempted = False
+    # Its last prefill took nothing from the prefix cache.
+    is_exact = True
 
     def __init__(self, job: GenerationJob, index: int, spec: SequenceSpec) -> None:
         self.job, self._index, self.spec = job, index, spec
         self.output_ids: list[int] = []
         self._sampler: Sampler | None = None
         self._last_token_at = job.received_at
+        self._block_keys: list[bytes] = []
 
     @property
     def length(self) -> int:
@@ -145,6 +152,19 @@ class Sequence:
     @property
     def source_length(self) -> int:
         return len(self.spec.prompt.encoder_inputs)
+
+    def block_keys(self) -> list[bytes]:
+        """Those of the prefix cache, for the prompt and the tokens made so far."""
+        if len(self._block_keys) < self.length // BLOCK_TOKENS:
+            tokens = [*self.spec.prompt.tokens, *self.output_ids]
+            extend_keys(self._block_keys, tokens, self.spec.cache_salt)
+        return self._block_keys
+
+    def note_cached(self, count: int) -> None:
+        """Only its first prefill is the caller's gain. A later one repeats our work."""
+        self.is_exact = False
+        if not (self.output_ids or self.was_preempted):
+            self.job.cached_tokens += count
 
     def advance(self, logits: Array, margin: float) -> bool:
         """Make the next token. False if the logits are too close to call."""

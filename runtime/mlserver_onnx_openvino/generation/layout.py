@@ -14,16 +14,23 @@ from ..engine.plan import ExecutionPlan
 LOGITS, ENCODED = "logits", "encoder_hidden_states"
 # A graph that cannot mask its own cache is given an input of this name.
 DECODER_MASK = "decoder_attention_mask"
+# We add these inputs. The length of the first is the number of last positions to give
+# logits for. The others tell fused attention each row's last position, and the number
+# of entries in the longest row.
+WANTED, LAST_POSITIONS, LONGEST = "wanted_positions", "seqlens_k", "total_length"
 # The inputs, other than the cache, that `Decoder` knows how to fill.
 KNOWN_INPUTS = frozenset(
     {
         *("input_ids", "decoder_input_ids", "position_ids", "cache_position"),
         *("attention_mask", "encoder_attention_mask", DECODER_MASK, ENCODED),
+        "num_logits_to_keep",
     }
 )
 # A padded cache grows by this many tokens at a time. Each new width costs a copy, and
 # OpenVINO takes a sixth longer for a run whose shapes are new.
 _WIDTH_STEP = 32
+# A cache that is written in place has no padding to read, so it can grow by more.
+_SLOT_STEP = 128
 
 
 class Stage(enum.StrEnum):
@@ -72,6 +79,8 @@ class CacheLayout:
     vocabulary: int = 0
     # How many tokens the graph has positions for, if it shows that.
     positions: int | None = None
+    # The step graph writes new entries into its cache inputs.
+    is_in_place: bool = False
     # A prompt may be read in several runs.
     takes_chunks: bool = False
     # Masked entries before those of a sequence leave its logits alone.
@@ -85,6 +94,8 @@ class CacheLayout:
 
     def width_for(self, length: int) -> int:
         """How many entries a cache gets whose longest row has `length`."""
+        if self.is_in_place:
+            return (length // _SLOT_STEP + 1) * _SLOT_STEP
         if not self.takes_padding:
             return length
         width = (length // _WIDTH_STEP + 1) * _WIDTH_STEP
@@ -95,6 +106,10 @@ class CacheLayout:
         """What one row takes of a cache whose longest rows have these lengths."""
         past, source = self._bytes_a_token
         return self.width_for(length) * past + source_length * source
+
+    @property
+    def bytes_a_token(self) -> int:
+        return self._bytes_a_token[0]
 
     @functools.cached_property
     def _bytes_a_token(self) -> list[int]:
@@ -110,3 +125,8 @@ class GenerationPlan:
     stages: dict[Stage, ExecutionPlan]
     # The stages summed up, as if they were one graph.
     whole: ExecutionPlan
+    on_openvino: bool
+    # How the provider was chosen, if no setting did that.
+    provider_reason: str | None = None
+    # Why the decoder is not fused, if that was tried.
+    unfused_reason: str | None = None

@@ -65,6 +65,7 @@ class GenerationOptions(Options):
     prefix: str | None = None
     max_length: Count | None = None
     max_cache_bytes: Count | None = None
+    prefix_cache: bool = True
 
 
 def _listed(value: Any) -> Any:
@@ -99,6 +100,8 @@ class GenerationParameters(Parameters):
     eos_token_id: _Ids = Field([])
     end_id: _Ids = Field([])
     forced_bos_token_id: NonNegativeInt | None = None
+    cache_salt: str | None = None
+    prompt_cache_key: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -128,6 +131,7 @@ class SamplingRules:
                     f"got {highest}"
                 )
         self._given = given
+        self.cache_salt = ascii((given.cache_salt, given.prompt_cache_key)).encode()
         own = {key: getattr(given, key) for key in _OVERRIDING}
         config = self._config = config.model_copy(
             update={key: value for key, value in own.items() if value is not None}

@@ -174,9 +174,8 @@ class PromptReader:
             stops,
             self._setup.cleans_up_spaces,
         )
-        return SequenceSpec(
-            prompt, rules.sampling(len(prompt.tokens), room, default_tokens), text
-        )
+        sampling = rules.sampling(len(prompt.tokens), room, default_tokens)
+        return SequenceSpec(prompt, sampling, text, rules.cache_salt)
 
 
 def _check_count(name: str, count: int) -> None:

@@ -54,3 +54,8 @@ class Sampler:
         totals = weights.cumsum()
         drawn = np.searchsorted(totals, self._random.random() * totals[-1], "right")
         return int(drawn if tokens is None else tokens[drawn])
+
+
+def log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float32) - logits.max(-1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))

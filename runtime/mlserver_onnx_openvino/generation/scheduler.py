@@ -38,6 +38,7 @@ class Limits:
     cache_bytes: float
     # Between two steps, the prefills stop once they have run this many tokens.
     prefill_tokens: int
+    keeps_prefixes: bool = True
 
 
 class GenerationScheduler:
@@ -47,7 +48,7 @@ class GenerationScheduler:
     queue. Jobs share the places evenly: one that has more than its share gives some up
     for another. Caches are not reserved in advance, and places are also given up when
     the caches outgrow their budget, or when a stream's caller stops reading. A sequence
-    that loses its place is prefilled again when it gets one back.
+    that loses its place is prefilled again, from the prefix cache if it is still there.
     """
 
     def __init__(
@@ -58,7 +59,9 @@ class GenerationScheduler:
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         self._decoder, self._limits, self._event_loop = decoder, limits, loop
-        self._caches = KVCacheManager(decoder, weight_bytes)
+        self._caches = KVCacheManager(
+            decoder, weight_bytes, limits.cache_bytes, limits.keeps_prefixes
+        )
         # None asks the thread to end.
         self._arrivals = queue.SimpleQueue[GenerationJob | None]()
         # The jobs that have waiting sequences. They take turns.
@@ -81,7 +84,9 @@ class GenerationScheduler:
 
     def statistics(self) -> Statistics:
         queued = len(self._waiting) + self._arrivals.qsize()
-        return Statistics(queued, self._counts.copy())
+        counts, prefixes = self._counts.copy(), self._caches.prefixes
+        counts["prefix_cache_evictions"] = prefixes.evictions
+        return Statistics(queued, counts, prefixes.size)
 
     def close(self) -> None:
         """Fails all jobs, and blocks until the current step has ended."""
@@ -164,8 +169,8 @@ class GenerationScheduler:
         places = Counter(sequence.job for sequence in self._active)
         return max(reversed(self._active), key=lambda sequence: places[sequence.job])
 
-    def _start_prefill(self, sequence: Sequence) -> None:
-        self._caches.allocate(sequence)
+    def _start_prefill(self, sequence: Sequence, is_exact: bool = False) -> None:
+        self._caches.allocate(sequence, is_exact)
         self._prefilling.append(sequence)
 
     def _prefill(self) -> None:
@@ -182,11 +187,12 @@ class GenerationScheduler:
                 self._fail(sequence.job, as_request_error(error))
                 continue
             room -= tokens_read
-            if logits is None:
+            if sequence.cache is None or logits is None:
                 self._prefilling.appendleft(sequence)
             else:
                 sequence.prefill = None
-                self._advance([sequence], logits, margin=0)
+                margin = 0 if sequence.is_exact else self._decoder.layout.tie_margin
+                self._advance([sequence], logits, margin)
             job = sequence.job
             self._prefilling = deque(
                 sorted(self._prefilling, key=lambda s: s.job is job)
@@ -194,11 +200,9 @@ class GenerationScheduler:
 
     def _step_all(self) -> None:
         self._drop_ended()
-        spare = self._limits.cache_bytes - self._caches.used_bytes(self._active)
-        while spare < 0 and len(self._active) > 1:
+        while (spare := self._caches.spare_bytes()) < 0 and len(self._active) > 1:
             self._preempt(self._least_deserving())
             self._is_full = True
-            spare = self._limits.cache_bytes - self._caches.used_bytes(self._active)
         for batch in self._caches.plan(self._active, spare):
             self._step(batch)
 
@@ -209,6 +213,7 @@ class GenerationScheduler:
                 logits = self._decoder.step(cache, [s.output_ids[-1] for s in batch])
         except Exception as error:
             if len(batch) == 1:
+                batch[0].cache = None
                 self._fail(batch[0].job, as_request_error(error))
                 return
             self._counts["batch_reruns"] += 1
@@ -227,7 +232,7 @@ class GenerationScheduler:
                 if not has_token:
                     # Its neighbours' rounding could decide this token. A prefill gives
                     # the same logits whatever else is running, so that decides instead.
-                    self._start_prefill(sequence)
+                    self._start_prefill(sequence, is_exact=True)
             except Exception as error:
                 self._fail(sequence.job, as_request_error(error))
         jobs = dict.fromkeys(sequence.job for sequence in batch)
@@ -239,6 +244,7 @@ class GenerationScheduler:
 
     def _requeue(self, sequence: Sequence) -> None:
         self._release(sequence)
+        sequence.was_preempted = True
         if (job := sequence.job).waiting:
             self._waiting.remove(job)
         job.waiting.appendleft(sequence)

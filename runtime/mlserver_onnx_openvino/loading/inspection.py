@@ -11,6 +11,7 @@ from ..config.hub.model_config import read_config
 from ..core.errors import LoadError
 from ..core.resources import shortage_in
 from ..core.tensors import listed
+from ..engine.plan import CPU_GRAPH, OPENVINO_GRAPH
 from ..engine.sessions import openvino_devices
 from ..generation.layout import GenerationPlan
 from ..generation.verification.export import (
@@ -37,7 +38,14 @@ def inspect(job: Inspection, folder: Path) -> Verification:
     try:
         _require_device(request.tuning.session.device)
         tuning = replace(request.tuning, accepts_drift=accepts_drift(request))
-        return _decide(replace(job, request=replace(request, tuning=tuning)), folder)
+        found = _decide(replace(job, request=replace(request, tuning=tuning)), folder)
+        if generation := found.generation:
+            # The forms that lost, and the weights that were packed, are of no more use.
+            names = [CPU_GRAPH, *[OPENVINO_GRAPH] * generation.on_openvino]
+            plans = generation.stages.values()
+            paths = [folder / (plan.prefix + name) for plan in plans for name in names]
+            storage.compact(paths, folder)
+        return found
     except CannotGenerate as cause:
         raise cause.explained() from None
     except LoadError:

@@ -137,6 +137,9 @@ def _log_facts(
     if batch > 1 and (reason := plan.unbatched_reason):
         logger.warning("model %r is served unbatched: %s", name, printable(reason))
         batch = 1
+    if reason := info.placement.provider_reason:
+        provider = info.placement.provider
+        logger.info("model %r takes %s, as %s", name, provider, printable(reason))
     instances = 1 if info.max_sequences else tuning.instances(plan.weight_bytes)
     logger.info(
         "model %r runs on %s in %d instance(s) of %d thread(s)%s, %s",

@@ -25,10 +25,11 @@ class _GenerationBody(Body):
     passed_on = (
         *("max_tokens", "max_completion_tokens", "min_tokens", "stop", "seed"),
         *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", *REFUSED),
+        *("cache_salt", "prompt_cache_key"),
     )
     ignored = (
         *("user", "metadata", "store", "safety_identifier", "service_tier"),
-        *("prompt_cache_key", "prompt_cache_retention"),
+        "prompt_cache_retention",
     )
 
     stream: bool = False
@@ -109,6 +110,7 @@ class _GenerationCodec(OpenAiCodec[_Body]):
             "prompt_tokens": prompt,
             "completion_tokens": made,
             "total_tokens": prompt + made,
+            "prompt_tokens_details": {"cached_tokens": self._progress.cached_tokens},
         }
         whole, chunk = self._OBJECTS
         return dumps(

@@ -48,11 +48,13 @@ _FAMILIES: dict[Any, dict[str, list[str]]] = {
     GaugeMetricFamily: {
         "requests_in_flight": ["Requests admitted and not answered"],
         "queue_depth": ["Requests that wait for an instance"],
+        "prefix_cache_bytes": ["Size of a generator's prefix cache"],
         "model_provider": ["1 for the provider in use", "provider"],
     },
     CounterMetricFamily: {
         "tokens": ["Tokens that were read or generated", "kind"],
         "preemptions": ["Texts that were paused for lack of cache"],
+        "prefix_cache_evictions": ["Blocks that left the prefix cache"],
         "batch_reruns": ["Batches that were run again singly"],
         "restarts": ["Times that the model's process was lost"],
         "refusals": ["Requests that got no result", "reason"],
@@ -114,7 +116,7 @@ class VersionMetrics:
         # Only a model that generates text has the next three.
         self.generates = False
         self.first_token, self.token_gap = Histogram(_SECONDS), Histogram(_SECONDS)
-        self.tokens = Counter[str](prompt=0, completion=0)
+        self.tokens = Counter[str](prompt=0, cached=0, completion=0)
         # There are two while a replaced handle finishes its requests.
         self.admissions = weakref.WeakSet[AdmissionController]()
         self.backends = weakref.WeakSet[Backend]()
@@ -154,7 +156,10 @@ class VersionMetrics:
             yield "time_to_first_token_seconds", (), self.first_token
             yield "time_between_tokens_seconds", (), self.token_gap
             yield from (("tokens", [key], n) for key, n in self.tokens.items())
-            yield "preemptions", (), counts["preemptions"]
+            for name in ("preemptions", "prefix_cache_evictions"):
+                yield name, (), counts[name]
+            size = sum(each.prefix_cache_bytes for each in found)
+            yield "prefix_cache_bytes", (), size
 
     def add_failure(self, reason: str, seconds: float) -> None:
         self.refusals[reason] += 1
@@ -168,6 +173,7 @@ class VersionMetrics:
             self.token_gap.observe(seconds)
         made = len(progress.first_token_seconds) + len(progress.token_gaps)
         self.tokens["prompt"] += progress.prompt_tokens * progress.is_first
+        self.tokens["cached"] += progress.cached_tokens * progress.is_last
         self.tokens["completion"] += made
         if self.tokens["completion"] % _TOKENS_A_FOLD < made:
             self.fold()

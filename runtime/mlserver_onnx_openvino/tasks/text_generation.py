@@ -10,7 +10,6 @@ from ..core.tensors import Tensors, TensorSpec
 from ..generation.jobs import SequenceSpec
 from ..generation.parameters import KNOWN, GenerationOptions, GenerationParameters
 from .base import Task, TaskModel
-from .support.agreement import SAME_TEXT
 from .support.detection import Clues
 from .support.samples import GENERATING
 
@@ -22,7 +21,7 @@ _DEFAULT_TOKENS, _COMPLETION_TOKENS = 256, 16
 class TextGeneration(Task):
     """Its items are sequences, which the scheduler in `generation` runs."""
 
-    name, options_type, measure = "text_generation", GenerationOptions, SAME_TEXT
+    name, options_type = "text_generation", GenerationOptions
     parameters_type = GenerationParameters
     inputs = (TensorSpec("text_input", "BYTES", (-1,)),)
     outputs = (
@@ -43,7 +42,7 @@ class TextGeneration(Task):
         from ..generation.prompts import PromptReader
 
         self.prompts = PromptReader(options, model.folders, model.generation)
-        self.max_length = self.prompts.max_length
+        self.max_length, self.options = self.prompts.max_length, options
 
     @property
     def parameter_names(self) -> frozenset[str]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
+import onnx
 from onnx import NodeProto, TensorProto
 
 from ..engine.comparison import Tolerance
 from .graph import operators
 from .graph.index import Graph
+from .graph.protos import all_nodes, attribute
 
 _PRODUCTS = ("MatMul", "Conv", "Gemm", "LSTM", "Attention")
 _QUANTISED = ("Quantize", "QLinear", "Integer", "QGemm", "QAttention", "NBits")
@@ -14,7 +16,7 @@ _HALF = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
 
 
 def is_quantised(graph: Graph) -> bool:
-    return any(word in node.op_type for node in graph.nodes for word in _QUANTISED)
+    return any(map(_is_quantised, graph.nodes))
 
 
 def tolerance_for(graph: Graph, precision: str) -> Tolerance:
@@ -49,3 +51,16 @@ def _allowance(graph: Graph, precision: str) -> tuple[float, bool]:
         return 1e-2, False
     floats = set(graph.types.values()) & {TensorProto.FLOAT, TensorProto.DOUBLE}
     return 1e-9 if floats == {TensorProto.DOUBLE} else 1e-3, False
+
+
+def rounds_rows(model: onnx.ModelProto) -> bool:
+    """Whether the graph quantises activations, and each row by its own values alone."""
+    nodes = [node for node in all_nodes(model.graph) if _is_quantised(node)]
+    mixing = ("DynamicQuantize", "QAttention")
+    return not any(node.op_type.startswith(mixing) for node in nodes) and any(
+        attribute(node, "accuracy_level", 0) > 1 for node in nodes
+    )
+
+
+def _is_quantised(node: NodeProto) -> bool:
+    return any(word in node.op_type for word in _QUANTISED)

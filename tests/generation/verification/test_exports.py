@@ -116,7 +116,7 @@ async def test_a_step_gives_only_the_last_logits_and_the_new_entries(
     load_here, tmp_path
 ):
     graphs.save(tmp_path / "m", generators.decoder_only())
-    model = await load_here(None, generators.save_files(tmp_path / "m"))
+    model = await load_here(None, generators.save_files(tmp_path / "m"), fallback=False)
     step = model.backend._engine.plan.stages["step"]  # noqa: SLF001
     assert not step.off_openvino and not step.guards.float_limits
     first, later = step.samples

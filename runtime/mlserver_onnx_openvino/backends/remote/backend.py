@@ -54,6 +54,7 @@ class RemoteBackend(Backend):
             total.counts.update(supervisor.past_counts.copy())
         for link in self._links:
             total.queued += link.statistics.queued
+            total.prefix_cache_bytes += link.statistics.prefix_cache_bytes
             total.counts.update(link.statistics.counts)
         return total
 

@@ -71,7 +71,8 @@ async def _time(
 
     gain, advice, info = await time(Settings())
     # The model was verified only for the provider of its settings, and the CPU's.
-    for settings in provider_choices(subject)[1:] if is_on_openvino(info) else ():
+    choices = provider_choices(subject, verified.generates)
+    for settings in choices[1:] if is_on_openvino(info) else ():
         if (found := await time(settings))[0] >= gain * LEAST_GAIN:
             gain, advice, info = found
     findings["faster_provider"] = info.placement.provider

@@ -30,6 +30,8 @@ def _rows(findings: Findings) -> Iterator[tuple[str, str]]:
     yield "Provider", "{provider} ({device}, {precision})".format_map(findings)
     if findings["fallback_reason"]:
         yield "Fallback", findings["fallback_reason"]
+    if findings["provider_reason"]:
+        yield "Chosen as", findings["provider_reason"]
     yield "Nodes", "{openvino_nodes} of {total_nodes} on OpenVINO".format_map(findings)
     if off := findings["operators_off_openvino"]:
         yield "Not on it", ", ".join(f"{op} ({n})" for op, n in sorted(off.items()))

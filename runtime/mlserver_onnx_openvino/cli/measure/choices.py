@@ -15,8 +15,10 @@ from .subject import Subject
 _BATCH_SIZES, _BATCH_TOKENS = (0, 8, 32), (128, 512, 2048)
 
 
-def provider_choices(subject: Subject) -> list[Settings]:
+def provider_choices(subject: Subject, generates: bool = False) -> list[Settings]:
     """OpenVINO's come first. The CPU provider is left out if the settings forbid it."""
+    if generates:
+        return [Settings()]  # Each load of a generator finds its faster provider.
     tuning = tune(subject.source.options, 1, 0)
     if not tuning.use_openvino:
         return [Settings(ON_OPENVINO), Settings()]

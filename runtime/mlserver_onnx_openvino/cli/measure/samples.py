@@ -1,8 +1,9 @@
 """The requests that a model is measured on, and what they become at its graph."""
 
+import secrets
 import time
 from collections.abc import Awaitable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...backends.configured import ConfiguredBackend
@@ -24,14 +25,18 @@ class SampleRequest:
     origin: str = ""
 
 
-def _request(sample: SampleRequest) -> InferRequest:
+def as_request(sample: SampleRequest) -> InferRequest:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     inputs, parameters = dict(sample.inputs), dict(sample.parameters)
     return InferRequest("-", inputs, parameters, sample.raw, deadline)
 
 
 def ask(backend: Backend, sample: SampleRequest) -> Awaitable[InferResult]:
-    return backend.infer(_request(sample))
+    if backend.info.max_sequences:
+        # A sample is sent many times, and must not be timed from the prefix cache.
+        parameters = {**sample.parameters, "cache_salt": secrets.token_hex()}
+        sample = replace(sample, parameters=parameters)
+    return backend.infer(as_request(sample))
 
 
 def graph_inputs(
@@ -39,7 +44,7 @@ def graph_inputs(
 ) -> list[Tensors]:
     """One set for each run. There are none for a model that generates text."""
     found: list[Tensors] = []
-    for request in map(_request, samples if not backend.info.max_sequences else ()):
+    for request in map(as_request, samples if not backend.info.max_sequences else ()):
         if isinstance(task, GraphTask) and not request.raw:
             parameters = task.parameters_type.parse(request.parameters)
             found += (task.collate([x]) for x in task.preprocess(request, parameters))

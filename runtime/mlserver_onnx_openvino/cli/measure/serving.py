@@ -41,7 +41,7 @@ class Verified:
 
     def __init__(self, subject: Subject, model: VerifiedModel) -> None:
         self._subject, self._model = subject, model
-        self.plan, self.generates = model.plan, model.generates
+        self.plan, self.generates, self.spec = model.plan, model.generates, model.spec
 
     @classmethod
     async def make(

@@ -24,6 +24,9 @@ class Agreement:
     # The least score of a measure that is continuous, or 0 if a sample went unanswered.
     # A flipped label is no part of it, as any near tie may flip.
     floor: float
+    # Only of a generator. Its `floor` is the share of equal next tokens.
+    kl_divergence: float | None = None
+    same_next_token: float | None = None
 
     def reaches(self, least_mean: float) -> bool:
         # Rounding must not fail a model that is asked to agree entirely.

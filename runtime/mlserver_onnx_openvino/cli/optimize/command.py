@@ -7,18 +7,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from ...config.files import ModelFiles
+from ...conversion.request import WEIGHTS
 from ...core.errors import LoadError
 from ...core.messages import Backend
 from ...engine.workspace import Workspace
 from ..measure.choices import provider_choices
-from ..measure.samples import graph_inputs
+from ..measure.samples import SampleRequest, graph_inputs
 from ..measure.serving import Settings, Verified
 from ..measure.stand_ins import stand_ins
 from ..measure.subject import Subject
 from ..measure.timing import Stopwatch
 from .data_split import DataSplit, divide
 from .forms import Form, FormMaker
+from .next_tokens import TEXTS, NextTokenJudge
 from .report import OptimizeOptions, Report, make_report
 from .sample_files import read_samples
 from .search import Runs, Search
@@ -28,6 +32,7 @@ from .version_folder import VersionFolder
 _NO_SAMPLES = (
     "without --samples, INT8 is not tried, and the times are those of made-up requests"
 )
+_OWN_TEXTS = "without --samples, it is judged on a few English texts of our own"
 # Writing and confirming the winner takes about as long as measuring the original did.
 _RESERVE_FACTOR = 1.5
 
@@ -60,22 +65,23 @@ class Optimization:
         for warning in self._output.warnings():
             self._warn(warning)
         self._say("verifying the model as given")
-        on_openvino = provider_choices(subject)[0]
-        verified = await Verified.make(
-            subject, subject.files, on_openvino, options.shapes
-        )
-        self._stack.callback(verified.close)
+        verified = await self._verify_original()
         backend = await self._stack.enter_async_context(verified.opened(Settings()))
         split, runs = await self._prepare_samples(backend, verified)
         stopwatch = Stopwatch(backend, split.judging, options.concurrency)
+        judge = await self._next_token_judge(verified, split)
         trials = Trials(
-            subject, backend, split, stopwatch, options.min_agreement, self._say
+            subject, backend, split, stopwatch, options.min_agreement, self._say, judge
         )
         trials.candidates.append(
-            await trials.measure(self._original, Settings(), backend)
+            await trials.measure(self._original, verified, Settings(), backend)
         )
         scratch = self._stack.enter_context(contextlib.closing(Workspace()))
         maker = FormMaker(self._original, scratch.path)
+        if options.weights:
+            self._say(f"making {(change := WEIGHTS[options.weights])}")
+            form = await maker.make(change, maker.request(change))
+            return await self._finish(trials, split, Trial(change, form))
         search = Search(subject, trials, maker, runs, self._stack, self._say)
         reserve = (time.monotonic() - started) * _RESERVE_FACTOR
         try:
@@ -83,7 +89,34 @@ class Optimization:
                 await search.run(self._original, verified)
         except TimeoutError:
             self._warn("the time of --max-minutes ran out before all had been tried")
-        return await self._finish(trials, split)
+        return await self._finish(trials, split, trials.best)
+
+    async def _verify_original(self) -> Verified:
+        subject, shapes = self._subject, self._options.shapes
+        on_openvino = provider_choices(subject)[0]
+        verified = await Verified.make(subject, subject.files, on_openvino, shapes)
+        self._stack.callback(verified.close)
+        if verified.generates and on_openvino != Settings():
+            # A generator is verified in another form for each provider.
+            verified = await Verified.make(subject, subject.files, Settings(), shapes)
+            self._stack.callback(verified.close)
+        if self._options.weights and not verified.generates:
+            raise LoadError(
+                "--weights is for models that generate text. Leave it out, and give "
+                "--samples to try INT8"
+            )
+        return verified
+
+    async def _next_token_judge(
+        self, verified: Verified, split: DataSplit
+    ) -> NextTokenJudge | None:
+        if not verified.generates:
+            return None
+        own = [
+            SampleRequest({"text_input": np.array([t.encode()], object)}) for t in TEXTS
+        ]
+        samples = split.judging if self._options.samples else own
+        return await asyncio.to_thread(NextTokenJudge, verified, samples)
 
     async def _prepare_samples(
         self, backend: Backend, verified: Verified
@@ -97,26 +130,31 @@ class Optimization:
             self._say(f"running {len(samples)} samples")
             split = await divide(samples, backend, self._warn)
         elif samples := await stand_ins(backend, plan, bool(options.shapes)):
-            self._warn(_NO_SAMPLES)
+            self._warn(_OWN_TEXTS if verified.generates else _NO_SAMPLES)
             split = await divide(samples, backend, lambda _: None, calibrates=False)
         else:
             raise LoadError("the model takes no made-up request: give it --samples")
         are_raw = all(sample.raw for sample in samples)
         calibrating = graph_inputs(backend, verified.task(), split.calibrating)
-        return split, Runs(calibrating if options.samples else None, are_raw)
+        given = calibrating if options.samples else None
+        return split, Runs(given, are_raw, verified.generates)
 
-    async def _finish(self, trials: Trials, split: DataSplit) -> Report:
+    async def _finish(self, trials: Trials, split: DataSplit, best: Trial) -> Report:
         def report(winner: Trial | None) -> Report:
             given = self._subject, self._options, split, trials
             return make_report(*given, winner, self._warnings)
 
-        best = trials.best
-        if not (best.form and trials.is_better(best)):
+        is_asked_for = bool(self._options.weights)
+        if not (best.form and (is_asked_for or trials.is_better(best))):
             return report(None)
-        self._say(f"writing {self._output.path}, and measuring it again")
+        self._say(f"writing {self._output.path}, and measuring it there")
         with self._output.draft(best.form, best.settings) as draft:
             winner = await self._measure_again(trials, best, draft)
-            if not trials.is_better(winner):
+            if is_asked_for:
+                trials.candidates.append(winner)
+                if not trials.agrees(winner):
+                    self._warn("it agrees less than --min-agreement asks for")
+            elif not trials.is_better(winner):
                 assert winner.agreement
                 self._warn(
                     f"{best.title} did not hold up when it was measured again: "
@@ -132,13 +170,15 @@ class Optimization:
         config = self._subject.source.config
         files = ModelFiles.locate(draft, filename=config.filename if config else None)
         files = replace(files, folders=self._output.served_from(draft))
+        original = trials.candidates[0].info
+        is_judged = not (original and original.max_sequences)
         verified = await Verified.make(
-            self._subject, files, best.settings, is_judged=True
+            self._subject, files, best.settings, is_judged=is_judged
         )
         with contextlib.closing(verified):
             async with verified.opened(best.settings) as backend:
                 form = replace(best.form, files=files)
-                return await trials.measure(form, best.settings, backend)
+                return await trials.measure(form, verified, best.settings, backend)
 
     def _warn(self, warning: str) -> None:
         self._warnings.append(warning)

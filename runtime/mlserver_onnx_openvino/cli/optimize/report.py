@@ -28,6 +28,7 @@ class OptimizeOptions:
     max_minutes: float
     concurrency: int
     shapes: dict[str, tuple[int, ...]]
+    weights: str | None = None
 
 
 def make_report(
@@ -81,21 +82,24 @@ def render(report: Report) -> str:
     width = max(len(candidate["name"]) for candidate in candidates)
     lines = [f"{'Trial':<{width}}  {'  '.join(_TITLES)}"]
     lines += [f"{each['name']:<{width}}  {_figures(each)}" for each in candidates]
+    least = f"{least_floor(report['min_agreement']):g}"
+    rule = f"by a continuous measure no sample may be below {least}"
+    if candidates[0]["agreement"]["kl_divergence"] is not None:
+        rule = f"a share of {least} of the next tokens must be the same"
     lines += [
         "",
         f"Measured with {report['concurrency']} caller(s) on {machine['cpus']} CPU(s) "
         f"of {machine['cpu']}.",
         f"Agreement is {candidates[0]['agreement']['measure']}, on "
         f"{report['samples']['judging']} sample(s). It must reach "
-        f"{report['min_agreement']:g}, and by a continuous measure no sample may be "
-        f"below {least_floor(report['min_agreement']):g}.",
+        f"{report['min_agreement']:g}, and {rule}.",
         *(f"Warning: {warning}" for warning in report["warnings"]),
         "",
     ]
     if winner := report["winner"]:
         lines += [
-            f"The winner is {winner['name']}: {winner['gain']:.2f}x when measured "
-            f"again, with an agreement of {winner['agreement']['mean']:.4f}.",
+            f"The winner is {winner['name']}: {winner['gain']:.2f}x as it was "
+            f"written, with an agreement of {winner['agreement']['mean']:.4f}.",
             f"It is in {report['output']}.",
         ]
     else:
@@ -120,4 +124,7 @@ def _figures(candidate: Report) -> str:
     row = "  ".join(
         cell.rjust(len(title)) for cell, title in zip(cells, _TITLES, strict=True)
     )
+    if (agreement := candidate["agreement"])["kl_divergence"] is not None:
+        extra = "  KL {kl_divergence:.4f}, the same next token {same_next_token:.1%}"
+        row += extra.format_map(agreement)
     return row if candidate["agrees"] else f"{row}  too low"

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ...conversion.request import Change, ConvertRequest
+from ...conversion.request import WEIGHTS, Change, ConvertRequest
 from ...core.errors import LoadError
 from ...core.tensors import Tensors
 from ..measure.choices import batch_choices, instance_choices, provider_choices
@@ -26,6 +26,7 @@ class Runs:
     calibrating: Sequence[Tensors] | None
     # The samples skip any pipeline.
     are_raw: bool
+    generates: bool
 
 
 class Search:
@@ -45,7 +46,7 @@ class Search:
     ) -> None:
         self._subject, self._trials, self._maker = subject, trials, maker
         self._runs, self._stack, self._say = runs, stack, say
-        self._providers = provider_choices(subject)
+        self._providers = provider_choices(subject, runs.generates)
         self._verified: dict[str, Verified] = {}
         self._sensitive: list[str] | None = None
 
@@ -53,6 +54,8 @@ class Search:
         self._verified[original.name], plan = verified, verified.plan
         others = [each for each in self._usable(verified) if each != Settings()]
         await self._trials.run(original, verified, others)
+        for change in WEIGHTS.values() if verified.generates else ():
+            await self._try(change, self._maker.request(change))
         if (calibration := self._runs.calibrating) is not None:
             changes = [Change.DYNAMIC_INT8, *[Change.STATIC_INT8] * bool(calibration)]
             has_tokens = "input_ids" in plan.signature.input_names
@@ -96,7 +99,7 @@ class Search:
             form = await self._maker.make(name, request)
             first = (choices or self._providers)[0]
             verified = await Verified.make(
-                self._subject, form.files, first, is_judged=True
+                self._subject, form.files, first, is_judged=not self._runs.generates
             )
         except LoadError as error:
             self._trials.note_problem(name, error)

@@ -1,5 +1,6 @@
 """Measures candidates against the original, and remembers the best."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,7 @@ from ..measure.timing import LEAST_GAIN, Speed, Stopwatch
 from .agreement import Agreement, judge
 from .data_split import DataSplit, answers
 from .forms import Form
+from .next_tokens import NextTokenJudge
 
 # One candidate has to be ahead of another by this much to take its place.
 _LEAST_STEP = 1.05
@@ -49,7 +51,9 @@ class Trials:
         stopwatch: Stopwatch,
         min_agreement: float,
         say: Callable[[str], None],
+        next_tokens: NextTokenJudge | None,
     ) -> None:
+        self._next_tokens = next_tokens
         self._subject, self._original, self._split = subject, original, split
         self._stopwatch, self._min_agreement, self._say = stopwatch, min_agreement, say
         self.candidates: list[Trial] = []
@@ -85,7 +89,9 @@ class Trials:
         for settings in choices:
             try:
                 async with verified.opened(settings) as backend:
-                    found.append(await self.measure(form, settings, backend, agreement))
+                    found.append(
+                        await self.measure(form, verified, settings, backend, agreement)
+                    )
             except (LoadError, RequestError) as error:
                 self.note_problem(form.name, error)
             else:
@@ -95,6 +101,7 @@ class Trials:
     async def measure(
         self,
         form: Form,
+        verified: Verified,
         settings: Settings,
         backend: Backend,
         agreement: Agreement | None = None,
@@ -104,7 +111,9 @@ class Trials:
             raise LoadError("it does not take every input that the original takes")
         title = f"{form.name}, {self._describe(settings, info)}"
         self._say(f"timing {title}")
-        if agreement is None:
+        if agreement is None and self._next_tokens:
+            agreement = await asyncio.to_thread(self._next_tokens.judge, verified)
+        elif agreement is None:
             agreement = await self._judge(backend, split.judging, split.expected)
             if split.calibrating:
                 # These say little of the mean, but one that is far off is a fault.

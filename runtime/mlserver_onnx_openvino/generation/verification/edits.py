@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import onnx
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto, TensorProto, helper
 
 from ...engine.sessions import ALIAS
 from ...verification.graph import interface
@@ -12,7 +12,7 @@ from ...verification.graph.index import Graph
 from ...verification.graph.operators import names
 from ...verification.graph.protos import assign
 from ...verification.guards.floats import replaces_nan_row
-from ..layout import LOGITS, CacheLayout, CacheTensor
+from ..layout import LOGITS, WANTED, CacheLayout, CacheTensor
 from .attention import AttentionRewriter
 
 # After the last layer, these treat each position by itself if their other operand is
@@ -24,7 +24,7 @@ _TO_THE_END = 2**31 - 1
 def streamline(
     model: onnx.ModelProto, folder: Path, layout: CacheLayout, rewrites_attention: bool
 ) -> None:
-    """Afterwards the graph gives the last logits, and only new entries of its cache."""
+    """Afterwards the graph gives only the wanted logits and new cache entries."""
     graph = Graph(model, folder, {})
     head = _language_head(graph)
     attention = AttentionRewriter(graph, layout) if rewrites_attention else None
@@ -34,7 +34,7 @@ def streamline(
             # No row of ours is all masked, as each token attends to itself.
             become(node, "Identity", node.input[2])
         elif head and node.name == head.name:
-            node.input[0] = _tail(node.input[0], 1, _ints(add, -1), add)
+            node.input[0] = _wanted(node.input[0], add)
         elif attention:
             attention.edit(node, add)
 
@@ -42,6 +42,9 @@ def streamline(
     if attention:
         model.graph.input.extend(attention.added_inputs)
     _trim_outputs(model, graph, layout, has_head=head is not None)
+    model.graph.input.append(
+        helper.make_tensor_value_info(WANTED, TensorProto.FLOAT, [None])
+    )
     interface.strip_unused(model)
 
 
@@ -52,7 +55,7 @@ def _language_head(graph: Graph) -> NodeProto | None:
         is_plain = graph.varying.isdisjoint(node.input[1:])
         if len(graph.users([name])) > 1 or not is_plain:
             break
-        if node.op_type == "MatMul":
+        if node.op_type in ("MatMul", "MatMulNBits"):
             return node if graph.rank(node.input[0]) in (3, None) else None
         if node.op_type not in _BY_POSITION:
             break
@@ -71,7 +74,7 @@ def _trim_outputs(
         if result in past:
             node.input[0] = _new_entries(graph, node.input[0], past[result], add)
         elif result == ALIAS + LOGITS and not has_head and graph.rank(result) == 3:
-            node.input[0] = _tail(node.input[0], 1, _ints(add, -1), add)
+            node.input[0] = _wanted(node.input[0], add)
         nodes += [*add.nodes, node]
     assign(model.graph.node, nodes)
 
@@ -84,6 +87,10 @@ def _new_entries(graph: Graph, name: str, tensor: CacheTensor, add: Additions) -
     tokens = next(name for name in graph.inputs if name.endswith("input_ids"))
     count = add.op("Gather", add.op("Shape", tokens), _ints(add, 1))
     return _tail(name, tensor.length_axis, add.op("Neg", count), add)
+
+
+def _wanted(name: str, add: Additions) -> str:
+    return _tail(name, 1, add.op("Neg", add.op("Shape", WANTED)), add)
 
 
 def _tail(name: str, axis: int, start: str, add: Additions) -> str:

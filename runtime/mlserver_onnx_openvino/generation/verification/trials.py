@@ -9,13 +9,17 @@ from ..cache import Cache
 from ..decoder import Decoder, Prompt
 
 _STEPS = 3
+# Small enough for the short prompts to take several runs.
+CHUNK_TOKENS = 4
 # The long prompt passes the distance at which T5 stops telling positions apart.
-_SHORT_LENGTHS, _LONG_LENGTH = (3, 9, 6), 140
+_SHORT_LENGTHS, _LONG_LENGTH, _TIMED_LENGTH = (3, 9, 6), 140, 32
 # Late ids are often rare or unused, and an encoder may have fewer than its decoder.
 _MOST_IDS = 1000
 # Rounding moves a logit by less than the sum of these shares: of the spread of the
 # logits, and of the largest.
 _SHARE_OF_SPREAD, _SHARE_OF_LARGEST = 1e-3, 1e-5
+# Quantising the activations moves the logits by less than this share of their spread.
+_QUANTISED_SHARE = 0.1
 
 
 class TrialPrompts:
@@ -34,6 +38,7 @@ class TrialPrompts:
         self.unequal = [self._prompt(min(n, longest)) for n in _SHORT_LENGTHS]
         self.equal = [self.unequal[0], self._prompt(min(_SHORT_LENGTHS[0], longest))]
         self.long = self._prompt(longest)
+        self.timed = self._prompt(min(_TIMED_LENGTH, longest - 1))
 
     def alone(self, decoder: Decoder, prompts: Sequence[Prompt]) -> Array:
         return np.concatenate([self.together(decoder, [p]) for p in prompts])
@@ -53,8 +58,9 @@ class TrialPrompts:
                 elif len(found[number]) > _STEPS:
                     rows.pop(number, None)
             if set(rows) != before:
-                cache = decoder.regroup(list(rows.values()))
-                rows = {number: (cache, row) for row, number in enumerate(rows)}
+                cache, places = decoder.regroup(list(rows.values()))
+                placed = sorted(zip(places, rows, strict=True))
+                rows = {number: (cache, row) for row, number in placed}
             tokens = [self._following[len(found[number]) - 1] for number in rows]
             for number, row in zip(rows, decoder.step(cache, tokens), strict=True):
                 found[number].append(row)
@@ -92,3 +98,12 @@ def rounding_error(expected: Array, got: Array) -> float | None:
     allowed = _SHARE_OF_SPREAD * usual.std() + _SHARE_OF_LARGEST * np.abs(usual).max()
     error = float(np.abs(wanted - found).max())
     return error if error <= allowed else None
+
+
+def quantisation_error(expected: Array, got: Array) -> float | None:
+    """The logits' overall difference, or None if quantisation does not explain it."""
+    if expected.shape != got.shape:
+        return None
+    # Adding a number to all of a token's logits changes nothing.
+    error = float((expected - got).std(-1).mean())
+    return error if error <= _QUANTISED_SHARE * expected.std(-1).mean() else None

@@ -2,44 +2,57 @@
 
 import contextlib
 import copy
-import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ...config.exports import CannotGenerate
+from ...core.messages import CPU, OPENVINO
 from ...core.tensors import Array, Tensors
-from ...engine.plan import CPU_GRAPH, ExecutionPlan, Sample
-from ...engine.sessions import Run, RunFailure, open_cpu, open_for_inspection
+from ...engine.plan import ExecutionPlan, Sample
+from ...engine.sessions import Run, RunFailure, open_for_inspection
 from ...verification.drift import drift_reason
 from ...verification.graph import interface, storage
 from ...verification.graph.storage import StoredModel
-from ...verification.precision import rounding_of
-from ...verification.preparation import Prepared, prepare
+from ...verification.precision import rounding_of, rounds_rows
 from ...verification.request import VerifyRequest, expect_cpu_crash
 from ...verification.trials import (
-    Declined,
     fallback_reason_of,
-    known_fallback_reason,
-    open_guarded,
 )
 from ..decoder import Decoder, Prompt, StageGraph
+from ..fusion.decoder import is_fused
+from ..fusion.editor import NoMatch
 from ..layout import LOGITS, CacheLayout, GenerationPlan, Stage
-from .edits import streamline
+from .batching import with_batching
 from .export import read_export
-from .trials import TrialPrompts, prefilled, rounding_error
+from .forms import Form, Forms, Graphs
+from .race import seconds_a_request
+from .trials import (
+    CHUNK_TOKENS,
+    TrialPrompts,
+    prefilled,
+    quantisation_error,
+    rounding_error,
+)
 
-_Graphs = dict[Stage, StageGraph]
-# Small enough for the short prompts to take several runs.
-_CHUNK_TOKENS = 4
-# The trials show only a sample of the rounding errors, and long texts have larger ones.
-_MARGIN_FACTOR, _LEAST_MARGIN = 16, 1e-5
 _SAMPLES_KEPT = 2
-_ALONE = "a batch changes its logits by more than rounding"
+_ALONE = (
+    "each sequence is run alone, as a batch changes its logits by more than rounding"
+)
 _EQUAL_ONLY = (
     "only sequences of equal length share their steps, as padding changes its logits"
 )
+
+
+class _Choice(NamedTuple):
+    """A form that gives the right logits on a provider, with its sessions open."""
+
+    form: Form
+    on_openvino: bool
+    graphs: Graphs
+    logits: Array
 
 
 class GenerationVerifier:
@@ -57,12 +70,17 @@ class GenerationVerifier:
         self._weight_bytes = sum(stored.weight_bytes for stored in files.values())
         self._export = read_export(files)
         self._layout = replace(self._export.layout, positions=positions)
-        self._prepare = functools.cache(self._prepare_stage)
-        self._rounding = 0.0
+        self._forms = Forms(request, folder, self._export, self._layout)
+        self._rounds_rows = rounds_rows(self._export.models[Stage.STEP].model)
+        self._fallback_reason: str | None = None
+        self._provider_reason: str | None = None
+        self._unfused_reason: str | None = None
 
     def run(self) -> GenerationPlan:
         expect_cpu_crash(self._request, self._folder)
-        step = self._prepare(Stage.STEP, True).plan
+        # `accepts_drift` says that the settings, or `optimize`, chose OpenVINO.
+        is_chosen = self._tuning.use_openvino and self._tuning.accepts_drift
+        step = self._forms.stages(self._forms_for(is_chosen)[0])[Stage.STEP].plan
         self._tolerance = step.tolerance
         bounds = [b for b in step.guards.index_bounds if b.input == "position_ids"]
         limits = [self._layout.positions, *(bound.sizes[0] for bound in bounds)]
@@ -72,20 +90,26 @@ class GenerationVerifier:
             self._run_original()
         except (RunFailure, ValueError, IndexError) as failure:
             raise CannotGenerate(f"a trial run failed: {failure}") from None
-        stages, graphs, reason = self._choose_graphs()
-        self._find_what_it_takes(graphs)
-        return self._whole_plan(stages, reason)
+        if self._tuning.use_openvino and not is_chosen:
+            return self._plan(self._on_the_faster())
+        choice = self._on_openvino() if is_chosen else None
+        if isinstance(choice, str):
+            self._fallback_reason = choice
+        return self._plan(choice if isinstance(choice, _Choice) else self._on_cpu())
 
     def _run_original(self) -> None:
         """Note the logits of the graphs as they were exported, on the CPU provider."""
-        graphs: _Graphs = {}
+        graphs: Graphs = {}
         for stage, stored in self._export.models.items():
             storage.save(stored.model, path := self._folder / f"{stage}.original.onnx")
             inputs = interface.read_signature(stored.model)[0].inputs
             session = open_for_inspection(path, self._tuning.threads)
             graphs[stage] = StageGraph(session.run, inputs)
             path.unlink()
-        decoder, has_encoder = self._decoder(graphs), self._layout.has_encoder
+        decoder, has_encoder = (
+            Decoder(self._layout, graphs, CHUNK_TOKENS),
+            self._layout.has_encoder,
+        )
         _, logits = prefilled(decoder, Prompt([0, 0] * has_encoder, [0]))
         self._layout = replace(self._layout, vocabulary=logits.shape[1])
         trials = TrialPrompts(logits.shape[1], has_encoder, self._layout.positions)
@@ -102,154 +126,138 @@ class GenerationVerifier:
             self._expected = trials.alone(decoder, [*self._prompts, trials.long])
             self._prompts.append(trials.long)
 
-    def _choose_graphs(self) -> tuple[dict[Stage, Prepared], _Graphs, str | None]:
-        """The fastest graphs that are right, and any reason to leave OpenVINO."""
-        reason = None
-        for on_openvino in [True] * self._tuning.use_openvino + [False]:
-            for rewrites_attention in (True, False):
-                stages = {
-                    stage: self._prepare(
-                        stage, rewrites_attention and stage == Stage.STEP
-                    )
-                    for stage in self._export.models
-                }
-                try:
-                    graphs = self._open(stages, on_openvino)
-                    problem = self._compare(stages, graphs, on_openvino)
-                except RunFailure as failure:
-                    problem = (
-                        fallback_reason_of(failure) if on_openvino else str(failure)
-                    )
-                if problem is None:
-                    return stages, graphs, None if on_openvino else reason
-            reason = problem
-        raise CannotGenerate(f"the graphs that we prepared from it fail: {reason}")
+    def _on_the_faster(self) -> _Choice:
+        """Only one provider's sessions are open at a time, as each has all weights."""
+        if is_fused(self._export.models[Stage.STEP].model):
+            self._provider_reason = f"only {CPU} batches the file's fused attention"
+            return self._on_cpu()
+        try:
+            theirs = self._time(Form.REWRITTEN, self._forms.open(Form.REWRITTEN, True))
+        except RunFailure as failure:
+            self._provider_reason = fallback_reason_of(failure)
+            return self._on_cpu()
+        choice = self._on_cpu()
+        ours = self._time(choice.form, choice.graphs)
+        faster = "it was {:.2f} times as fast as {} on this machine".format
+        if ours <= theirs:
+            self._provider_reason = faster(theirs / ours, OPENVINO)
+            return choice
+        del choice
+        other = self._on_openvino()
+        if isinstance(other, str):
+            self._provider_reason = other
+            return self._on_cpu()
+        self._provider_reason = faster(ours / theirs, CPU)
+        return other
 
-    def _prepare_stage(self, stage: Stage, rewrites_attention: bool) -> Prepared:
-        stored = copy.deepcopy(self._export.models[stage])
-        if stage != Stage.ENCODER:
-            streamline(stored.model, self._folder, self._layout, rewrites_attention)
-        prefix = f"{stage}{'-rewritten' * rewrites_attention}."
-        prepared = prepare(stored, self._folder, self._tuning.session, prefix)
-        plan, guards = prepared.plan, prepared.plan.guards
-        # The guards saw each entry of the cache when it was an output. And we make the
-        # inputs ourselves, so their shapes always fit together.
-        for tensor in (*self._layout.past, *self._layout.source):
-            guards.float_limits.pop(tensor.name, None)
-        guards.resizable_inputs, guards.screened = [], False
-        inputs = tuple(replace(s, dimension_names=()) for s in plan.signature.inputs)
-        plan.signature = replace(plan.signature, inputs=inputs)
-        return prepared
+    def _time(self, form: Form, graphs: Graphs) -> float:
+        # Without padding, each step has new shapes, and OpenVINO is slow on those.
+        padded = replace(self._layout_of(form), takes_padding=True)
+        with contextlib.suppress(RunFailure):
+            return seconds_a_request(Decoder(padded, graphs, 0), self._trials)
+        return seconds_a_request(self._decoder(form, graphs), self._trials)
 
-    def _open(self, stages: Mapping[Stage, Prepared], on_openvino: bool) -> _Graphs:
-        graphs, tuning = {}, self._tuning
-        for stage, prepared in stages.items():
-            plan = prepared.plan
-            if not on_openvino:
-                expect_cpu_crash(self._request, self._folder)
-                path = self._folder / (plan.prefix + CPU_GRAPH)
-                run: Run = open_cpu(path, tuning.session, tuning.threads).run
-            elif reason := known_fallback_reason(self._request, prepared.findings):
-                raise Declined(reason)
-            else:
-                run = open_guarded(prepared, self._folder, tuning, tuning.threads)
-                plan.guards.screened = False
-            graphs[stage] = StageGraph(run, plan.signature.inputs)
-        return graphs
+    def _on_cpu(self) -> _Choice:
+        choice = self._choose(on_openvino=False)
+        if isinstance(choice, str):
+            raise CannotGenerate(f"the graphs that we prepared from it fail: {choice}")
+        return choice
 
-    def _compare(
-        self, stages: Mapping[Stage, Prepared], graphs: _Graphs, on_openvino: bool
-    ) -> str | None:
-        """Returns what is wrong with the graphs. It also samples their runs."""
-        sampled = {
-            stage: StageGraph(_sampling(run, stages[stage].plan), inputs)
-            for stage, (run, inputs) in graphs.items()
-        }
-        self._found = self._trials.alone(self._decoder(sampled), self._prompts)
+    def _on_openvino(self) -> _Choice | str:
+        return self._choose(on_openvino=True)
+
+    def _choose(self, on_openvino: bool) -> _Choice | str:
+        """The fastest form that is right, or what is wrong with the slowest."""
+        problem = ""
+        for form in self._forms_for(on_openvino):
+            try:
+                graphs = self._forms.open(form, on_openvino)
+                logits = self._sample(form, graphs)
+                if not (problem := self._fault(form, logits, on_openvino)):
+                    return _Choice(form, on_openvino, graphs, logits)
+            except RunFailure as failure:
+                problem = fallback_reason_of(failure) if on_openvino else str(failure)
+            if form == Form.FUSED:
+                self._unfused_reason = f"the fused form fails: {problem}"
+        return problem
+
+    def _forms_for(self, on_openvino: bool) -> list[Form]:
+        if not (on_openvino or self._layout.has_encoder):
+            try:
+                self._forms.stages(Form.FUSED)
+                return list(Form)
+            except NoMatch as reason:
+                self._unfused_reason = str(reason)
+        return [Form.REWRITTEN, Form.PLAIN]
+
+    def _sample(self, form: Form, graphs: Graphs) -> Array:
+        """The trials' logits. Their first runs become the samples of the plans."""
+        stages = self._forms.stages(form)
         for prepared in stages.values():
             prepared.plan.compared = len(self._prompts)
+        if form != Form.FUSED:
+            graphs = {
+                stage: StageGraph(_sampling(run, stages[stage].plan), inputs)
+                for stage, (run, inputs) in graphs.items()
+            }
+        return self._trials.alone(self._decoder(form, graphs), self._prompts)
+
+    def _fault(self, form: Form, logits: Array, on_openvino: bool) -> str:
         is_judged = self._tuning.verify or not on_openvino
-        if is_judged and self._disagrees(self._expected, self._found):
+        if is_judged and self._disagrees(self._expected, logits, form == Form.FUSED):
             whose = "OpenVINO disagrees with the CPU provider: " * on_openvino
             return f"{whose}the logits differ"
-        if is_judged and on_openvino and self._has_drifted(stages[Stage.STEP]):
-            return drift_reason("by more than rounding")
-        return None
+        may_drift = self._tuning.accepts_drift or not self._tolerance.overall
+        if is_judged and on_openvino and not may_drift:
+            graph = self._forms.stages(form)[Stage.STEP].graph
+            if self._difference(logits) > rounding_of(graph):
+                return drift_reason("by more than rounding")
+        return ""
 
-    def _has_drifted(self, step: Prepared) -> bool:
-        if self._tuning.accepts_drift or not self._tolerance.overall:
-            return False
-        both = {LOGITS: self._expected}, {LOGITS: self._found}
-        return self._tolerance.difference(*both)[0] > rounding_of(step.graph)
-
-    def _disagrees(self, expected: Array, got: Array) -> bool:
+    def _disagrees(self, expected: Array, got: Array, is_fused: bool = False) -> bool:
+        if is_fused and self._tolerance.overall:
+            return quantisation_error(expected, got) is None
         if self._tolerance.overall:
             return bool(self._tolerance.disagreement({LOGITS: expected}, {LOGITS: got}))
         return rounding_error(expected, got) is None
 
-    def _find_what_it_takes(self, graphs: _Graphs) -> None:
-        """Allow each way of saving time that leaves the logits as they are."""
-        trials, plain = self._trials, self._decoder(graphs)
-        unequal = self._found[: len(trials.unequal)]
+    def _difference(self, logits: Array) -> float:
+        return self._tolerance.difference({LOGITS: self._expected}, {LOGITS: logits})[0]
 
-        def allow(
-            expected: Array, run: Callable[[Decoder], Array], **changes: bool
-        ) -> None:
-            layout = replace(self._layout, **changes)  # type: ignore[arg-type]
-            try:
-                error = rounding_error(expected, run(self._decoder(graphs, layout)))
-            except (RunFailure, ValueError, IndexError):
-                # After a failure, OpenVINO fails valid runs too until it has had
-                # others.
-                with contextlib.suppress(RunFailure):
-                    trials.alone(plain, trials.equal)
-                return
-            if error is not None:
-                self._layout, self._rounding = layout, max(self._rounding, error)
+    def _layout_of(self, form: Form) -> CacheLayout:
+        return replace(self._layout, is_in_place=form == Form.FUSED)
 
-        def alone(decoder: Decoder) -> Array:
-            return trials.alone(decoder, trials.unequal)
+    def _decoder(self, form: Form, graphs: Graphs) -> Decoder:
+        return Decoder(self._layout_of(form), graphs, CHUNK_TOKENS)
 
-        def mixed(decoder: Decoder) -> Array:
-            delay = int(decoder.layout.takes_padding)
-            return trials.together(decoder, trials.unequal, delay)
-
-        if Stage.FIRST not in graphs:
-            allow(unequal, alone, takes_chunks=True)
-        allow(unequal, alone, takes_padding=True)
-        if self._layout.takes_padding or self._layout.has_encoder:
-            allow(unequal, mixed, takes_batches=True, takes_mixed_batches=True)
-        if not self._layout.takes_batches:
-            together = functools.partial(trials.together, prompts=trials.equal)
-            allow(trials.alone(plain, trials.equal), together, takes_batches=True)
-        if self._layout.takes_batches:
-            margin = max(self._rounding * _MARGIN_FACTOR, _LEAST_MARGIN)
-            self._layout = replace(self._layout, tie_margin=margin)
-
-    def _decoder(self, graphs: _Graphs, layout: CacheLayout | None = None) -> Decoder:
-        return Decoder(layout or self._layout, graphs, _CHUNK_TOKENS)
-
-    def _whole_plan(
-        self, stages: Mapping[Stage, Prepared], fallback_reason: str | None
-    ) -> GenerationPlan:
-        plans, layout = {s: found.plan for s, found in stages.items()}, self._layout
+    def _plan(self, choice: _Choice) -> GenerationPlan:
+        layout = with_batching(
+            self._layout_of(choice.form),
+            choice.graphs,
+            self._trials,
+            choice.logits[: len(self._trials.unequal)],
+            self._rounds_rows,
+        )
+        plans = {s: found.plan for s, found in self._forms.stages(choice.form).items()}
         warnings = list(dict.fromkeys(w for p in plans.values() for w in p.warnings))
         if not layout.takes_batches:
-            warnings.append(f"each sequence is run alone, as {_ALONE}")
+            warnings.append(_ALONE)
         elif not (layout.takes_padding and layout.takes_mixed_batches):
             warnings.append(_EQUAL_ONLY)
-        both = {LOGITS: self._expected}, {LOGITS: self._found}
         whole = replace(
             plans[Stage.STEP],
             weight_bytes=self._weight_bytes,
             warnings=warnings,
-            largest_difference=self._tolerance.difference(*both)[0],
+            largest_difference=self._difference(choice.logits),
             off_openvino=sum((p.off_openvino for p in plans.values()), Counter()),
             unbounded_reason="it generates text",
-            fallback_reason=fallback_reason,
+            fallback_reason=self._fallback_reason,
             unbatched_reason=None,
         )
-        return GenerationPlan(layout, plans, whole)
+        unfused = None if choice.on_openvino else self._unfused_reason
+        return GenerationPlan(
+            layout, plans, whole, choice.on_openvino, self._provider_reason, unfused
+        )
 
 
 def _sampling(run: Run, plan: ExecutionPlan) -> Run:

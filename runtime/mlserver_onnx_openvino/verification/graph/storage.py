@@ -1,7 +1,7 @@
 """Reading a model file, and moving its weights into one file of the workspace."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -17,9 +17,10 @@ from ...core.paths import refuse_outside_link, within
 from ...core.tensors import Array
 from ...engine.sessions import CANARY
 from .operators import WIDE_INTEGERS
-from .protos import graphs
+from .protos import all_nodes, assign, graphs
 
-_WEIGHTS_FILE = "weights.bin"
+_WEIGHTS_FILE, _ADDED_FILE = "weights.bin", "added-weights.bin"
+_COMPACT_FILE = "used.bin"
 # Smaller tensors stay in the graph, where shape inference can read them.
 _SMALLEST_MOVED = 64 * 1024
 _ALIGNMENT = 4096
@@ -104,6 +105,44 @@ def values_of(tensor: TensorProto, folder: Path) -> Array | None:
     return np.memmap(path, dtype, "r", offset, tuple(tensor.dims))
 
 
+def add(values: Array, name: str, folder: Path) -> TensorProto:
+    """A new initializer for a loaded model. Large values go to the folder."""
+    if values.nbytes < _SMALLEST_MOVED:
+        return numpy_helper.from_array(values, name)
+    kind = helper.np_dtype_to_tensor_dtype(values.dtype)
+    tensor = TensorProto(name=name, data_type=kind, dims=values.shape)
+    with (folder / _ADDED_FILE).open("ab") as weights:
+        _move(tensor, np.ascontiguousarray(values).data.cast("B"), weights)
+    return tensor
+
+
+def compact(paths: Sequence[Path], folder: Path) -> None:
+    """Leaves only these graphs in the folder, and one file with their weights."""
+    places: dict[tuple[str, ...], TensorProto] = {}
+    with (folder / _COMPACT_FILE).open("wb") as weights:
+        for path in paths:
+            model = onnx.load_from_string(path.read_bytes())
+            read = {name for node in all_nodes(model.graph) for name in node.input}
+            assign(
+                model.graph.initializer,
+                [tensor for tensor in model.graph.initializer if tensor.name in read],
+            )
+            for tensor in (t for g in graphs(model.graph) for t in g.initializer):
+                if not (entries := _entries(tensor)):
+                    continue
+                if moved := places.get(key := tuple(entries.values())):
+                    assign(tensor.external_data, moved.external_data)
+                    continue
+                with (folder / entries["location"]).open("rb") as source:
+                    source.seek(int(entries["offset"]))
+                    _move(tensor, source.read(int(entries["length"])), weights)
+                places[key] = tensor
+            save(model, path)
+    for path in [*folder.glob("*.onnx"), *folder.glob(f"*{_WEIGHTS_FILE}")]:
+        if path not in (*paths, folder / CANARY):
+            path.unlink()
+
+
 def save(model: onnx.ModelProto, path: Path) -> None:
     path.write_bytes(model.SerializeToString())
 
@@ -181,7 +220,7 @@ def _read_external(tensor: TensorProto, graph: Path) -> bytes:
     return data
 
 
-def _move(tensor: TensorProto, data: bytes, weights: BinaryIO) -> None:
+def _move(tensor: TensorProto, data: bytes | memoryview, weights: BinaryIO) -> None:
     weights.write(bytes(-weights.tell() % _ALIGNMENT))
     location = Path(weights.name).name
     entries = {"location": location, "offset": weights.tell(), "length": len(data)}

@@ -1,0 +1,113 @@
+"""Judges a generator by its next-token distributions on given text.
+
+Whole greedy texts are no use for this: one near tie changes all that follows.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ...core.tensors import Array
+from ...generation.decoder import Decoder, Prompt
+from ...generation.engine import GenerationEngine
+from ...generation.sampler import log_softmax
+from ..measure.samples import SampleRequest, as_request
+from ..measure.serving import Verified
+from .agreement import Agreement
+
+# The original's distributions are held in memory, at 4 bytes for each possible token.
+_MOST_POSITIONS, _PROMPT_TOKENS, _ANSWER_TOKENS = 768, 128, 16
+# What is judged if the user gives no samples.
+TEXTS = (
+    "The harbour froze in the second week of January, which nobody alive could "
+    "remember. Children walked out to the nearest buoy, and the ferryman, having "
+    "nothing to do, repainted every bench on the quay. When the thaw came, it took "
+    "two boats with it, and the council argued until June about who should pay.",
+    "Question: Why does bread go stale faster in a refrigerator?\nAnswer: Staling is "
+    "mostly not a loss of water. The starch that was swollen by baking slowly forms "
+    "crystals again, and it does so fastest just above freezing. Warming a slice melts "
+    "some of those crystals, which is why toast seems fresh.",
+    "def merge(left, right):\n    result = []\n    while left and right:\n"
+    "        side = left if left[0] <= right[0] else right\n"
+    "        result.append(side.pop(0))\n    return result + left + right\n\n"
+    "# Both lists must be sorted. The time grows with the sum of their lengths.",
+    "Revenue rose by 7% to 412 million euros in the third quarter, while margins "
+    "narrowed, as freight cost more than a year earlier. The board kept its forecast, "
+    "but warned that orders from two large customers might slip into next spring.",
+    "Hello! I ordered a blue kettle on 3 March, and the parcel that came today holds a "
+    "toaster. Could you send the right item, and tell me how to return this one? I am "
+    "at home on Thursday afternoon. Merci beaucoup, et bonne journée.",
+    "A train leaves at 9:40 and covers 210 km at an average of 84 km an hour. To find "
+    "when it arrives, divide the distance by the speed, which gives 2.5 hours. Adding "
+    "that to the time of departure, we see that it reaches the station at 12:10.",
+)
+
+
+class NextTokenJudge:
+    """It blocks. Each text is a prompt and the start of the original's answer."""
+
+    def __init__(self, original: Verified, samples: Sequence[SampleRequest]) -> None:
+        task = original.task()
+        assert task
+        self._texts: list[tuple[Prompt, list[int]]] = []
+        self._expected: list[Array] = []
+        with decoder_of(original) as decoder:
+            for request in map(as_request, samples):
+                parameters = task.parameters_type.parse(request.parameters)
+                spec = next(iter(task.preprocess(request, parameters)))
+                source, tokens = spec.prompt
+                prompt, answer = Prompt(source, tokens[:_PROMPT_TOKENS]), list[int]()
+                count = min(_ANSWER_TOKENS, spec.sampling.max_tokens - 1)
+                self._expected.append(_distributions(decoder, prompt, answer, count))
+                self._texts.append((prompt, answer))
+                if sum(map(len, self._expected)) >= _MOST_POSITIONS:
+                    break
+
+    def judge(self, form: Verified) -> Agreement:
+        divergences, are_same = [], []
+        with decoder_of(form) as decoder:
+            for (prompt, answer), wanted in zip(
+                self._texts, self._expected, strict=True
+            ):
+                got = _distributions(decoder, prompt, answer, len(answer))
+                # A token that both rule out has minus infinity on both sides.
+                gaps = np.subtract(wanted, got, np.zeros_like(got), where=wanted != got)
+                divergences.append((np.exp(wanted) * gaps).sum(-1))
+                are_same.append(wanted.argmax(-1) == got.argmax(-1))
+        divergence = float(np.nan_to_num(np.concatenate(divergences), nan=1e9).mean())
+        worst = max(float(np.nan_to_num(each, nan=1e9).mean()) for each in divergences)
+        same = float(np.concatenate(are_same).mean())
+        return Agreement(
+            "1 - KL divergence",
+            mean=max(1 - divergence, 0),
+            worst=max(1 - worst, 0),
+            floor=same,
+            kl_divergence=divergence,
+            same_next_token=same,
+        )
+
+
+@contextlib.contextmanager
+def decoder_of(verified: Verified) -> Iterator[Decoder]:
+    spec = verified.spec()
+    plan = spec.verification.generation
+    assert plan
+    workspace = spec.open_workspace()
+    engine = GenerationEngine(spec.name, plan, spec.tuning, workspace, _PROMPT_TOKENS)
+    with contextlib.closing(engine):
+        yield engine.decoder
+
+
+def _distributions(
+    decoder: Decoder, prompt: Prompt, answer: list[int], count: int
+) -> Array:
+    """A row for each position. `answer` is filled up to `count` greedy tokens."""
+    runs = list(decoder.prefill(prompt, gives_all_logits=True))
+    rows, cache = [run.logits for run in runs if run.logits is not None], runs[-1].cache
+    assert cache
+    for index in range(count):
+        if index == len(answer):
+            answer.append(int(rows[-1][-1].argmax()))
+        rows.append(decoder.step(cache, [answer[index]]))
+    return log_softmax(np.concatenate(rows))

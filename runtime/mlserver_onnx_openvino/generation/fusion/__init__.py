@@ -1,0 +1,1 @@
+"""Rewrites a decoder with ONNX Runtime's fused operators, by patterns in its graph."""

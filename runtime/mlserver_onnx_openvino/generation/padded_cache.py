@@ -1,0 +1,116 @@
+"""The KV cache of a graph that takes its cache as inputs, and gives new entries."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..core.tensors import Array, Tensors
+from .cache import Block, Cache
+from .layout import CacheLayout
+
+_ALL = slice(None)
+
+
+class PaddedCache(Cache):
+    """The rows of `past` are padded on the left, and those of `source` on the right.
+
+    Each tensor of `past` is a window on a longer block of memory. Moving the window on
+    by one token drops a column of padding at the left and frees one at the right, in
+    every row and head at once. So while there is padding to drop, a step writes only
+    its own entries, and the graph sees the same shapes again.
+    """
+
+    def __init__(
+        self, layout: CacheLayout, tensors: Tensors, length: int, source_length: int
+    ) -> None:
+        """This makes the cache of one sequence, from tensors without any padding."""
+        self._layout = layout
+        self.past = {tensor.name: tensors[tensor.name] for tensor in layout.past}
+        self.source = {tensor.name: tensors[tensor.name] for tensor in layout.source}
+        self.lengths, self.source_lengths = [length], [source_length]
+        self.width = length
+        # The memory from the start of each window on.
+        self._blocks: dict[str, Array] = {}
+
+    @classmethod
+    def empty(cls, layout: CacheLayout) -> "PaddedCache":
+        tensors = {t.name: np.zeros(t.shape_for(1, 0), t.dtype) for t in layout.past}
+        return cls(layout, tensors, 0, 0)
+
+    def reserve(self, count: int) -> None:
+        layout, longest = self._layout, max(self.lengths)
+        if count == 1 and layout.takes_padding and longest == self.width:
+            self._resize(layout.width_for(longest))
+
+    def append(self, outputs: Tensors, count: int) -> None:
+        if (needed := max(self.lengths) + count) > self.width:
+            self._resize(needed)
+        for tensor in self._layout.past:
+            name, axis = tensor.name, tensor.length_axis
+            old, new = self.past[name], outputs[name]
+            shift = count * math.prod(old.shape[axis + 1 :])
+            block = self._blocks[name] = self._blocks[name][shift:]
+            window = self.past[name] = block[: old.size].reshape(old.shape)
+            given = new.shape[axis]
+            window[tensor.index(_ALL, self.width - count, self.width)] = new[
+                tensor.index(_ALL, given - count, given)
+            ]
+        self.lengths = [length + count for length in self.lengths]
+
+    def read(self, row: int, start: int, stop: int) -> Block:
+        skipped, rows = self.width - self.lengths[row], slice(row, row + 1)
+        return [
+            self.past[t.name][t.index(rows, skipped + start, skipped + stop)].copy()
+            for t in self._layout.past
+        ]
+
+    def extend(self, blocks: Sequence[Block], count: int) -> None:
+        joined = {
+            t.name: np.concatenate(parts, t.length_axis)[t.index(_ALL, 0, count)]
+            for t, *parts in zip(self._layout.past, *blocks, strict=True)
+        }
+        self.append(joined, count)
+
+    def regroup(self, rows: Sequence[tuple[Cache, int]]) -> list[int]:
+        longest = max(cache.lengths[row] for cache, row in rows)
+        self._copy_past(rows, self._layout.width_for(longest))
+        lengths = [cache.source_lengths[row] for cache, row in rows]
+        for tensor in self._layout.source:
+            joined = np.zeros(tensor.shape_for(len(rows), max(lengths)), tensor.dtype)
+            for place, (cache, row) in enumerate(rows):
+                joined[tensor.index(slice(place, place + 1), 0, lengths[place])] = (
+                    cache.source[tensor.name][
+                        tensor.index(slice(row, row + 1), 0, lengths[place])
+                    ]
+                )
+            for cache, _ in rows:
+                cache.source.pop(tensor.name, None)
+            self.source[tensor.name] = joined
+        self.source_lengths = lengths
+        return list(range(len(rows)))
+
+    def _resize(self, width: int) -> None:
+        self._copy_past([(self, row) for row in range(len(self.lengths))], width)
+
+    def _copy_past(self, rows: Sequence[tuple[Cache, int]], width: int) -> None:
+        """Each old tensor is freed as soon as it is copied, so memory never doubles."""
+        lengths = [cache.lengths[row] for cache, row in rows]
+        for tensor in self._layout.past:
+            name, shape = tensor.name, tensor.shape_for(len(rows), width)
+            spare = (width - max(lengths)) * math.prod(shape[tensor.length_axis + 1 :])
+            block = np.zeros(math.prod(shape) + spare, tensor.dtype)
+            window = block[: math.prod(shape)].reshape(shape)
+            for place, (cache, row) in enumerate(rows):
+                length, end = lengths[place], cache.width
+                window[tensor.index(slice(place, place + 1), width - length, width)] = (
+                    cache.past[name][
+                        tensor.index(slice(row, row + 1), end - length, end)
+                    ]
+                )
+            for cache, _ in rows:
+                cache.past.pop(name, None)
+                assert isinstance(cache, PaddedCache)
+                cache._blocks.pop(name, None)  # noqa: SLF001 (of this same class)
+            self.past[name], self._blocks[name] = window, block
+        self.lengths, self.width = lengths, width

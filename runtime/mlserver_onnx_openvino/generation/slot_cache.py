@@ -1,0 +1,106 @@
+"""The KV cache of a fused decoder, which the graph writes in place."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..core.tensors import Array, Tensors
+from .cache import Block, Cache
+from .layout import CacheLayout
+
+
+class SlotCache(Cache):
+    """One block of memory, with a slot for each sequence and spare room on its right.
+
+    Attention reads only as far as each row's length. So a sequence joins or leaves a
+    batch by a copy of one row, and no step copies anything.
+    """
+
+    def __init__(self, layout: CacheLayout, tokens: int) -> None:
+        self._layout, self.source = layout, {}
+        self.lengths, self.source_lengths = [0], [0]
+        self._allocate(1, layout.width_for(tokens))
+
+    def reserve(self, count: int) -> None:
+        if (needed := max(self.lengths) + count) > self.width:
+            rows = [(self, row) for row in range(len(self.lengths))]
+            self._move(rows, self._layout.width_for(needed))
+
+    def append(self, outputs: Tensors, count: int) -> None:
+        self.lengths = [length + count for length in self.lengths]
+
+    def read(self, row: int, start: int, stop: int) -> Block:
+        return [self._slots[:, row, :, start:stop].copy()]
+
+    def extend(self, blocks: Sequence[Block], count: int) -> None:
+        self.reserve(count)
+        free = self._slots[:, 0, :, self.lengths[0] :][:, :, :count]
+        for (entries,) in blocks:
+            size = min(entries.shape[2], free.shape[2])
+            free[:, :, :size], free = entries[:, :, :size], free[:, :, size:]
+        self.lengths[0] += count
+
+    def regroup(self, rows: Sequence[tuple[Cache, int]]) -> list[int]:
+        own = [(cache, row) for cache, row in rows if isinstance(cache, SlotCache)]
+        width = self._layout.width_for(max(c.lengths[row] for c, row in own))
+        count = len(own)
+        if count > self._slots.shape[1] or not width <= self.width < 2 * width:
+            self._move(own, width)
+            return list(range(count))
+        staying = {row for cache, row in own if cache is self and row < count}
+        free = (place for place in range(count) if place not in staying)
+        places = [row if c is self and row in staying else next(free) for c, row in own]
+        lengths = [0] * count
+        for (cache, row), place in zip(own, places, strict=True):
+            lengths[place] = length = cache.lengths[row]
+            if (cache, row) != (self, place):
+                entries = cache._slots[:, row, :, :length]  # noqa: SLF001 (same class)
+                self._slots[:, place, :, :length] = entries
+        if count < len(self.lengths):
+            for tensor in self._slots:
+                _release(self._slots, tensor[count:])
+        self._show(lengths)
+        return places
+
+    def _move(self, rows: Sequence[tuple["SlotCache", int]], width: int) -> None:
+        """Old memory is released as soon as it is copied, so it never doubles."""
+        lengths = [cache.lengths[row] for cache, row in rows]
+        sources = [cache._slots[:, row] for cache, row in rows]  # noqa: SLF001
+        old = self._slots
+        self._allocate(len(rows), width)
+        for index, tensor in enumerate(self._slots):
+            for place, (source, length) in enumerate(
+                zip(sources, lengths, strict=True)
+            ):
+                tensor[place, :, :length] = source[index, :, :length]
+            _release(old, old[index])
+        self._show(lengths)
+
+    def _allocate(self, rows: int, width: int) -> None:
+        past = self._layout.past
+        shape = (len(past), *past[0].shape_for(rows, width))
+        size = math.prod(shape) * past[0].dtype.itemsize
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        # A fault for each small page would take longer than copying a prefix does.
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        self._slots: Array = np.ndarray(shape, past[0].dtype, memory)
+        self.width = width
+        self._show(self.lengths)
+
+    def _show(self, lengths: list[int]) -> None:
+        names = (tensor.name for tensor in self._layout.past)
+        self.past = dict(zip(names, self._slots[:, : len(lengths)], strict=True))
+        self.lengths, self.source_lengths = lengths, [0] * len(lengths)
+
+
+def _release(slots: Array, part: Array) -> None:
+    """Returns the whole pages within a contiguous part of `slots` to the system."""
+    assert isinstance(slots.base, mmap.mmap)
+    start = part.ctypes.data - slots.ctypes.data
+    skipped = -start % mmap.PAGESIZE
+    if (size := (part.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+        slots.base.madvise(mmap.MADV_DONTNEED, start + skipped, size)

@@ -1,0 +1,101 @@
+"""Makes and opens the forms of an export that we can serve, fastest first."""
+
+import copy
+import enum
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from ...core.errors import LoadError
+from ...engine.plan import CPU_GRAPH
+from ...engine.sessions import Run, RunFailure, open_cpu
+from ...verification.preparation import Prepared, prepare
+from ...verification.request import VerifyRequest, expect_cpu_crash
+from ...verification.trials import Declined, known_fallback_reason, open_guarded
+from ..decoder import StageGraph
+from ..engine import session_config
+from ..fusion.decoder import fuse
+from ..fusion.editor import NoMatch
+from ..layout import WANTED, CacheLayout, Stage
+from .edits import streamline
+from .export import Export
+
+Graphs = dict[Stage, StageGraph]
+Stages = Mapping[Stage, Prepared]
+
+
+class Form(enum.StrEnum):
+    # ONNX Runtime's fused operators, for the CPU provider.
+    FUSED = "fused"
+    # Standard operators, whose attention reads the cache without copying it.
+    REWRITTEN = "rewritten"
+    # Only the work whose result no step needs is gone.
+    PLAIN = "plain"
+
+
+class Forms:
+    def __init__(
+        self, request: VerifyRequest, folder: Path, export: Export, layout: CacheLayout
+    ) -> None:
+        self._request, self._folder = request, folder
+        self._export, self._layout = export, layout
+        self._prepared: dict[tuple[Stage, Form], Prepared | NoMatch] = {}
+
+    def stages(self, form: Form) -> Stages:
+        """Raises `NoMatch` if the export does not have that form."""
+        models = self._export.models
+        if form == Form.FUSED and len(models) > 1:
+            raise NoMatch("it has several graphs")
+        return {
+            stage: self._stage(stage, form if stage == Stage.STEP else Form.PLAIN)
+            for stage in models
+        }
+
+    def open(self, form: Form, on_openvino: bool) -> Graphs:
+        graphs, tuning = {}, self._request.tuning
+        for stage, prepared in self.stages(form).items():
+            plan = prepared.plan
+            if not on_openvino:
+                expect_cpu_crash(self._request, self._folder)
+                path = self._folder / (plan.prefix + CPU_GRAPH)
+                layout = replace(self._layout, is_in_place=form == Form.FUSED)
+                config = session_config(tuning.session, layout)
+                run: Run = open_cpu(path, config, tuning.threads).run
+            elif reason := known_fallback_reason(self._request, prepared.findings):
+                raise Declined(reason)
+            else:
+                run = open_guarded(prepared, self._folder, tuning, tuning.threads)
+                plan.guards.screened = False
+            graphs[stage] = StageGraph(run, plan.signature.inputs)
+        return graphs
+
+    def _stage(self, stage: Stage, form: Form) -> Prepared:
+        if (stage, form) not in self._prepared:
+            try:
+                self._prepared[stage, form] = self._prepare(stage, form)
+            except (NoMatch, RunFailure, LoadError, ValueError, LookupError) as problem:
+                # A graph that only resembles our patterns is served as it is.
+                if form != Form.FUSED:
+                    raise
+                self._prepared[stage, form] = NoMatch(str(problem))
+        if isinstance(prepared := self._prepared[stage, form], NoMatch):
+            raise prepared
+        return prepared
+
+    def _prepare(self, stage: Stage, form: Form) -> Prepared:
+        stored, layout = copy.deepcopy(self._export.models[stage]), self._layout
+        if form == Form.FUSED:
+            fuse(stored.model, self._folder, layout)
+        elif stage != Stage.ENCODER:
+            streamline(stored.model, self._folder, layout, form == Form.REWRITTEN)
+        config = self._request.tuning.session
+        prepared = prepare(stored, self._folder, config, f"{stage}-{form}.")
+        plan, guards = prepared.plan, prepared.plan.guards
+        # The guards saw each entry of the cache when it was an output. And we make the
+        # inputs ourselves, so their shapes always fit together.
+        for name in (WANTED, *(t.name for t in (*layout.past, *layout.source))):
+            guards.float_limits.pop(name, None)
+        guards.resizable_inputs, guards.screened = [], False
+        inputs = tuple(replace(s, dimension_names=()) for s in plan.signature.inputs)
+        plan.signature = replace(plan.signature, inputs=inputs)
+        return prepared

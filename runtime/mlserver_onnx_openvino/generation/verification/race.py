@@ -1,0 +1,24 @@
+"""Times a decoder, so that a generator can run on the faster provider."""
+
+import time
+
+from ..decoder import Decoder
+from .trials import TrialPrompts, prefilled
+
+# A usual request, whose time is worked out from a prefill and a few steps.
+_ANSWER_TOKENS = 32
+_ROUNDS, _STEPS = 2, 4
+
+
+def seconds_a_request(decoder: Decoder, trials: TrialPrompts) -> float:
+    """The quickest of several tries counts, since other work only ever adds time."""
+    prefills, steps = [], []
+    for _ in range(_ROUNDS):
+        started = time.perf_counter()
+        cache, _ = prefilled(decoder, trials.timed)
+        prefills.append(time.perf_counter() - started)
+        for _ in range(_STEPS):
+            started = time.perf_counter()
+            decoder.step(cache, [0])
+            steps.append(time.perf_counter() - started)
+    return min(prefills) + _ANSWER_TOKENS * min(steps)
