@@ -47,11 +47,12 @@ def main() -> None:
 
             found = take_turns(engines, options.rounds, make)
             for same in zip(*found.values(), strict=True):
-                # The peer leaves a space before punctuation, where T5's tokenizer has none.
+                # Unlike T5's tokenizer, the peer leaves a space before punctuation.
                 assert len({"".join("".join(one.texts).split()) for one in same}) == 1
             rates = {name: [one.rate for one in each] for name, each in found.items()}
             cells = (
-                f"{statistics.median(own):.0f} ({median_ratio(own, rates[PEER]):.2f}x), "
+                f"{statistics.median(own):.0f} "
+                f"({median_ratio(own, rates[PEER]):.2f}x), "
                 f"{statistics.median(one.first for one in found[name]) * 1000:.0f} ms"
                 for name, own in rates.items()
             )

@@ -201,7 +201,7 @@ def test_a_generator_gets_smaller_weights_and_is_judged_by_next_tokens(
     assert 0.5 < winner["agreement"]["same_next_token"] < 1
     assert any("agrees less" in line for line in report["warnings"]) or not is_coarse
     written = onnx.load(home / "2/model.onnx")
-    assert "MatMulNBits" in {each.op_type for each in written.graph.node}
+    assert ("MatMulNBits" in {each.op_type for each in written.graph.node}) == is_coarse
 
 
 def test_weights_are_refused_for_a_model_that_generates_nothing(optimize, tmp_path):

@@ -45,9 +45,8 @@ def _changed(file: Path, request: ConvertRequest, scratch: Path) -> onnx.ModelPr
         case Change.FUSED:
             return _fused(model, scratch)
         case Change.INT8_WEIGHTS | Change.INT4_WEIGHTS:
-            return quantise_weights(
-                model, 8 if request.change == Change.INT8_WEIGHTS else 4
-            )
+            bits = 8 if request.change == Change.INT8_WEIGHTS else 4
+            return quantise_weights(model, bits, request.for_openvino)
         case Change.DYNAMIC_INT8:
             return quantise_dynamically(model, request.spared, scratch)
     return quantise_statically(model, request.calibration, request.spared, scratch)

@@ -33,3 +33,5 @@ class ConvertRequest:
     calibration: Sequence[Tensors] = ()
     # The layers to leave in float.
     spared: Sequence[str] = ()
+    # The settings ask for that provider.
+    for_openvino: bool = False

@@ -1,11 +1,8 @@
-"""Stores a language model's weights in 8 or 4 bits, with a scale for each small block.
+"""Finds a language model's matrices, and replaces them with ones of 8 or 4 bits."""
 
-The products quantise their activations in the same blocks, token by token. So no
-sequence affects another, and the model still batches at any lengths.
-"""
-
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -13,35 +10,43 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ..core.errors import LoadError
 from ..core.tensors import Array
+from .products import BLOCK, DOMAIN, Writer
 
-# Large blocks prefill a third faster. Small ones are for where errors matter most: the
-# embeddings, the logits, and weights of 4 bits.
-_BLOCK, _LARGE_BLOCK = 32, 64
-# With this `accuracy_level`, a product is computed in 8-bit integers.
-_IN_INTEGERS = 4
-_DOMAIN = "com.microsoft"
 _MOVING = ("Identity", "Reshape", "Cast")
+_OLDEST_OPSET = 13
 
 
-def quantise_weights(model: onnx.ModelProto, bits: int) -> onnx.ModelProto:
+class _Product(NamedTuple):
+    node: NodeProto
+    # The weights of each column of the result.
+    rows: Array
+
+
+def quantise_weights(
+    model: onnx.ModelProto, bits: int, for_openvino: bool = False
+) -> onnx.ModelProto:
     """The embeddings and the logits' product keep 8 bits, as 4 harm those most."""
-    quantiser = _Quantiser(list(_graphs(model.graph)), bits)
+    opset = max(o.version for o in model.opset_import if o.domain in ("", "ai.onnx"))
+    if opset < _OLDEST_OPSET:
+        raise LoadError(f"its opset is older than {_OLDEST_OPSET}: export it again")
+    writer = Writer(opset)
+    quantiser = _Quantiser(list(_graphs(model.graph)), writer, bits, for_openvino)
     for graph in _graphs(model.graph):
-        nodes = [new for node in graph.node for new in quantiser.replace(node)]
-        graph.ClearField("node")
-        graph.node.extend(nodes)
-    if not quantiser.added:
+        quantiser.rewrite(graph)
+    if not writer.weights:
         raise LoadError("it has no matrices in FP32: give the export before quantising")
     _drop_unused(list(_graphs(model.graph)))
-    model.graph.initializer.extend(quantiser.added)
-    if all(opset.domain != _DOMAIN for opset in model.opset_import):
-        model.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
+    model.graph.initializer.extend(writer.weights)
+    if all(opset.domain != DOMAIN for opset in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(DOMAIN, 1))
     return model
 
 
 class _Quantiser:
-    def __init__(self, graphs: list[GraphProto], bits: int) -> None:
-        self._bits, self.added = bits, list[TensorProto]()
+    def __init__(
+        self, graphs: list[GraphProto], writer: Writer, bits: int, for_openvino: bool
+    ) -> None:
+        self._writer, self._bits, self._for_openvino = writer, bits, for_openvino
         self._matrices = {
             tensor.name: tensor
             for graph in graphs
@@ -49,21 +54,70 @@ class _Quantiser:
             if tensor.data_type == TensorProto.FLOAT and len(tensor.dims) == 2
         }
         self._producers = {n.output[0]: n for graph in graphs for n in graph.node}
-        # The embeddings, each with the names of its values and its scales.
-        self._tables: list[tuple[Array, list[str]]] = []
+        self._vocabulary = 0
 
-    def replace(self, node: NodeProto) -> list[NodeProto]:
+    def rewrite(self, graph: GraphProto) -> None:
+        """Products that share an input become one, so that it is quantised once."""
+        writer, groups = self._writer, defaultdict[str, list[_Product]](list)
+        for node in graph.node:
+            if (rows := self._rows(node)) is not None:
+                groups[node.input[0]].append(_Product(node, rows))
+        products = {each.node.output[0] for group in groups.values() for each in group}
+        writer.nodes = []
+        for node in graph.node:
+            if node.output[0] in products:
+                if group := groups.pop(node.input[0], None):
+                    self._multiply(node.input[0], group)
+            elif (table := self._table(node)) is not None:
+                self._vocabulary = len(table)
+                found = writer.look_up(node.input[1], table)
+                writer.op("Identity", found, outputs=node.output)
+            else:
+                writer.nodes.append(node)
+        graph.ClearField("node")
+        graph.node.extend(writer.nodes)
+
+    def _multiply(self, x: str, group: list[_Product]) -> None:
+        writer, rows = self._writer, np.concatenate([each.rows for each in group])
+        bits = 8 if len(rows) == self._vocabulary else self._bits
+        # OpenVINO has only the product by blocks.
+        if bits == 8 and not self._for_openvino:
+            packed = writer.by_rows(x, rows)
+        else:
+            packed = writer.by_blocks(x, rows, bits)
+        biases = [next(filter(None, node.input[2:]), None) for node, _ in group]
+        results = [
+            node.output[0] + "/product" * bool(bias)
+            for (node, _), bias in zip(group, biases, strict=True)
+        ]
+        if len(group) > 1:
+            widths = [len(each.rows) for each in group]
+            writer.op("Split", packed, widths, outputs=results, axis=-1)
+        else:
+            writer.nodes[-1].output[:] = results
+        for (node, _), result, bias in zip(group, results, biases, strict=True):
+            if bias:
+                writer.op("Add", result, bias, outputs=node.output)
+
+    def _rows(self, node: NodeProto) -> Array | None:
+        if node.op_type not in ("MatMul", "Gemm"):
+            return None
         given = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-        if node.op_type == "Gather" and not given.get("axis"):
-            table = self._matrix(node.input[0])
-            if table is not None and table.shape[1] % _BLOCK == 0:
-                return self._look_up(node, table) if self._is_ids(node) else [node]
-        is_turned = given.pop("transB", 0)
+        is_turned, matrix = given.pop("transB", 0), self._matrix(node.input[1])
         is_plain = given.items() <= {"alpha": 1.0, "beta": 1.0, "transA": 0}.items()
-        is_product = node.op_type in ("MatMul", "Gemm") and is_plain
-        if is_product and (matrix := self._matrix(node.input[1])) is not None:
-            return self._product(node, matrix if is_turned else matrix.T)
-        return [node]
+        if matrix is None or not is_plain:
+            return None
+        return matrix if is_turned else matrix.T
+
+    def _table(self, node: NodeProto) -> Array | None:
+        """The embeddings, if the node looks the tokens up in them."""
+        if node.op_type != "Gather" or any(given.i for given in node.attribute):
+            return None
+        ids = node.input[1]
+        while (source := self._producers.get(ids)) and source.op_type in _MOVING:
+            ids = source.input[0]
+        table = self._matrix(node.input[0]) if ids.endswith("input_ids") else None
+        return None if table is None or table.shape[1] % BLOCK else table
 
     def _matrix(self, name: str) -> Array | None:
         if name in self._matrices:
@@ -75,82 +129,6 @@ class _Quantiser:
         return (
             matrix.T if matrix is not None and node.op_type == "Transpose" else matrix
         )
-
-    def _is_ids(self, node: NodeProto) -> bool:
-        name = node.input[1]
-        while (source := self._producers.get(name)) and source.op_type in _MOVING:
-            name = source.input[0]
-        return bool(name.endswith("input_ids"))
-
-    def _product(self, node: NodeProto, rows: Array) -> list[NodeProto]:
-        """`rows` has the weights of each column of the result."""
-        is_head = any(len(rows) == len(table) for table, _ in self._tables)
-        bits, result = 8 if is_head else self._bits, node.output[0]
-        block = _BLOCK if is_head or bits == 4 else _LARGE_BLOCK
-        stored = self._tied(rows) or self._store(rows, bits, block)
-        form = {"N": len(rows), "K": rows.shape[1], "bits": bits, "block_size": block}
-        biases = [name for name in node.input[2:] if name]
-        product = helper.make_node(
-            "MatMulNBits",
-            [node.input[0], *stored],
-            [f"{result}/product" if biases else result],
-            node.name,
-            domain=_DOMAIN,
-            accuracy_level=_IN_INTEGERS,
-            **form,
-        )
-        sums = (helper.make_node("Add", [*product.output, b], [result]) for b in biases)
-        return [product, *sums]
-
-    def _look_up(self, node: NodeProto, table: Array) -> list[NodeProto]:
-        if not (stored := self._tied(table)):
-            self._tables.append((table, stored := self._store(table, 8, _BLOCK)))
-        nodes: list[NodeProto] = []
-
-        def op(op_type: str, *inputs: str, **attributes: Any) -> str:
-            name = f"{node.output[0]}/{len(nodes)}"
-            nodes.append(helper.make_node(op_type, inputs, [name], **attributes))
-            return name
-
-        def constant(value: Array) -> str:
-            return op("Constant", value=numpy_helper.from_array(value))
-
-        values, scales = (op("Gather", name, node.input[1]) for name in stored)
-        floats = op("Cast", values, to=TensorProto.FLOAT)
-        centred = op("Sub", floats, constant(np.array(128, np.float32)))
-        ids = op("Shape", node.input[1])
-        shapes = ([-1, 1], [table.shape[1]])
-        blocks, flat = (
-            op("Concat", ids, constant(np.array(s)), axis=0) for s in shapes
-        )
-        op("Reshape", op("Mul", centred, op("Reshape", scales, blocks)), flat)
-        nodes[-1].output[0] = node.output[0]
-        return nodes
-
-    def _tied(self, rows: Array) -> list[str] | None:
-        same = (names for table, names in self._tables if np.array_equal(table, rows))
-        return next(same, None)
-
-    def _store(self, rows: Array, bits: int, block: int) -> list[str]:
-        names = [f"quantised/{len(self.added)}/{part}" for part in ("values", "scales")]
-        self.added += map(numpy_helper.from_array, _quantised(rows, bits, block), names)
-        return names
-
-
-def _quantised(rows: Array, bits: int, block: int) -> tuple[Array, Array]:
-    """The blocks of each row as MatMulNBits takes them, and a scale for each block."""
-    padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % block)])
-    blocks, zero = padded.reshape(len(rows), -1, block), 2 ** (bits - 1)
-    # There is one more negative level than positive ones, so the extreme value gets it.
-    low, high = blocks.min(2, keepdims=True), blocks.max(2, keepdims=True)
-    scales = np.where(-low > high, low, high) / np.float32(-zero)
-    levels = np.rint(blocks / np.where(scales == 0, 1, scales)).clip(-zero, zero - 1)
-    # Given the levels, this scale has the least squared error.
-    squares = np.maximum((levels * levels).sum(2), 1)
-    values = (levels + zero).astype(np.uint8)
-    if bits == 4:
-        values = values[..., ::2] | values[..., 1::2] << 4
-    return values, ((blocks * levels).sum(2) / squares).astype(np.float32)
 
 
 def _graphs(graph: GraphProto) -> Iterator[GraphProto]:

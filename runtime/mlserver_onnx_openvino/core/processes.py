@@ -23,8 +23,13 @@ def start_child(
     module: str, *arguments: str, **options: Any
 ) -> subprocess.Popen[bytes]:
     """Run a module, which has to call `become_child`. The options are `Popen`'s."""
-    # numpy would start a thread for each of the machine's cores.
-    variables = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
+    variables = {
+        # numpy would start a thread for each of the machine's cores.
+        "OPENBLAS_NUM_THREADS": "1",
+        # Weights in huge pages load faster, and are read with fewer TLB misses.
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+        **os.environ,
+    }
     return subprocess.Popen(
         # -P keeps a module in the working folder from shadowing a library. With -u,
         # no output is lost when the process is killed.

@@ -58,7 +58,9 @@ def rounds_rows(model: onnx.ModelProto) -> bool:
     nodes = [node for node in all_nodes(model.graph) if _is_quantised(node)]
     mixing = ("DynamicQuantize", "QAttention")
     return not any(node.op_type.startswith(mixing) for node in nodes) and any(
-        attribute(node, "accuracy_level", 0) > 1 for node in nodes
+        node.op_type == "MatMulIntegerToFloat"
+        or attribute(node, "accuracy_level", 0) > 1
+        for node in nodes
     )
 
 

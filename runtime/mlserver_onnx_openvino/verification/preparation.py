@@ -109,7 +109,9 @@ def _types_of_other_domains(model: onnx.ModelProto, folder: Path) -> dict[str, i
     names = [
         name
         for node in model.graph.node
-        if node.domain not in (*STANDARD_DOMAINS, ML_DOMAIN)
+        # It has put a few in ONNX's domain, such as SimplifiedLayerNormalization.
+        if node.domain != ML_DOMAIN
+        and not (node.domain in STANDARD_DOMAINS and onnx.defs.has(node.op_type))
         for name in node.output
         if name and name not in outputs
     ]

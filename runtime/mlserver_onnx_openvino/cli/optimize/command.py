@@ -13,6 +13,7 @@ from ...config.files import ModelFiles
 from ...conversion.request import WEIGHTS
 from ...core.errors import LoadError
 from ...core.messages import Backend
+from ...engine.tuning import tune
 from ...engine.workspace import Workspace
 from ..measure.choices import provider_choices
 from ..measure.samples import SampleRequest, graph_inputs
@@ -77,7 +78,8 @@ class Optimization:
             await trials.measure(self._original, verified, Settings(), backend)
         )
         scratch = self._stack.enter_context(contextlib.closing(Workspace()))
-        maker = FormMaker(self._original, scratch.path)
+        for_openvino = tune(subject.source.options, 1, 0).accepts_drift
+        maker = FormMaker(self._original, scratch.path, for_openvino)
         if options.weights:
             self._say(f"making {(change := WEIGHTS[options.weights])}")
             form = await maker.make(change, maker.request(change))

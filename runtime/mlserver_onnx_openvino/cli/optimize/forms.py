@@ -30,14 +30,15 @@ class Form:
 class FormMaker:
     """Each form's files go in a new folder within `scratch`."""
 
-    def __init__(self, original: Form, scratch: Path) -> None:
-        self._original = original
+    def __init__(self, original: Form, scratch: Path, for_openvino: bool) -> None:
+        self._original, self._for_openvino = original, for_openvino
         self._folders = (scratch / str(number) for number in itertools.count())
 
     def request(
         self, change: Change, calibration: Sequence[Tensors] = ()
     ) -> ConvertRequest:
-        return ConvertRequest(change, self._original.graphs, calibration)
+        files = self._original.graphs
+        return ConvertRequest(change, files, calibration, (), self._for_openvino)
 
     async def make(self, name: str, request: ConvertRequest) -> Form:
         folder, files = next(self._folders), self._original.files

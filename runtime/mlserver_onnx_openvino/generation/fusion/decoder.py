@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import onnx
-from onnx import TensorProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from ...engine.sessions import ALIAS
 from ...verification.graph.operators import names
@@ -12,7 +12,13 @@ from ..layout import LOGITS, WANTED, CacheLayout
 from .attention import ATTENTION, fuse_attention, write_in_place
 from .editor import Editor, NoMatch
 from .norms import RMS_NORM, fuse_norms, fuse_residuals
-from .projections import QUANTISED, pack_projections, share_tied_table
+from .projections import (
+    IN_INTEGERS,
+    QUANTISED,
+    pack_projections,
+    share_tied_table,
+    sign_weights,
+)
 
 _OTHER_FLOATS = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
 _OLDEST_OPSET = 13
@@ -20,11 +26,16 @@ _OLDEST_OPSET = 13
 _BY_POSITION = names(
     "Identity Cast Add Sub Mul Div Pow Sqrt Tanh Erf Sigmoid Relu Gelu FastGelu Split "
     f"MatMul FusedMatMul {QUANTISED} LayerNormalization SkipLayerNormalization "
-    f"{RMS_NORM} Skip{RMS_NORM}"
+    f"{RMS_NORM} Skip{RMS_NORM} {IN_INTEGERS} Abs ReduceMax QuantizeLinear Shape"
 )
 
 
-def is_fused(model: onnx.ModelProto) -> bool:
+def needs_cpu_provider(model: onnx.ModelProto) -> bool:
+    """OpenVINO cannot batch the fused attention, and lacks the product in integers."""
+    return any(node.op_type in (ATTENTION, IN_INTEGERS) for node in model.graph.node)
+
+
+def _is_fused(model: onnx.ModelProto) -> bool:
     return any(node.op_type == ATTENTION for node in model.graph.node)
 
 
@@ -37,15 +48,14 @@ def fuse(model: onnx.ModelProto, folder: Path, layout: CacheLayout) -> None:
     if opset_of(model) < _OLDEST_OPSET:
         raise NoMatch(f"its opset is older than {_OLDEST_OPSET}")
     editor = Editor(model, folder)
-    if was_fused := is_fused(model):
-        editor.commit()
-    else:
+    if not (was_fused := _is_fused(model)):
         _require_plain(editor)
         fuse_norms(editor)
         pack_projections(editor)
         fuse_attention(editor, layout)
     write_in_place(editor, layout)
     share_tied_table(editor)
+    sign_weights(editor)
     _keep_wanted_positions(editor)
     if not was_fused:
         fuse_residuals(editor)
@@ -67,7 +77,7 @@ def _keep_wanted_positions(editor: Editor) -> None:
     after, pending = editor.downstream(last.output[:1]), [ALIAS + LOGITS]
     while pending:
         node = editor.producers.get(name := pending.pop())
-        if node and name in after and node.op_type in _BY_POSITION:
+        if node and name in after and _is_by_position(editor, node):
             tail[node.name] = node
             pending += (name for name in node.input if name in after)
             after -= set(node.output)
@@ -83,3 +93,13 @@ def _keep_wanted_positions(editor: Editor) -> None:
     wanted = helper.make_tensor_value_info(WANTED, TensorProto.FLOAT, [None])
     editor.model.graph.input.append(wanted)
     editor.commit()
+
+
+def _is_by_position(editor: Editor, node: NodeProto) -> bool:
+    if node.op_type != "Reshape":
+        return node.op_type in _BY_POSITION
+    # The rotation of a quantised product flattens its input, and restores its shape.
+    rotation = ("Reshape", ("MatMul", ("Reshape", "x")), ("Shape", "x"))
+    readers = editor.readers[node.output[0]]
+    later = (r for first in readers for r in editor.readers[first.output[0]])
+    return any(editor.match(each.output[0], rotation) for each in (node, *later))

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto
 
+from ...core.resources import has_vnni
 from ...core.tensors import Array
-from ...verification.graph.protos import attribute, attributes
+from ...verification.graph.protos import attribute, attributes, operand
 from .editor import MICROSOFT, Editor
 
-QUANTISED = "MatMulNBits"
+QUANTISED, IN_INTEGERS = "MatMulNBits", "MatMulIntegerToFloat"
 
 
 class _Projection(NamedTuple):
@@ -27,7 +28,7 @@ class _Projection(NamedTuple):
 def is_projection(editor: Editor, node: NodeProto) -> bool:
     """Whether the node multiplies with a matrix of weights."""
     if node.op_type not in ("MatMul", "Gemm"):
-        return node.op_type == QUANTISED
+        return node.op_type in (QUANTISED, IN_INTEGERS)
     weights = editor.tensors.get(editor.source(node.input[1]))
     return weights is not None and len(weights.dims) == 2
 
@@ -65,7 +66,7 @@ def share_tied_table(editor: Editor) -> None:
         turned = editor.match(node.input[1], ("Transpose", "table"))
         weights = editor.constant(node.input[1])
         if (turned and turned["table"] == stored.name) or (
-            weights is not None and is_transposed(weights, table)
+            weights is not None and _is_transposed(weights, table)
         ):
             view = copy.deepcopy(stored)
             view.name = editor.name()
@@ -81,7 +82,18 @@ def share_tied_table(editor: Editor) -> None:
     editor.commit()
 
 
-def is_transposed(weights: Array, table: Array) -> bool:
+def sign_weights(editor: Editor) -> None:
+    """With VNNI, signed 8-bit weights give the same sums twice as fast."""
+    for node in editor.nodes if has_vnni() else ():
+        if node.op_type == IN_INTEGERS and editor.scalar(operand(node, 5)) == 128:
+            weights = editor.constant(node.input[1])
+            if weights is not None and weights.dtype == np.uint8:
+                node.input[1] = editor.store((weights ^ 128).view(np.int8))
+                node.input[5] = ""
+    editor.commit()
+
+
+def _is_transposed(weights: Array, table: Array) -> bool:
     # Comparing in strips keeps both sides in the CPU's cache.
     strips = (slice(start, start + 256) for start in range(0, len(table), 256))
     return weights.shape == table.shape[::-1] and all(
@@ -90,7 +102,8 @@ def is_transposed(weights: Array, table: Array) -> bool:
 
 
 def _read(editor: Editor, node: NodeProto) -> _Projection | None:
-    if node.op_type == "Gemm" or not is_projection(editor, node) or any(node.input[4:]):
+    is_packable = node.op_type in ("MatMul", QUANTISED) and not any(node.input[4:])
+    if not (is_packable and is_projection(editor, node)):
         return None
     given = [editor.constant(name) for name in node.input[1:] if name]
     arrays = [array for array in given if array is not None]

@@ -6,16 +6,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import onnx
+
 from ...core.errors import LoadError
 from ...engine.plan import CPU_GRAPH
 from ...engine.sessions import Run, RunFailure, open_cpu
+from ...verification.graph.protos import bodies
 from ...verification.preparation import Prepared, prepare
 from ...verification.request import VerifyRequest, expect_cpu_crash
 from ...verification.trials import Declined, known_fallback_reason, open_guarded
 from ..decoder import StageGraph
 from ..engine import session_config
 from ..fusion.decoder import fuse
-from ..fusion.editor import NoMatch
+from ..fusion.editor import Editor, NoMatch
+from ..fusion.projections import IN_INTEGERS, sign_weights
 from ..layout import WANTED, CacheLayout, Stage
 from .edits import streamline
 from .export import Export
@@ -88,6 +92,8 @@ class Forms:
             fuse(stored.model, self._folder, layout)
         elif stage != Stage.ENCODER:
             streamline(stored.model, self._folder, layout, form == Form.REWRITTEN)
+        if form != Form.FUSED and _has_integer_products(stored.model):
+            sign_weights(Editor(stored.model, self._folder))
         config = self._request.tuning.session
         prepared = prepare(stored, self._folder, config, f"{stage}-{form}.")
         plan, guards = prepared.plan, prepared.plan.guards
@@ -99,3 +105,8 @@ class Forms:
         inputs = tuple(replace(s, dimension_names=()) for s in plan.signature.inputs)
         plan.signature = replace(plan.signature, inputs=inputs)
         return prepared
+
+
+def _has_integer_products(model: onnx.ModelProto) -> bool:
+    nodes = model.graph.node
+    return any(n.op_type == IN_INTEGERS for n in nodes) and not any(map(bodies, nodes))

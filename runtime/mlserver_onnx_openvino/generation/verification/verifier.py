@@ -22,7 +22,7 @@ from ...verification.trials import (
     fallback_reason_of,
 )
 from ..decoder import Decoder, Prompt, StageGraph
-from ..fusion.decoder import is_fused
+from ..fusion.decoder import needs_cpu_provider
 from ..fusion.editor import NoMatch
 from ..layout import LOGITS, CacheLayout, GenerationPlan, Stage
 from .batching import with_batching
@@ -128,8 +128,8 @@ class GenerationVerifier:
 
     def _on_the_faster(self) -> _Choice:
         """Only one provider's sessions are open at a time, as each has all weights."""
-        if is_fused(self._export.models[Stage.STEP].model):
-            self._provider_reason = f"only {CPU} batches the file's fused attention"
+        if needs_cpu_provider(self._export.models[Stage.STEP].model):
+            self._provider_reason = "the file has operators that are made for it"
             return self._on_cpu()
         try:
             theirs = self._time(Form.REWRITTEN, self._forms.open(Form.REWRITTEN, True))
