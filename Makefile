@@ -8,7 +8,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: serve test lint bench bench-triton bench-sizes bench-guards bench-overload \
 	bench-isolation bench-infinity bench-generation bench-models conformance soak test-kserve \
-	test-grpcurl test-triton test-alerts check-deploy digits resnet embeddings summaries chat verify-examples constraints
+	test-grpcurl test-triton test-agents test-alerts check-deploy digits resnet embeddings summaries chat verify-examples constraints
 
 serve: .venv/installed
 	exec $(BIN)/mlserver start .
@@ -62,6 +62,9 @@ test-grpcurl: .venv/dev-installed
 
 test-triton: .venv/dev-installed .venv-triton/installed .venv-perf-analyzer/installed
 	$(BIN)/python -m tests.heavy.triton .venv-triton .venv-perf-analyzer
+
+test-agents: .venv/dev-installed .venv-export/installed .venv-agents/installed
+	$(BIN)/python -m tests.heavy.agents .venv-export .venv-agents $(ARGS)
 
 test-alerts:
 	promtool test rules deploy/monitoring/alerts.test.yaml
@@ -120,6 +123,11 @@ constraints:
 .venv-infinity/installed: | .venv-infinity/bin/python
 	.venv-infinity/bin/python $(PIP) torch==2.13.0 sentence-transformers \
 		'infinity-emb[server]==0.0.78' 'transformers<5'
+	touch $@
+
+.venv-agents/installed: | .venv-agents/bin/python
+	.venv-agents/bin/python $(PIP) langchain-openai llama-index-llms-openai-like \
+		'pydantic-ai-slim[openai]' openai-agents
 	touch $@
 
 .venv-kserve/installed: | .venv-kserve/bin/python

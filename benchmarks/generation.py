@@ -26,7 +26,11 @@ FLOORS = [
     ("Ours int8", "GenAI int8", (1.1, 0.9, 0.75, 0.5)),
     ("Ours int4", "llama.cpp Q4_0", (0, 0, 0, 0)),
 ]
-MOST_DIVERGENCE, MOST_SHARE_OF_FIRST_TURN = 0.006, 0.25
+MOST_DIVERGENCE, MOST_SHARE_OF_FIRST_TURN, LEAST_WITH_SCHEMA = 0.006, 0.25, 0.9
+_FIELDS = {"name": {"type": "string", "maxLength": 40}, "year": {"type": "integer"}}
+_RECORD = {"properties": _FIELDS, "required": list(_FIELDS), "type": "object"}
+# No answer ends within the tokens that are timed.
+SCHEMA = {"type": "array", "items": _RECORD, "minItems": 20}
 
 
 def starts(files: Files) -> dict[str, contextlib.AbstractContextManager[Engine]]:
@@ -73,6 +77,25 @@ def chat(files: Files, engine: Engine) -> Iterator[float]:
         yield turn.first
 
 
+def schema_speeds(files: Files, engine: Engine, rounds: int) -> Iterator[float]:
+    """For 1 and for 8 callers, tokens a second with a schema over those without."""
+    prompts = make_prompts(files.export, USER, SHORT)
+    wanted = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
+    for callers in (1, 8):
+        rates: dict[bool, list[float]] = {True: [], False: []}
+        for turn, has_schema in itertools.product(range(rounds), rates):
+            has_schema ^= turn % 2 == 1
+            own = list(itertools.islice(prompts, callers))
+            found = engine.generate(
+                own,
+                TOKENS,
+                response_format=wanted if has_schema else None,
+                cache_salt="s",
+            )
+            rates[has_schema].append(found.rate)
+        yield median_ratio(rates[True], rates[False])
+
+
 def run(files: Files, options: argparse.Namespace) -> Iterator[str]:
     """Prints the tables, and yields the floors that were missed."""
     divergences = {}
@@ -91,6 +114,11 @@ def run(files: Files, options: argparse.Namespace) -> Iterator[str]:
         memory = {name: engine.megabytes() for name, engine in engines.items()}
         speeds = measure(files, engines, options.rounds)
         turns = list(chat(files, engines["Ours"])) if "Ours" in engines else []
+        with_schema = {
+            name: list(schema_speeds(files, engines[name], 2 * options.rounds))
+            for name in ("Ours", "Ours int8")
+            if name in engines and files.export.name == "smollm2"
+        }
     print(
         "| | 1 caller, tokens/s | 8 callers | First token, ms | Again, ms | KL | MB |"
     )
@@ -110,6 +138,10 @@ def run(files: Files, options: argparse.Namespace) -> Iterator[str]:
                     yield f"{column} under {floor}x {peer}"
     if divergences.get("Ours int8", 0) > MOST_DIVERGENCE:
         yield f"int8's KL over {MOST_DIVERGENCE}"
+    for name, (one, eight) in with_schema.items():
+        print(f"\n{name} with a schema: {one:.2f}x for 1 caller, {eight:.2f}x for 8")
+        if min(one, eight) < LEAST_WITH_SCHEMA:
+            yield f"{name} with a schema under {LEAST_WITH_SCHEMA}x"
     if turns:
         print(f"\nA chat's first turn starts in {turns[0] * 1e3:.0f} ms,", end=" ")
         print(f"and turn {TURNS} in {turns[-1] * 1e3:.0f} ms")

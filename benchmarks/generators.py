@@ -42,7 +42,8 @@ class Round(NamedTuple):
 
 class Engine(NamedTuple):
     # It makes exactly that many greedy tokens for each prompt, all at once.
-    generate: Callable[[list[str], int], Round]
+    # Our server takes further parameters too.
+    generate: Callable[..., Round]
     pid: int
 
     def megabytes(self) -> float:
@@ -120,8 +121,8 @@ def median_ratio(first: list[float], second: list[float]) -> float:
 
 
 def _through(server: Server, exactly: Callable[[int], dict[str, Any]]) -> Engine:
-    def generate(prompts: list[str], count: int) -> Round:
-        body = {"max_tokens": count, **exactly(count)}
+    def generate(prompts: list[str], count: int, **parameters: Any) -> Round:
+        body = {"max_tokens": count, **exactly(count), **parameters}
         started = time.monotonic()
         with ThreadPoolExecutor(len(prompts)) as pool:
             replies = list(pool.map(functools.partial(_stream, server, body), prompts))

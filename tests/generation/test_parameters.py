@@ -10,10 +10,8 @@ from mlserver_onnx_openvino.config.hub.generation_config import (
     read_generation_config,
 )
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
-from mlserver_onnx_openvino.generation.parameters import (
-    GenerationParameters,
-    SamplingRules,
-)
+from mlserver_onnx_openvino.generation.parameters import GenerationParameters
+from mlserver_onnx_openvino.generation.rules import SamplingRules
 from mlserver_onnx_openvino.generation.sampler import Sampler
 from tests.support import hub
 from tests.support.strategies import json_values
@@ -72,9 +70,10 @@ def test_a_first_token_is_forced_only_behind_the_start_token():
 @pytest.mark.parametrize(
     "request_",
     [
-        *({"num_beams": 4}, {"beam_width": 2}, {"n": 2}, {"bad_words": "x"}),
-        *({"logprobs": 0}, {"frequency_penalty": 0.5}, {"ignore_eos": True}),
-        *({"max_tokens": 0}, {"temperature": -1}, {"top_p": 1.5}, {"top_k": 1.5}),
+        *({"num_beams": 17}, {"best_of": 2}, {"n": 0}, {"bad_words": [1]}),
+        *({"logprobs": 0}, {"frequency_penalty": 2.5}, {"logit_bias": {"a": 1}}),
+        {"n": 3, "num_beams": 2},
+        *({"max_tokens": -1}, {"temperature": -1}, {"top_p": 1.5}, {"top_k": 1.5}),
         *({"seed": "1"}, {"stop": [1]}, {"end_id": 100}, {"repetition_penalty": 0}),
         {"max_tokens": 3, "max_new_tokens": 4},
     ],
@@ -82,6 +81,16 @@ def test_a_first_token_is_forced_only_behind_the_start_token():
 def test_what_we_lack_or_cannot_read_is_refused_by_name(request_):
     with pytest.raises(InvalidRequest, match=f"'{next(iter(request_))}"):
         sampling(request_)
+
+
+def test_sampling_replaces_the_model_s_beams_but_not_the_request_s():
+    own = {"num_beams": 4, "length_penalty": 2.0}
+    assert (sampling({}, own).beams, sampling({}, own).length_penalty) == (4, 2)
+    assert sampling({"temperature": 0.5}, own).beams == 1
+    with pytest.raises(InvalidRequest, match="cannot sample too"):
+        sampling({"temperature": 0.5, "num_beams": 2})
+    with pytest.raises(InvalidRequest, match="num_beam_groups"):
+        sampling({}, own | {"num_beam_groups": 2})
 
 
 def test_an_option_that_is_switched_off_is_no_reason_to_refuse():

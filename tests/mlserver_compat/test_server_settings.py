@@ -12,7 +12,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
-from tests.support import graphs, probe, v2
+from tests.support import generators, graphs, probe, v2
 from tests.support.server import Server
 
 BODY = v2.plain(x=np.zeros((1, 1), np.float32))
@@ -55,6 +55,8 @@ def server(tmp_path_factory, collector, mode):
     graphs.save(root / "one", graphs.adder(1))
     graphs.save(root / "two", graphs.adder(2))
     graphs.save(root / "tile", TILE)
+    generators.save_decoder_only(root / "chat")
+    graphs.save_settings(root / "chat", {"providers": ["CPUExecutionProvider"]})
     probe.save(root / "probe", timeout=0.2, threads=1)
     with Server(
         root,
@@ -95,6 +97,44 @@ def test_tracing_continues_the_caller_s_trace(server, collector):
         request = v2.grpc_request("one", x=np.zeros((1, 1), np.float32))
         v2.stub(channel).ModelInfer(request, metadata=[parent])
     assert span_named("/inference.GRPCInferenceService/ModelInfer").end_time_unix_nano
+
+
+@pytest.mark.parametrize(
+    ("model", "body", "stages", "counts"),
+    [
+        ("one", BODY, ["queue", "run"], {}),
+        (
+            "chat",
+            {"text_input": "hello", "max_tokens": 3},
+            ["queue", "prefill", "decode"],
+            {"gen_ai.usage.input_tokens": 5, "gen_ai.usage.output_tokens": 3},
+        ),
+    ],
+)
+def test_a_request_has_a_span_for_each_stage(
+    server, collector, model, body, stages, counts
+):
+    trace, found = bytes([len(stages)] * 16), []
+    parent = {"traceparent": f"00-{trace.hex()}-{'cd' * 8}-01"}
+    assert server.post(f"/v2/models/{model}/generate", json=body, headers=parent).ok
+    # The middleware has spans for each message too, with longer names.
+    while len(found) <= len(stages):
+        span = collector.spans.get(timeout=30)
+        if span.trace_id == trace and span.name.count(" ") < 2:
+            found.append(span)
+    *own, whole = sorted(found, key=lambda span: span.kind)
+    assert [span.name for span in own] == stages
+    for span in own:
+        facts = {
+            a.key: a.value.int_value or a.value.string_value for a in span.attributes
+        }
+        assert facts.items() >= {"gen_ai.request.model": model, **counts}.items()
+        assert span.parent_span_id == whole.span_id
+        assert (
+            span.start_time_unix_nano
+            <= span.end_time_unix_nano
+            <= whole.end_time_unix_nano
+        )
 
 
 def test_under_a_root_path_and_a_cache_each_model_gives_its_own_answer(server):

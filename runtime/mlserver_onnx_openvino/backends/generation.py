@@ -16,6 +16,7 @@ from ..core.messages import (
     Statistics,
     TaskInfo,
 )
+from ..core.requests import ChatRequest, TokenizeRequest
 from ..core.tensors import Tensors
 from ..core.threads import WorkerThreads
 from ..generation import token_tensors
@@ -24,7 +25,7 @@ from ..generation.jobs import GenerationJob, Update
 from ..generation.layout import Stage
 from ..generation.scheduler import GenerationScheduler, Limits
 from ..tasks.text_generation import TextGeneration
-from .preprocessing import make_items
+from .preprocessing import make_items, tokenize
 from .spec import InProcessBackend, ModelSpec
 
 _DEFAULT_SEQUENCES = 32
@@ -65,6 +66,10 @@ class GenerationBackend(InProcessBackend):
         weights = plan.stages[Stage.STEP].weight_bytes
         self._scheduler = GenerationScheduler(engine.decoder, weights, limits, loop)
         self._threads = WorkerThreads(_TOKENISING_THREADS)
+        # Schemas are compiled apart, so that a slow one holds up no plain request.
+        self._schema_thread = WorkerThreads(1)
+        # Making this stops all Python for a moment, so it is not left to a request.
+        _ = task.prompts.grammars
         self.info = ModelInfo(
             task.signature,
             token_tensors.SIGNATURE,
@@ -75,6 +80,11 @@ class GenerationBackend(InProcessBackend):
         )
 
     async def infer(self, request: InferRequest) -> InferResult:
+        if isinstance(body := request.body, TokenizeRequest):
+            threads, placement = self._threads, self.info.placement
+            return await tokenize(
+                self._task, body, request.deadline, threads, placement
+            )
         (result,) = [part async for part in self._generate(request, False)]
         return result
 
@@ -86,6 +96,7 @@ class GenerationBackend(InProcessBackend):
 
     def shut_down(self) -> None:
         self._threads.close()
+        self._schema_thread.close()
         self._scheduler.close()
         self._engine.close()
 
@@ -100,7 +111,11 @@ class GenerationBackend(InProcessBackend):
             )
         if not request.body:
             self.info.signature_for(request.raw).check(request.inputs, self._name)
-        specs, _ = await make_items(task, request, self._threads, _PROMPTS_A_TURN)
+        has_schema = request.parameters.get("response_format") or (
+            isinstance(request.body, ChatRequest) and request.body.tools
+        )
+        threads = self._schema_thread if has_schema else self._threads
+        specs, _ = await make_items(task, request, threads, _PROMPTS_A_TURN)
         tokens = sum(
             len(spec.prompt.encoder_inputs) + len(spec.prompt.tokens) for spec in specs
         )

@@ -15,6 +15,7 @@ from ..core.messages import (
     Statistics,
     TaskInfo,
 )
+from ..core.requests import TokenizeRequest
 from ..core.tensors import Labels, Tensors, listed
 from ..core.threads import WorkerThreads
 from ..engine.engine import Engine
@@ -24,6 +25,7 @@ from ..scheduling.scheduler import Scheduler
 from ..tasks.base import GraphTask
 from ..tasks.custom.task import CustomTask
 from ..tasks.support.text_task import TextTask
+from .preprocessing import tokenize
 from .spec import InProcessBackend, ModelSpec
 from .task_runner import TaskRunner
 
@@ -102,6 +104,9 @@ class LocalBackend(InProcessBackend):
 
     def infer(self, request: InferRequest) -> Awaitable[InferResult]:
         if self._task and not request.raw:
+            if isinstance(body := request.body, TokenizeRequest):
+                task, placement = self._task.task, self.info.placement
+                return tokenize(task, body, request.deadline, self._threads, placement)
             if not request.body:
                 self.info.signature.check(request.inputs, self._name)
             return self._task.run(request)

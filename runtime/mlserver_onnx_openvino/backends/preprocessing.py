@@ -13,8 +13,9 @@ from typing import Any
 from np_gzip_core.limits import max_request_bytes
 
 from ..core.errors import TimedOut
-from ..core.messages import InferRequest
+from ..core.messages import InferRequest, InferResult, Placement
 from ..core.parameters import Parameters
+from ..core.requests import TokenizeRequest
 from ..core.tensors import Tensors
 from ..core.threads import WorkerThreads
 from ..tasks.base import GraphTask, Task
@@ -37,6 +38,18 @@ async def make_items(
         items += some
         if len(some) < items_a_turn:
             return items, parameters
+
+
+async def tokenize(
+    task: Task,
+    body: TokenizeRequest,
+    deadline: float,
+    threads: WorkerThreads,
+    placement: Placement,
+) -> InferResult:
+    started = time.monotonic()
+    outputs = await threads.start_by(deadline, task.tokenize, body)
+    return InferResult(outputs, 0, time.monotonic() - started, placement)
 
 
 class Collator:

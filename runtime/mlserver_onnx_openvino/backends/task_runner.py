@@ -32,12 +32,12 @@ class TaskRunner:
         threads: WorkerThreads,
         instances: int,
     ) -> None:
-        self._task, self._policy, self._scheduler = task, policy, scheduler
+        self.task, self._policy, self._scheduler = task, policy, scheduler
         self._run_graph, self._threads = run_graph, threads
         self._instances, self._collator = instances, Collator(task, threads)
 
     async def run(self, request: InferRequest) -> InferResult:
-        task, threads = self._task, self._threads
+        task, threads = self.task, self._threads
         if task.is_quick(request):
             parameters = task.parameters_type.parse(request.parameters)
             with panics_as_errors():
@@ -84,7 +84,7 @@ class TaskRunner:
                 hold(size)
             run = await self._run_graph(request.id, inputs, deadline)
             outputs, run.outputs = run.outputs, {}
-            (result,) = await self._threads.run(self._task.split, outputs, [item])
+            (result,) = await self._threads.run(self.task.split, outputs, [item])
         finally:
             self._collator.release(size)
         if hold:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mappi
 from dataclasses import dataclass, field
 from typing import Any
 
+from .details import Details
 from .errors import InvalidRequest
 from .requests import RequestBody
 from .tensors import Labels, Signature, Tensors
@@ -138,18 +139,24 @@ class InferRequest:
 class Progress:
     """How far a generation has got with a result, or with one part of a stream."""
 
-    # For each prompt whose text ends in this part: "stop" or "length".
+    # For each prompt whose text ends in this part: stop, length or tool_calls.
     finish_reasons: list[str | None]
     prompt_tokens: int
     is_first: bool
     is_last: bool = False
     # The tokens that have been made so far.
     completion_tokens: int = 0
+    # Those of them that were part of a chat's reasoning.
+    reasoning_tokens: int = 0
     # The prompts' tokens that came from the prefix cache, so far.
     cached_tokens: int = 0
     # For each token of this part, the time since the request or since the last token.
     first_token_seconds: list[float] = field(default_factory=list)
     token_gaps: list[float] = field(default_factory=list)
+    # From the start of the request's first prefill to the end of one.
+    prefill_seconds: float = 0.0
+    # By the text's index, for those that have any in this part.
+    details: dict[int, Details] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

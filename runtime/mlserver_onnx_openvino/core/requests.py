@@ -11,6 +11,8 @@ TextOrIds = str | list[int]
 @dataclass(frozen=True)
 class EmbeddingRequest:
     texts: Sequence[TextOrIds]
+    # Cohere's word for what the texts are, which chooses among the model's prompts.
+    input_type: str | None = None
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,44 @@ class RerankRequest:
 @dataclass(frozen=True)
 class CompletionRequest:
     prompts: Sequence[TextOrIds]
+    # None asks for no log-probabilities, and 0 for only those of the text's own tokens.
+    top_logprobs: int | None = None
+    echo: bool = False
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None
+    # The JSON schema of its arguments.
+    parameters: dict[str, Any]
+    # Even a call that the model chose to make must fit that.
+    is_strict: bool = False
 
 
 @dataclass(frozen=True)
 class ChatRequest:
-    messages: list[dict[str, str]]
+    # As chat templates take them.
+    messages: list[dict[str, Any]]
     # Further variables for the chat template.
     variables: dict[str, Any] = field(default_factory=dict)
+    top_logprobs: int | None = None
+    # Those that the model may call. It has to if `must_call`, and then maybe just one.
+    tools: Sequence[Tool] = ()
+    must_call: bool = False
+    named_tool: str | None = None
+    parallel_calls: bool = True
 
 
-RequestBody = EmbeddingRequest | RerankRequest | CompletionRequest | ChatRequest
+@dataclass(frozen=True)
+class TokenizeRequest:
+    """A text or a chat gets `tokens` and `pieces`. Token ids get `text`."""
+
+    source: TextOrIds | ChatRequest
+    # For a text, the special tokens around it. For a chat, the start of the answer.
+    is_framed: bool = True
+
+
+RequestBody = (
+    EmbeddingRequest | RerankRequest | CompletionRequest | ChatRequest | TokenizeRequest
+)

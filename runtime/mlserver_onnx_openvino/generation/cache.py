@@ -39,5 +39,15 @@ class Cache(abc.ABC):
     def regroup(self, rows: Sequence[tuple["Cache", int]]) -> list[int]:
         """Holds these rows in place of its own, and returns where each now is.
 
-        Other caches are used up.
+        A row that is named twice is copied. Other caches are used up.
         """
+
+    def places_for(self, rows: Sequence[tuple["Cache", int]]) -> list[int]:
+        """Where to put the rows so that as few as possible move."""
+        places: dict[int, int] = {}
+        for index, (cache, row) in enumerate(rows):
+            if cache is self and row < len(rows):
+                places.setdefault(row, index)
+        free = (row for row in range(len(rows)) if row not in places)
+        staying = {index: row for row, index in places.items()}
+        return [staying[i] if i in staying else next(free) for i in range(len(rows))]

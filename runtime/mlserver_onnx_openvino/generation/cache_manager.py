@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from ..core.resources import free_memory, memory_limit
 from .cache import Block, Cache
 from .decoder import Decoder, Prefill
-from .jobs import Sequence
 from .prefix_cache import BLOCK_TOKENS, PrefixCache
+from .sequence import Sequence
 
 Batch = list[Sequence]
 
@@ -45,9 +45,12 @@ class KVCacheManager:
         if sequence not in self.sequences:
             self.sequences.append(sequence)
             self.spare_bytes()
-        sequence.cache, sequence.row, sequence.is_exact = None, 0, True
-        decoder, spec = self._decoder, sequence.spec
-        if self._keeps_prefixes and not is_exact:
+        sequence.restart()
+        decoder, spec, sequence.is_exact = self._decoder, sequence.spec, True
+        if sequence.needs_all_logits:
+            runs = decoder.prefill(spec.prompt, gives_all_logits=True)
+            sequence.prefill = sequence.scoring(runs)
+        elif self._keeps_prefixes and not is_exact:
             sequence.prefill = self._prefill_from_prefixes(sequence)
         else:
             sequence.prefill = decoder.prefill(spec.prompt, sequence.output_ids)
@@ -57,7 +60,12 @@ class KVCacheManager:
         self.sequences.remove(sequence)
         if sequence.cache and self._keeps_prefixes:
             self._store(sequence, sequence.cache)
-        sequence.cache = sequence.prefill = None
+        sequence.restart()
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        """The child shares the parent's row, until their next step copies it."""
+        child.cache, child.rows, child.prefill = parent.cache, list(parent.rows), None
+        child.is_exact = parent.is_exact
 
     def spare_bytes(self) -> float:
         """What the sequences leave of the budget. The prefix cache is cut to that."""
@@ -88,9 +96,9 @@ class KVCacheManager:
     def _store(self, sequence: Sequence, cache: Cache) -> None:
         def read(index: int) -> Block:
             start = index * BLOCK_TOKENS
-            return cache.read(sequence.row, start, start + BLOCK_TOKENS)
+            return cache.read(sequence.rows[0], start, start + BLOCK_TOKENS)
 
-        keys = sequence.block_keys()[: cache.lengths[sequence.row] // BLOCK_TOKENS]
+        keys = sequence.block_keys()[: cache.lengths[sequence.rows[0]] // BLOCK_TOKENS]
         room = self.spare_bytes()
         if keys and not self.prefixes.match(keys[-1:]):
             # Other models, and their prefix caches, may need the container's memory.
@@ -100,7 +108,7 @@ class KVCacheManager:
 
     def bytes_of(self, batch: Batch) -> int:
         """The size of the batch's cache after its next step."""
-        return len(batch) * self._decoder.layout.row_bytes(
+        return rows_of(batch) * self._decoder.layout.row_bytes(
             max(sequence.length for sequence in batch),
             max(sequence.source_length for sequence in batch),
         )
@@ -125,21 +133,26 @@ class KVCacheManager:
         return planned
 
     def gather(self, batch: Batch) -> Cache:
-        """A cache with the batch's rows and no others. It sorts the batch to match."""
-        batch.sort(key=lambda sequence: sequence.row)
-        rows = [(s.cache, s.row) for s in batch if s.cache]
+        """A cache with the batch's rows and no others."""
+        rows = [(s.cache, row) for s in batch if s.cache for row in s.rows]
         cache = rows[0][0]
-        if rows != [(cache, row) for row in range(len(cache.lengths))]:
+        count = len(cache.lengths)
+        if len(rows) != count or set(rows) != {(cache, row) for row in range(count)}:
             cache, places = self._decoder.regroup(rows)
-            for sequence, row in zip(batch, places, strict=True):
-                sequence.cache, sequence.row = cache, row
-            batch.sort(key=lambda sequence: sequence.row)
+            left = iter(places)
+            for sequence in batch:
+                sequence.cache = cache
+                sequence.rows = [next(left) for _ in sequence.rows]
         return cache
 
     def _key(self, batch: Batch) -> Hashable:
         first = batch[0]
         assert first.cache
         return first if first.runs_alone else self._decoder.batch_key(first.cache)
+
+
+def rows_of(sequences: Iterable[Sequence]) -> int:
+    return sum(sequence.spec.sampling.beams for sequence in sequences)
 
 
 def _by_cache(sequences: Iterable[Sequence]) -> list[Batch]:

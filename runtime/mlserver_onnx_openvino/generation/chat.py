@@ -10,10 +10,12 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from ..config.hub.tokenizer import FastVocabulary
-from ..core.errors import InvalidRequest
+from ..core.errors import InvalidRequest, TextTooLong
 from ..core.long_texts import most_characters, too_many_characters
 from ..core.requests import ChatRequest
 from .chat_template import ChatTemplate
+from .output_parser import END_THINK, THINK
+from .tool_templates import as_template_tool, find_tool_format
 
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]")
 _SAMPLE_CHARACTERS = 1 << 16
@@ -29,8 +31,15 @@ class ChatEncoder:
 
     def __init__(self, template: ChatTemplate, vocabulary: FastVocabulary) -> None:
         self._template, self._vocabulary = template, vocabulary
+        # The way that it writes tool calls, or why it cannot be given tools.
+        self.tool_format, tool_turns = find_tool_format(template)
+        self.may_think = END_THINK in template.source or (
+            vocabulary.tokenizer.token_to_id(END_THINK) is not None
+        )
         added = vocabulary.tokenizer.get_added_tokens_decoder()
-        turns = _sample_turns(template)
+        turns = _sample_turns(template) + tool_turns.replace(THINK, "").replace(
+            END_THINK, ""
+        )
         # Some models mark their turns with tokens that are not flagged as special.
         self._tokens = {
             number: token
@@ -51,15 +60,25 @@ class ChatEncoder:
         )
         self._alias_prefix = secrets.token_hex(8)
 
-    def encode(self, chat: ChatRequest, max_length: int) -> list[int]:
+    def encode(
+        self, chat: ChatRequest, max_length: int, starts_answer: bool = True
+    ) -> list[int]:
         longest = most_characters(max_length)
-        messages, size = [], 0
+        tools = [as_template_tool(tool) for tool in chat.tools]
+        others = [tools, *(message.get("tool_calls") for message in chat.messages)]
+        if (size := sum(len(repr(each)) for each in others if each)) > longest:
+            raise TextTooLong(f"the tools and calls have over {longest} characters")
+        messages = []
         for message in chat.messages:
             # The role is one of ours. What lies past the limit is never read.
-            own = {k: text[: max(longest + 1 - size, 0)] for k, text in message.items()}
+            room = max(longest + 1 - size, 0)
+            own = {k: v[:room] if type(v) is str else v for k, v in message.items()}
             messages.append(self._hide(own) | {"role": message["role"]})
-            size += len(message["content"])
-        hidden = self._template.render(messages, longest, self._hide(chat.variables))
+            size += len(message["content"]) + len(message.get("reasoning_content", ""))
+        variables, shown = self._hide(chat.variables), self._hide(tools) or None
+        hidden = self._template.render(
+            messages, longest, variables, shown, starts_answer
+        )
         (ids,) = self._vocabulary.encode([hidden[:longest].translate(self._shown)])
         if max(len(hidden), size) > longest:
             raise too_many_characters("the prompt", len(ids), max_length)

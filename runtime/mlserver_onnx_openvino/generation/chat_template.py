@@ -44,10 +44,10 @@ class ChatTemplate:
     The template gets the variables, functions and filters that transformers gives it.
     """
 
-    def __init__(self, folders: Sequence[Path]) -> None:
-        """Raises `LoadError` if there is none, or if it is broken."""
+    def __init__(self, folders: Sequence[Path], name: str = "default") -> None:
+        """Raises `LoadError` if there is none of that name, or if it is broken."""
         self._special_tokens = read_declared_tokens(folders).texts
-        path, source = _find_source(folders)
+        path, source = _find_source(folders, name)
         self.source = source
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -64,9 +64,11 @@ class ChatTemplate:
 
     def render(
         self,
-        messages: Sequence[Mapping[str, str]],
+        messages: Sequence[Mapping[str, Any]],
         longest: int,
         variables: Mapping[str, Any] | None = None,
+        tools: Sequence[Any] | None = None,
+        starts_answer: bool = True,
     ) -> str:
         """The prompt. It is given up once it has more than `longest` characters.
 
@@ -76,10 +78,10 @@ class ChatTemplate:
         if taken := sorted(variables.keys() & {*_OURS, *self._special_tokens}):
             raise InvalidRequest(f"'chat_template_kwargs' may not set {listed(taken)}")
         *earlier, last = messages
-        if last["role"] != "assistant":
-            return self.fill(messages, longest, True, variables)
+        if last["role"] != "assistant" or "tool_calls" in last or not starts_answer:
+            return self.fill(messages, longest, starts_answer, variables, tools)
         marked = {**last, "content": last["content"] + _END_MARK}
-        text = self.fill([*earlier, marked], longest, False, variables)
+        text = self.fill([*earlier, marked], longest, False, variables, tools)
         start, mark, rest = text.rpartition(_END_MARK.strip())
         if len(text) > longest and not mark:
             return text
@@ -93,13 +95,14 @@ class ChatTemplate:
 
     def fill(
         self,
-        messages: Sequence[Mapping[str, str]],
+        messages: Sequence[Mapping[str, Any]],
         longest: int,
         starts_answer: bool,
         variables: Mapping[str, Any],
+        tools: Sequence[Any] | None = None,
     ) -> str:
         pieces, size = [], 0
-        ours = dict(zip(_OURS, (messages, starts_answer, None, None), strict=True))
+        ours = dict(zip(_OURS, (messages, starts_answer, tools, None), strict=True))
         try:
             for piece in self._template.generate(
                 {**variables, **self._special_tokens, **ours}
@@ -115,8 +118,9 @@ class ChatTemplate:
         return "".join(pieces)
 
 
-def _find_source(folders: Sequence[Path]) -> tuple[Path, str]:
-    if path := find(folders, "chat_template.jinja"):
+def _find_source(folders: Sequence[Path], wanted: str) -> tuple[Path, str]:
+    other = f"additional_chat_templates/{wanted}.jinja"
+    if path := find(folders, "chat_template.jinja" if wanted == "default" else other):
         try:
             refuse_placeholder(path)
             return path, read_text(path)
@@ -125,10 +129,10 @@ def _find_source(folders: Sequence[Path]) -> tuple[Path, str]:
     for name in ("tokenizer_config.json", "chat_template.json"):
         if path := find(folders, name):
             given = parse(_TemplateHolder, path).chat_template
-            if not isinstance(given, str):
-                given = {t.name: t.template for t in given}.get("default", "")
-            if given:
-                return path, given
+            if isinstance(given, str):
+                given = (_NamedTemplate(name="default", template=given),)
+            if source := {t.name: t.template for t in given}.get(wanted):
+                return path, source
     raise NoChatTemplate(
         "it has no chat template, in chat_template.jinja or tokenizer_config.json"
     )

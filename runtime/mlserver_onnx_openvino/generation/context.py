@@ -16,7 +16,7 @@ class Context:
     longest_sequence: int
     cache_bytes: int
 
-    def room_after(self, prompt: Prompt) -> int:
+    def room_after(self, prompt: Prompt, beams: int = 1) -> int:
         """How many tokens can be made. Raises `InvalidRequest` if none can."""
         sent, start = len(prompt.encoder_inputs or prompt.tokens), len(prompt.tokens)
         if sent > self.longest_prompt:
@@ -26,7 +26,7 @@ class Context:
             )
 
         def size(length: int) -> int:
-            return self.layout.row_bytes(length, len(prompt.encoder_inputs))
+            return beams * self.layout.row_bytes(length, len(prompt.encoder_inputs))
 
         if size(start) > self.cache_bytes:
             raise TextTooLong(

@@ -69,8 +69,12 @@ class Decoder:
         If it does not, the result depends on nothing else, not even in its rounding.
         """
         tokens, known = [*prompt.tokens, *output_ids], len(prompt.tokens)
+        if gives_all_logits:
+            # No run may give the logits of more than a chunk.
+            known = min(known, self.chunk_tokens)
         if Stage.FIRST in self._graphs:
-            cache, logits = self._start(prompt, known if gives_all_logits else 1)
+            first = Prompt(prompt.encoder_inputs, tokens[:known])
+            cache, logits = self._start(first, known if gives_all_logits else 1)
             read = known + len(prompt.encoder_inputs)
         else:
             cache, logits, read = cache or self.new_cache(len(tokens)), None, 0

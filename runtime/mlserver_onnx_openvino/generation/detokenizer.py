@@ -37,7 +37,7 @@ _NO_STOPS = Stops()
 
 
 class Detokenizer:
-    """The `TextStream` of one sequence.
+    """Turns one sequence's tokens into text, and finds its stop strings.
 
     A token's text can depend on the tokens before it. So new tokens are decoded behind
     the last that gave any text, and the difference is what they add.
@@ -49,9 +49,14 @@ class Detokenizer:
         prompt: Sequence[int] = (),
         stops: Stops = _NO_STOPS,
         cleans_up_spaces: bool = False,
+        shown: Mapping[int, str] | None = None,
     ) -> None:
-        """The text continues that of `prompt`, so it may start with a space."""
-        self._decode, self._stops, self._marks = decode, stops.texts, stops.marks
+        """The text continues that of `prompt`, so it may start with a space.
+
+        `shown` has the special tokens that are to appear in the text.
+        """
+        self._decode, self._stops = decode, stops.texts
+        self._marks = {**(shown or {}), **stops.marks}
         self._unmark = dict.fromkeys(map(ord, stops.marks.values()))
         self._cleans_up_spaces = cleans_up_spaces
         self._context, self._new = _context_of(prompt, decode), list[int]()
@@ -59,7 +64,14 @@ class Detokenizer:
         self._uncleaned = self._unsent = ""
         self.has_stopped = False
 
+    def has_stop(self, tokens: Sequence[int]) -> bool:
+        """Whether a whole text would hold a stop string. This changes nothing."""
+        text = self._decode(tokens) if self._stops else ""
+        marks = "".join(self._marks.get(token, "") for token in tokens[-1:])
+        return any(stop in text + marks for stop in self._stops)
+
     def add(self, token: int) -> str:
+        """The text that has become certain."""
         if mark := self._marks.get(token):
             return self._until_stop(self._cleaned(mark, is_last=False), is_last=False)
         self._new.append(token)
@@ -70,6 +82,7 @@ class Detokenizer:
         return self._until_stop(self._cleaned(text, is_last=False), is_last=False)
 
     def finish(self, is_cut: bool) -> str:
+        """The text that was held back. `is_cut` says that the model was not done."""
         if self.has_stopped:
             return ""
         text = self._new_text().rstrip(_BROKEN * is_cut)
@@ -96,7 +109,7 @@ class Detokenizer:
         if found:
             self.has_stopped = True
             return text[: min(found)[1]].translate(self._unmark)
-        starts = () if is_last else (_partial_start(text, s) for s in self._stops)
+        starts = () if is_last else (partial_start(text, s) for s in self._stops)
         end = min(starts, default=len(text))
         self._unsent = text[end:]
         return text[:end].translate(self._unmark)
@@ -110,7 +123,7 @@ def _context_of(prompt: Sequence[int], decode: Decode) -> list[int]:
     return []
 
 
-def _partial_start(text: str, stop: str) -> int:
+def partial_start(text: str, stop: str) -> int:
     """Where the text's end could be the start of `stop`, or else the text's length."""
     at = max(len(text) - len(stop), -1)
     while (at := text.find(stop[0], at + 1)) >= 0:

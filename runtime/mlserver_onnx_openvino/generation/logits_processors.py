@@ -1,12 +1,20 @@
 """The rules that change a token's scores before it is chosen, as in transformers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from ..core.tensors import Array
+
+# Takes all tokens so far, the prompt's too, and changes the next one's scores in place.
+# It follows one sequence, and may be called again with the same tokens.
+LogitsProcessor = Callable[[Sequence[int], Array], None]
+# Makes the processor that holds one sequence to a grammar. It takes the index of the
+# first token that the grammar covers, and the end tokens.
+Constraint = Callable[[int, Collection[int]], LogitsProcessor]
 
 
 @dataclass(frozen=True)
@@ -28,11 +36,19 @@ class Sampling:
     banned_first: tuple[int, ...] = ()
     forced_first: int | None = None
     forced_last: int | None = None
-
-
-# Takes all tokens so far, the prompt's too, and changes the next one's scores in place.
-# It follows one sequence, and may be called again with the same tokens.
-LogitsProcessor = Callable[[Sequence[int], Array], None]
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    # Tokens, and what is added to the logit of each.
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    constraint: Constraint | None = None
+    # The next three matter only with several beams.
+    beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    renormalises: bool = False
+    # Which of the choices for its prompt this is.
+    choice: int = 0
+    top_logprobs: int | None = None
 
 
 def _repetition_penalty(options: Sampling, start: int) -> LogitsProcessor | None:
@@ -44,6 +60,32 @@ def _repetition_penalty(options: Sampling, start: int) -> LogitsProcessor | None
         scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
 
     return process if penalty != 1 else None
+
+
+def _penalties(options: Sampling, start: int) -> LogitsProcessor | None:
+    """As in OpenAI's API, these count only the tokens that were generated."""
+    presence, frequency = options.presence_penalty, options.frequency_penalty
+
+    def process(tokens: Sequence[int], scores: Array) -> None:
+        seen, counts = np.unique(np.array(tokens[start:], int), return_counts=True)
+        scores[seen] -= presence + frequency * counts
+
+    return process if presence or frequency else None
+
+
+def _logit_bias(options: Sampling, start: int) -> LogitsProcessor | None:
+    biases = dict(options.logit_bias)
+    ids, values = np.array(list(biases), int), np.array(list(biases.values()))
+
+    def process(tokens: Sequence[int], scores: Array) -> None:
+        scores[ids] += values
+
+    return process if biases else None
+
+
+def _grammar(options: Sampling, start: int) -> LogitsProcessor | None:
+    first = start + (options.forced_first is not None)
+    return options.constraint(first, options.end_tokens) if options.constraint else None
 
 
 def _min_tokens(options: Sampling, start: int) -> LogitsProcessor | None:
@@ -97,9 +139,12 @@ def _forced_tokens(options: Sampling, start: int) -> LogitsProcessor | None:
 # Each takes the options and the prompt's length, and gives None if it is not needed.
 _FACTORIES = (
     _repetition_penalty,
+    _penalties,
+    _logit_bias,
     _min_tokens,
     _banned_first,
     _banned_runs,
+    _grammar,
     _forced_tokens,
 )
 

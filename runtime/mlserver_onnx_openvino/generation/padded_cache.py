@@ -74,6 +74,14 @@ class PaddedCache(Cache):
 
     def regroup(self, rows: Sequence[tuple[Cache, int]]) -> list[int]:
         longest = max(cache.lengths[row] for cache, row in rows)
+        kept = longest, max(cache.source_lengths[row] for cache, row in rows), len(rows)
+        is_reordering = kept == (
+            max(self.lengths),
+            max(self.source_lengths),
+            len(self.lengths),
+        )
+        if is_reordering and all(cache is self for cache, _ in rows):
+            return self._reorder([row for _, row in rows], self.places_for(rows))
         self._copy_past(rows, self._layout.width_for(longest))
         lengths = [cache.source_lengths[row] for cache, row in rows]
         for tensor in self._layout.source:
@@ -89,6 +97,19 @@ class PaddedCache(Cache):
             self.source[tensor.name] = joined
         self.source_lengths = lengths
         return list(range(len(rows)))
+
+    def _reorder(self, rows: list[int], places: list[int]) -> list[int]:
+        """Beams do this at nearly every step, so it copies only the rows that move."""
+        tensors = self.past | self.source
+        for row, place in zip(rows, places, strict=True):
+            if row == place:
+                continue
+            for tensor in (*self._layout.past, *self._layout.source):
+                by_row = np.moveaxis(tensors[tensor.name], tensor.batch_axis, 0)
+                by_row[place] = by_row[row]
+            self.lengths[place] = self.lengths[row]
+            self.source_lengths[place] = self.source_lengths[row]
+        return places
 
     def _resize(self, width: int) -> None:
         self._copy_past([(self, row) for row in range(len(self.lengths))], width)

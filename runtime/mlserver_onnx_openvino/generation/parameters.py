@@ -1,32 +1,27 @@
-"""A request's parameters, laid over the model's `generation_config.json`."""
+"""The parameters of a request to generate, and their other names."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeInt,
-    PositiveInt,
     Strict,
+    model_validator,
 )
 
 from ..config.hub.generation_config import (
-    FILE,
     LACKING,
-    OF_BEAMS,
-    OF_SAMPLING,
-    GenerationConfig,
     is_off,
 )
 from ..config.settings import Count, Options, no_boolean
 from ..core.errors import InvalidRequest
 from ..core.parameters import Parameters
-from .logits_processors import Sampling
 
 # Other servers' names for our parameters.
-_ALIASES = {
+ALIASES = {
     "max_new_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
@@ -34,31 +29,28 @@ _ALIASES = {
     "stop_words": "stop",
     "stop_strings": "stop",
     "stop_sequences": "stop",
+    "stop_token_ids": "end_id",
+    "beam_width": "num_beams",
+    "num_return_sequences": "n",
 }
 # What transformers, OpenAI, vLLM, TGI or TensorRT-LLM offer and we do not take from a
 # request, each with the value that asks for nothing.
 REFUSED: Mapping[str, Any] = {
     **LACKING,
-    **dict.fromkeys(("n", "best_of", "beam_width"), 1),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty", "top_logprobs"), 0),
-    **dict.fromkeys(("logprobs", "logit_bias", "echo", "suffix", "tools"), None),
-    **dict.fromkeys(("bad_words", "bad_words_ids", "stop_token_ids", "grammar"), None),
-    **dict.fromkeys(("use_beam_search", "ignore_eos", "sampling_parameters"), None),
+    "best_of": 1,
+    # OpenAI's routes take these four themselves. No V2 output could hold their results.
+    "top_logprobs": 0,
+    **dict.fromkeys(("logprobs", "echo", "tools"), None),
+    **dict.fromkeys(("suffix", "bad_words_ids", "grammar"), None),
+    **dict.fromkeys(("use_beam_search", "sampling_parameters"), None),
     **dict.fromkeys(("truncate", "return_full_text", "return_log_probs"), None),
     **dict.fromkeys(("max_length", "min_length", "suppress_tokens"), None),
     **dict.fromkeys(("details", "decoder_input_details", "watermark"), None),
     **dict.fromkeys(("exclude_input_in_output", "skip_special_tokens"), True),
-    "response_format": {"type": "text"},
 }
+_LISTS = ("stop", "bad_words", "end_id")
 _MOST_STOPS, _LONGEST_STOP = 64, 1024
-# transformers applies this if a model samples and names no `top_k`.
-_DEFAULT_TOP_K = 50
-_HIGHEST = 1000
-# The parameters that simply replace the file's key of the same name.
-_OVERRIDING = (
-    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
-    *("no_repeat_ngram_size", "forced_bos_token_id"),
-)
+_HIGHEST, _MOST_BIASES, _MOST_CHOICES, MOST_BEAMS = 1000, 1024, 128, 16
 
 
 class GenerationOptions(Options):
@@ -72,10 +64,32 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-_Many = BeforeValidator(_listed), Field(max_length=_MOST_STOPS)
-_Ids = Annotated[list[NonNegativeInt], *_Many]
+_Stop = Annotated[str, Field(max_length=_LONGEST_STOP)]
+_Few = Field(max_length=_MOST_STOPS)
+_Texts = Annotated[list[_Stop], _Few, BeforeValidator(_listed, str | list[str])]
+_Ids = Annotated[list[NonNegativeInt], _Few, BeforeValidator(_listed, int | list[int])]
 # MLServer's gRPC messages have no parameter for a float, so it may come as text.
-_Number = Annotated[float, Strict(False), BeforeValidator(no_boolean)]
+_OR_TEXT = Strict(False), BeforeValidator(no_boolean)
+
+
+_Penalty = Annotated[float, Field(ge=-2, le=2), *_OR_TEXT]
+
+
+class _Schema(Parameters):
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Parameters):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != bool(self.json_schema) or self.model_extra:
+            raise ValueError("the type 'json_schema', and no other, has `json_schema`")
+        return self
+
+    model_config = ConfigDict(extra="allow")
 
 
 class GenerationParameters(Parameters):
@@ -84,22 +98,35 @@ class GenerationParameters(Parameters):
     # The keys that we lack are kept, as one may switch off a model's default.
     model_config = ConfigDict(extra="allow")
 
-    max_tokens: PositiveInt | None = None
+    max_tokens: NonNegativeInt | None = None
     min_tokens: NonNegativeInt | None = None
-    stop: Annotated[list[Annotated[str, Field(max_length=_LONGEST_STOP)]], *_Many] = (
-        Field([])
-    )
+    stop: _Texts = Field([])
+    bad_words: _Texts = Field([])
+    n: int = Field(1, ge=1, le=_MOST_CHOICES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     do_sample: bool | None = None
-    temperature: _Number | None = Field(None, ge=0, le=_HIGHEST)
+    temperature: Annotated[float, Field(ge=0, le=_HIGHEST), *_OR_TEXT] | None = None
     top_k: int | None = Field(None, ge=-1)
-    top_p: _Number | None = Field(None, ge=0, le=1)
-    min_p: _Number | None = Field(None, ge=0, le=1)
-    repetition_penalty: _Number | None = Field(None, ge=0.001, le=_HIGHEST)
+    top_p: Annotated[float, Field(ge=0, le=1), *_OR_TEXT] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1), *_OR_TEXT] | None = None
+    repetition_penalty: (
+        Annotated[float, Field(ge=0.001, le=_HIGHEST), *_OR_TEXT] | None
+    ) = None
     no_repeat_ngram_size: int | None = Field(None, ge=0, le=_HIGHEST)
     eos_token_id: _Ids = Field([])
     end_id: _Ids = Field([])
     forced_bos_token_id: NonNegativeInt | None = None
+    ignore_eos: bool = False
+    presence_penalty: _Penalty = 0
+    frequency_penalty: _Penalty = 0
+    logit_bias: dict[
+        Annotated[int, Strict(False), Field(ge=0)],
+        Annotated[float, Field(ge=-100, le=100)],
+    ] = Field({}, max_length=_MOST_BIASES)
+    num_beams: int | None = Field(None, ge=1, le=MOST_BEAMS)
+    length_penalty: Annotated[float, Field(ge=-10, le=10), *_OR_TEXT] | None = None
+    early_stopping: bool | Literal["never"] | None = None
+    response_format: ResponseFormat | None = None
     cache_salt: str | None = None
     prompt_cache_key: str | None = None
 
@@ -108,73 +135,17 @@ class GenerationParameters(Parameters):
         _refuse_lacking(given)
         return super().parse(_without_aliases(given))
 
-
-# All that a request may have. The last three change no text without a beam search.
-KNOWN = frozenset(
-    {
-        *(*GenerationParameters.model_fields, *_ALIASES, *REFUSED),
-        *("length_penalty", "early_stopping", "use_cache"),
-    }
-)
-
-
-class SamplingRules:
-    """The constructor raises `InvalidRequest` for what this model cannot do."""
-
-    def __init__(
-        self, given: GenerationParameters, config: GenerationConfig, vocabulary: int
-    ) -> None:
-        for key in ("eos_token_id", "end_id", "forced_bos_token_id"):
-            if (highest := max(_listed(getattr(given, key) or 0))) >= vocabulary:
-                raise InvalidRequest(
-                    f"parameter {key!r}: expected ids from 0 to {vocabulary - 1}, "
-                    f"got {highest}"
-                )
-        self._given = given
-        self.cache_salt = ascii((given.cache_salt, given.prompt_cache_key)).encode()
-        own = {key: getattr(given, key) for key in _OVERRIDING}
-        config = self._config = config.model_copy(
-            update={key: value for key, value in own.items() if value is not None}
+    @property
+    def answer_schema(self) -> dict[str, Any] | None:
+        if (wanted := self.response_format) is None or wanted.type == "text":
+            return None
+        return (
+            wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
         )
-        self.stops = [*filter(None, given.stop)] or [*filter(None, config.stop_strings)]
-        ends = (*(given.eos_token_id or config.eos_token_id), *given.end_id)
-        randomness = _randomness(given, config)
-        _refuse_lacking_defaults(
-            given.model_extra or {}, config, bool(randomness.get("temperature"))
-        )
-        alone = [(token,) for token in ends]
-        banned = [run for run in config.bad_words_ids if run not in alone]
-        self._common: dict[str, Any] = {
-            **randomness,
-            "seed": None if given.seed is None else given.seed % 2**64,
-            "end_tokens": ends,
-            "repetition_penalty": config.repetition_penalty,
-            "no_repeat_ngram_size": config.no_repeat_ngram_size,
-            "banned": (*banned, *zip(config.suppress_tokens)),
-            "banned_first": config.begin_suppress_tokens,
-            "forced_last": next(iter(config.forced_eos_token_id), None),
-        }
 
-    def sampling(self, prompt_length: int, room: int, default: int | None) -> Sampling:
-        """`room` is how many tokens fit behind the decoder's prompt.
 
-        `default` is the number of tokens if neither request nor model names one.
-        """
-        given, config = self._given, self._config
-        if given.forced_bos_token_id is not None and prompt_length > 1:
-            raise InvalidRequest(
-                "parameter 'forced_bos_token_id' is for models with an encoder: put "
-                "the token at the end of the prompt"
-            )
-        by_length = max((config.max_length or 0) - prompt_length, 0)
-        least = config.min_new_tokens if given.min_tokens is None else given.min_tokens
-        most = given.max_tokens or config.max_new_tokens or by_length or default
-        return Sampling(
-            max_tokens=min(most or room, room),
-            min_tokens=config.min_length - prompt_length if least is None else least,
-            forced_first=config.forced_bos_token_id if prompt_length == 1 else None,
-            **self._common,
-        )
+# All that a request may have. The last changes no text.
+KNOWN = frozenset({*GenerationParameters.model_fields, *ALIASES, *REFUSED, "use_cache"})
 
 
 def _refuse_lacking(given: Mapping[str, Any]) -> None:
@@ -186,50 +157,13 @@ def _refuse_lacking(given: Mapping[str, Any]) -> None:
             )
 
 
-def _refuse_lacking_defaults(
-    given: Mapping[str, Any], config: GenerationConfig, samples: bool
-) -> None:
-    """The request may have switched off what the model's own file asks for."""
-    for key, value in config.lacking.items():
-        if not (
-            key in given or key in OF_BEAMS or (key in OF_SAMPLING and not samples)
-        ):
-            off = "false" if LACKING[key] is None else LACKING[key]
-            raise InvalidRequest(
-                f"the model's own default {key}={value!r:.40} is not supported: remove "
-                f'it from its {FILE}, or send "{key}": {off}'
-            )
-
-
 def _without_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for key, value in given.items():
-        name = _ALIASES.get(key, key)
-        is_absent = value is None or (name == "stop" and value in ("", []))
+        name = ALIASES.get(key, key)
+        is_absent = value is None or (name in _LISTS and value in ("", []))
         if not is_absent and merged.setdefault(name, value) != value:
             raise InvalidRequest(
                 f"parameter {name!r} is given under two names, with different values"
             )
     return merged
-
-
-def _randomness(
-    given: GenerationParameters, config: GenerationConfig
-) -> dict[str, Any]:
-    """A request that names a way to sample is sampled, whatever the model's default."""
-    is_asked_for = (
-        given.temperature is not None
-        or bool(given.min_p)
-        or (given.top_k or 0) > 1
-        or (given.top_p is not None and given.top_p < 1)
-    )
-    samples = (
-        (config.do_sample or is_asked_for)
-        if given.do_sample is None
-        else given.do_sample
-    )
-    top_k = _DEFAULT_TOP_K * config.do_sample if config.top_k is None else config.top_k
-    if not samples or top_k == 1 or config.top_p == 0:
-        return {}
-    others = config.model_dump(include={"temperature", "top_p", "min_p"})
-    return others | {"top_k": max(top_k, 0)}

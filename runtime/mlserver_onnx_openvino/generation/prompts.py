@@ -1,7 +1,10 @@
 """From a request's texts, messages or token ids to the sequences to generate."""
 
 import array
+import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +15,41 @@ from ..config.hub.tokenizer import FastVocabulary, read_tokenizer
 from ..core.errors import InvalidRequest, LoadError
 from ..core.long_texts import most_characters, too_many_characters
 from ..core.paths import without_paths
-from ..core.requests import ChatRequest, TextOrIds
+from ..core.requests import ChatRequest, CompletionRequest, TextOrIds
 from ..core.resources import memory_limit
 from ..core.tensors import Tensors
 from . import token_tensors
+from .answers import AnswerShape, chat_shape, text_shape
 from .chat import ChatEncoder
 from .chat_template import ChatTemplate, NoChatTemplate
 from .context import Context, longest_within
 from .decoder import Prompt
 from .detokenizer import Detokenizer, Stops
-from .jobs import SequenceSpec
+from .grammar import GrammarCompiler
 from .layout import GenerationPlan
-from .parameters import GenerationOptions, GenerationParameters, SamplingRules
+from .output_parser import END_THINK, THINK, Thinking
+from .parameters import GenerationOptions, GenerationParameters
+from .rules import SamplingRules
+from .sequence import Echo, SequenceSpec
+from .tool_formats import ToolFormat
 
 _MOST_PROMPTS = 1024
+# Of all of a request's prompts, with the alternatives. Each takes about 150 bytes.
+_MOST_ECHOED_LOGPROBS = 1 << 20
 # By default, the caches may take a quarter of the container's memory.
 _MEMORY_SHARE = 4
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What all prompts of one request have in common."""
+
+    rules: SamplingRules
+    shape: AnswerShape
+    default_tokens: int | None = None
+    top_logprobs: int | None = None
+    # The text goes on from the prompt's last word.
+    continues: bool = True
 
 
 class PromptReader:
@@ -40,10 +62,12 @@ class PromptReader:
         plan: GenerationPlan | None,
     ) -> None:
         self._folders, config = folders, read_config(folders)
-        self._setup = read_tokenizer(folders, config)
+        self.setup = read_tokenizer(folders, config)
         if plan is None:
             raise CannotGenerate("it has no KV cache").explained()
         self._layout = layout = plan.layout
+        shapes = (spec.shape for spec in plan.whole.signature.inputs)
+        self._takes_one_row = any(shape and shape[0] == 1 for shape in shapes)
         # What the log should say of the model.
         self.warnings: list[str] = []
         self._prefix = options.prefix
@@ -57,60 +81,118 @@ class PromptReader:
                 f"pipeline.max_cache_bytes: expected at least {least}, which the "
                 f"shortest prompt takes, got {self.cache_bytes}"
             )
-        longest = options.max_length or layout.positions or self._setup.max_length
+        longest = options.max_length or layout.positions or self.setup.max_length
         longest = longest or longest_within(layout, self.cache_bytes)
         # An encoder with relative positions can read more than it was trained on.
         of_decoder = min(longest, layout.positions or longest)
         self.max_length = longest if layout.has_encoder else of_decoder
         self._context = Context(layout, self.max_length, of_decoder, self.cache_bytes)
 
+    @functools.cached_property
+    def grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.setup.vocabulary, self._layout.vocabulary)
+
+    def chat_ids(self, chat: ChatRequest, starts_answer: bool = True) -> list[int]:
+        encoder = self._encoder_for(chat)
+        return encoder.encode(chat, self._context.longest_prompt, starts_answer)
+
     def from_chat(
         self, chat: ChatRequest, given: GenerationParameters
     ) -> Iterator[SequenceSpec]:
-        rules, stops = self._rules(given, self._chat_config)
-        if isinstance(self._chat, str):
-            raise InvalidRequest(f"the model cannot chat: {self._chat}")
-        ids = self._chat.encode(chat, self._context.longest_prompt)
-        yield self._spec(
-            ids, rules, stops, None, chat.messages[-1]["role"] == "assistant"
+        rules, encoder = self._rules(given, self._chat_config), self._encoder_for(chat)
+        ids, last = self.chat_ids(chat), chat.messages[-1]
+        continues = last["role"] == "assistant" and "tool_calls" not in last
+        ending = self.setup.vocabulary.decode(ids[-16:], shows_special=True).rstrip()
+        thinking = Thinking.NEVER
+        if encoder.may_think and ending.endswith(THINK):
+            thinking = Thinking.HAS_STARTED
+        elif encoder.may_think and not (continues or ending.endswith(END_THINK)):
+            thinking = Thinking.MAY_START
+        form = encoder.tool_format if chat.tools else None
+        assert not isinstance(form, str)
+        shape = chat_shape(chat, given.answer_schema, form, thinking, self.grammars)
+        if continues and shape.constraint:
+            raise InvalidRequest(
+                "the assistant's last message cannot be continued within a schema: end "
+                "the chat with another role"
+            )
+        yield from self._specs(
+            ids, _Plan(rules, shape, None, chat.top_logprobs, continues)
         )
 
     def from_texts(
-        self,
-        prompts: Sequence[TextOrIds],
-        given: GenerationParameters,
-        default_tokens: int,
+        self, body: CompletionRequest, given: GenerationParameters, default_tokens: int
     ) -> Iterator[SequenceSpec]:
-        rules, stops = self._rules(given, self._config)
-        _check_count("text_input", len(prompts))
+        rules, prompts, echoed = (
+            self._rules(given, self._config, body.echo),
+            body.prompts,
+            0,
+        )
+        _check_count("text_input", len(prompts) * given.n)
+        if body.echo and self._layout.has_encoder:
+            raise InvalidRequest("parameter 'echo' is for models without an encoder")
+        shape = text_shape(given.answer_schema, self.grammars)
+        plan = _Plan(rules, shape, default_tokens, body.top_logprobs)
         for index, prompt in enumerate(prompts):
             try:
                 ids = self._tokenise(prompt) if isinstance(prompt, str) else prompt
-                yield self._spec(ids, rules, stops, default_tokens)
+                specs = self._specs(ids, plan, prompt if body.echo else None)
             except InvalidRequest as error:
                 place = f"prompt {index}"
                 raise (error.within(place) if len(prompts) > 1 else error) from None
+            if body.echo and body.top_logprobs is not None:
+                echoed += len(ids) * (1 + body.top_logprobs) * given.n
+            if echoed > _MOST_ECHOED_LOGPROBS:
+                raise InvalidRequest(
+                    f"the prompts would get over {_MOST_ECHOED_LOGPROBS} "
+                    "log-probabilities: send fewer at a time, or lower `logprobs`"
+                )
+            yield from specs
 
     def from_tokens(
         self, inputs: Tensors, parameters: Mapping[str, Any]
     ) -> Iterator[SequenceSpec]:
         """The inputs are those of `token_tensors`."""
         _check_count("input_ids", len(inputs["input_ids"]))
-        for ids, own in token_tensors.read_rows(inputs, self._context.longest_sequence):
+        if GenerationParameters.parse(parameters).n > 1:
+            raise InvalidRequest("parameter 'n' is for texts: repeat the row instead")
+        rows = token_tensors.read_rows(inputs, self._context.longest_sequence)
+        for ids, own in rows:
             given = GenerationParameters.parse({**parameters, **own})
-            yield self._spec(ids, *self._rules(given, self._config), None)
+            shape = text_shape(given.answer_schema, self.grammars)
+            yield from self._specs(ids, _Plan(self._rules(given, self._config), shape))
 
     def _rules(
-        self, given: GenerationParameters, config: GenerationConfig
-    ) -> tuple[SamplingRules, Stops]:
-        rules = SamplingRules(given, config, self._layout.vocabulary)
-        return rules, Stops.of(rules.stops, self._setup.vocabulary.special_tokens)
+        self,
+        given: GenerationParameters,
+        config: GenerationConfig,
+        echoes: bool = False,
+    ) -> SamplingRules:
+        if given.max_tokens == 0 and not echoes:
+            raise InvalidRequest("parameter 'max_tokens': expected above 0, got 0")
+        size, vocabulary = self._layout.vocabulary, self.setup.vocabulary
+        rules = SamplingRules(given, config, size, vocabulary)
+        if rules.beams > 1 and self._takes_one_row:
+            raise InvalidRequest(
+                f"the model's graph takes one sequence, not {rules.beams} beams: send "
+                '"num_beams": 1, or export it with a free batch size'
+            )
+        return rules
+
+    def _encoder_for(self, chat: ChatRequest) -> ChatEncoder:
+        if isinstance(self._chat, str):
+            raise InvalidRequest(f"the model cannot chat: {self._chat}")
+        had_tools = any(m["role"] == "tool" or "tool_calls" in m for m in chat.messages)
+        if not (chat.tools or had_tools):
+            return self._chat
+        encoder = self._tool_chat or self._chat
+        if not isinstance(encoder.tool_format, ToolFormat):
+            raise InvalidRequest(f"the model cannot use tools: {encoder.tool_format}")
+        return encoder
 
     def _load_generation_config(self) -> None:
         size = self._layout.vocabulary
         config = read_generation_config(self._folders).within(size)
-        if (beams := config.lacking.get("num_beams")) is not None:
-            self.warnings = [f"it is decoded with one beam, not its own {beams!r:.40}"]
         start = config.decoder_start_token_id
         has_own = self._layout.has_encoder and start is not None
         self._start = start if has_own else config.bos_token_id
@@ -120,7 +202,7 @@ class PromptReader:
                 "has an encoder"
             )
         # A chat template ends each turn with the tokenizer's own end token.
-        own = [] if self._setup.end_id is None else [self._setup.end_id]
+        own = [] if self.setup.end_id is None else [self.setup.end_id]
         ends = {"eos_token_id": (*config.eos_token_id, *own)}
         self._chat_config = config.model_copy(update=ends).within(size)
         self._config = config if config.eos_token_id else self._chat_config
@@ -128,8 +210,9 @@ class PromptReader:
     def _load_chat_template(self) -> None:
         """Without a template, only chats are refused."""
         self._chat: ChatEncoder | str = "its tokenizer is one for translations"
+        self._tool_chat: ChatEncoder | None = None
         try:
-            template, vocabulary = ChatTemplate(self._folders), self._setup.vocabulary
+            template, vocabulary = ChatTemplate(self._folders), self.setup.vocabulary
         except LoadError as error:
             self._chat = without_paths(str(error), self._folders[::-1])
             if not isinstance(error, NoChatTemplate):
@@ -137,25 +220,23 @@ class PromptReader:
         else:
             if isinstance(vocabulary, FastVocabulary):
                 self._chat = ChatEncoder(template, vocabulary)
+                with contextlib.suppress(LoadError):
+                    template = ChatTemplate(self._folders, "tool_use")
+                    self._tool_chat = ChatEncoder(template, vocabulary)
 
     def _tokenise(self, text: str) -> list[int]:
         text, longest = f"{self._prefix}{text}", self._context.longest_prompt
-        (ids,) = self._setup.vocabulary.encode([text[: most_characters(longest)]])
+        (ids,) = self.setup.vocabulary.encode([text[: most_characters(longest)]])
         if len(text) > most_characters(longest):
             raise too_many_characters("the prompt", len(ids), longest)
-        before, after = self._setup.frame
+        before, after = self.setup.frame
         return [*before, *ids, *after]
 
-    def _spec(
-        self,
-        ids: Sequence[int],
-        rules: SamplingRules,
-        stops: Stops,
-        default_tokens: int | None,
-        continues: bool = True,
-    ) -> SequenceSpec:
-        """`continues` says that the text goes on from the prompt's last word."""
-        layout, vocabulary = self._layout, self._setup.vocabulary
+    def _specs(
+        self, ids: Sequence[int], plan: _Plan, echoed: TextOrIds | None = None
+    ) -> list[SequenceSpec]:
+        """One for each of the choices that the request asks for."""
+        layout, vocabulary = self._layout, self.setup.vocabulary
         start = [] if self._start is None else [self._start]
         if not (sent := ids if layout.has_encoder else ids or start):
             raise InvalidRequest("the prompt is empty")
@@ -166,20 +247,48 @@ class PromptReader:
         # A list would take nine times the memory while the prompt waits.
         sent = array.array("i", sent)
         prompt = Prompt(sent, start) if layout.has_encoder else Prompt((), sent)
-        room = self._context.room_after(prompt)
-        continues &= not layout.has_encoder and vocabulary.continues_words
-        text = Detokenizer(
-            vocabulary.decode,
-            ids if continues else (),
-            stops,
-            self._setup.cleans_up_spaces,
+        rules, (constraint, new_parser, marks) = plan.rules, plan.shape
+        room = self._context.room_after(prompt, rules.beams)
+        sampling = rules.sampling(len(prompt.tokens), room, plan.default_tokens)
+        specials = vocabulary.special_tokens
+        may_cut = any(rules.given.stop) or not specials.keys() >= {*rules.given.end_id}
+        if constraint and (may_cut or not sampling.end_tokens):
+            raise InvalidRequest(
+                "an answer within a schema must end with a special token: leave out "
+                "`stop`, `stop_token_ids` and `ignore_eos`"
+            )
+        sampling = replace(
+            sampling, constraint=constraint, top_logprobs=plan.top_logprobs
         )
-        sampling = rules.sampling(len(prompt.tokens), room, default_tokens)
-        return SequenceSpec(prompt, sampling, text, rules.cache_salt)
+        continues = plan.continues and vocabulary.continues_words
+        new_text = functools.partial(
+            Detokenizer,
+            vocabulary.decode,
+            ids if continues and not layout.has_encoder else (),
+            Stops.of(() if constraint else rules.stops, specials),
+            self.setup.cleans_up_spaces and not constraint,
+            {n: text for n, text in specials.items() if text in marks} if marks else {},
+        )
+        if isinstance(echoed, list):
+            echoed = vocabulary.decode(echoed, shows_special=True)
+        echo = None if echoed is None else Echo(echoed)
+        return [
+            SequenceSpec(
+                prompt,
+                replace(sampling, choice=choice),
+                new_text(),
+                vocabulary.bytes_of,
+                rules.cache_salt,
+                new_parser() if new_parser else None,
+                echo,
+            )
+            for choice in range(rules.given.n)
+        ]
 
 
 def _check_count(name: str, count: int) -> None:
     if not 1 <= count <= _MOST_PROMPTS:
         raise InvalidRequest(
-            f"input {name!r}: expected 1 to {_MOST_PROMPTS} prompts, got {count}"
+            f"input {name!r}: expected 1 to {_MOST_PROMPTS} prompts, each counted "
+            f"`n` times, got {count}"
         )

@@ -2,12 +2,20 @@
 
 import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ..core.errors import RequestError
+from ..core.errors import InvalidRequest, RequestError
 from ..core.tensors import Array
 from .logits_processors import Sampling, processors_for
+
+
+class Scores(NamedTuple):
+    """The model's own log-probabilities: of one token, and of the most likely ones."""
+
+    own: float
+    top: list[tuple[int, float]]
 
 
 class Sampler:
@@ -16,6 +24,8 @@ class Sampler:
     def __init__(self, options: Sampling, prompt: Sequence[int]) -> None:
         self._options, self._tokens = options, array.array("i", prompt)
         self._random = np.random.default_rng(options.seed)
+        if options.choice:
+            self._random = self._random.spawn(options.choice)[-1]
         self._processors = processors_for(options, len(prompt))
 
     def append(self, token: int) -> None:
@@ -28,7 +38,7 @@ class Sampler:
             process(self._tokens, scores)
         best = int(scores.argmax())  # That is a NaN's place, if there is one.
         if not np.isfinite(highest := scores[best]):
-            raise RequestError("the model gave NaN or infinity as its best logit")
+            raise no_token_is_possible(logits)
         if options.temperature:
             return self._draw(scores - highest)
         scores[best], penalty = -np.inf, options.repetition_penalty
@@ -59,3 +69,20 @@ class Sampler:
 def log_softmax(logits: Array) -> Array:
     shifted = logits.astype(np.float32) - logits.max(-1, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+
+
+def scores_of(logits: Array, token: int, count: int) -> Scores:
+    values = log_softmax(logits)
+    count = min(count, len(values))
+    best = np.argpartition(-values, count - 1)[:count] if count else np.zeros(0, int)
+    top = sorted(zip(best.tolist(), values[best].tolist(), strict=True))
+    return Scores(float(values[token]), sorted(top, key=lambda pair: -pair[1]))
+
+
+def no_token_is_possible(logits: Array) -> RequestError:
+    if not np.isfinite(logits.max()):
+        return RequestError("the model gave NaN or infinity as its best logit")
+    return InvalidRequest(
+        "the request's rules together rule out every token: relax its schema, "
+        "`min_tokens`, `bad_words` or `no_repeat_ngram_size`"
+    )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import queue
 import threading
 import time
@@ -20,9 +21,10 @@ from ..core.logs import request_id
 from ..core.messages import Statistics
 from ..core.runs import active_runs
 from ..core.tensors import Array
-from .cache_manager import Batch, KVCacheManager
+from .cache_manager import Batch, KVCacheManager, rows_of
 from .decoder import Decoder
-from .jobs import GenerationJob, Sequence, Update
+from .jobs import GenerationJob, Update
+from .sequence import Sequence
 
 _Message = tuple[GenerationJob, Update | RequestError]
 
@@ -160,7 +162,7 @@ class GenerationScheduler:
     def _fits(self, sequence: Sequence) -> bool:
         limits = self._limits
         return (
-            len(self._active) < limits.sequences
+            rows_of([*self._active, sequence]) <= limits.sequences
             and self._caches.used_bytes([*self._active, sequence]) <= limits.cache_bytes
         )
 
@@ -190,13 +192,25 @@ class GenerationScheduler:
             if sequence.cache is None or logits is None:
                 self._prefilling.appendleft(sequence)
             else:
-                sequence.prefill = None
-                margin = 0 if sequence.is_exact else self._decoder.layout.tie_margin
-                self._advance([sequence], logits, margin)
+                self._end_prefill(sequence, logits)
             job = sequence.job
             self._prefilling = deque(
                 sorted(self._prefilling, key=lambda s: s.job is job)
             )
+
+    def _end_prefill(self, sequence: Sequence, logits: Array) -> None:
+        """The other choices for its prompt start from the same run."""
+        layout, job, sequence.prefill = self._decoder.layout, sequence.job, None
+        if job.started_at and not job.prefill_seconds:
+            job.prefill_seconds = time.monotonic() - job.started_at
+        choices = [sequence]
+        for other in list(self._prefilling) if layout.takes_batches else ():
+            is_new = not (sequence.output_ids or other.output_ids or other.runs_alone)
+            if is_new and other.spec.prompt is sequence.spec.prompt:
+                self._prefilling.remove(other)
+                self._caches.fork(sequence, other)
+                choices.append(other)
+        self._advance(choices, logits, 0 if sequence.is_exact else layout.tie_margin)
 
     def _step_all(self) -> None:
         self._drop_ended()
@@ -210,7 +224,9 @@ class GenerationScheduler:
         try:
             with _as_run(batch):
                 cache = self._caches.gather(batch)
-                logits = self._decoder.step(cache, [s.output_ids[-1] for s in batch])
+                placed = (zip(s.rows, s.next_ids, strict=True) for s in batch)
+                tokens = [token for _, token in sorted(itertools.chain(*placed))]
+                logits = self._decoder.step(cache, tokens)
         except Exception as error:
             if len(batch) == 1:
                 batch[0].cache = None
@@ -221,14 +237,14 @@ class GenerationScheduler:
                 sequence.runs_alone = True
                 self._start_prefill(sequence)
             return
-        batch[0].job.pending.batch_rows.append(len(batch))
+        batch[0].job.pending.batch_rows.append(len(tokens))
         self._advance(batch, logits, self._decoder.layout.tie_margin)
 
     def _advance(self, batch: Batch, logits: Array, margin: float) -> None:
-        for sequence, row in zip(batch, logits, strict=True):
+        for sequence in batch:
             try:
                 with panics_as_errors():
-                    has_token = sequence.advance(row, margin)
+                    has_token = sequence.advance(logits[sequence.rows], margin)
                 if not has_token:
                     # Its neighbours' rounding could decide this token. A prefill gives
                     # the same logits whatever else is running, so that decides instead.

@@ -50,10 +50,7 @@ class SlotCache(Cache):
         if count > self._slots.shape[1] or not width <= self.width < 2 * width:
             self._move(own, width)
             return list(range(count))
-        staying = {row for cache, row in own if cache is self and row < count}
-        free = (place for place in range(count) if place not in staying)
-        places = [row if c is self and row in staying else next(free) for c, row in own]
-        lengths = [0] * count
+        places, lengths = self.places_for(own), [0] * count
         for (cache, row), place in zip(own, places, strict=True):
             lengths[place] = length = cache.lengths[row]
             if (cache, row) != (self, place):

@@ -21,6 +21,7 @@ _OPTIONAL = {
     "repetition_penalty": ("FP32", "repetition_penalty"),
     "random_seed": ("UINT64", "seed"),
     "beam_width": ("UINT32", "beam_width"),
+    "len_penalty": ("FP32", "length_penalty"),
 }
 _PARAMETERS = {"max_output_len": "max_tokens"} | {
     name: key for name, (_, key) in _OPTIONAL.items()
@@ -38,8 +39,8 @@ SIGNATURE = Signature(
         _column("max_output_len", "UINT32"),
     ),
     (
-        TensorSpec("output_ids", "INT32", (-1, 1, -1)),
-        _column("sequence_length", "INT32"),
+        TensorSpec("output_ids", "INT32", (-1, -1, -1)),
+        TensorSpec("sequence_length", "INT32", (-1, -1)),
     ),
     tuple(_column(name, datatype) for name, (datatype, _) in _OPTIONAL.items()),
 )
@@ -56,8 +57,11 @@ def read_rows(
                 f"input {name!r}: expected {rows} rows as in 'input_ids', "
                 f"got {len(array)}"
             )
-    # The reply has four bytes for each token that any row may make.
-    longest = min(longest, max_request_bytes() // 4 // rows)
+    if len(np.unique(widths := inputs.get("beam_width", 1))) > 1:
+        raise InvalidRequest("input 'beam_width': expected the same value in each row")
+    # The reply has four bytes for each token that any beam may make.
+    beams = max(int(np.max(widths)), 1)
+    longest = min(longest, max(max_request_bytes() // 4 // rows // beams, 1))
     for name, most in (("sequence_length", width), ("max_output_len", longest)):
         if not 1 <= inputs[name].min() <= inputs[name].max() <= most:
             raise InvalidRequest(f"input {name!r}: expected values from 1 to {most}")
@@ -67,12 +71,16 @@ def read_rows(
             for name, key in _PARAMETERS.items()
             if name in inputs
         }
+        # As in that backend, the reply has each of the beams, best first.
+        parameters["n"] = beams
         yield ids[: inputs["sequence_length"][row].item()].tolist(), parameters
 
 
 def write_rows(made: Sequence[Sequence[int]], inputs: Tensors) -> Tensors:
-    ids = np.zeros((len(made), 1, inputs["max_output_len"].max()), np.int32)
+    rows, longest = len(inputs["input_ids"]), inputs["max_output_len"].max()
+    ids = np.zeros((len(made), longest), np.int32)
     for row, tokens in enumerate(made):
-        ids[row, 0, : len(tokens)] = tokens
-    lengths = np.array([[len(tokens)] for tokens in made], np.int32)
+        ids[row, : len(tokens)] = tokens
+    ids = ids.reshape(rows, -1, longest)
+    lengths = np.array(list(map(len, made)), np.int32).reshape(rows, -1)
     return {"output_ids": ids, "sequence_length": lengths}

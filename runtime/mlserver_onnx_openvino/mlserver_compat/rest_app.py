@@ -1,6 +1,7 @@
 """Adds our routes to MLServer's FastAPI application."""
 
 import functools
+from typing import Any
 
 from fastapi import FastAPI
 from fastapi.exception_handlers import http_exception_handler
@@ -18,14 +19,17 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from ..protocols.openai import error_message
+from ..serving import spans
 from ..transports.context import ServerContext
 from ..transports.http.dispatch import DispatchMiddleware
 from ..transports.http.inference import ROUTE, InferenceApp
 from ..transports.http.openai import model_entries
+from ..transports.http.openapi import with_our_routes
 from ..transports.http.routes import OPENAI_PREFIXES
 from ..transports.http.routing import MODEL_PATHS, YieldingRoute, model_of
 from ..transports.triton.rest import triton_routes
 from .adapter import ServedModel
+from .patching import around
 from .registry import ModelRegistry
 
 
@@ -41,6 +45,9 @@ def install_rest_app(
         if kind is CORSMiddleware:
             inference = kind(inference, *arguments, **options)
     if settings.tracing_server:
+        spans.tracer = get_tracer_provider(settings).get_tracer(
+            "mlserver_onnx_openvino"
+        )
         inference = OpenTelemetryMiddleware(
             inference,
             default_span_details=lambda scope: (
@@ -107,6 +114,10 @@ def _add_routes(
         *triton_routes(models, data_plane, repository),
     ]
     app.add_exception_handler(HTTPException, _no_route)
+
+    @around(app, "openapi")
+    def openapi(original: Any) -> dict[str, Any]:
+        return with_our_routes(original())
 
 
 def _has_custom_route(app: FastAPI, path: str) -> bool:

@@ -131,6 +131,10 @@ class MessageCodec(abc.ABC, Generic[Encoded]):
     @abc.abstractmethod
     def encode(self, model: ModelInterface, result: InferResult) -> Encoded: ...
 
+    def framed(self, data: bytes) -> bytes:
+        """A part of a stream, or the error that ends it, as server-sent events."""
+        return b"data: %b\n\n" % data
+
     def closing_events(self) -> list[bytes]:
         """What follows the last part of a stream of server-sent events."""
         return []

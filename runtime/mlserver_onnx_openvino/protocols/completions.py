@@ -1,19 +1,35 @@
 """OpenAI's completions and chat completions: JSON to prompts, and text to JSON."""
 
 import abc
+import itertools
 import time
-from typing import Any, ClassVar, Literal, TypeVar
+from collections import Counter
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field
 
-from ..core.messages import InferResult, Progress
+from ..core.details import Details, TokenLogprob
+from ..core.errors import InvalidRequest
+from ..core.messages import InferResult
 from ..core.parameters import Parameters
-from ..core.requests import ChatRequest, CompletionRequest, RequestBody
+from ..core.requests import CompletionRequest, RequestBody
 from ..generation.parameters import REFUSED
+from .chat_messages import (
+    MOST_TOOLS,
+    ChatTool,
+    Messages,
+    NamedTool,
+    ToolMode,
+    chat_request,
+)
 from .codec import ModelInterface
 from .openai import Body, OpenAiCodec, TextsOrIds
 from .rest_codec import RestBody
 from .v2_rest import dumps
+
+TopCount = Annotated[int, Field(ge=0, le=20)]
+# JSON has no infinity. This is OpenAI's value for a token that cannot come.
+_LEAST_LOGPROB = -9999.0
 
 
 class _StreamOptions(Parameters):
@@ -23,9 +39,13 @@ class _StreamOptions(Parameters):
 class _GenerationBody(Body):
     # The task refuses those that it lacks, unless they are off.
     passed_on = (
-        *("max_tokens", "max_completion_tokens", "min_tokens", "stop", "seed"),
-        *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", *REFUSED),
-        *("cache_salt", "prompt_cache_key"),
+        *("max_tokens", "max_completion_tokens", "min_tokens", "stop", "seed", "n"),
+        *("temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
+        *("presence_penalty", "frequency_penalty", "logit_bias", "bad_words"),
+        *("stop_token_ids", "ignore_eos", "response_format"),
+        *("num_beams", "beam_width", "num_return_sequences"),
+        *("length_penalty", "early_stopping", "cache_salt", "prompt_cache_key"),
+        *REFUSED,
     )
     ignored = (
         *("user", "metadata", "store", "safety_identifier", "service_tier"),
@@ -38,40 +58,21 @@ class _GenerationBody(Body):
 
 class CompletionsBody(_GenerationBody):
     prompt: TextsOrIds
-
-
-class _TextPart(Parameters):
-    type: Literal["text"]
-    text: str
-
-
-class _Message(Parameters):
-    model_config = ConfigDict(extra="forbid")
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_TextPart]
-    name: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_empty(cls, given: Any) -> Any:
-        """A client sends our own reply back with its other members empty."""
-        if not isinstance(given, dict):
-            return given
-        return {k: v for k, v in given.items() if v or k in cls.model_fields}
-
-    def for_template(self) -> dict[str, str]:
-        role, parts = self.role.replace("developer", "system"), self.content
-        text = parts if isinstance(parts, str) else "\n".join(p.text for p in parts)
-        return {"role": role, "content": text} | (
-            {"name": self.name} if self.name else {}
-        )
+    echo: bool = False
+    logprobs: Annotated[
+        TopCount | None, BeforeValidator(lambda n: None if n is False else n)
+    ] = None
 
 
 class ChatBody(_GenerationBody):
-    messages: list[_Message] = Field(min_length=1, fail_fast=True)
-    tool_choice: Literal["none", "auto"] = "none"
+    messages: Messages
+    tools: list[ChatTool] = Field([], max_length=MOST_TOOLS)
+    tool_choice: ToolMode | NamedTool = Field(
+        "auto", description="'none', 'auto', 'required' or a function by its name"
+    )
     parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
     chat_template_kwargs: dict[str, Any] = Field({})
 
 
@@ -79,25 +80,29 @@ _Body = TypeVar("_Body", bound=_GenerationBody)
 
 
 class _GenerationCodec(OpenAiCodec[_Body]):
-    task = "text_generation"
+    tasks = ("text_generation",)
     # The value of `object` in a whole reply, and in a chunk of a stream.
     _OBJECTS: ClassVar[tuple[str, str]]
 
     def open(self, data: bytes) -> str:
         name = super().open(data)
         self.is_stream, self._created = self._body.stream, int(time.time())
+        # For each choice that has begun, the characters of its tokens so far.
+        self._offsets = Counter[int]()
         return name
 
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
-        assert result.progress
-        self._model, self._progress = model.name, result.progress
-        texts, reasons = result.outputs["text_output"], result.progress.finish_reasons
-        choices = [
-            {"index": index, "logprobs": None, "finish_reason": reasons[index]}
-            | self._content(text.decode(), result.progress)
-            for index, text in enumerate(texts)
-            if text or reasons[index]
-        ]
+        progress, choices = result.progress, []
+        assert progress
+        self._model, self._progress = model.name, progress
+        for index, text in enumerate(result.outputs["text_output"]):
+            reason, details = (
+                progress.finish_reasons[index],
+                progress.details.get(index),
+            )
+            if text or reason or details:
+                own = self._choice(index, text.decode(), details or _NO_DETAILS)
+                choices.append({"index": index, "finish_reason": reason, **own})
         return self._reply(choices, has_usage=not self.is_stream), None
 
     def closing_events(self) -> list[bytes]:
@@ -125,27 +130,101 @@ class _GenerationCodec(OpenAiCodec[_Body]):
         )
 
     @abc.abstractmethod
-    def _content(self, text: str, progress: Progress) -> dict[str, Any]:
-        """The members of a choice that hold its text."""
+    def _choice(self, index: int, text: str, details: Details) -> dict[str, Any]:
+        """The members of a choice that hold its content."""
+
+
+_NO_DETAILS = Details()
 
 
 class CompletionsCodec(_GenerationCodec[CompletionsBody]):
     body_type, _OBJECTS = CompletionsBody, ("text_completion", "text_completion")
 
     def _read(self) -> tuple[RequestBody, int]:
-        return CompletionRequest(self._body.prompt), len(self._body.prompt)
+        body = self._body
+        return CompletionRequest(body.prompt, body.logprobs, body.echo), len(
+            body.prompt
+        )
 
-    def _content(self, text: str, progress: Progress) -> dict[str, Any]:
-        return {"text": text}
+    def _choice(self, index: int, text: str, details: Details) -> dict[str, Any]:
+        if self._body.logprobs is None:
+            return {"text": text, "logprobs": None}
+        entries = details.logprobs
+        sizes = (len(entry.token.decode(errors="ignore")) for entry in entries)
+        *offsets, self._offsets[index] = itertools.accumulate(
+            sizes, initial=self._offsets[index]
+        )
+        values = [None if e.logprob is None else _finite(e.logprob) for e in entries]
+        logprobs = {
+            "tokens": [_shown(entry.token) for entry in entries],
+            "token_logprobs": values,
+            "top_logprobs": list(map(_alternatives, entries)),
+            "text_offset": offsets,
+        }
+        return {"text": text, "logprobs": logprobs}
 
 
 class ChatCodec(_GenerationCodec[ChatBody]):
     body_type, _OBJECTS = ChatBody, ("chat.completion", "chat.completion.chunk")
 
     def _read(self) -> tuple[RequestBody, int]:
-        messages = [message.for_template() for message in self._body.messages]
-        return ChatRequest(messages, self._body.chat_template_kwargs), len(messages)
+        body, choice = self._body, self._body.tool_choice
+        if body.top_logprobs and not body.logprobs:
+            raise InvalidRequest("parameter 'top_logprobs' needs \"logprobs\": true")
+        chat = chat_request(
+            body.messages,
+            [tool.function for tool in body.tools],
+            choice if isinstance(choice, str) else "required",
+            None if isinstance(choice, str) else choice.function.name,
+            variables=body.chat_template_kwargs,
+            top_logprobs=body.top_logprobs if body.logprobs else None,
+            parallel_calls=body.parallel_tool_calls,
+        )
+        return chat, len(body.messages)
 
-    def _content(self, text: str, progress: Progress) -> dict[str, Any]:
-        role = {"role": "assistant"} if progress.is_first else {}
-        return {"delta" if self.is_stream else "message": {**role, "content": text}}
+    def _choice(self, index: int, text: str, details: Details) -> dict[str, Any]:
+        message: dict[str, Any] = {"content": text}
+        if index not in self._offsets:
+            message["role"], self._offsets[index] = "assistant", 0
+        if details.reasoning:
+            message["reasoning_content"] = details.reasoning
+        if details.calls:
+            message["content"] = text or None
+            message["tool_calls"] = [
+                ({"index": number} if self.is_stream else {})
+                | {"id": identifier, "type": "function"}
+                | {"function": {"name": name, "arguments": arguments}}
+                for number, identifier, name, arguments in details.calls
+            ]
+        entries = [logprob_entry(entry) for entry in details.logprobs]
+        return {
+            "delta" if self.is_stream else "message": message,
+            "logprobs": {"content": entries} if self._body.logprobs else None,
+        }
+
+
+def logprob_entry(entry: TokenLogprob) -> dict[str, Any]:
+    def described(token: bytes, value: float) -> dict[str, Any]:
+        return {"token": _shown(token), "logprob": _finite(value), "bytes": list(token)}
+
+    top = list(itertools.starmap(described, entry.top))
+    return described(entry.token, entry.logprob or 0) | {"top_logprobs": top}
+
+
+def _alternatives(entry: TokenLogprob) -> dict[str, float] | None:
+    """The text's own token is always among them, as on OpenAI's server."""
+    if entry.logprob is None:
+        return None
+    found: dict[str, float] = {}
+    for token, value in [*entry.top, (entry.token, entry.logprob)]:
+        found.setdefault(_shown(token), _finite(value))
+    return found
+
+
+def _shown(token: bytes) -> str:
+    """A part of a character is escaped, so that different tokens stay different."""
+    return token.decode(errors="backslashreplace")
+
+
+def _finite(value: float) -> float:
+    return max(value, _LEAST_LOGPROB)

@@ -1,18 +1,18 @@
-"""OpenAI's embeddings and Cohere's rerank: JSON to a typed request, and back."""
+"""What the routes share whose body names the model, and OpenAI's embeddings."""
 
 import abc
 from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field
 
 from np_gzip_core.streams import to_base64
 
 from ..core.errors import InvalidRequest, RequestError
 from ..core.messages import InferRequest, InferResult
 from ..core.parameters import Parameters
-from ..core.requests import EmbeddingRequest, RequestBody, RerankRequest
+from ..core.requests import EmbeddingRequest, RequestBody
 from ..core.tensors import Array, listed
 from .codec import MessageCodec, ModelInterface
 from .json_body import parse_object
@@ -30,10 +30,10 @@ def _as_rows(value: Any) -> Any:
     return [value] if is_one or isinstance(value, str) else value
 
 
-_Some = Field(min_length=1, fail_fast=True)
+SOME = Field(min_length=1, fail_fast=True)
 TextsOrIds = Annotated[
-    Annotated[list[str], _Some] | Annotated[list[Annotated[list[int], _Some]], _Some],
-    BeforeValidator(_as_rows),
+    Annotated[list[str], SOME] | Annotated[list[Annotated[list[int], SOME]], SOME],
+    BeforeValidator(_as_rows, str | list[str] | list[int] | list[list[int]]),
     Field(description="a text, texts, token ids or lists of token ids"),
 ]
 
@@ -42,8 +42,8 @@ class Body(Parameters):
     """The keys of a route. Any other might be meant to change the answer."""
 
     # Further keys, which the task checks; and those that never change an answer.
-    passed_on: ClassVar[Collection[str]]
-    ignored: ClassVar[Collection[str]]
+    passed_on: ClassVar[Collection[str]] = ()
+    ignored: ClassVar[Collection[str]] = ()
 
     model: str = ""
 
@@ -54,8 +54,8 @@ _Body = TypeVar("_Body", bound=Body)
 class OpenAiCodec(MessageCodec[RestBody], Generic[_Body]):
     """Call `open` before `decode`, as it is the body that names the model."""
 
-    # The pipeline type that answers.
-    task: ClassVar[str]
+    # The pipeline types that answer.
+    tasks: ClassVar[tuple[str, ...]]
     body_type: type[_Body]
 
     def open(self, data: bytes) -> str:
@@ -67,7 +67,11 @@ class OpenAiCodec(MessageCodec[RestBody], Generic[_Body]):
             raise InvalidRequest(f"this server does not support {listed(unknown)}")
         self.is_small, self._size = len(data) <= INLINE_BYTES, len(data)
         self._body = kind.parse(given)
-        self._parameters = {key: given[key] for key in kind.passed_on if key in given}
+        self._parameters = {
+            key: value
+            for key, value in given.items()
+            if key in kind.passed_on and key not in kind.model_fields
+        }
         return self._body.model
 
     def decode(
@@ -82,7 +86,7 @@ class OpenAiCodec(MessageCodec[RestBody], Generic[_Body]):
         """The request, and how many texts it has."""
 
 
-class _NumbersCodec(OpenAiCodec[_Body]):
+class NumbersCodec(OpenAiCodec[_Body]):
     """For a task whose one output holds floats."""
 
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
@@ -102,8 +106,8 @@ class EmbeddingsBody(Body):
     encoding_format: Literal["float", "base64"] = "float"
 
 
-class EmbeddingsCodec(_NumbersCodec[EmbeddingsBody]):
-    task, body_type = "text_embedding", EmbeddingsBody
+class EmbeddingsCodec(NumbersCodec[EmbeddingsBody]):
+    tasks, body_type = ("text_embedding",), EmbeddingsBody
 
     def _read(self) -> tuple[RequestBody, int]:
         return EmbeddingRequest(self._body.input), len(self._body.input)
@@ -119,40 +123,6 @@ class EmbeddingsCodec(_NumbersCodec[EmbeddingsBody]):
             ],
             "model": model,
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-        }
-
-
-_Text = BeforeValidator(lambda d: d.get("text") if isinstance(d, dict) else d)
-
-
-class RerankBody(Body):
-    passed_on, ignored = ("truncate", "max_tokens_per_doc"), ("priority",)
-
-    query: str
-    documents: Annotated[list[Annotated[str, _Text]], _Some]
-    top_n: PositiveInt | None = None
-    return_documents: bool = False
-
-
-class RerankCodec(_NumbersCodec[RerankBody]):
-    task, body_type = "rerank", RerankBody
-
-    def _read(self) -> tuple[RequestBody, int]:
-        documents = self._body.documents
-        return RerankRequest(self._body.query, documents), len(documents)
-
-    def _write(self, model: str, values: Array, tokens: int) -> dict[str, Any]:
-        results = []
-        for index in np.argsort(-values, kind="stable")[: self._body.top_n].tolist():
-            results.append({"index": index, "relevance_score": float(values[index])})
-            if self._body.return_documents:
-                results[-1]["document"] = {"text": self._body.documents[index]}
-        return {
-            "id": self.id,
-            "model": model,
-            "results": results,
-            "usage": {"total_tokens": tokens},
-            "meta": {"tokens": {"input_tokens": tokens}},
         }
 
 

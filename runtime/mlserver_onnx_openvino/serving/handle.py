@@ -12,6 +12,7 @@ from ..core.messages import Backend, InferRequest, InferResult, Progress
 from ..core.resources import available_cpus
 from ..core.threads import WorkerThreads
 from ..protocols.codec import ModelInterface
+from . import spans
 from .admission import AdmissionController, Permit
 from .metrics import metrics
 
@@ -81,7 +82,7 @@ class ModelHandle:
         permit.charge(request.size)
         request.hold = permit.hold
         result = await self._backend.infer(request)
-        self._record(result)
+        self._record(request, result)
         return result
 
     async def stream(
@@ -92,7 +93,7 @@ class ModelHandle:
         request.hold = permit.hold
         async with contextlib.aclosing(self._backend.stream(request)) as parts:
             async for part in parts:
-                self._record(part)
+                self._record(request, part)
                 yield part
 
     def report_success(self, result: InferResult, permit: Permit) -> None:
@@ -116,11 +117,16 @@ class ModelHandle:
         self.metrics.backends.discard(self._backend)
         self.threads.close()
 
-    def _record(self, result: InferResult) -> None:
+    def _record(self, request: InferRequest, result: InferResult) -> None:
         series, progress = self.metrics, result.progress
         if progress is None or progress.is_last:
             series.queue.observe(result.queued_seconds)
             series.inference.observe(result.run_seconds)
+            if spans.tracer:
+                task = self.interface.info.task
+                spans.add_spans(
+                    self.interface.name, task.name if task else None, request, result
+                )
         # A request that had several runs knows only the time of them all.
         seconds = result.run_seconds / (len(result.batch_rows) or 1)
         if progress and progress.token_gaps:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ..config.settings import Options
-from ..core.errors import LoadError
+from ..core.errors import InvalidRequest, LoadError
 from ..core.messages import InferRequest
 from ..core.parameters import Parameters
+from ..core.requests import TokenizeRequest
 from ..core.tensors import Signature, Tensors, TensorSpec, listed
 from ..engine.engine import Engine
 from ..engine.plan import ExecutionPlan
@@ -68,6 +69,9 @@ class Task(abc.ABC):
     def sample_requests(cls) -> list[tuple[Tensors, dict[str, Any]]]:
         """Inputs and parameters of a usual size, for `check` and `optimize` to time."""
         return [(filled(cls.inputs, text.encode()), {}) for text in SAMPLE_TEXTS]
+
+    def tokenize(self, body: TokenizeRequest) -> Tensors:
+        raise InvalidRequest("the model's task has no tokenizer")
 
     @property
     def signature(self) -> Signature:

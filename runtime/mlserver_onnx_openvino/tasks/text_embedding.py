@@ -23,6 +23,11 @@ from .support.text_task import Parts, TextOptions, TextParameters, TextTask
 
 _OWN_VECTOR = "sentence_embedding"
 _TOKEN_VECTORS = ("token_embeddings", "last_hidden_state")
+# The names that sentence-transformers looks for, by Cohere's word for the same thing.
+_PROMPTS_OF_INPUT_TYPES = {
+    "search_query": ("query",),
+    "search_document": ("document", "passage", "corpus"),
+}
 # Each takes the vectors of a text's tokens, and the position of the first of them.
 _POOL: dict[Pooling, Callable[[Array, int], Any]] = {
     "cls": lambda vectors, _: vectors[0],
@@ -150,7 +155,10 @@ class TextEmbedding(TextTask):
             if isinstance(body, EmbeddingRequest)
             else request.inputs["text_input"]
         )
-        prefix = self._prefix_for(parameters.prompt_name)
+        kind = body.input_type if isinstance(body, EmbeddingRequest) else None
+        names = (kind, *_PROMPTS_OF_INPUT_TYPES.get(kind or "", ()))
+        own = next((name for name in names if self._prompts.get(name or "")), None)
+        prefix = self._prefix_for(parameters.prompt_name or own)
         _check_dimensions(parameters.dimensions, self._width)
 
         def parts_of(group: slice) -> Iterator[Parts]:

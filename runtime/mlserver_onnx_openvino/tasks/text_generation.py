@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..core.messages import InferRequest
-from ..core.requests import ChatRequest, CompletionRequest
+from ..core.requests import ChatRequest, CompletionRequest, TokenizeRequest
 from ..core.strings import decoded
 from ..core.tensors import Tensors, TensorSpec
-from ..generation.jobs import SequenceSpec
 from ..generation.parameters import KNOWN, GenerationOptions, GenerationParameters
+from ..generation.sequence import SequenceSpec
 from .base import Task, TaskModel
 from .support.detection import Clues
 from .support.samples import GENERATING
+from .support.tokenizing import tokenized
 
 # How many tokens are made if neither the request nor the model says. OpenAI's chat has
 # no such limit.
@@ -48,6 +49,10 @@ class TextGeneration(Task):
     def parameter_names(self) -> frozenset[str]:
         return KNOWN
 
+    def tokenize(self, body: TokenizeRequest) -> Tensors:
+        prompts = self.prompts
+        return tokenized(body, prompts.setup, prompts.max_length, prompts.chat_ids)
+
     def preprocess(
         self, request: InferRequest, parameters: GenerationParameters
     ) -> Iterator[SequenceSpec]:
@@ -55,11 +60,11 @@ class TextGeneration(Task):
         if isinstance(body := request.body, ChatRequest):
             return prompts.from_chat(body, parameters)
         if isinstance(body, CompletionRequest):
-            return prompts.from_texts(body.prompts, parameters, _COMPLETION_TOKENS)
+            return prompts.from_texts(body, parameters, _COMPLETION_TOKENS)
         if request.raw:
             return prompts.from_tokens(request.inputs, request.parameters)
         texts = decoded(request.inputs["text_input"], "text_input")
-        return prompts.from_texts(texts, parameters, _DEFAULT_TOKENS)
+        return prompts.from_texts(CompletionRequest(texts), parameters, _DEFAULT_TOKENS)
 
 
 TASK = TextGeneration

@@ -9,7 +9,6 @@ from collections.abc import AsyncGenerator
 from ..core.errors import Overloaded, RequestError, as_request_error
 from ..core.logs import logger, printable, request_id
 from ..core.messages import InferRequest, InferResult
-from ..core.tensors import Tensors
 from ..protocols.codec import Encoded, MessageCodec
 from ..protocols.v2_request import INLINE_BYTES
 from ..protocols.v2_tensors import NeedsThread
@@ -21,6 +20,8 @@ from .log_limiter import log_limiter
 # A string costs about this many times more to encode than its pointer's size suggests.
 _TEXT_FACTOR = 32
 # In log lines, in the place of a handle's label.
+# What a token with its alternatives may take in a reply.
+_LOGPROB_BYTES = 1024
 NO_MODEL = "model=-"
 
 
@@ -38,7 +39,7 @@ async def respond(
     # From here on, every log line of this task carries the request's id.
     request_id.set(request.id)
     result = await handle.infer(request, permit)
-    if _is_small(result.outputs):
+    if _is_small(result):
         encoded = _encode(handle, codec, result)
     else:
         permit.charge(sum(array.nbytes for array in result.outputs.values()))
@@ -58,7 +59,7 @@ async def respond_in_parts(
     request_id.set(request.id)
     async with contextlib.aclosing(handle.stream(request, permit)) as parts:
         async for part in parts:
-            if _is_small(part.outputs):
+            if _is_small(part):
                 yield _encode(handle, codec, part)
             else:
                 yield await handle.threads.run(_encode, handle, codec, part)
@@ -132,9 +133,12 @@ def _encode(
     return encoded
 
 
-def _is_small(outputs: Tensors) -> bool:
+def _is_small(result: InferResult) -> bool:
     size = 0
-    for array in outputs.values():
+    if result.progress:
+        details = result.progress.details.values()
+        size = _LOGPROB_BYTES * sum(len(each.logprobs) for each in details)
+    for array in result.outputs.values():
         if not array.dtype.hasobject:
             size += array.nbytes
         elif (size := size + array.nbytes * _TEXT_FACTOR) <= INLINE_BYTES:

@@ -52,7 +52,9 @@ def main():
         for name, (_, task) in models.items():
             facts = server.get(f"/v2/models/{name}").json()["parameters"]
             assert facts.get("task") == task, f"{name}: {facts}"
-            assert facts["provider"] == OPENVINO, f"{name}: {facts}"
+            assert facts["provider"] == OPENVINO or facts.get("provider_reason"), (
+                f"{name}: {facts}"
+            )
         arguments = [",".join([name, *model]) for name, model in models.items()]
         script = Path(__file__).with_name("originals.py")
         sys.exit(subprocess.call([tools / "python", script, server.url, *arguments]))

@@ -147,11 +147,67 @@ def generation(name, source):
         return text, usage["prompt_tokens"], usage["completion_tokens"]
 
     with ThreadPoolExecutor(len(calls)) as pool:
-        alone, together = (list(each(ask, calls)) == theirs for each in (map, pool.map))
-    return alone and together, (
+        # With a salt of its own, a request finds nothing in the prefix cache.
+        salted = [
+            [(path, body | {"cache_salt": f"{turn}{body}"}) for path, body in calls]
+            for turn in range(2)
+        ]
+        alone = list(map(ask, salted[0])) == theirs
+        together = all(
+            list(pool.map(ask, each)) == theirs
+            for each in (salted[1], salted[0], calls)
+        )
+    usage = post(calls[0][0], json=calls[0][1])["usage"]
+    cached = usage["prompt_tokens_details"]["cached_tokens"]
+    beams, error = beams_and_scores(name, model, tokenizer, [c[1] for c in calls[1:6]])
+    is_right = alone and together and (has_encoder or cached) and beams
+    return is_right and error <= SCORE_TOLERANCE, (
         f"{sum(made for _, _, made in theirs)} greedy tokens; the same alone: {alone}, "
-        f"and with {len(calls)} callers: {together}"
+        f"and with {len(calls)} callers and up to {cached} cached tokens: {together}; "
+        f"the same beams: {beams}; log-probabilities within {error:.1e}"
     )
+
+
+def beams_and_scores(name, model, tokenizer, bodies):
+    has_encoder = model.config.is_encoder_decoder
+    searches = [
+        {"num_beams": 4},
+        {"num_beams": 3, "length_penalty": 2.0, "early_stopping": True},
+        {"num_beams": 2, "length_penalty": 0.5, "early_stopping": "never"},
+        {"num_beams": 4, "repetition_penalty": 1.3, "num_return_sequences": 2},
+        {"num_beams": 5, "length_penalty": 0.0},
+    ]
+    asked, theirs, errors = [], [], []
+    for body, search in zip(bodies, searches, strict=True):
+        prompt = body.get("prompt") or tokenizer.apply_chat_template(
+            body["messages"], add_generation_prompt=True, tokenize=False
+        )
+        tokens = tokenizer(prompt, return_tensors="pt")
+        start = 1 if has_encoder else tokens["input_ids"].shape[1]
+        made = model.generate(**tokens, max_new_tokens=30, **search)[:, start:]
+        theirs.append(tokenizer.batch_decode(made, skip_special_tokens=True))
+        asked.append({"model": name, "prompt": prompt, "max_tokens": 30, **search})
+        ids = model.generate(**tokens, max_new_tokens=8)
+        given = (
+            {"decoder_input_ids": ids, **tokens} if has_encoder else {"input_ids": ids}
+        )
+        rows = model(**given).logits[0, :-1].log_softmax(-1).detach().numpy()
+        scoring = {
+            "prompt": prompt,
+            "max_tokens": 8,
+            "logprobs": 1,
+            "echo": not has_encoder,
+        }
+        (choice,) = post("/v1/completions", json={"model": name, **scoring})["choices"]
+        ours = choice["logprobs"]["token_logprobs"][not has_encoder :]
+        errors.append(np.abs(rows[range(len(rows)), ids[0, 1:]] - ours).max())
+
+    def search(body):
+        return [c["text"] for c in post("/v1/completions", json=body)["choices"]]
+
+    with ThreadPoolExecutor(len(asked)) as pool:
+        are_same = all(list(each(search, asked)) == theirs for each in (map, pool.map))
+    return are_same, max(errors)
 
 
 COMPARISONS = {

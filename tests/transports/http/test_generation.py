@@ -28,7 +28,7 @@ def root(tmp_path_factory):
     generators.save_decoder_only(root / "chat/1")
     graphs.save_settings(root / "chat", {"log_requests": True})
     t5 = generators.save_encoder_decoder(root / "t5")
-    generators.save_files(t5, num_beams=4, max_new_tokens=9)
+    generators.save_files(t5, max_new_tokens=9)
     (t5 / "tokenizer_config.json").unlink()
     return root
 
@@ -36,11 +36,14 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def served(root):
     with Server(root) as server:
-        yield server.wait()
+        server.clients = contextlib.ExitStack()
+        with server.clients:
+            yield server.wait()
 
 
 def client(server, prefix="/v1"):
-    return openai.OpenAI(base_url=server.url + prefix, api_key="none", max_retries=0)
+    made = openai.OpenAI(base_url=server.url + prefix, api_key="none", max_retries=0)
+    return server.clients.enter_context(made)
 
 
 @contextlib.contextmanager
@@ -73,7 +76,6 @@ def test_both_kinds_are_found_without_settings(served):
         facts = metadata["parameters"]
         assert (facts["task"], facts["max_length"]) == ("text_generation", POSITIONS)
         assert metadata["inputs"][0]["name"] == "text_input"
-    assert "it is decoded with one beam, not its own 4" in served.log
     assert len(served.model_processes()) == 2
 
 
@@ -150,6 +152,11 @@ def test_token_ids_go_in_and_out_as_with_fastertransformer(served):
         [list(expected("hello", 6, True).encode())],
         [[*expected("hi", 4, True).encode(), 0, 0]],
     ]
+    beams = v2.read(ask(beam_width=[[3], [3]]))
+    assert beams["sequence_length"].tolist() == [[6] * 3, [4] * 3]
+    body = {"text_input": "hi", "max_tokens": 4, "num_beams": 3, "n": 3}
+    same = served.post("/v2/models/t5/generate", json=body).json()["text_output"]
+    assert [bytes(ids[:4].tolist()).decode() for ids in beams["output_ids"][1]] == same
     for name, bad in [
         ("sequence_length", [[6], [2]]),
         ("max_output_len", [[2**31], [1]]),
@@ -166,8 +173,8 @@ def test_streams_split_no_character(served):
         over_rest = [event["text_output"] for event in events]
     assert over_rest == grpc_pieces(served, "chat", "Hi!") == [*SCRIPT[1:], ""]
     assert "".join(grpc_pieces(served, "t5", "hello")) == expected("hello", 9, True)
-    with pytest.raises(grpc.RpcError, match="num_beams") as raised:
-        grpc_pieces(served, "chat", "a", num_beams=2)
+    with pytest.raises(grpc.RpcError, match="best_of") as raised:
+        grpc_pieces(served, "chat", "a", best_of=2)
     assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
@@ -185,7 +192,9 @@ def test_the_openai_client_streams_a_chat(served, prefix):
     usage = last.usage.prompt_tokens, last.usage.completion_tokens
     assert (last.choices, usage) == ([], (sent, made))
     whole = create(model="chat:1", messages=CHAT)
-    assert (whole.choices[0].message.content, whole.usage) == (SCRIPT[1:], last.usage)
+    assert whole.choices[0].message.content == SCRIPT[1:]
+    assert whole.usage.total_tokens == last.usage.total_tokens
+    assert whole.usage.prompt_tokens_details.cached_tokens == 16
     again = [*CHAT, whole.choices[0].message.model_dump(), CHAT[1]]
     (cut,) = create(model="chat", messages=again, max_completion_tokens=7).choices
     assert (cut.message.content, cut.finish_reason) == ("é日", "length")
@@ -215,11 +224,10 @@ def test_a_seed_repeats_a_sampled_text(served):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"n": 2}, "'n' is not supported"),
-        ({"tools": [{"type": "function"}]}, "'tools' is not supported"),
-        ({"response_format": {"type": "json_object"}}, "'response_format'"),
+        ({"extra_body": {"best_of": 2}}, "'best_of' is not supported"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "use tools"),
         ({"extra_body": {"guided_regex": "a"}}, "guided_regex"),
-        ({"messages": [{"role": "tool", "content": ""}]}, r"messages\[0\].*role"),
+        ({"messages": [{"role": "function", "content": ""}]}, r"messages\[0\].*role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text"),
         ({"messages": [{"role": "user", "content": "a" * 3000}]}, "3006 .* 2048"),
         ({"model": "t5"}, "no chat template"),

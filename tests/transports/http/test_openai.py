@@ -34,6 +34,8 @@ def root(tmp_path_factory):
     hub.save(
         root / "snapshot", hub.encoder(), "onnx/model.onnx", config=roomy, **pooling
     )
+    prompts = {"prompts": {"query": "c ", "passage": ""}}
+    hub.write(root / "snapshot", config_sentence_transformers=prompts)
     hub.save(root / "export/1", hub.encoder(own_vector=True), config=roomy)
     graphs.save_settings(
         root / "export", {"isolation": "process", "aliases": ["org/small", "twice"]}
@@ -284,3 +286,35 @@ def test_a_text_s_result_does_not_depend_on_its_neighbours(server, client, name)
 def test_a_change_to_the_pooling_rolls_out(client, root):
     hub.write(root / "snapshot", pooling={"pooling_mode": "cls"})
     eventually(lambda: np.allclose(vectors(client, "a", "snapshot"), CLS))
+
+
+def test_cohere_s_clients_embed_with_the_model_s_own_prompts(server):
+    usual = {"model": "snapshot", "input": ["c a", "a"]}
+    data = server.post("/v1/embeddings", json=usual).json()["data"]
+    query, document = (entry["embedding"] for entry in data)
+    with httpx.Client(trust_env=False) as http:
+        options = {"api_key": "none", "base_url": server.url, "httpx_client": http}
+        asking = {"model": "snapshot", "texts": ["a"]}
+        first = cohere.Client(**options).embed(input_type="search_query", **asking)
+        types = {
+            "embedding_types": ["float", "ubinary"],
+            "input_type": "search_document",
+        }
+        second = cohere.ClientV2(**options).embed(**types, **asking)
+    assert first.embeddings == [query] and second.embeddings.float_ == [document]
+    assert second.embeddings.ubinary == [list(np.packbits(np.array(document) > 0))]
+    long = {"model": "snapshot", "texts": ["a " * 400]}
+    assert server.post("/v2/embed", json=long | {"truncate": "END"}).ok
+    for change in ({}, {"truncate": "START"}, {"embedding_types": ["int8"]}):
+        assert server.post("/v2/embed", json=long | change).status_code == 400
+
+
+def test_an_embedder_tokenises_and_counts_past_its_length(server):
+    body = {"model": "export", "prompt": "a " * 400, "return_token_strs": True}
+    found = server.post("/tokenize", json=body).json()
+    assert (found["count"], found["max_model_len"]) == (402, 300)
+    assert found["token_strs"][:2] == ["[CLS]", "a"]
+    for tokens, status in ((found["tokens"][1:2], 200), ([-1], 400), ([10**12], 400)):
+        reply = server.post("/detokenize", json={"model": "export", "tokens": tokens})
+        assert reply.status_code == status and reply.json().get("prompt", "a") == "a"
+    assert server.post("/tokenize", json=body | {"model": "image"}).status_code == 400

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BeforeValidator,
@@ -18,10 +18,7 @@ from .model_config import WithTextSection
 FILE = "generation_config.json"
 # The options of transformers that we lack, each with the value that switches it off.
 # Those of the first two groups change only a beam search, or only a sampled text.
-OF_BEAMS: Mapping[str, Any] = {
-    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences"), 1),
-    "diversity_penalty": 0,
-}
+OF_BEAMS: Mapping[str, Any] = {"num_beam_groups": 1, "diversity_penalty": 0}
 OF_SAMPLING: Mapping[str, Any] = {
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0),
     "typical_p": 1,
@@ -65,6 +62,10 @@ class GenerationConfig(_TokenIds):
     min_p: float = Field(0.0, ge=0, le=1)
     repetition_penalty: float = Field(1.0, gt=0)
     no_repeat_ngram_size: NonNegativeInt = 0
+    num_beams: PositiveInt = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    renormalize_logits: bool = False
     suppress_tokens: _Tokens = ()
     begin_suppress_tokens: _Tokens = ()
     bad_words_ids: tuple[Annotated[_Tokens, Field(min_length=1)], ...] = ()

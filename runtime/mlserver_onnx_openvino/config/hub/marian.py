@@ -47,9 +47,15 @@ class MarianVocabulary:
             for text in texts
         ]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        pieces = (self._pieces.get(n, "") for n in ids if n not in self.special_tokens)
-        return "".join(pieces).replace("\u2581", " ").strip()
+    def decode(self, ids: Sequence[int], shows_special: bool = False) -> str:
+        shown = (n for n in ids if shows_special or n not in self.special_tokens)
+        return b"".join(map(self.bytes_of, shown)).decode().strip()
+
+    def piece(self, token: int) -> str:
+        return self._pieces.get(token, "")
+
+    def bytes_of(self, token: int) -> bytes:
+        return self.piece(token).replace("\u2581", " ").encode()
 
     def _split(self, text: str) -> list[str]:
         pieces = []

@@ -1,5 +1,6 @@
 """The tokenizer as transformers would set it up, and the longest text for it."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ from .special_tokens import DeclaredTokens, Token, read_declared_tokens
 
 # transformers writes a huge number for a tokenizer without a limit.
 _NO_LIMIT = 10**9
+# A byte-level vocabulary spells the bytes that are not printable from U+0100 on.
+_BYTES = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 # The attributes of BERT's normaliser that tokenizer_config.json has the last word on.
 _BERT_KEYS = {
     "do_lower_case": "lowercase",
@@ -66,7 +69,13 @@ class Vocabulary(Protocol):
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """It adds no special token, and neither pads nor cuts."""
 
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: Sequence[int], shows_special: bool = False) -> str: ...
+
+    def piece(self, token: int) -> str:
+        """How the vocabulary spells a token. It is empty for an unknown id."""
+
+    def bytes_of(self, token: int) -> bytes:
+        """What a token stands for, which may be part of a character."""
 
 
 class FastVocabulary:
@@ -77,14 +86,29 @@ class FastVocabulary:
         added = tokenizer.get_added_tokens_decoder().items()
         self.special_tokens = {n: token.content for n, token in added if token.special}
         self.continues_words = tokenizer.decoder is not None
+        self._added = {number for number, _ in added}
+        self._is_byte_level = "ByteLevel" in repr(tokenizer.decoder)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         # Unlike `encode`, this releases the GIL.
         found = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in found]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+    def decode(self, ids: Sequence[int], shows_special: bool = False) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=not shows_special))
+
+    def piece(self, token: int) -> str:
+        return self.tokenizer.id_to_token(token) or ""
+
+    def bytes_of(self, token: int) -> bytes:
+        piece = self.piece(token)
+        if token in self._added:
+            return piece.encode()
+        if self._is_byte_level:
+            return piece.translate(_BYTES).encode("latin-1", "replace")
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\u2581", " ").encode()
 
 
 @dataclass(frozen=True)

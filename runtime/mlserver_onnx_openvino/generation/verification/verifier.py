@@ -38,6 +38,8 @@ from .trials import (
 )
 
 _SAMPLES_KEPT = 2
+# OpenVINO takes twice the memory, so it has to be clearly faster.
+_LEAST_LEAD, _REMATCHES = 1.1, 3
 _ALONE = (
     "each sequence is run alone, as a batch changes its logits by more than rounding"
 )
@@ -127,7 +129,7 @@ class GenerationVerifier:
             self._prompts.append(trials.long)
 
     def _on_the_faster(self) -> _Choice:
-        """Only one provider's sessions are open at a time, as each has all weights."""
+        """Each session has all the weights, so both are open only if OpenVINO leads."""
         if needs_cpu_provider(self._export.models[Stage.STEP].model):
             self._provider_reason = "the file has operators that are made for it"
             return self._on_cpu()
@@ -139,16 +141,21 @@ class GenerationVerifier:
         choice = self._on_cpu()
         ours = self._time(choice.form, choice.graphs)
         faster = "it was {:.2f} times as fast as {} on this machine".format
-        if ours <= theirs:
-            self._provider_reason = faster(theirs / ours, OPENVINO)
-            return choice
-        del choice
-        other = self._on_openvino()
-        if isinstance(other, str):
-            self._provider_reason = other
-            return self._on_cpu()
-        self._provider_reason = faster(ours / theirs, CPU)
-        return other
+        other = self._on_openvino() if theirs * _LEAST_LEAD < ours else None
+        if isinstance(other, _Choice):
+            # Other work may have come or gone in between, so now they take turns.
+            for _ in range(_REMATCHES):
+                ours = min(ours, self._time(choice.form, choice.graphs))
+                theirs = min(theirs, self._time(other.form, other.graphs))
+            if theirs * _LEAST_LEAD < ours:
+                self._provider_reason = faster(ours / theirs, CPU)
+                return other
+        expect_cpu_crash(self._request, self._folder)
+        is_wrong = isinstance(other, str)
+        self._provider_reason = (
+            str(other) if is_wrong else faster(theirs / ours, OPENVINO)
+        )
+        return choice
 
     def _time(self, form: Form, graphs: Graphs) -> float:
         # Without padding, each step has new shapes, and OpenVINO is slow on those.

@@ -38,7 +38,7 @@ class Tokens:
             raise LoadError(
                 "the pipeline needs a graph whose input 'input_ids' has rank 2"
             )
-        setup = read_tokenizer(model.folders, config)
+        self.setup = setup = read_tokenizer(model.folders, config)
         self._vocabulary, self._cuts_left = setup.vocabulary, setup.cuts_left
         self._frame, self.decode = setup.frame, setup.vocabulary.decode
         self._caches = [s for s in model.plan.signature.inputs if is_cache(s.name)]

@@ -1,14 +1,14 @@
 """The reading and writing of a request on one of OpenAI's or Cohere's routes."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
 from ...core.errors import InvalidRequest, NotFound, RequestError
 from ...core.tensors import listed
-from ...protocols.completions import ChatCodec, CompletionsCodec
-from ...protocols.openai import EmbeddingsCodec, OpenAiCodec, RerankCodec, error_message
+from ...protocols.openai import OpenAiCodec, error_message
 from ...protocols.v2_request import INLINE_BYTES
 from ...protocols.v2_rest import dumps
 from ...serving.admission import Permit, unrouted_admission
@@ -16,13 +16,7 @@ from ...serving.handle import ModelHandle
 from ..compression import shared_thread
 from ..context import ModelDirectory
 from .request import HttpRequest
-
-CODECS: dict[str, type[OpenAiCodec[Any]]] = {
-    "chat/completions": ChatCodec,
-    "completions": CompletionsCodec,
-    "embeddings": EmbeddingsCodec,
-    "rerank": RerankCodec,
-}
+from .routes import CODECS
 
 
 class OpenAiRequest(HttpRequest[OpenAiCodec[Any]]):
@@ -42,7 +36,7 @@ class OpenAiRequest(HttpRequest[OpenAiCodec[Any]]):
                 name = await shared_thread().run(self.codec.open, body)
         self._size = len(body)
         self.drop_body()
-        return _handle_for(models, name, self.codec.task)
+        return _handle_for(models, name, self.codec.tasks)
 
     async def read(self, handle: ModelHandle, permit: Permit) -> None:
         permit.charge(self._size)
@@ -84,22 +78,26 @@ def _find(models: ModelDirectory, given: str) -> ModelHandle | None:
     )
 
 
-def _only_model(models: ModelDirectory, task: str) -> str:
+def _only_model(models: ModelDirectory, tasks: Sequence[str]) -> str:
     """For a request that names none, as Cohere's first API allows."""
     interfaces = (handle.interface for handle in models.handles())
-    names = [i.name for i in interfaces if i.info.task and i.info.task.name == task]
+    names = [i.name for i in interfaces if i.info.task and i.info.task.name in tasks]
     if len(names) != 1:
-        raise NotFound(f"expected as 'model' one for {task}, among {listed(names)}")
+        raise NotFound(f"expected as 'model' one for {tasks[0]}, among {listed(names)}")
     return names[0]
 
 
-def _handle_for(models: ModelDirectory, given: str | None, task: str) -> ModelHandle:
-    name = given or _only_model(models, task)
+def _handle_for(
+    models: ModelDirectory, given: str | None, tasks: Sequence[str]
+) -> ModelHandle:
+    name = given or _only_model(models, tasks)
     handle = _find(models, name)
     offered = handle.interface.info.task if handle else None
-    if not (handle and offered and offered.name == task):
+    if not (handle and offered and offered.name in tasks):
         serves = offered.name if offered else "no task"
-        raise InvalidRequest(f"model {name!r} serves {serves}, not {task}")
+        raise InvalidRequest(
+            f"model {name!r} serves {serves}, not {' or '.join(tasks)}"
+        )
     if offered.problem:
         raise InvalidRequest(offered.problem)
     return handle

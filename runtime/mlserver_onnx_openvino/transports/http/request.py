@@ -28,7 +28,6 @@ Codec = TypeVar("Codec", bound=MessageCodec[RestBody])
 _HEADER_LENGTH = HEADER_LENGTH.lower().encode()
 _BINARY = (b"content-type", b"application/octet-stream")
 _EVENTS = (b"content-type", b"text/event-stream; charset=utf-8")
-_EVENT = b"data: %b\n\n"
 # How long a refusal waits for the start of a body, in which to look for the id.
 _PEEK_SECONDS = 0.05
 
@@ -146,11 +145,11 @@ class HttpRequest(abc.ABC, Generic[Codec]):
                 {"type": "http.response.start", "status": 200, "headers": headers}
             )
             while part:
-                event = _EVENT % part[0]
+                event = self.codec.framed(part[0])
                 await bodies.send_in_parts(self._send, event, permit.release, True)
                 part = await anext(parts, None)
         self.status = 200
-        closing = b"".join(_EVENT % event for event in self.codec.closing_events())
+        closing = b"".join(map(self.codec.framed, self.codec.closing_events()))
         await self._send({"type": "http.response.body", "body": closing})
 
     async def send_error(self, error: RequestError) -> None:
@@ -159,7 +158,9 @@ class HttpRequest(abc.ABC, Generic[Codec]):
         body = self.error_body(error)
         if self._has_reply_started:
             # The status has been sent, so the error becomes the stream's last event.
-            await self._send({"type": "http.response.body", "body": _EVENT % body})
+            await self._send(
+                {"type": "http.response.body", "body": self.codec.framed(body)}
+            )
             return
         self._has_reply_started = True
         headers = bodies.error_headers(error)

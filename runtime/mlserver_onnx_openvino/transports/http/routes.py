@@ -3,19 +3,38 @@
 import functools
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from ...core.errors import InvalidRequest, NotFound
 from ...core.tensors import listed
+from ...protocols.cohere import EmbedCodec, FirstEmbedCodec, RerankCodec
+from ...protocols.completions import ChatCodec, CompletionsCodec
+from ...protocols.openai import EmbeddingsCodec, OpenAiCodec
+from ...protocols.responses import ResponsesCodec
+from ...protocols.tokenizing import DetokenizeCodec, TokenizeCodec
 from ...serving.handle import ModelHandle
 from ..context import ModelDirectory
 
 _RAW = "infer:raw"
 # KServe has these routes under the second prefix.
 OPENAI_PREFIXES = ("/v1", "/openai/v1")
-_OPENAI_ACTIONS = {"/v2/rerank": "rerank"} | {
-    f"{prefix}/{action}": action
-    for prefix in OPENAI_PREFIXES
-    for action in ("chat/completions", "completions", "embeddings", "rerank")
+_PREFIXED: dict[str, type[OpenAiCodec[Any]]] = {
+    "chat/completions": ChatCodec,
+    "completions": CompletionsCodec,
+    "responses": ResponsesCodec,
+    "embeddings": EmbeddingsCodec,
+    "embed": FirstEmbedCodec,
+    "rerank": RerankCodec,
+}
+# By path, the routes whose body names the model.
+CODECS: dict[str, type[OpenAiCodec[Any]]] = {
+    **{
+        f"{p}/{name}": kind for p in OPENAI_PREFIXES for name, kind in _PREFIXED.items()
+    },
+    "/v2/embed": EmbedCodec,
+    "/v2/rerank": RerankCodec,
+    "/tokenize": TokenizeCodec,
+    "/detokenize": DetokenizeCodec,
 }
 _PATH = re.compile(
     r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
@@ -48,8 +67,8 @@ def match(path: str, root_path: str) -> Route | None:
     path = path.removeprefix(root_path)
     if path == f"/{_RAW}":
         return Route(None, None, _RAW, path)
-    if path in _OPENAI_ACTIONS:
-        return Route(None, None, _OPENAI_ACTIONS[path], path, is_openai=True)
+    if path in CODECS:
+        return Route(None, None, path, path, is_openai=True)
     found = _PATH.fullmatch(path)
     if found is None:
         return None

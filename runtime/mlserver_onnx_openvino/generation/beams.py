@@ -1,0 +1,80 @@
+"""Beam search. It keeps and ranks its hypotheses as transformers does."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.tensors import Array
+from .logits_processors import Sampling, processors_for
+from .sampler import Scores, log_softmax, no_token_is_possible, scores_of
+
+
+class Beam(NamedTuple):
+    ids: tuple[int, ...] = ()
+    score: float = 0.0
+    # Which row of the last logits it grew from.
+    parent: int = 0
+    # One for each token, if log-probabilities were asked for.
+    scores: tuple[Scores, ...] = ()
+
+
+class BeamSearch:
+    """`advance` takes a row of logits for each of `running`, until it has a result."""
+
+    def __init__(
+        self,
+        options: Sampling,
+        prompt: Sequence[int],
+        has_stop_string: Callable[[Sequence[int]], bool],
+    ) -> None:
+        self._options, self._prompt, self._has_stop = options, prompt, has_stop_string
+        self.running, self._finished = [Beam()], list[Beam]()
+
+    def advance(self, logits: Array) -> Beam | None:
+        options, length = self._options, len(self.running[0].ids) + 1
+        pairs = zip(self.running, logits, strict=True)
+        totals = np.concatenate([self._totals(beam, row) for beam, row in pairs])
+        # Even if each beam ends in every way, enough of these go on.
+        count = min(max(2, 1 + len(options.end_tokens)) * options.beams, len(totals))
+        best = np.argpartition(-totals, count - 1)[:count]
+        best = best[np.lexsort((best, -totals[best]))]
+        running = list[Beam]()
+        for rank, index in enumerate(best[np.isfinite(totals[best])].tolist()):
+            parent, token = divmod(index, logits.shape[1])
+            ids, _, _, scores = self.running[parent]
+            if options.top_logprobs is not None:
+                scores += (scores_of(logits[parent], token, options.top_logprobs),)
+            beam = Beam((*ids, token), float(totals[index]), parent, scores)
+            ends = token in options.end_tokens or length == options.max_tokens
+            if not (ends or self._has_stop(beam.ids)):
+                running.append(beam)
+            elif rank < options.beams:
+                score = beam.score / length**options.length_penalty
+                self._finished.append(beam._replace(score=score))
+        self._finished.sort(key=lambda beam: -beam.score)
+        del self._finished[options.beams :]
+        self.running = running[: options.beams]
+        if self.running and self._can_improve(length):
+            return None
+        if not self._finished:
+            raise no_token_is_possible(logits)
+        return self._finished[: options.choice + 1][-1]
+
+    def _totals(self, beam: Beam, logits: Array) -> Array:
+        scores, tokens = log_softmax(logits), [*self._prompt, *beam.ids]
+        # A processor follows one sequence, and a beam may have several children.
+        for process in processors_for(self._options, len(self._prompt)):
+            process(tokens, scores)
+        if self._options.renormalises and np.isfinite(scores.max()):
+            scores = log_softmax(scores)
+        return scores + np.float32(beam.score)
+
+    def _can_improve(self, length: int) -> bool:
+        options = self._options
+        if len(self._finished) < options.beams:
+            return True
+        if options.early_stopping == "never" and options.length_penalty > 0:
+            length = options.max_tokens
+        best = self.running[0].score / length**options.length_penalty
+        return options.early_stopping is not True and best > self._finished[-1].score

@@ -1,0 +1,114 @@
+"""Divides a chat's answer, as it is made, into reasoning, content and tool calls."""
+
+import enum
+import secrets
+from collections.abc import Collection
+
+from ..core.details import Details, ToolCall
+from .detokenizer import partial_start
+from .tool_formats import ToolFormat
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+class Thinking(enum.Enum):
+    """Where a prompt leaves a model, with regard to its reasoning."""
+
+    NEVER = enum.auto()
+    MAY_START = enum.auto()
+    HAS_STARTED = enum.auto()
+
+
+class OutputParser:
+    """Follows one sequence. Text that may be the start of a mark is held back."""
+
+    def __init__(
+        self,
+        thinking: Thinking,
+        form: ToolFormat | None = None,
+        tools: Collection[str] = (),
+        most_calls: int = 0,
+    ) -> None:
+        self._thinking, self._form, self._tools = thinking, form, tools
+        self._most_calls, self.call_count = most_calls, 0
+        self._held, self._closing = "", ""
+        # White space after a mark belongs to the mark.
+        self._skips_space = thinking == Thinking.HAS_STARTED
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the answer has made all the calls that it may."""
+        return 0 < self._most_calls <= self.call_count
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._thinking == Thinking.HAS_STARTED
+
+    def feed(self, text: str, is_last: bool, found: Details) -> str:
+        """Returns the content that is now certain, and notes all else in `found`."""
+        self._held += text
+        if not self._read_reasoning(is_last, found):
+            return ""
+        content = ""
+        while self._skip() and (form := self._form) and not self.is_done:
+            before, opening = self._split_at_opening(form, is_last)
+            calls = form.read(opening[len(form.opening) :], self._tools)
+            if calls is None:
+                self._held = "" if is_last else opening
+                return content + before + opening * is_last
+            content, self._held = content + before, calls[1]
+            self._closing, self._skips_space = form.closing, True
+            for name, arguments in calls[0][: self._most_calls - self.call_count]:
+                # Mistral's templates take only ids of nine letters and digits.
+                identifier = secrets.token_hex(5)[:9]
+                found.calls.append(
+                    ToolCall(self.call_count, identifier, name, arguments)
+                )
+                self.call_count += 1
+        if self._form is None:
+            content, self._held = content + self._held, ""
+        return content
+
+    def _read_reasoning(self, is_last: bool, found: Details) -> bool:
+        """Whether the answer proper has begun."""
+        if self._thinking == Thinking.MAY_START:
+            start = self._held.lstrip()
+            if start.startswith(THINK):
+                self._held, self._skips_space = start.removeprefix(THINK), True
+                self._thinking = Thinking.HAS_STARTED
+            elif is_last or not THINK.startswith(start):
+                self._thinking = Thinking.NEVER
+        if self._thinking == Thinking.HAS_STARTED and self._skip():
+            reasoning, mark, rest = self._held.partition(END_THINK)
+            if not (mark or is_last):
+                reasoning = reasoning[: partial_start(reasoning, END_THINK)]
+            found.reasoning += (reasoning := reasoning.rstrip())
+            self._held = rest if mark else self._held[len(reasoning) :]
+            if mark:
+                self._thinking, self._skips_space = Thinking.NEVER, True
+        return self._thinking == Thinking.NEVER
+
+    def _skip(self) -> bool:
+        """Drops a closing mark and white space. False until other text has come."""
+        if self._closing:
+            start = self._held.lstrip()
+            if len(start) < len(self._closing) and self._closing.startswith(start):
+                return False
+            self._held, self._closing = start.removeprefix(self._closing), ""
+        if self._skips_space:
+            self._held = self._held.lstrip()
+            self._skips_space = not self._held
+        return not self._skips_space
+
+    def _split_at_opening(self, form: ToolFormat, is_last: bool) -> tuple[str, str]:
+        """The content before a call, and what is or may become that call."""
+        held = self._held
+        if not form.opening:
+            if not "{".startswith(held.lstrip()[:1]):
+                self._form = None
+                return held, ""
+            return "", held
+        at = held.find(form.opening)
+        if at < 0:
+            at = len(held) if is_last else partial_start(held, form.opening)
+        return held[:at], held[at:]

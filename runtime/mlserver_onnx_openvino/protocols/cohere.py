@@ -1,0 +1,111 @@
+"""Cohere's rerank and embed routes: JSON to a typed request, and back."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import BeforeValidator, Field, PositiveInt
+
+from np_gzip_core.streams import to_base64
+
+from ..core.errors import InvalidRequest
+from ..core.parameters import Parameters
+from ..core.requests import EmbeddingRequest, RequestBody, RerankRequest
+from ..core.tensors import Array
+from .openai import SOME, Body, NumbersCodec
+
+# The types in whole bytes would need ranges from a calibration, which no model has.
+_ENCODINGS: dict[str, Callable[[Array], Any]] = {
+    "float": lambda rows: rows,
+    "base64": lambda rows: [to_base64(row.tobytes()) for row in rows],
+    "ubinary": lambda rows: np.packbits(rows > 0, axis=1),
+    "binary": lambda rows: np.packbits(rows > 0, axis=1).astype(np.int16) - 128,
+}
+_Text = BeforeValidator(
+    lambda d: d.get("text") if isinstance(d, dict) else d, str | dict[str, Any]
+)
+
+
+class RerankBody(Body):
+    passed_on, ignored = ("truncate", "max_tokens_per_doc"), ("priority",)
+
+    query: str
+    documents: Annotated[list[Annotated[str, _Text]], SOME]
+    top_n: PositiveInt | None = None
+    return_documents: bool = False
+
+
+class RerankCodec(NumbersCodec[RerankBody]):
+    tasks, body_type = ("rerank",), RerankBody
+
+    def _read(self) -> tuple[RequestBody, int]:
+        documents = self._body.documents
+        return RerankRequest(self._body.query, documents), len(documents)
+
+    def _write(self, model: str, values: Array, tokens: int) -> dict[str, Any]:
+        results = []
+        for index in np.argsort(-values, kind="stable")[: self._body.top_n].tolist():
+            results.append({"index": index, "relevance_score": float(values[index])})
+            if self._body.return_documents:
+                results[-1]["document"] = {"text": self._body.documents[index]}
+        return {
+            "id": self.id,
+            "model": model,
+            "results": results,
+            "usage": {"total_tokens": tokens},
+            "meta": {"tokens": {"input_tokens": tokens}},
+        }
+
+
+class _Part(Parameters):
+    type: Literal["text"]
+    text: str
+
+
+class _Input(Parameters):
+    content: Annotated[list[_Part], SOME]
+
+
+class EmbedBody(Body):
+    ignored = ("priority",)
+
+    texts: list[str] = Field([], fail_fast=True)
+    inputs: list[_Input] = Field([], fail_fast=True)
+    input_type: (
+        Literal["search_document", "search_query", "classification", "clustering"]
+        | None
+    ) = None
+    embedding_types: list[Literal["float", "base64", "binary", "ubinary"]] = Field([])
+    truncate: Literal["NONE", "END"] | None = None
+    output_dimension: PositiveInt | None = None
+
+
+class EmbedCodec(NumbersCodec[EmbedBody]):
+    """That of the second API. The first has plain floats, unless types are named."""
+
+    tasks, body_type = ("text_embedding",), EmbedBody
+    _default_types: ClassVar[tuple[str, ...]] = ("float",)
+
+    def _read(self) -> tuple[RequestBody, int]:
+        body = self._body
+        if bool(body.texts) == bool(body.inputs):
+            raise InvalidRequest("expected either `texts` or `inputs`")
+        joined = ("\n".join(part.text for part in each.content) for each in body.inputs)
+        self._texts = body.texts or list(joined)
+        self._parameters["truncate"] = body.truncate and body.truncate == "END"
+        self._parameters["dimensions"] = body.output_dimension
+        return EmbeddingRequest(self._texts, body.input_type), len(self._texts)
+
+    def _write(self, model: str, values: Array, tokens: int) -> dict[str, Any]:
+        types = self._body.embedding_types or self._default_types
+        return {
+            "id": self.id,
+            "response_type": "embeddings_by_type" if types else "embeddings_floats",
+            "embeddings": {name: _ENCODINGS[name](values) for name in types} or values,
+            "texts": self._texts,
+            "meta": {"tokens": {"input_tokens": tokens}},
+        }
+
+
+class FirstEmbedCodec(EmbedCodec):
+    _default_types = ()

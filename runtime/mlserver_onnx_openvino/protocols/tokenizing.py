@@ -1,0 +1,74 @@
+"""`/tokenize` and `/detokenize`, with vLLM's bodies."""
+
+from typing import Any
+
+from pydantic import Field
+
+from ..core.errors import InvalidRequest
+from ..core.messages import InferResult
+from ..core.requests import RequestBody, TokenizeRequest
+from ..tasks.base import Task
+from ..tasks.registry import TASKS
+from .chat_messages import MOST_TOOLS, ChatTool, Messages, chat_request
+from .codec import ModelInterface
+from .openai import Body, OpenAiCodec
+from .rest_codec import RestBody
+from .v2_rest import dumps
+
+_TASKS = tuple(name for name, task in TASKS.items() if task.tokenize != Task.tokenize)
+
+
+class TokenizeBody(Body):
+    prompt: str | None = None
+    # By default true for a prompt. A chat's template writes its own.
+    add_special_tokens: bool | None = None
+    messages: Messages | None = None
+    tools: list[ChatTool] = Field([], max_length=MOST_TOOLS)
+    add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] = Field({})
+    return_token_strs: bool = False
+
+
+class TokenizeCodec(OpenAiCodec[TokenizeBody]):
+    tasks, body_type = _TASKS, TokenizeBody
+
+    def _read(self) -> tuple[RequestBody, int]:
+        body = self._body
+        if body.prompt is not None and not (body.messages or body.tools):
+            return TokenizeRequest(body.prompt, body.add_special_tokens is not False), 1
+        if body.prompt is not None or not body.messages or body.add_special_tokens:
+            raise InvalidRequest(
+                "expected either `prompt` with any `add_special_tokens`, or `messages` "
+                "with any `tools`"
+            )
+        functions, variables = (
+            [t.function for t in body.tools],
+            body.chat_template_kwargs,
+        )
+        chat = chat_request(body.messages, functions, "auto", variables=variables)
+        return TokenizeRequest(chat, body.add_generation_prompt), len(body.messages)
+
+    def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
+        tokens, task = result.outputs["tokens"], model.info.task
+        pieces = (piece.decode() for piece in result.outputs["pieces"])
+        reply = {
+            "count": len(tokens),
+            "max_model_len": task.max_length if task else None,
+            "tokens": tokens,
+            "token_strs": list(pieces) if self._body.return_token_strs else None,
+        }
+        return dumps(reply), None
+
+
+class DetokenizeBody(Body):
+    tokens: list[int] = Field(fail_fast=True)
+
+
+class DetokenizeCodec(OpenAiCodec[DetokenizeBody]):
+    tasks, body_type = _TASKS, DetokenizeBody
+
+    def _read(self) -> tuple[RequestBody, int]:
+        return TokenizeRequest(self._body.tokens), len(self._body.tokens)
+
+    def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
+        return dumps({"prompt": result.outputs["text"][0].decode()}), None

@@ -1,0 +1,95 @@
+"""Adds our routes, with the bodies that they really take, to MLServer's OpenAPI."""
+
+import copy
+import re
+from typing import Any
+
+from pydantic import BaseModel
+
+from ...generation.parameters import ALIASES
+from ...protocols.openai import OpenAiCodec
+from ...tasks.registry import TASKS
+from .routes import CODECS, OPENAI_PREFIXES
+from .routing import MODEL_PATHS
+
+Json = dict[str, Any]
+_SCHEMAS = "#/components/schemas/"
+_V2 = {"$ref": f"{_SCHEMAS}InferenceRequest"}
+_FLAT = {
+    "type": "object",
+    "description": "Each input by its name. Any other key is a request parameter.",
+    "properties": {"id": {"type": "string"}, "parameters": {"type": "object"}},
+    "additionalProperties": True,
+}
+_FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+# By the end of a model's path: what the route does, and its body if it is a POST.
+_OF_A_MODEL: dict[str, tuple[str, Json | None]] = {
+    "infer": ("V2 inference", _V2),
+    "infer_stream": ("V2 inference, as server-sent events", _V2),
+    "infer:raw": ("V2 inference, past the model's pipeline", _V2),
+    "generate": ("Inference with a flat body", {"anyOf": [_FLAT, _V2]}),
+    "generate_stream": ("The same, as server-sent events", {"anyOf": [_FLAT, _V2]}),
+    "metadata:raw": ("The tensors that infer:raw takes and gives", None),
+    "config": ("Triton's model configuration", None),
+    "stats": ("Triton's statistics", None),
+}
+
+
+def with_our_routes(stock: Json) -> Json:
+    document = copy.deepcopy(stock)
+    paths, schemas = document["paths"], document["components"]["schemas"]
+
+    def add(path: str, summary: str, body: Json | None, takes_files: bool) -> None:
+        place = {"in": "path", "required": True, "schema": {"type": "string"}}
+        operation: Json = {
+            "summary": summary,
+            "parameters": [{"name": n, **place} for n in re.findall(r"{(\w+)}", path)],
+            "responses": {
+                "200": {"description": "The answer"},
+                "default": {"description": "A JSON object whose `error` has the cause"},
+            },
+        }
+        if body:
+            content = {"application/json": {"schema": body}} | (
+                _FILE if takes_files else {}
+            )
+            operation["requestBody"] = {"required": True, "content": content}
+        # MLServer's own description of the reply still holds.
+        method, own = "post" if body else "get", paths.setdefault(path, {})
+        operation["responses"] |= own.get(method, {}).get("responses", {})
+        operation["responses"].pop("422", None)
+        own[method] = operation
+
+    for action, (summary, body) in _OF_A_MODEL.items():
+        for path in MODEL_PATHS:
+            add(f"{path}/{action}", summary, body, True)
+    add("/infer:raw", "infer:raw, on the server's only model", _V2, True)
+    add("/v2/models/stats", "Triton's statistics of all models", None, False)
+    for prefix in OPENAI_PREFIXES:
+        add(f"{prefix}/models", "The names that `model` may have", None, False)
+        add(f"{prefix}/models/{{name}}", "One of those names", None, False)
+    for path, codec in CODECS.items():
+        summary = f"For a model that serves {' or '.join(codec.tasks)}"
+        add(path, summary, _body_of(codec, schemas), False)
+    return document
+
+
+def _body_of(codec: type[OpenAiCodec[Any]], schemas: Json) -> Json:
+    """The keys that the route reads, those that its task reads, and the harmless."""
+    kind = codec.body_type
+    body = _schema_of(kind, schemas)
+    of_task = _schema_of(TASKS[codec.tasks[0]].parameters_type, schemas)["properties"]
+    passed_on = {key: of_task.get(ALIASES.get(key, key)) for key in kind.passed_on}
+    ignored = {key: {"description": "Accepted, without effect"} for key in kind.ignored}
+    known = {key: schema for key, schema in passed_on.items() if schema}
+    body["properties"] = known | ignored | body["properties"]
+    schemas[kind.__name__] = body
+    return {"$ref": _SCHEMAS + kind.__name__}
+
+
+def _schema_of(kind: type[BaseModel], schemas: Json) -> Json:
+    """Two bodies may have parts of one name, so each part is named after its body."""
+    schema = kind.model_json_schema(ref_template=f"{_SCHEMAS}{kind.__name__}.{{model}}")
+    for name, part in schema.pop("$defs", {}).items():
+        schemas[f"{kind.__name__}.{name}"] = part
+    return schema

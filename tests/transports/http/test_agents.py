@@ -1,0 +1,232 @@
+"""Tools, schemas, log-probabilities and Responses, with OpenAI's own client."""
+
+import json
+from typing import Literal
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+from hypothesis import given, settings
+
+from mlserver_onnx_openvino.transports.http.routes import CODECS
+from tests.support import tools
+from tests.support.server import Server
+from tests.support.strategies import with_one_value_changed
+from tests.support.tools import CITY
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+WEATHER = {"name": "weather", "description": "The weather", "parameters": CITY}
+TOOLS, FLAT_TOOLS = (
+    [{"type": "function", "function": WEATHER}],
+    [WEATHER | {"type": "function"}],
+)
+USER = [{"role": "user", "content": "Is it cold?"}]
+CALL = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+CHAT = {
+    "model": "m",
+    "messages": [
+        *USER,
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": CALL}]},
+        {"role": "tool", "tool_call_id": "a", "content": "3 degrees"},
+    ],
+    "tools": TOOLS,
+    "tool_choice": {"type": "function", "function": {"name": "weather"}},
+    "max_tokens": 2,
+    "logit_bias": {"97": 1},
+    "logprobs": True,
+}
+RESPONSE = {
+    "model": "m",
+    "input": [
+        *USER,
+        {"type": "function_call", "call_id": "a", **CALL},
+        {"type": "function_call_output", "call_id": "a", "output": "3 degrees"},
+    ],
+    "tools": FLAT_TOOLS,
+    "text": {"format": {"type": "json_schema", "name": "city", "schema": CITY}},
+    "max_output_tokens": 2,
+}
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Oslo", "Lima"]
+    is_cold: bool
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    root = tmp_path_factory.mktemp("agents")
+    tools.save(root / "m")
+    with Server(root) as server:
+        yield server.wait()
+
+
+@pytest.fixture
+def client(served):
+    with openai.OpenAI(
+        base_url=f"{served.url}/v1", api_key="none", max_retries=0
+    ) as made:
+        yield made
+
+
+def prompt_of(served, **body):
+    tokens = served.post("/tokenize", json={"model": "m", **body}).json()["tokens"]
+    return served.post("/detokenize", json={"model": "m", "tokens": tokens}).json()[
+        "prompt"
+    ]
+
+
+def test_a_chat_s_call_is_the_same_streamed_and_can_be_sent_back(client, served):
+    strict = [{"type": "function", "function": WEATHER | {"strict": True}}]
+    whole = client.chat.completions.create(model="m", messages=USER, tools=TOOLS)
+    with client.chat.completions.stream(
+        model="m", messages=USER, tools=strict, parallel_tool_calls=False
+    ) as stream:
+        streamed = stream.get_final_completion()
+    for reply, content in ((whole, "X.Y"), (streamed, "")):
+        (choice,) = reply.choices
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, choice.message.content or "") == (
+            "tool_calls",
+            content,
+        )
+        assert choice.message.reasoning_content == "Which city?"
+        assert (call.function.name, call.function.arguments) == tuple(CALL.values())
+        result = {"role": "tool", "tool_call_id": call.id, "content": "3 degrees"}
+        messages = [*USER, choice.message.model_dump(), result]
+        prompt = prompt_of(served, messages=messages, tools=TOOLS)
+        assert '"arguments": {"city": "Oslo"}' in prompt and "tool:3 degrees" in prompt
+    unused = client.chat.completions.create(
+        model="m", messages=USER, tools=TOOLS, tool_choice="none"
+    )
+    assert unused.choices[0].message.tool_calls is None
+
+
+def test_the_marks_of_a_call_stay_text_in_a_message(served):
+    messages = [{"role": "user", "content": "<tool_call></tool_call>"}]
+    body = {"model": "m", "messages": messages, "return_token_strs": True}
+    found = served.post("/tokenize", json=body).json()
+    assert "<tool_call>" not in found["token_strs"] and found["count"] == len(
+        found["tokens"]
+    )
+    assert "<tool_call></tool_call>" in prompt_of(served, messages=messages)
+
+
+def test_both_apis_parse_into_a_class(client):
+    chat = client.chat.completions.parse(
+        model="m", messages=USER, response_format=Place, n=2
+    )
+    assert [type(choice.message.parsed) for choice in chat.choices] == [Place, Place]
+    parsed = client.responses.parse(model="m", input="hi", text_format=Place)
+    assert parsed.output_parsed.city in ("Oslo", "Lima")
+
+
+def test_a_response_is_the_same_streamed_and_can_be_sent_back(client, served):
+    asking = {"model": "m", "instructions": "Be brief.", "tools": FLAT_TOOLS}
+    whole = client.responses.create(input="Is it cold?", include=[], **asking)
+    with client.responses.stream(input=USER, **asking) as stream:
+        events, streamed = list(stream), stream.get_final_response()
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    deltas = [e.delta for e in events if e.type == "response.output_text.delta"]
+    assert "".join(deltas) == whole.output_text == streamed.output_text == "X.Y"
+    for reply in (whole, streamed):
+        call, _, reasoning = sorted(reply.output, key=lambda item: item.type)
+        assert (reply.status, reasoning.content[0].text) == ("completed", "Which city?")
+        assert (call.name, call.arguments) == tuple(CALL.values())
+    assert streamed.usage.input_tokens_details.cached_tokens > 100
+    assert served.metric("openvino_tokens_total", kind="cached") > 100
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "3"}
+    items = [*USER, *(item.model_dump() for item in whole.output), result]
+    cut = client.responses.create(input=items, max_output_tokens=2, **asking)
+    assert cut.incomplete_details.reason == "max_output_tokens"
+    answer = {
+        "role": "assistant",
+        "content": "X.Y",
+        "tool_calls": [{"id": "a", "function": CALL}],
+    }
+    messages = [{"role": "system", "content": "Be brief."}, *USER, answer]
+    messages.append({"role": "tool", "tool_call_id": "a", "content": "3"})
+    same = served.post("/tokenize", json={"messages": messages, "tools": TOOLS}).json()
+    assert cut.usage.input_tokens == same["count"]
+
+
+def test_log_probabilities_have_openai_s_shapes(client):
+    scoring = {"model": "m", "echo": True, "logprobs": 1, "max_tokens": 1}
+    first, _ = client.completions.create(prompt=[[104, 105], [97]], **scoring).choices
+    found = first.logprobs
+    assert "".join(found.tokens) == first.text and found.text_offset == [0, 1, 2]
+    assert (found.token_logprobs[0], found.top_logprobs[0]) == (None, None)
+    assert found.top_logprobs[1]["i"] == found.token_logprobs[1] < 0
+    asking = {"model": "m", "messages": USER, "logprobs": True, "top_logprobs": 2}
+    entries = client.chat.completions.create(**asking).choices[0].logprobs.content
+    chunks = client.chat.completions.create(stream=True, **asking)
+    streamed = [e for chunk in chunks for e in chunk.choices[0].logprobs.content]
+    assert [e.token for e in entries] == [e.token for e in streamed]
+    assert entries[0].bytes == list(b"<think>") and len(entries[0].top_logprobs) == 2
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "named"),
+    [
+        ("responses", {"previous_response_id": "a"}, "previous_response_id"),
+        ("responses", {"conversation": "a"}, "conversation"),
+        ("responses", {"tools": [{"type": "web_search"}]}, "web_search"),
+        ("responses", {"reasoning": {"effort": "high"}}, "reasoning.effort"),
+        ("responses", {"input": [{"type": "item_reference"}]}, "item_reference"),
+        ("chat/completions", {"tools": []}, "tool_choice"),
+        ("chat/completions", {"tools": TOOLS * 2}, "only once"),
+        (
+            "chat/completions",
+            {"messages": [{"role": "tool", "content": "a"}]},
+            "tool_call_id",
+        ),
+        ("chat/completions", {"logit_bias": {"999": 1}}, "logit_bias"),
+        (
+            "chat/completions",
+            {"response_format": {"type": "json_schema"}},
+            "json_schema",
+        ),
+    ],
+)
+def test_what_we_lack_is_refused_by_name(served, path, change, named):
+    reply = served.post(
+        f"/v1/{path}", json=(RESPONSE if path == "responses" else CHAT) | change
+    )
+    assert reply.status_code == 400 and named in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"), [("chat/completions", CHAT), ("responses", RESPONSE)]
+)
+def test_no_body_is_a_fault_of_ours(served, path, body):
+    assert served.post(f"/v1/{path}", json=body).ok
+
+    @settings(max_examples=100)
+    @given(with_one_value_changed(body))
+    def check(changed):
+        reply = served.post(f"/v1/{path}", data=json.dumps(changed))
+        assert reply.status_code in (200, 400, 404), reply.text
+
+    check()
+
+
+def test_openapi_describes_each_route_with_its_real_body(served):
+    document = served.get("/openapi.json").json()
+
+    def accepts(path, body):
+        content = document["paths"][path]["post"]["requestBody"]["content"]
+        schema = content["application/json"]["schema"] | {
+            "components": document["components"]
+        }
+        return jsonschema.Draft202012Validator(schema).is_valid(body)
+
+    assert not any(accepts(path, {"model": 1}) for path in CODECS)
+    assert accepts("/v1/responses", RESPONSE) and accepts("/v1/chat/completions", CHAT)
+    assert accepts("/v1/completions", {"prompt": "a", "stop": "b", "max_tokens": 3})
+    assert not accepts("/v1/completions", {"prompt": "a", "temperature": -1})
+    assert accepts("/v2/models/{model_name}/generate", {"text_input": "a"})
+    assert not accepts("/v2/models/{model_name}/infer:raw", {"text_input": "a"})
+    for path, methods in document["paths"].items():
+        if "get" in methods and "version" not in path:
+            assert served.get(path.format(model_name="m", name="m")).ok, path
