@@ -96,3 +96,13 @@ def test_instances_follow_threads_and_weights(
         )
         == instances
     )
+
+
+@pytest.mark.parametrize("max_batch_size", [0, 8])
+async def test_a_graph_without_inputs_is_answered(load_here, max_batch_size):
+    constant = graphs.node("Identity", "c", "y")
+    graph = graphs.model(
+        [constant], [], [graphs.tensor("y", shape=[2])], c=np.ones(2, "f")
+    )
+    model = await load_here(graph, max_batch_size=max_batch_size)
+    assert (await model())["y"].tolist() == [1, 1]

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..backends.spec import TaskSpec, Verification
 from ..config.exports import CannotGenerate
 from ..config.hub.folder import find
-from ..config.hub.model_config import read_config
+from ..config.hub.model_config import Config, read_config
 from ..core.errors import LoadError
 from ..core.resources import shortage_in
 from ..core.tensors import listed
@@ -111,10 +111,10 @@ def _generator_or_graph(
 def _verify_generator(
     job: Inspection, folder: Path, files: dict[str, storage.StoredModel]
 ) -> GenerationPlan:
-    positions = None
+    config = Config()
     with contextlib.suppress(LoadError):  # The task reports a broken file.
-        positions = read_config(job.folders).positions
-    return GenerationVerifier(job.request, folder, files, positions).run()
+        config = read_config(job.folders)
+    return GenerationVerifier(job.request, folder, files, config).run()
 
 
 def _has_text_files(job: Inspection) -> bool:

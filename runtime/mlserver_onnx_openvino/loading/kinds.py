@@ -7,6 +7,7 @@ from typing import Any
 
 from ..backends.spec import TaskSpec
 from ..config.files import ModelFiles
+from ..config.hub import genai
 from ..config.hub.folder import find
 from ..config.hub.generation_config import FILE as GENERATION_FILE
 from ..config.hub.processors import FILE as PROCESSOR_FILE
@@ -42,7 +43,7 @@ def has_user_code(pipeline: Mapping[str, Any] | None) -> bool:
 
 
 def has_hub_files(folders: Sequence[Path]) -> bool:
-    names = ("config.json", "modules.json", PROCESSOR_FILE, GENERATION_FILE)
+    names = ("config.json", "modules.json", PROCESSOR_FILE, GENERATION_FILE, genai.FILE)
     return find(folders, *names) is not None
 
 

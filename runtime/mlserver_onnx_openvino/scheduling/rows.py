@@ -38,9 +38,10 @@ class RowBatching:
         return frozenset(shapes) or None
 
     def cost(self, inputs: Tensors) -> int:
-        # It is also asked of requests without a key, whose first input may be a scalar.
-        shape = next(iter(inputs.values())).shape
-        return shape[0] if shape else 1
+        # It is also asked of requests without a key: of scalars, or of no input at all.
+        for array in inputs.values():
+            return array.shape[0] if array.shape else 1
+        return 1
 
     def weigh(self, job: Job) -> None:
         job.key = self.key(job.items[0])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 
 import onnx
@@ -117,4 +118,32 @@ async def test_openvino_serves_if_it_is_asked_for(load_here, tmp_path):
     assert (model.placement.provider, model.placement.provider_reason) == (
         OPENVINO,
         None,
+    )
+
+
+async def test_a_folder_from_onnxruntime_genai_s_builder_serves_as_it_is(
+    load_here, tmp_path
+):
+    graph, folder = llamas.decoder(is_fused=True), tmp_path / "m"
+    built = copy.deepcopy(graph)
+    for value in built.graph.input[3:]:
+        value.type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"
+    llamas.save(folder, built)
+    for name in ("config.json", "generation_config.json"):
+        (folder / name).unlink()
+    own = {
+        "context_length": 9999,
+        "eos_token_id": [ord("q")],
+        "decoder": {"head_size": llamas.HEAD},
+    }
+    hub.write(folder, genai_config={"model": own, "search": {"max_length": 9999}})
+    model = await load_here(None, folder)
+    assert served_graph(model)[0].takes_mixed_batches
+    assert model.backend.info.task.max_length == generators.POSITIONS, (
+        "its table's length"
+    )
+    text = await model.generate("hello", max_tokens=300)
+    assert (
+        llamas.is_greedy(graph, "hello", text + "q" * (len(text) < 300))
+        and "q" not in text
     )

@@ -39,9 +39,10 @@ def read_json(path: Path) -> Any:
         raise LoadError(f"{path} is not valid JSON: {error}") from None
 
 
-def parse(kind: type[_File], path: Path | None) -> _File:
-    """A missing file and a `null` both mean the default."""
-    values = read_json(path) if path else {}
+def parse(kind: type[_File], path: Path | None, values: Any = None) -> _File:
+    """A missing file and a `null` mean the default. `values` replace the file's own."""
+    if values is None:
+        values = read_json(path) if path else {}
     if isinstance(values, dict):
         values = {key: value for key, value in values.items() if value is not None}
     try:

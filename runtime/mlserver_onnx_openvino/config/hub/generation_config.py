@@ -13,6 +13,7 @@ from pydantic import (
 
 from ...core.errors import LoadError
 from .folder import find, parse
+from .genai import read_genai
 from .model_config import WithTextSection
 
 FILE = "generation_config.json"
@@ -106,6 +107,8 @@ def is_off(value: Any, neutral: Any) -> bool:
 def read_generation_config(folders: Sequence[Path]) -> GenerationConfig:
     # Older models have these options among the others of config.json.
     path, of_model = find(folders, FILE), find(folders, "config.json")
+    if not (path or of_model):
+        return parse(GenerationConfig, *read_genai(folders))
     config = parse(GenerationConfig, path or of_model)
     missing = _TokenIds.model_fields.keys() - config.model_fields_set
     if path is None or not missing:

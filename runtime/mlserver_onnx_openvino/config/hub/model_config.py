@@ -9,6 +9,7 @@ from pydantic import AliasChoices, Field, PositiveInt, model_validator
 from ...core.errors import LoadError
 from ...core.tensors import Labels
 from .folder import HubFile, find, parse
+from .genai import read_genai
 
 Activation = Literal["softmax", "sigmoid", "none"]
 
@@ -72,6 +73,7 @@ class Config(WithTextSection):
     # timm's names for the classes.
     label_names: tuple[str, ...] = ()
     pad_token_id: int | None = None
+    head_dim: int | None = None
     # What an encoder-decoder model wants before each text.
     prefix: str = ""
     # sentence-transformers notes a cross-encoder's activation in one of these.
@@ -121,4 +123,5 @@ class Config(WithTextSection):
 
 
 def read_config(folders: Sequence[Path]) -> Config:
-    return parse(Config, find(folders, "config.json"))
+    path = find(folders, "config.json")
+    return parse(Config, path) if path else parse(Config, *read_genai(folders))

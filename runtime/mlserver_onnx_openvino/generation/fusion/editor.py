@@ -13,7 +13,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from ...core.tensors import Array
 from ...verification.graph import interface, storage
 from ...verification.graph.normalise import normalise
-from ...verification.graph.protos import assign, attribute
+from ...verification.graph.protos import assign, attribute, names_read
 
 MICROSOFT = "com.microsoft"
 # An operator with its first operands, a constant's value, or a name to capture a tensor
@@ -101,7 +101,7 @@ class Editor:
         self._added = []
         normalise(model)
         interface.strip_unused(model)
-        read = {name for node in graph.node for name in node.input}
+        read = {name for node in graph.node for name in names_read(node)}
         assign(graph.initializer, [t for t in graph.initializer if t.name in read])
         self._index()
 

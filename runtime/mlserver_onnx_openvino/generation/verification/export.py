@@ -2,8 +2,9 @@
 
 import copy
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -19,13 +20,22 @@ from ...config.exports import (
     CannotGenerate,
     role_of,
 )
+from ...config.hub.model_config import Config
 from ...core.errors import LoadError
 from ...core.tensors import TensorSpec, listed
 from ...engine.sessions import ALIAS
 from ...verification.graph import interface
 from ...verification.graph.editing import unique_name
 from ...verification.graph.normalise import normalise
-from ...verification.graph.protos import assign, attribute, opset_of
+from ...verification.graph.protos import (
+    all_nodes,
+    assign,
+    attribute,
+    bodies,
+    graphs,
+    operand,
+    opset_of,
+)
 from ...verification.graph.storage import StoredModel
 from ..layout import ENCODED, KNOWN_INPUTS, LOGITS, CacheLayout, CacheTensor, Stage
 
@@ -33,6 +43,8 @@ _OF_SOURCE = re.compile(r"encoder|cross")
 # A merged decoder has both of its graphs as the branches of an If on this input.
 _SWITCH = "use_cache_branch"
 _OLDEST_OPSET = 11
+# The slot in which each of these takes its cosines.
+_ROTARY_TABLES = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}
 
 
 @dataclass(frozen=True)
@@ -65,7 +77,7 @@ def files_to_read(parts: tuple[Path, ...]) -> list[Path]:
     return [part for part in parts if role_of(part) not in unused]
 
 
-def read_export(files: Mapping[str, StoredModel]) -> Export:
+def read_export(files: Mapping[str, StoredModel], config: Config) -> Export:
     """`files` has the models by the names of their files, and is left as it is."""
     models = _by_stage(copy.deepcopy(dict(files)))
     inputs: dict[Stage, tuple[TensorSpec, ...]] = {}
@@ -73,6 +85,7 @@ def read_export(files: Mapping[str, StoredModel]) -> Export:
         normalise(stored.model)
         if opset_of(stored.model) < _OLDEST_OPSET:
             raise CannotGenerate(f"its opset is older than {_OLDEST_OPSET}")
+        _fix_head_size(stored.model, config.head_dim)
         try:
             inputs[stage] = interface.read_signature(stored.model)[0].inputs
         except LoadError as error:
@@ -95,7 +108,45 @@ def read_export(files: Mapping[str, StoredModel]) -> Export:
         used = {value.name for value in stored.model.graph.input}
         if unknown := [s.name for s in inputs[stage] if s.name in used - known]:
             raise CannotGenerate(f"we have no value for its inputs {listed(unknown)}")
-    return Export(models, layout)
+    limits = [config.positions, *_rotary_positions(models[Stage.STEP].model)]
+    return Export(
+        models, replace(layout, positions=min(filter(None, limits), default=None))
+    )
+
+
+def _fix_head_size(model: onnx.ModelProto, size: int | None) -> None:
+    """onnxruntime-genai's builder leaves the last axis of the cache free."""
+    for value in model.graph.input if size else ():
+        axes = value.type.tensor_type.shape.dim
+        is_free = [not axis.dim_value for axis in axes]
+        if CACHE_PREFIX.match(value.name) and is_free == [True, False, True, True]:
+            axes[-1].dim_value = size
+
+
+def _rotary_positions(model: onnx.ModelProto) -> Iterator[int]:
+    """The lengths of the tables that a fused file's rotary embeddings read.
+
+    With `longrope`, a branch picks one of two by the longest row of a batch. Entries
+    that were made with the first would be wrong under the second.
+    """
+    shapes = {
+        t.name: t.dims for graph in graphs(model.graph) for t in graph.initializer
+    }
+    sources = defaultdict[str, list[str]](list)
+    for node in all_nodes(model.graph):
+        if node.op_type == "Constant":
+            shapes[node.output[0]] = node.attribute[0].t.dims
+        elif node.op_type == "Identity":
+            sources[node.output[0]].append(node.input[0])
+        for branch in bodies(node):
+            for name, value in zip(node.output, branch.output, strict=False):
+                sources[name].append(value.name)
+    nodes = (node for node in model.graph.node if node.op_type in _ROTARY_TABLES)
+    pending = list({operand(node, _ROTARY_TABLES[node.op_type]) for node in nodes})
+    while pending:
+        pending += sources[name := pending.pop()]
+        if len(shapes.get(name, ())) == 2:
+            yield shapes[name][0]
 
 
 def _by_stage(files: dict[str, StoredModel]) -> dict[Stage, StoredModel]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...config.exports import CannotGenerate
+from ...config.hub.model_config import Config
 from ...core.messages import CPU, OPENVINO
 from ...core.tensors import Array, Tensors
 from ...engine.plan import ExecutionPlan, Sample
@@ -65,13 +66,12 @@ class GenerationVerifier:
         request: VerifyRequest,
         folder: Path,
         files: Mapping[str, StoredModel],
-        positions: int | None,
+        config: Config,
     ) -> None:
-        """`positions` is how many tokens the model takes, by its config.json."""
         self._request, self._tuning, self._folder = request, request.tuning, folder
         self._weight_bytes = sum(stored.weight_bytes for stored in files.values())
-        self._export = read_export(files)
-        self._layout = replace(self._export.layout, positions=positions)
+        self._export = read_export(files, config)
+        self._layout = self._export.layout
         self._forms = Forms(request, folder, self._export, self._layout)
         self._rounds_rows = rounds_rows(self._export.models[Stage.STEP].model)
         self._fallback_reason: str | None = None
