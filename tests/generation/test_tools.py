@@ -7,7 +7,8 @@ import threading
 import jsonschema
 import pytest
 
-from mlserver_onnx_openvino.core.errors import InvalidRequest
+from mlserver_onnx_openvino.config.files import TOOL_TEMPLATE
+from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
 from mlserver_onnx_openvino.core.messages import CPU, InferRequest
 from mlserver_onnx_openvino.core.requests import ChatRequest, Tool
 from mlserver_onnx_openvino.generation.grammar import GrammarCompiler
@@ -165,3 +166,13 @@ async def test_a_slow_schema_holds_up_no_plain_request(open_model, monkeypatch):
     assert await model.generate("a", max_tokens=3) == generators.expected("a", 3)
     may_go_on.set()
     assert len(set(await slow)) == 1
+
+
+async def test_a_template_for_tools_may_not_be_a_link_out_of_the_folder(
+    load_here, tmp_path
+):
+    (tmp_path / "secret").write_text(tools.TEMPLATES["hermes"])
+    (link := tools.save(tmp_path / "m") / TOOL_TEMPLATE).parent.mkdir()
+    link.symlink_to(tmp_path / "secret")
+    with pytest.raises(LoadError, match="leads outside"):
+        await load_here(None, tmp_path / "m")

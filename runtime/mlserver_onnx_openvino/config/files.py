@@ -22,7 +22,8 @@ _HUB_FOLDER = "onnx"
 # `optimize` writes this into each version that it makes.
 REPORT_FILE = "optimize-report.json"
 # Any text in these can reach callers.
-_SHOWN_FILES = ("labels.txt", "chat_template.jinja")
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_SHOWN_FILES = ("labels.txt", "chat_template.jinja", TOOL_TEMPLATE)
 _OTHER_WEIGHTS = re.compile(
     r".*\.(safetensors|gguf)|(pytorch|tf|flax)_model[\w-]*\.(bin|h5|msgpack)"
 )

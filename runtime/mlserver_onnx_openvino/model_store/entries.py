@@ -12,6 +12,7 @@ from mlserver import ModelSettings
 from mlserver.settings import ModelParameters
 from pydantic import ValidationError
 
+from ..config.files import TOOL_TEMPLATE
 from ..config.settings import describe_invalid
 from ..config.settings_files import (
     OUR_RUNTIME,
@@ -34,7 +35,7 @@ _TASK_FILES = (
     *("labels.txt", "*config.json", "config_sentence_transformers.json"),
     *("modules.json", "tokenizer.json", "[0-9]_*/config.json"),
     *("chat_template.*", "special_tokens_map.json", "added_tokens.json"),
-    *("*.spm", "*vocab.json"),
+    *("*.spm", "*vocab.json", TOOL_TEMPLATE),
 )
 
 
