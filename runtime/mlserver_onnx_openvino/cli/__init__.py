@@ -17,14 +17,22 @@ from .measure.subject import find_model
 from .optimize import report
 from .optimize.command import Optimization
 from .optimize.report import OptimizeOptions
+from .pull.command import pull
+from .serve.command import serve
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments)
-    # Whatever a server would warn of is in the report.
-    logger.addHandler(logging.NullHandler())
     try:
-        print(asyncio.run(_run(options)))
+        if options.command == "serve":
+            serve(options)
+        elif options.command == "pull":
+            pull(options.name, options.output, options.revision, options.file)
+            print(f"{options.name} is in {options.output}")
+        else:
+            # Whatever a server would warn of is in the report.
+            logger.addHandler(logging.NullHandler())
+            print(asyncio.run(_run(options)))
     except (LoadError, RequestError) as error:
         if options.json:
             verdict = {"servable": False} if options.command == "check" else {}

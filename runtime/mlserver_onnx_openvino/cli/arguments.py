@@ -12,10 +12,13 @@ from .optimize.data_split import WANTED
 
 
 def parser() -> argparse.ArgumentParser:
-    whole = argparse.ArgumentParser(
-        prog="mlserver-onnx-openvino", epilog="To serve, run `mlserver start FOLDER`."
-    )
+    whole = argparse.ArgumentParser(prog="mlserver-onnx-openvino")
     commands = whole.add_subparsers(required=True, dest="command")
+    whole.set_defaults(json=False)
+    _add_serve_options(commands.add_parser("serve", help="start a server"))
+    _add_pull_options(
+        commands.add_parser("pull", help="write a folder for a model from the hub")
+    )
 
     def add(name: str, summary: str, exit_codes: str) -> argparse.ArgumentParser:
         description = f"{summary.capitalize()}. {exit_codes}"
@@ -50,6 +53,48 @@ def parser() -> argparse.ArgumentParser:
         )
     )
     return whole
+
+
+def _add_serve_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "targets",
+        nargs="+",
+        metavar="TARGET",
+        help="a name on the Hugging Face hub, a model's folder or .onnx file, or a "
+        "folder of models",
+    )
+    command.add_argument("--host", help="the address to listen on (127.0.0.1)")
+    for option, key, use in [
+        ("--port", "http_port", "REST (8080)"),
+        ("--grpc-port", "grpc_port", "gRPC (8081)"),
+        ("--metrics-port", "metrics_port", "Prometheus (8082)"),
+    ]:
+        command.add_argument(
+            option,
+            dest=key,
+            type=lambda text: int(_between(1, 65535)(text)),
+            metavar="PORT",
+            help=f"the port for {use}",
+        )
+
+
+def _add_pull_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("name", help="such as Xenova/all-MiniLM-L6-v2")
+    command.add_argument(
+        "--output",
+        required=True,
+        type=_path,
+        metavar="FOLDER",
+        help="a folder that does not exist yet, such as models/minilm/1",
+    )
+    command.add_argument("--revision", help="a branch, a tag or a commit (main)")
+    command.add_argument(
+        "--file",
+        action="append",
+        default=[],
+        help="one of several graphs, such as model_quantized.onnx; repeat it for each "
+        "part of an encoder-decoder",
+    )
 
 
 def _add_optimize_options(command: argparse.ArgumentParser) -> None:

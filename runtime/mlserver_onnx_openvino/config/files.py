@@ -7,7 +7,7 @@ import os
 import re
 import stat
 import urllib.parse
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -116,15 +116,19 @@ def choose_files(path: Path, filename: str | None = None) -> tuple[Path, ...]:
     return choose_files(path / filename)
 
 
+def choose_among(files: Sequence[Path]) -> tuple[Path, ...]:
+    """By their names alone: an export's parts, one file, or none if that is unclear."""
+    usual = next((file for file in files if file.name == "model.onnx"), None)
+    one = usual or plain_variant(files)
+    return export_parts(files) or ((one,) if one else ())
+
+
 def _choose(folder: Path) -> tuple[Path, ...]:
     candidates = onnx_files(folder)
-    if parts := export_parts(candidates):
-        return parts
     if candidates:
-        usual = next((file for file in candidates if file.name == "model.onnx"), None)
-        if file := usual or plain_variant(candidates):
+        if chosen := choose_among(candidates):
             # Triton keeps a model with external data in a folder of this name.
-            return choose_files(file)
+            return chosen if len(chosen) > 1 else choose_files(chosen[0])
         raise LoadError(
             f"{folder} holds several models, {listed(f.name for f in candidates)}: "
             "name one model.onnx, or point parameters.uri at it"

@@ -43,7 +43,7 @@ class Attachment:
         if key := self.settings.api_key:
             self.context.api_key = ApiKey(key.get_secret_value())
         self._rollout: Rollout | None = None
-        data_plane.amend(server._data_plane, self.context, self.models, self._is_ready)
+        data_plane.amend(server._data_plane, self.context, self.models, self.is_ready)
         self._dispatcher = install_rest_app(server, self.context, self.models)
         self.servers = Servers(
             server, self.context, self.models, self._dispatcher, self.settings
@@ -106,7 +106,7 @@ class Attachment:
             handlers: Any = self._server._model_repository_handlers
             handlers.load = handlers.unload = refuse
 
-    def _is_ready(self) -> bool:
+    def is_ready(self) -> bool:
         # An ensemble that lacks one of its models must not keep the others from work.
         models = [model for model in self.models.all() if not is_ensemble(model)]
         return (

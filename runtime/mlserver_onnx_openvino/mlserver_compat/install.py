@@ -40,7 +40,7 @@ def install() -> None:
     around(SingleModelRegistry, "_reload_model")(_attach_first)
 
 
-def _attachment(server: MLServer) -> Attachment:
+def attachment_of(server: MLServer) -> Attachment:
     if server not in _attachments:
         _attachments[server] = Attachment(server)
     return _attachments[server]
@@ -52,7 +52,7 @@ async def _attach_first(
     owners = (getattr(hook, "__self__", None) for hook in versions._on_model_load)
     server = next((owner for owner in owners if isinstance(owner, MLServer)), None)
     if server and is_ours(models[-1]):
-        _attachment(server).models.introduce(models[-1])
+        attachment_of(server).models.introduce(models[-1])
     try:
         await original(versions, *models)
     except Exception as error:
@@ -71,7 +71,7 @@ async def _start(
     if not isinstance(catalogue, Catalogue):
         await original(server, models_settings)
         return
-    attachment = _attachment(server)
+    attachment = attachment_of(server)
     rollout = attachment.manage(catalogue)
     serving = asyncio.create_task(original(server, []))
     settings = attachment.settings

@@ -272,7 +272,10 @@ def test_tokens_and_their_times_are_counted(served):
     with events_of(served, "t5", text_input=["hello", "hi"], max_tokens=6) as events:
         assert len(list(events)) == 7
     assert (counts() - before).tolist() == [7, 12, 2, 10, 1]
-    assert "openvino_preemptions_total" in {sample.name for sample in served.metrics()}
+    names = {sample.name.removeprefix("openvino_") for sample in served.metrics()}
+    assert {"preemptions_total", "prefix_cache_evictions_total"} <= names
+    served.post("/v2/models/chat/generate", json={"text_input": "a" * 40})
+    eventually(lambda: served.metric("openvino_prefix_cache_bytes", model="chat"))
 
 
 def test_a_caller_who_hangs_up_ends_its_generation(served):

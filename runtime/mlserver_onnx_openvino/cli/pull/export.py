@@ -1,0 +1,88 @@
+"""Has Optimum export a model that the hub has only as safetensors."""
+
+import importlib.util
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from ...config.hub.model_config import Config, read_config
+from ...config.hub.sentence import read_modules
+from ...core.errors import LoadError
+
+# Optimum's task, by the end of the architecture's name.
+_TASKS = {
+    "ForCausalLM": "text-generation-with-past",
+    "LMHeadModel": "text-generation-with-past",
+    "ForSequenceClassification": "text-classification",
+    "ForImageClassification": "image-classification",
+}
+
+
+def assets_of(name: str) -> Path:
+    """Our folder for one repository, beside the hub's cache."""
+    cache = Path(constants.HF_ASSETS_CACHE)
+    return cache / "mlserver-onnx-openvino" / name.replace("/", "--")
+
+
+def exported(name: str, snapshot: Path, fetch_weights: Callable[[], object]) -> Path:
+    """A folder with the graphs. Each commit is exported only once."""
+    home = assets_of(name)
+    if (folder := home / snapshot.name).exists():
+        return folder
+    if importlib.util.find_spec("optimum") is None:
+        raise LoadError(
+            "it has no ONNX file. To have it exported, install this package with its "
+            "extra `export`: pip install '/path/to/checkout[export]'"
+        )
+    # Only that library's export holds a module such as Dense.
+    is_modular = read_modules([snapshot]).lacked
+    library = "sentence_transformers" if is_modular else "transformers"
+    task = _task_of(read_config([snapshot]))
+    fetch_weights()
+    home.mkdir(parents=True, exist_ok=True)
+    print(f"exporting {name} for {task}", file=sys.stderr, flush=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=home) as scratch:
+        command = [
+            sys.executable,
+            "-m",
+            "optimum.commands.optimum_cli",
+            "export",
+            "onnx",
+        ]
+        command += ["--model", str(snapshot), "--task", task, "--library-name", library]
+        draft = Path(scratch, "export")
+        done = subprocess.run([*command, str(draft)], capture_output=True, text=True)
+        if done.returncode:
+            raise LoadError(f"Optimum cannot export it: {done.stderr.strip()[-400:]}")
+        # The model's own files stay as they are on the hub.
+        for path in draft.iterdir():
+            if path.is_file() and not (
+                ".onnx" in path.name or path.name == "tokenizer.json"
+            ):
+                path.unlink()
+        if not folder.exists():
+            draft.rename(folder)
+    return folder
+
+
+def _task_of(config: Config) -> str:
+    if task := next(
+        (task for head, task in _TASKS.items() if config.is_for(head)), None
+    ):
+        return task
+    if (
+        config.is_encoder_decoder and config.is_for("ForConditionalGeneration")
+    ) or config.is_for("MarianMT"):
+        return "text2text-generation-with-past"
+    if config.architectures and all(
+        n.endswith(("Model", "ForMaskedLM")) for n in config.architectures
+    ):
+        return "feature-extraction"
+    raise LoadError(
+        f"we know no task for its architectures, {list(config.architectures)}: export "
+        "it with `optimum-cli export onnx`, and serve that folder"
+    )

@@ -1,0 +1,1 @@
+"""`serve`: `mlserver start` for names, folders and files, with the right settings."""

@@ -1,0 +1,48 @@
+"""Starts a server, and says how to call each model once it is ready."""
+
+import argparse
+import json
+import shlex
+import tempfile
+import urllib.parse
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...core.logs import printable
+from ...mlserver_compat.launch import run_server
+from ...protocols.codec import ModelInterface
+from ...tasks.registry import TASKS
+from .targets import root_for
+
+_TEXT = "A cat sleeps."
+
+
+def serve(options: argparse.Namespace) -> None:
+    keys = ("host", "http_port", "grpc_port", "metrics_port")
+    chosen = {k: v for k in keys if (v := getattr(options, k)) is not None}
+    with tempfile.TemporaryDirectory(prefix="mlserver-serve-") as scratch:
+        run_server(root_for(options.targets, Path(scratch)), chosen, _announce)
+
+
+def _announce(url: str, has_key: bool, models: Sequence[ModelInterface]) -> None:
+    key = ' -H "Authorization: Bearer $MLSERVER_OPENVINO_API_KEY"' * has_key
+    lines = [f"Ready at {url}"]
+    for model in models:
+        task = model.info.task
+        kind = task.name if task and not task.problem else "its graph"
+        request = shlex.join(["curl", *_request(url, model, kind)]) + key
+        lines += [f"{model.name} serves {kind}:", f"  {request}"]
+    print("", *map(printable, lines), "", sep="\n", flush=True)
+
+
+def _request(url: str, model: ModelInterface, task: str) -> list[str]:
+    """For a model without a built-in task, the request for its tensors."""
+    path = f"{url}/v2/models/{urllib.parse.quote(model.name, safe='')}"
+    if task not in TASKS:
+        return [path]
+    if TASKS[task].extra == "image":
+        return [f"{path}/generate", "--data-binary", "@picture.jpg"]
+    body: dict[str, object] = {spec.name: _TEXT for spec in TASKS[task].inputs}
+    if model.info.max_sequences:
+        body = {"text_input": "Once upon a time", "max_tokens": 30}
+    return [f"{path}/generate", "-d", json.dumps(body)]

@@ -1,0 +1,48 @@
+"""From the targets on the command line to one folder that a server can watch."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...config.settings_files import SETTINGS_FILE, read_settings
+from ...core.errors import LoadError
+from ...model_store.hub_cache import model_name
+from ...model_store.scan import FolderScan
+from ..pull.command import fetch
+from ..pull.selection import HUB_NAME
+
+
+def root_for(targets: Sequence[str], scratch: Path) -> Path:
+    """A lone path is served where it is. Other targets get links in `scratch`."""
+    paths = [Path(os.path.abspath(target)) for target in targets]
+    for target, path in zip(targets, paths, strict=True):
+        # A folder of that name here makes a misspelt path likelier than a hub's name.
+        is_name = HUB_NAME.fullmatch(target) and not path.parent.exists()
+        if not (path.exists() or is_name):
+            raise LoadError(
+                f"{target} does not exist. Expected a folder, an .onnx file, or a name "
+                "on the hub such as Xenova/all-MiniLM-L6-v2"
+            )
+    if len(paths) == 1 and paths[0].exists():
+        return paths[0]
+    for target, path in zip(targets, paths, strict=True):
+        home = scratch / (path.stem if path.is_file() else model_name(path))
+        if os.path.lexists(home):
+            raise LoadError(f"two targets would both be named {home.name!r}")
+        if path.is_dir():
+            if any(
+                entry.home != path for entry in FolderScan(path, read_settings).entries
+            ):
+                raise LoadError(
+                    f"{target} is a repository, so it must be the only target"
+                )
+            home.symlink_to(path)
+            continue
+        home.mkdir()
+        for name, file in {} if path.exists() else fetch(target).items():
+            (home / name).parent.mkdir(parents=True, exist_ok=True)
+            (home / name).symlink_to(file)
+        own = {"uri": str(path)} if path.exists() else {"extra": {"aliases": [target]}}
+        (home / SETTINGS_FILE).write_text(json.dumps({"parameters": own}))
+    return scratch

@@ -1,0 +1,54 @@
+"""Does what `mlserver start` does, with the settings that suit our models."""
+
+import asyncio
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mlserver.cli.serve import load_settings
+from mlserver.logging import configure_logger
+from mlserver.server import MLServer
+from mlserver.utils import install_uvloop_event_loop
+
+from ..protocols.codec import ModelInterface
+from .install import attachment_of, install
+
+# Takes the server's URL, whether it wants a key, and its models.
+Announce = Callable[[str, bool, Sequence[ModelInterface]], None]
+_REPOSITORY = "MLSERVER_MODEL_REPOSITORY_IMPLEMENTATION"
+_DEFAULTS = {"host": "127.0.0.1", "parallel_workers": 0, "debug": False}
+
+
+def run_server(root: Path, chosen: Mapping[str, Any], announce: Announce) -> None:
+    """`chosen` beats settings.json and the environment, which beat our defaults."""
+    os.environ.setdefault(_REPOSITORY, "mlserver_onnx_openvino.VersionedRepository")
+    configure_logger()
+    install_uvloop_event_loop()
+    asyncio.run(_run(root, chosen, announce))
+
+
+async def _run(root: Path, chosen: Mapping[str, Any], announce: Announce) -> None:
+    settings, models = await load_settings(str(root))
+    unset = {k: v for k, v in _DEFAULTS.items() if k not in settings.model_fields_set}
+    for key, value in (unset | dict(chosen)).items():
+        setattr(settings, key, value)
+    install()
+    server = MLServer(settings)
+
+    async def announce_when_ready() -> None:
+        attachment = attachment_of(server)
+        while not attachment.is_ready():
+            await asyncio.sleep(0.05)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        host = f"[{host.strip('[]')}]" if ":" in host else host
+        scheme = "https" if attachment.settings.tls_cert else "http"
+        served = [handle.interface for handle in attachment.models.handles()]
+        has_key = bool(attachment.settings.api_key)
+        announce(f"{scheme}://{host}:{settings.http_port}", has_key, served)
+
+    announcing = asyncio.create_task(announce_when_ready())
+    try:
+        await server.start(models)
+    finally:
+        announcing.cancel()
