@@ -52,6 +52,8 @@ class GenerationBackend(InProcessBackend):
             logger.warning("model %r: %s", spec.name, printable(warning))
         if reason := plan.unfused_reason:
             logger.info("model %r is not fused, as %s", spec.name, printable(reason))
+        # Making this stops all Python for a moment, so it is not left to a request.
+        _ = task.prompts.grammars
         chunk = min(_CHUNK_TOKENS, spec.options.max_batch_tokens)
         self._engine = engine = GenerationEngine(
             spec.name, plan, spec.tuning, spec.open_workspace(), chunk
@@ -68,8 +70,6 @@ class GenerationBackend(InProcessBackend):
         self._threads = WorkerThreads(_TOKENISING_THREADS)
         # Schemas are compiled apart, so that a slow one holds up no plain request.
         self._schema_thread = WorkerThreads(1)
-        # Making this stops all Python for a moment, so it is not left to a request.
-        _ = task.prompts.grammars
         self.info = ModelInfo(
             task.signature,
             token_tensors.SIGNATURE,
