@@ -251,12 +251,13 @@ class GenerationVerifier:
             warnings.append(_ALONE)
         elif not (layout.takes_padding and layout.takes_mixed_batches):
             warnings.append(_EQUAL_ONLY)
+        declined = (plan.off_openvino for plan in plans.values() if choice.on_openvino)
         whole = replace(
             plans[Stage.STEP],
             weight_bytes=self._weight_bytes,
             warnings=warnings,
             largest_difference=self._difference(choice.logits),
-            off_openvino=sum((p.off_openvino for p in plans.values()), Counter()),
+            off_openvino=sum(declined, Counter()),
             unbounded_reason="it generates text",
             fallback_reason=self._fallback_reason,
             unbatched_reason=None,
