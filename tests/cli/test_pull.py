@@ -96,6 +96,19 @@ def test_safetensors_alone_get_the_install_command(converted, tmp_path, capsys):
     assert "pip install '/path/to/checkout[export]'" in capsys.readouterr().err
 
 
+def test_a_repository_brings_no_settings_or_code(converted, tmp_path, capsys):
+    (converted / "onnx/model.onnx").unlink()
+    graph = onnx.load(path := converted / "onnx/model_quantized.onnx")
+    hidden = {"location": "json.py", "size_threshold": 99}
+    onnx.save(graph, path, save_as_external_data=True, **hidden)
+    assert pull(tmp_path) == (1, set()) and "as its weights" in capsys.readouterr().err
+    folder = snapshot(tmp_path / "hub", "lab/odd")
+    hub.write(folder, config={}, modules=[{"type": "os.system"}])
+    (folder / "model.safetensors").touch()
+    assert pull(tmp_path, name="lab/odd") == (1, set())
+    assert "'os.system' is code of its own" in capsys.readouterr().err
+
+
 def test_of_an_export_s_variants_only_the_plain_parts_are_taken():
     stems = [*PARTS, "decoder_model_merged"]
     names = [f"onnx/{stem}{end}.onnx" for stem in stems for end in ("", "_fp16")]

@@ -20,6 +20,7 @@ class ResponseWriter:
     def __init__(self, identifier: str, model: str, settings: dict[str, Any]) -> None:
         self._id, self._numbers = identifier, itertools.count()
         self._items: list[dict[str, Any]] = []
+        self._logprobs: list[dict[str, Any]] = []
         self._open: dict[str, Any] | None = None
         self.response = settings | {
             "id": identifier,
@@ -38,11 +39,13 @@ class ResponseWriter:
             events.append(self.event(f"response.{name}", response=self.response))
         if details.reasoning:
             events += self._write("reasoning", details.reasoning, [])
-        logprobs = list(map(logprob_entry, details.logprobs))
+        # Those of tokens that have given no text yet wait for the next that does.
+        self._logprobs += map(logprob_entry, details.logprobs)
         is_in_message = bool(self._open and self._open["type"] == "message")
         is_empty = progress.is_last and not (self._items or details.calls)
-        if text or is_empty or (logprobs and is_in_message):
-            events += self._write("message", text, logprobs)
+        if text or is_empty or (self._logprobs and is_in_message):
+            events += self._write("message", text, self._logprobs)
+            self._logprobs = []
         for call in details.calls:
             events += self._call(call)
         if progress.is_last:

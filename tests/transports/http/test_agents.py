@@ -151,6 +151,14 @@ def test_a_response_is_the_same_streamed_and_can_be_sent_back(client, served):
     assert cut.usage.input_tokens == same["count"]
 
 
+def test_a_streamed_response_has_the_log_probabilities_of_a_whole_one(client):
+    asking = {"model": "m", "input": "hi", "tools": FLAT_TOOLS, "top_logprobs": 1}
+    *_, last = client.responses.create(stream=True, **asking)
+    for reply in (client.responses.create(**asking), last.response):
+        (message,) = (item for item in reply.output if item.type == "message")
+        assert len(message.content[0].logprobs) == reply.usage.output_tokens
+
+
 def test_log_probabilities_have_openai_s_shapes(client):
     scoring = {"model": "m", "echo": True, "logprobs": 1, "max_tokens": 1}
     first, _ = client.completions.create(prompt=[[104, 105], [97]], **scoring).choices

@@ -28,6 +28,8 @@ from .selection import (
 
 # For each name in the model's folder, the file in the cache that it stands for.
 Files = dict[str, Path]
+# A graph could otherwise bring settings or code along, as its external data.
+_NO_WEIGHTS = (".json", ".pbtxt", ".env", ".py", ".pyc", ".pyd", ".so")
 
 
 class _Repository:
@@ -106,6 +108,10 @@ def _with_data(repository: _Repository, snapshot: Path, graphs: Sequence[str]) -
         for file in files_of(snapshot / graph):
             files[file.relative_to((snapshot / graph).parent).as_posix()] = file
     names = [file.relative_to(snapshot).as_posix() for file in files.values()]
+    if others := [name for name in names if name.lower().endswith(_NO_WEIGHTS)]:
+        raise LoadError(
+            f"a graph names {others[0]!r} as its weights, which it cannot be"
+        )
     if missing := [name for name in names if name not in repository.names]:
         raise LoadError(f"it lacks {missing[0]!r}, which holds a graph's weights")
     repository.fetch(names)

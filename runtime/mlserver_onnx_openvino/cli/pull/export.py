@@ -9,6 +9,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from ...config.hub.folder import read_json
 from ...config.hub.model_config import Config, read_config
 from ...config.hub.sentence import read_modules
 from ...core.errors import LoadError
@@ -33,13 +34,17 @@ def exported(name: str, snapshot: Path, fetch_weights: Callable[[], object]) -> 
     home = assets_of(name)
     if (folder := home / snapshot.name).exists():
         return folder
+    # Only sentence-transformers' export holds a module such as Dense.
+    is_modular = read_modules([snapshot]).lacked
+    # That library imports whatever the file names as a module.
+    for module in read_json(snapshot / "modules.json") if is_modular else ():
+        if not module["type"].startswith("sentence_transformers."):
+            raise LoadError(f"its module {module['type']!r} is code of its own")
     if importlib.util.find_spec("optimum") is None:
         raise LoadError(
             "it has no ONNX file. To have it exported, install this package with its "
             "extra `export`: pip install '/path/to/checkout[export]'"
         )
-    # Only that library's export holds a module such as Dense.
-    is_modular = read_modules([snapshot]).lacked
     library = "sentence_transformers" if is_modular else "transformers"
     task = _task_of(read_config([snapshot]))
     fetch_weights()
