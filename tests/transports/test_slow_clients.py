@@ -64,15 +64,24 @@ def test_stalled_uploads_leave_the_queue_free_and_time_out(server):
     assert held_bytes(server) == 0
 
 
+def is_answered(port):
+    with (
+        socket.create_connection(("127.0.0.1", port), timeout=8) as probe,
+        contextlib.suppress(ConnectionError),
+    ):
+        probe.sendall(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n")
+        return probe.recv(1)
+    return False
+
+
 def test_idle_connections_keep_no_caller_out(server):
     assert psutil.Process(server.process.pid).rlimit(resource.RLIMIT_NOFILE)[0] == 256
     with contextlib.ExitStack() as idle:
         for port in [server.port] * 300 + [server.metrics_port] * 300:
-            last = idle.enter_context(socket.create_connection(("127.0.0.1", port)))
-        # Until the last of these is accepted, a new one is among the longest idle.
-        last.sendall(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n")
-        with contextlib.suppress(ConnectionError):
-            last.recv(1)
+            idle.enter_context(socket.create_connection(("127.0.0.1", port)))
+        # Until both ports have accepted all of these, a new one may be shed with them.
+        for port in (server.port, server.metrics_port):
+            eventually(functools.partial(is_answered, port), seconds=8)
         server.http.close()
         assert server.get("/v2/health/live").ok
 
