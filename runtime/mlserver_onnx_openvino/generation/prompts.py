@@ -216,7 +216,7 @@ class PromptReader:
         except LoadError as error:
             self._chat = without_paths(str(error), self._folders[::-1])
             if not isinstance(error, NoChatTemplate):
-                self.warnings = [*self.warnings, f"it cannot chat: {error}"]
+                self.warnings.append(f"it cannot chat: {error}")
         else:
             if isinstance(vocabulary, FastVocabulary):
                 self._chat = ChatEncoder(template, vocabulary)

@@ -77,14 +77,14 @@ class Call(Parameters):
         return {"id": self.id, "type": "function", "function": function}
 
 
-class _TextPart(Parameters):
+class TextPart(Parameters):
     type: Literal["text"]
     text: str
 
 
 class Message(Closed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_TextPart] | None = None
+    content: str | list[TextPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[Call] = Field([])

@@ -12,6 +12,7 @@ from ..core.errors import InvalidRequest
 from ..core.parameters import Parameters
 from ..core.requests import EmbeddingRequest, RequestBody, RerankRequest
 from ..core.tensors import Array
+from .chat_messages import TextPart
 from .openai import SOME, Body, NumbersCodec
 
 # The types in whole bytes would need ranges from a calibration, which no model has.
@@ -57,13 +58,8 @@ class RerankCodec(NumbersCodec[RerankBody]):
         }
 
 
-class _Part(Parameters):
-    type: Literal["text"]
-    text: str
-
-
 class _Input(Parameters):
-    content: Annotated[list[_Part], SOME]
+    content: Annotated[list[TextPart], SOME]
 
 
 class EmbedBody(Body):

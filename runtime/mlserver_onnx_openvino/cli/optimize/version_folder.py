@@ -22,6 +22,7 @@ from ...verification.graph.storage import files_of
 from ..measure.choices import written_out
 from ..measure.serving import Settings
 from ..measure.subject import Subject
+from ..output import require_new_folder
 from .forms import Form
 
 # Graphs, their data, and weights for other frameworks.
@@ -42,8 +43,7 @@ class VersionFolder:
         # The folder that has the original's versions, or would have.
         self._versions = own.parent if own.name == source.version else own
         self._is_sibling = is_version(path.name) and _same(path.parent, self._versions)
-        if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
-            raise LoadError(f"--output: {path} exists already. Name a new folder")
+        require_new_folder(path)
         is_inside = own.resolve() in path.resolve().parents
         if is_inside and not self._is_sibling and own.name == source.version:
             raise LoadError(f"--output: {path} is within the version that is to stay")

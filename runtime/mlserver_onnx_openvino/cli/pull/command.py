@@ -1,17 +1,16 @@
 """Writes a pulled model's folder, which appears all at once."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...core.errors import LoadError
+from ..output import require_new_folder
 
 
 def pull(name: str, output: Path, revision: str | None, wanted: Sequence[str]) -> None:
-    if os.path.lexists(output) and not (output.is_dir() and not any(output.iterdir())):
-        raise LoadError(f"--output: {output} exists already. Name a new folder")
+    require_new_folder(output)
     files = fetch(name, revision, wanted)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)

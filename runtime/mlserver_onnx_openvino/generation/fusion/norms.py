@@ -1,7 +1,7 @@
 """Fuses each RMS norm into one operator, with the residual sum that comes before it."""
 
 from ...verification.graph.protos import attribute
-from .editor import Editor
+from .editor import MICROSOFT, Editor
 
 RMS_NORM = "SimplifiedLayerNormalization"
 _ROOT = ("Sqrt", ("Add", ("ReduceMean", ("Pow", "x", 2.0)), "#epsilon"))
@@ -49,6 +49,6 @@ def fuse_residuals(editor: Editor) -> None:
                 node.input[1],
                 outputs=[node.output[0], "", "", found["Add"]],
                 epsilon=attribute(node, "epsilon"),
-                domain="com.microsoft",
+                domain=MICROSOFT,
             )
     editor.commit()
