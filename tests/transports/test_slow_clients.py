@@ -37,7 +37,7 @@ def server(tmp_path_factory, mode):
         )
     settings = {"max_request_bytes": LIMIT, "client_timeout_seconds": 3, "server": mode}
     ours = {f"openvino_{k}": v for k, v in settings.items()}
-    limit = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (64, 256))
+    limit = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (64, 160))
     with Server(root, popen={"preexec_fn": limit}, **ours) as server:
         yield server.wait()
 
@@ -75,7 +75,10 @@ def is_answered(port):
 
 
 def test_idle_connections_keep_no_caller_out(server):
-    assert psutil.Process(server.process.pid).rlimit(resource.RLIMIT_NOFILE)[0] == 256
+    process = psutil.Process(server.process.pid)
+    assert process.rlimit(resource.RLIMIT_NOFILE)[0] == 160
+    # The models' files take more than what a share for connections would leave.
+    assert process.num_fds() > 160 / 4
     with contextlib.ExitStack() as idle:
         for port in [server.port] * 300 + [server.metrics_port] * 300:
             idle.enter_context(socket.create_connection(("127.0.0.1", port)))

@@ -5,7 +5,7 @@ import heapq
 import resource
 from typing import Protocol
 
-# The rest is for models, their processes and the scans of the repository.
+# The rest is for new models, their processes and the scans of the repository.
 _SHARE_OF_DESCRIPTORS = 0.75
 # Closing this share at a time spreads the cost of the search.
 _SHARE_SHED = 1 / 16
@@ -28,7 +28,10 @@ class OpenConnections:
 
     def add(self, connection: Sheddable) -> None:
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 < limit * _SHARE_OF_DESCRIPTORS <= len(self.heard_at):
+        # A new descriptor is the lowest free one, so its number says how many are in
+        # use, with those of the models' files.
+        socket = connection.transport.get_extra_info("socket")
+        if socket and 0 < limit * _SHARE_OF_DESCRIPTORS <= socket.fileno():
             idle = (each for each in self.heard_at if each.awaits_client())
             count = int(len(self.heard_at) * _SHARE_SHED) + 1
             for each in heapq.nsmallest(count, idle, self.heard_at.__getitem__):
