@@ -7,7 +7,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: serve test lint bench bench-triton bench-sizes bench-guards bench-overload \
-	bench-isolation bench-infinity bench-generation bench-models conformance soak test-kserve \
+	bench-isolation bench-infinity bench-generation bench-models bench-start conformance soak test-kserve \
 	test-grpcurl test-triton test-agents test-alerts check-deploy digits resnet embeddings summaries chat verify-examples constraints
 
 serve: .venv/installed
@@ -39,6 +39,9 @@ bench-triton: .venv/dev-installed .venv-triton/installed
 
 bench-models: .venv/dev-installed .venv-export/installed .venv-triton/installed
 	$(BIN)/python -m benchmarks.real_models .venv-export --triton .venv-triton $(ARGS)
+
+bench-start: .venv/dev-installed .venv-export/installed
+	$(BIN)/python -m benchmarks.start .venv-export $(ARGS)
 
 bench-infinity: .venv/dev-installed .venv-infinity/installed
 	$(BIN)/python -m benchmarks.bulk_text --infinity .venv-infinity $(ARGS)

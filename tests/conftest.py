@@ -1,6 +1,7 @@
 import functools
 import itertools
 import math
+import os
 from unittest import mock
 
 import pytest
@@ -19,6 +20,7 @@ from mlserver_onnx_openvino.loading.verified import verify
 from mlserver_onnx_openvino.verification.request import VerifyRequest
 from tests.support import graphs
 from tests.support.hub import texts
+from tests.support.server import Server
 
 pytest_plugins = ["tests.support.shared_server"]
 
@@ -31,6 +33,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+# Loads in this process verify each time. The servers share a cache of this run's own.
+os.environ["MLSERVER_OPENVINO_CACHE_DIR"] = ""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def servers_cache(tmp_path_factory):
+    Server.cache = str(tmp_path_factory.getbasetemp() / "verified")
 
 
 @pytest.hookimpl(tryfirst=True)

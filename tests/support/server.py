@@ -55,6 +55,8 @@ def is_alive(process):
 class Server:
     """Keywords are MLServer's settings; None leaves one at its default."""
 
+    cache = ""
+
     def __init__(
         self, folder, *, env=None, command=None, popen=None, ports=None, **settings
     ):
@@ -76,6 +78,7 @@ class Server:
             "debug": False,
             "model_repository_implementation": REPOSITORY,
             "openvino_poll_seconds": 0.1,
+            "openvino_cache_dir": self.cache,
             **settings,
         }
         variables = {

@@ -37,6 +37,10 @@ class Verification:
     plan: ExecutionPlan
     task: TaskSpec | None = None
     generation: GenerationPlan | None = None
+    # The files that the graphs refer to, relative to their folder.
+    external_files: frozenset[str] = frozenset()
+    # It may have been an accident, and the next verification may find otherwise.
+    is_transient: bool = False
 
 
 @dataclass(frozen=True)

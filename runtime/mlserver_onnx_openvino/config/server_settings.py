@@ -32,6 +32,12 @@ _OF_KUBERNETES = re.compile(
 )
 
 
+def _users_cache() -> str:
+    """Empty for a user without a home, as in some containers."""
+    folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return f"{folder}/mlserver-onnx-openvino" if os.path.isabs(folder) else ""
+
+
 class ServerSettings(BaseSettings):
     """Each field's variable is its name in capitals, after the prefix.
 
@@ -58,6 +64,9 @@ class ServerSettings(BaseSettings):
     # None leaves it to `allows_model_control`.
     model_control: bool | None = None
     exit_on_error: bool = True
+    # Empty turns the cache off.
+    cache_dir: str = Field(default_factory=_users_cache)
+    cache_bytes: Annotated[int, Field(ge=0)] = 10 << 30
 
     @property
     def head_timeout_seconds(self) -> float:
@@ -76,6 +85,8 @@ class ServerSettings(BaseSettings):
         """Case and surrounding spaces do not matter, and a blank means the default."""
         if not isinstance(value, str):
             return value
+        if field.field_name == "cache_dir":
+            return os.path.expanduser(value.strip())
         if field.field_name not in _NEVER_BLANK:
             default = cls.model_fields[str(field.field_name)].default
             return value.strip().lower() or default

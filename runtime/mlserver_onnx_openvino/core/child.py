@@ -53,6 +53,8 @@ def call_in_child(
             ": the file is corrupt, or memory ran out"
         )
     result = pickle.loads(result_file.read_bytes())
+    result_file.unlink()
+    (folder / _ARGUMENT_FILE).unlink()
     if isinstance(result, LoadError):
         raise result
     return result

@@ -51,10 +51,13 @@ def cpu_name(root: Path = _ROOT) -> str:
     return _cpu_fact(root, "model name") or platform.processor() or platform.machine()
 
 
+def cpu_flags(root: Path = _ROOT) -> list[str]:
+    return sorted((_cpu_fact(root, "flags") or _cpu_fact(root, "Features")).split())
+
+
 def integer_instructions(root: Path = _ROOT) -> list[str]:
     """Those of this CPU that decide which kernels compute in INT8."""
-    flags = (_cpu_fact(root, "flags") or _cpu_fact(root, "Features")).split()
-    return sorted(filter(_INTEGER_FLAGS.fullmatch, flags))
+    return list(filter(_INTEGER_FLAGS.fullmatch, cpu_flags(root)))
 
 
 def has_vnni(root: Path = _ROOT) -> bool:

@@ -60,6 +60,17 @@ class Tuning:
     def insists_on_openvino(self) -> bool:
         return not self.fallback or self.session.device != "CPU"
 
+    def for_verification(self) -> "Tuning":
+        """Without what only serving needs, which thus stays out of the cache's key."""
+        checks_rows = self.checks_rows or bool(self.max_batch_size)
+        return replace(
+            self,
+            cpus=1,
+            max_batch_size=0,
+            checks_rows=checks_rows,
+            max_memory_bytes=math.inf,
+        )
+
     def instances(self, weight_bytes: int) -> int:
         """Each instance holds compiled weights of its own, so large models get few."""
         if self.chosen_instances:

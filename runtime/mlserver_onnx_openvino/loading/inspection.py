@@ -38,14 +38,21 @@ def inspect(job: Inspection, folder: Path) -> Verification:
     try:
         _require_device(request.tuning.session.device)
         tuning = replace(request.tuning, accepts_drift=accepts_drift(request))
-        found = _decide(replace(job, request=replace(request, tuning=tuning)), folder)
+        job = replace(job, request=replace(request, tuning=tuning))
+        files = _load_all(job, folder)
+        found = _decide(job, folder, files)
         if generation := found.generation:
             # The forms that lost, and the weights that were packed, are of no more use.
             names = [CPU_GRAPH, *[OPENVINO_GRAPH] * generation.on_openvino]
             plans = generation.stages.values()
             paths = [folder / (plan.prefix + name) for plan in plans for name in names]
             storage.compact(paths, folder)
-        return found
+        external = frozenset().union(*(each.external_files for each in files.values()))
+        # A task's problem names paths, and may be a library that is about to be added.
+        is_transient = bool(found.task and found.task.problem) or bool(
+            shortage_in(repr(found.plan.fallback_reason))
+        )
+        return replace(found, external_files=external, is_transient=is_transient)
     except CannotGenerate as cause:
         raise cause.explained() from None
     except LoadError:
@@ -58,21 +65,28 @@ def inspect(job: Inspection, folder: Path) -> Verification:
         raise LoadError(f"cannot verify {request.model}: {error!r:.500}") from None
 
 
-def _decide(job: Inspection, folder: Path) -> Verification:
-    request, generating = job.request, TaskSpec(TextGeneration.name)
-    task = chosen_task(job.pipeline) if job.pipeline else None
-    if job.pipeline and job.pipeline["type"] != generating.name and request.parts:
+def _load_all(job: Inspection, folder: Path) -> dict[str, storage.StoredModel]:
+    """By the name of each graph's file."""
+    request = job.request
+    if job.pipeline and job.pipeline["type"] != TextGeneration.name and request.parts:
         raise LoadError(
             f"pipeline {job.pipeline['type']} needs one graph, but the folder holds "
             f"{listed(part.name for part in request.parts)}: point parameters.uri at "
             "one, or remove `pipeline` to generate text with them all"
         )
+    parts = files_to_read(request.parts) if request.parts else [request.model]
+    return {part.name: _load(request, part, folder) for part in parts}
+
+
+def _decide(
+    job: Inspection, folder: Path, files: dict[str, storage.StoredModel]
+) -> Verification:
+    request, generating = job.request, TaskSpec(TextGeneration.name)
+    task = chosen_task(job.pipeline) if job.pipeline else None
     if request.parts or (task and task.name == generating.name):
-        parts = files_to_read(request.parts) if request.parts else [request.model]
-        files = {part.name: _load(request, part, folder) for part in parts}
         generation = _verify_generator(job, folder, files)
         return Verification(generation.whole, task or generating, generation)
-    stored = _load(request, request.model, folder)
+    (stored,) = files.values()
     if not job.pipeline and _has_text_files(job):
         if is_cached_embedder(stored.model):
             if not request.tuning.insists_on_openvino:

@@ -18,6 +18,7 @@ from ..core.messages import Backend, ModelInfo
 from ..core.threads import run_detached
 from ..engine.tuning import Tuning, tune
 from ..tasks.custom.importing import ImportBusy
+from .cache import VerificationCache
 from .isolation import check_isolation, is_likely_isolated, isolation_reason
 from .kinds import has_user_code, may_have_task
 from .load_slots import load_slot
@@ -45,7 +46,8 @@ async def load_backend(
     size = _file_bytes(files)
     early = copies if copies > 1 or is_likely_isolated(options, size) else 0
     async with load_slot(size), head_start(early) as new_process, _timed(name) as say:
-        verified = await VerifiedModel.make(name, files, options, tuning)
+        cache = VerificationCache.configured()
+        verified = await VerifiedModel.make(name, files, options, tuning, cache=cache)
         say("opening its sessions and any pipeline")
         try:
             backend, place = await open_verified(verified, options, copies, new_process)
@@ -132,6 +134,8 @@ def _log_facts(
 ) -> None:
     plan, info = verified.plan, backend.info
     batch = info.max_sequences or tuning.max_batch_size
+    if verified.is_from_cache:
+        logger.info("model %r was verified before, and comes from the cache", name)
     for warning in plan.warnings:
         logger.warning("model %r: %s", name, printable(warning))
     if batch > 1 and (reason := plan.unbatched_reason):

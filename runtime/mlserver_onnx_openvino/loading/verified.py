@@ -1,5 +1,6 @@
 """Has a model verified, and keeps the copy that was verified."""
 
+import contextlib
 import copy
 import functools
 import subprocess
@@ -18,6 +19,8 @@ from ..core.threads import run_detached
 from ..engine.tuning import Tuning
 from ..engine.workspace import Workspace
 from ..verification.request import OpenVINOCrashed, VerifyRequest
+from .cache import VerificationCache
+from .cache_key import CacheKey
 from .kinds import Inspection, may_have_task
 from .snapshot import Snapshot
 
@@ -35,11 +38,12 @@ class VerifiedModel:
         options: ModelOptions,
         tuning: Tuning,
         shapes: dict[str, tuple[int, ...]] | None = None,
+        cache: VerificationCache | None = None,
     ) -> "VerifiedModel":
         """`shapes` are for the generated inputs, by their names."""
         request = VerifyRequest(files.model, tuning, shapes or {}, parts=files.parts)
         cancelled = threading.Event()
-        work = functools.partial(cls, name, files, options, request, cancelled)
+        work = functools.partial(cls, name, files, options, request, cache, cancelled)
         return await run_detached(work, discard=cls.close, cancelled=cancelled)
 
     def __init__(
@@ -48,6 +52,7 @@ class VerifiedModel:
         files: ModelFiles,
         options: ModelOptions,
         request: VerifyRequest,
+        cache: VerificationCache | None,
         cancelled: threading.Event,
     ) -> None:
         self.files, self._is_lent = files, False
@@ -57,8 +62,11 @@ class VerifiedModel:
             labels = read_labels(files.folders)
             has_task = may_have_task(options.pipeline, files)
             self._snapshot = Snapshot(files, folder) if has_task else None
-            job = Inspection(request, files.folders, options.pipeline)
-            verification = verify(job, folder, cancelled)
+            asked = replace(request, tuning=request.tuning.for_verification())
+            job = Inspection(asked, files.folders, options.pipeline)
+            verification, self.is_from_cache = _fetch_or_verify(
+                job, files, folder, cache, cancelled
+            )
             self.plan, self.generates = verification.plan, bool(verification.generation)
             self._workspace.hold_files()
         except OSError as error:
@@ -95,6 +103,29 @@ class VerifiedModel:
                 self._workspace.close()
 
 
+def _fetch_or_verify(
+    job: Inspection,
+    files: ModelFiles,
+    folder: Path,
+    cache: VerificationCache | None,
+    cancelled: threading.Event,
+) -> tuple[Verification, bool]:
+    """The flag says that the cache had it."""
+    key = None
+    # The key knows nothing of another device, or of its driver.
+    if cache and job.request.tuning.session.device == "CPU":
+        # The verification reports a file that cannot be read.
+        with contextlib.suppress(OSError, LoadError):
+            key = CacheKey(job, files)
+    if cache and key and (found := cache.fetch(key, folder)):
+        return found, True
+    before = set(folder.iterdir())
+    found = verify(job, folder, cancelled)
+    if cache and key and not found.is_transient:
+        cache.store(key, found, sorted(set(folder.iterdir()) - before))
+    return found, False
+
+
 def verify(
     job: Inspection, folder: Path, cancelled: threading.Event | None = None
 ) -> Verification:
@@ -109,7 +140,8 @@ def verify(
             raise
         # That session ran some nodes on the CPU provider, so the fault may be its own.
         alone = replace(job.request, fallback_reason=str(crash))
-        return verify(replace(job, request=alone), folder, cancelled)
+        found = verify(replace(job, request=alone), folder, cancelled)
+        return replace(found, is_transient=True)
     except subprocess.TimeoutExpired:
         raise LoadError(
             f"{what} timed out after {_TIMEOUT_SECONDS} s. Load it again, or set "

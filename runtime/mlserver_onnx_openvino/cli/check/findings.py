@@ -8,6 +8,7 @@ from typing import Any
 from ...core.messages import Backend, ModelInfo
 from ...core.tensors import TensorSpec
 from ...engine.plan import ExecutionPlan
+from ...loading.cache import VerificationCache
 from ...tasks.text_generation import TextGeneration
 from ..measure.choices import (
     batch_choices,
@@ -30,7 +31,10 @@ async def check_model(
     subject: Subject, shapes: dict[str, tuple[int, ...]], say: Say
 ) -> Findings:
     say("comparing OpenVINO with the CPU provider")
-    verified = await Verified.make(subject, subject.files, Settings(), shapes)
+    cache = VerificationCache.configured(is_read=False)
+    verified = await Verified.make(
+        subject, subject.files, Settings(), shapes, cache=cache
+    )
     with contextlib.closing(verified):
         say("compiling")
         async with verified.opened(Settings()) as backend:

@@ -12,6 +12,7 @@ from ...config.settings import ModelOptions
 from ...core.messages import CPU, Backend
 from ...core.resources import available_cpus
 from ...engine.tuning import Tuning
+from ...loading.cache import VerificationCache
 from ...loading.loader import open_verified, tuning_for
 from ...loading.model_source import options_of
 from ...loading.verified import VerifiedModel
@@ -51,6 +52,7 @@ class Verified:
         settings: Settings,
         shapes: dict[str, tuple[int, ...]] | None = None,
         is_judged: bool = False,
+        cache: VerificationCache | None = None,
     ) -> "Verified":
         """If `settings` choose the CPU provider, it cannot be opened on OpenVINO.
 
@@ -60,7 +62,9 @@ class Verified:
             subject, files, settings.changed(_ANY_BATCH, verify=True)
         )
         tuning = replace(tuning, accepts_drift=tuning.accepts_drift or is_judged)
-        model = await VerifiedModel.make(subject.name, files, options, tuning, shapes)
+        model = await VerifiedModel.make(
+            subject.name, files, options, tuning, shapes, cache
+        )
         return cls(subject, model)
 
     @contextlib.asynccontextmanager

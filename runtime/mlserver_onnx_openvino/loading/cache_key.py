@@ -1,0 +1,123 @@
+"""Digests of all that could change the result of a model's verification."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import itertools
+import os
+import platform
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+from ..config.files import REPORT_FILE, ModelFiles, other_weights
+from ..core.errors import LoadError
+from ..core.paths import refuse_outside_link
+from ..core.resources import cpu_flags, cpu_name
+from .kinds import Inspection, may_have_task
+from .snapshot import files_below
+
+_LIBRARIES = (
+    *("onnxruntime", "onnxruntime-openvino", "openvino", "onnx", "numpy", "protobuf"),
+    *("pydantic", "tokenizers", "sentencepiece", "jinja2", "llguidance"),
+)
+# These choose the providers' libraries and kernels.
+_VARIABLES = ("ORT_", "OV_", "ONEDNN_", "DNNL_", "MLAS_", "LD_")
+# No file that describes a model is larger, so of such a file only the size counts.
+_LARGEST_READ_BYTES = 128 << 20
+_MOST_FILES = 5000
+
+
+class CacheKey:
+    """Made before a verification. It reads the model's files, and so it blocks.
+
+    No path is part of it, so a model that has been moved or copied has the same key.
+    """
+
+    def __init__(self, job: Inspection, files: ModelFiles) -> None:
+        self._graph, graphs = files.model, files.parts or (files.model,)
+        has_task = may_have_task(job.pipeline, files)
+        beside: dict[tuple[int, str], Path] = {}
+        self._before = {graph: _status(graph) for graph in graphs}
+        for number, top in enumerate(files.folders):
+            paths = list(itertools.islice(files_below(top), _MOST_FILES))
+            if has_task and len(paths) == _MOST_FILES:
+                raise LoadError(f"{top} has too many files to read them all")
+            self._before |= {path: _status(path) for path in paths}
+            beside |= {
+                (number, str(path.relative_to(top))): path
+                for path in paths
+                if has_task and _may_describe(path, graphs)
+            }
+        if (report := files.model.parent / REPORT_FILE).exists():
+            beside[0, REPORT_FILE], self._before[report] = report, _status(report)
+        self._read = [*graphs, *beside.values()]
+        self.text = _digest(
+            environment(),
+            replace(job.request, model=Path(), parts=()),
+            job.pipeline,
+            [(graph.name, _contents(graph)) for graph in graphs],
+            [(place, _contents_or_size(path)) for place, path in beside.items()],
+        )
+
+    def of_weights(self, names: Iterable[str]) -> str:
+        """The key's second part, for the external data that the graphs name."""
+        paths = [self._graph.parent / name for name in sorted(names)]
+        for path in paths:
+            refuse_outside_link(path, [self._graph.parent], self._graph)
+        digest = _digest([_contents(path) for path in paths])
+        if any(_status(p) != self._before.get(p) for p in [*self._read, *paths]):
+            raise LoadError("the model's files changed while they were read")
+        return digest
+
+
+def _may_describe(path: Path, graphs: Iterable[Path]) -> bool:
+    """Settings are in the key as they were parsed, and weights by themselves."""
+    is_weights = ".onnx" in path.name.lower() or other_weights([path.name])
+    return not (is_weights or path in graphs or path.name == "model-settings.json")
+
+
+def _status(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _contents(path: Path) -> str:
+    if not path.is_file():
+        raise LoadError(f"{path} is not a regular file")
+    hasher: Any = blake3
+    with path.open("rb") as file:
+        return str(hashlib.file_digest(file, hasher).hexdigest())
+
+
+def _contents_or_size(path: Path) -> str | int:
+    if (size := path.stat().st_size) <= _LARGEST_READ_BYTES:
+        with contextlib.suppress(PermissionError):
+            return _contents(path)
+    return size
+
+
+def _digest(*values: object) -> str:
+    return blake3(ascii(values).encode()).hexdigest(16)
+
+
+@functools.cache
+def environment() -> str:
+    """Our source stands for our version, which an edited checkout would keep."""
+    versions = {}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    source = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return _digest(
+        blake3(b"".join(path.read_bytes() for path in source)).hexdigest(),
+        versions,
+        (sys.version, platform.machine(), platform.libc_ver()),
+        (cpu_name(), cpu_flags()),
+        sorted(pair for pair in os.environ.items() if pair[0].startswith(_VARIABLES)),
+    )
