@@ -26,7 +26,7 @@ def start_ours(
     )
     (root / model / "model.onnx").write_bytes(workload(model).onnx)
     source = checkout and {"PYTHONPATH": f"{checkout}/runtime:{checkout}/codecs"}
-    return Server(root, env=source, openvino_poll_seconds=None)
+    return Server(root, env=source, openvino_poll_seconds=None, openvino_frontends=None)
 
 
 def start_stock(root: Path, model: str) -> Server:

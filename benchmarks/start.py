@@ -24,7 +24,9 @@ CEILINGS = {"with the cache": 1.3, "without": 3.0}
 
 def seconds_to_ready(folder: Path, path: str, **settings: object) -> float:
     started = time.monotonic()
-    with Server(folder, openvino_poll_seconds=None, **settings) as server:
+    with Server(
+        folder, openvino_poll_seconds=None, openvino_frontends=None, **settings
+    ) as server:
         server.wait(path)
         return time.monotonic() - started
 

@@ -22,7 +22,7 @@ def holding():
             return permit
 
         yield hold
-    assert memory_budget().used == 0
+    assert memory_budget().used.total() == 0
 
 
 def test_one_model_may_hold_half_of_the_budget_and_gets_it_back(holding):
@@ -50,7 +50,7 @@ def test_only_a_request_that_has_arrived_takes_a_place_in_the_queue(holding):
             late()
     first.leave_queue(reply_bytes=MB)
     second.enter_queue()
-    assert admission.used_bytes == MB + 1
+    assert admission.used_bytes.total() == MB + 1
 
 
 async def test_a_slow_client_gives_way_and_a_quick_one_does_not(holding):

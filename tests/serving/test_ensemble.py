@@ -72,7 +72,7 @@ async def test_a_step_waits_only_for_its_own_inputs(models, tmp_path):
     models["quick"].answer.set_result(None)
     request = await models["next"].arrived
     assert (request.id, request.deadline) == ("id7", deadline)
-    assert [m.handle.admission.in_flight for m in models.values()] == [1, 0, 1]
+    assert [m.handle.admission.in_flight.total() for m in models.values()] == [1, 0, 1]
     for name in ("next", "slow"):
         models[name].answer.set_result(None)
     outputs = (await running).outputs

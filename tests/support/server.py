@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -79,8 +80,10 @@ class Server:
             "model_repository_implementation": REPOSITORY,
             "openvino_poll_seconds": 0.1,
             "openvino_cache_dir": self.cache,
+            "openvino_frontends": int(os.environ.get("TEST_FRONTENDS", "1")),
             **settings,
         }
+        self._frontends = settings["openvino_frontends"] or 0
         variables = {
             f"MLSERVER_{key.upper()}": v if isinstance(v, str) else json.dumps(v)
             for key, v in settings.items()
@@ -122,6 +125,20 @@ class Server:
             return False
 
         eventually(answers, seconds)
+        return (
+            self.wait_for_frontends()
+            if self._frontends > 1 and "health/ready" in path
+            else self
+        )
+
+    def wait_for_frontends(self):
+        """They start once the server is ready."""
+
+        def are_up():
+            said = re.search(r"(\d+) front ends share|only one front end", self.log)
+            return said and self.metric("openvino_frontends") == int(said[1] or 1)
+
+        eventually(are_up)
         return self
 
     def get(self, path, **options):
@@ -163,15 +180,25 @@ class Server:
     def model_processes(self):
         return self.children("backends.remote")
 
+    def frontends(self):
+        """The further ones."""
+        return self.children(".frontends")
+
     def connections(self):
         """How many clients are connected to the REST port."""
-        sockets = psutil.Process(self.process.pid).net_connections()
+        processes = [psutil.Process(self.process.pid), *self.frontends()]
+        sockets = (each for process in processes for each in process.net_connections())
         return sum(bool(s.raddr) and s.laddr.port == self.port for s in sockets)
 
     def memory(self):
         """Bytes of the processes that serve, with shared pages counted once."""
         total, own = 0, psutil.Process(self.process.pid)
-        for process in [own, *self.workers(), *self.model_processes()]:
+        for process in [
+            own,
+            *self.frontends(),
+            *self.workers(),
+            *self.model_processes(),
+        ]:
             with contextlib.suppress(psutil.Error):
                 total += process.memory_full_info().pss
         return total

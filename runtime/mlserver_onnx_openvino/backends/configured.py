@@ -1,5 +1,6 @@
 """Gives a model the shapes and the labels that its `config.pbtxt` declares."""
 
+import copy
 from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
@@ -21,7 +22,7 @@ class ConfiguredBackend(Backend):
     """
 
     def __init__(self, name: str, inner: Backend, config: TritonConfig) -> None:
-        self._name, self._inner, self._config = name, inner, config
+        self._name, self.inner, self._config = name, inner, config
         self._inputs: _Reshapes = {}
         self._outputs: _Reshapes = {}
         info, graph = inner.info, inner.info.graph_signature
@@ -52,23 +53,32 @@ class ConfiguredBackend(Backend):
         )
 
     def problem(self) -> str | None:
-        return self._inner.problem()
+        return self.inner.problem()
+
+    def around(self, inner: Backend) -> "ConfiguredBackend":
+        """The same, before another backend of the same model."""
+        other = copy.copy(self)
+        other.inner = inner
+        return other
+
+    def fall_back(self, reason: str) -> None:
+        self.inner.fall_back(reason)
 
     def statistics(self) -> Statistics:
-        return self._inner.statistics()
+        return self.inner.statistics()
 
     async def close(self) -> None:
-        await self._inner.close()
+        await self.inner.close()
 
     def infer(self, request: InferRequest) -> Awaitable[InferResult]:
         if self._needs_reshaping(request):
             return self._infer_reshaped(request)
-        return self._inner.infer(request)
+        return self.inner.infer(request)
 
     def stream(self, request: InferRequest) -> AsyncGenerator[InferResult, None]:
         if self._needs_reshaping(request):
             return super().stream(request)
-        return self._inner.stream(request)
+        return self.inner.stream(request)
 
     def _needs_reshaping(self, request: InferRequest) -> bool:
         is_for_graph = request.raw or not self._has_pipeline
@@ -87,7 +97,7 @@ class ConfiguredBackend(Backend):
 
     async def _infer_reshaped(self, request: InferRequest) -> InferResult:
         self.reshape_inputs(request.inputs)
-        result = await self._inner.infer(request)
+        result = await self.inner.infer(request)
         for name, (outer, inner) in self._outputs.items():
             if not fits(inner, (array := result.outputs[name]).shape):
                 raise RequestError(
@@ -101,7 +111,7 @@ class ConfiguredBackend(Backend):
         """As in Triton, a file that lists outputs keeps the others from callers."""
         declared = self._config.outputs
         found = tuple(spec for spec in outputs if spec.name in declared or not declared)
-        if not found and self._inner.info.max_sequences:
+        if not found and self.inner.info.max_sequences:
             return outputs  # The file describes the export, which a generator hides.
         if not found:
             raise LoadError(
@@ -130,7 +140,7 @@ class ConfiguredBackend(Backend):
         outer, inner = declared.shape, declared.inner_shape
         if declared.datatype not in (None, spec.datatype):
             self._warn(f"{place} is {spec.datatype}, not {declared.datatype}")
-        if declared.is_optional and spec in self._inner.info.graph_signature.inputs:
+        if declared.is_optional and spec in self.inner.info.graph_signature.inputs:
             self._warn(
                 f"{place} cannot be optional, as the graph has no default for it"
             )

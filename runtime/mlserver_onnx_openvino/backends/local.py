@@ -120,6 +120,9 @@ class LocalBackend(InProcessBackend):
         self._graph.check(request.inputs, self._name)
         return self._run_graph(request.id, request.inputs, request.deadline)
 
+    def fall_back(self, reason: str) -> None:
+        self._engine.runner.fall_back(reason)
+
     def statistics(self) -> Statistics:
         return self._scheduler.statistics()
 

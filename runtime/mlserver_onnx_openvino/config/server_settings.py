@@ -4,6 +4,7 @@ import difflib
 import functools
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -20,10 +21,13 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from np_gzip_core.limits import SETTING, max_request_bytes
 
+from ..core.resources import available_cpus, memory_limit
+
 PREFIX = "MLSERVER_OPENVINO_"
 # A blank is far likelier to be a secret that failed to mount than a wish to do without.
 _NEVER_BLANK = ("api_key", "tls_cert", "tls_key")
 _LONGEST_HEAD_SECONDS = 10
+_MOST_FRONTENDS, _FRONTEND_BYTES = 16, 100_000_000
 _ENV_FILE = ".env"
 _NEARLY_OURS = 0.88
 # Each pod gets such variables for each Service, such as one named mlserver-openvino.
@@ -54,6 +58,8 @@ class ServerSettings(BaseSettings):
     )
 
     server: Literal["fast", "stock"] = "fast"
+    # None leaves it to `frontend_count`.
+    frontends: Annotated[int, Field(ge=1, le=64)] | None = None
     poll_seconds: Annotated[float, Field(ge=0)] = 2
     client_timeout_seconds: Annotated[float, Field(ge=1)] = 60
     drain_seconds: Annotated[float, Field(ge=1, le=86400)] = 60
@@ -72,6 +78,13 @@ class ServerSettings(BaseSettings):
     def head_timeout_seconds(self) -> float:
         """How long a request's line and headers may take to arrive."""
         return min(self.client_timeout_seconds, _LONGEST_HEAD_SECONDS)
+
+    def frontend_count(self) -> int:
+        """By default one for each CPU, as long as they take a tenth of the memory."""
+        if sys.platform != "linux":
+            return 1
+        affordable = 1 + memory_limit() // 10 // _FRONTEND_BYTES
+        return self.frontends or min(available_cpus(), affordable, _MOST_FRONTENDS)
 
     def allows_model_control(self, loads_at_start: bool) -> bool:
         """By default, only callers with the key, or if no model would ever load."""

@@ -200,6 +200,9 @@ class Backend(abc.ABC):
         """Why the model is not ready, or None if it is."""
         return None
 
+    def fall_back(self, reason: str) -> None:  # noqa: B027 (most have nothing to do)
+        """A request, perhaps in another process, has shown OpenVINO to be wrong."""
+
     @abc.abstractmethod
     def statistics(self) -> Statistics:
         """This one may be called from any thread."""

@@ -71,7 +71,7 @@ class Runner:
         if reason:
             if not tuning.fallback:
                 raise LoadError(f"{reason}. Remove `fallback: false` to use {CPU}")
-            self._fall_back(reason)
+            self.fall_back(reason)
         if self.placement.provider == CPU:
             try:
                 self._warm(self._cpu_session(CPU_GRAPH))
@@ -155,7 +155,7 @@ class Runner:
             return outputs
         reason = f"OpenVINO disagrees with the CPU provider on a request: {difference}"
         if verdict is Verdict.DISAGREES and self._may_fall_back:
-            self._fall_back(reason)
+            self.fall_back(reason)
         raise Diverted(reason)
 
     def _open_instances(self) -> str | None:
@@ -257,7 +257,7 @@ class Runner:
                 if self._sessions:
                     self._sessions[instance] = fresh
 
-    def _fall_back(self, reason: str) -> None:
+    def fall_back(self, reason: str) -> None:
         with self._lock:
             if self.placement.fallback_reason:
                 return

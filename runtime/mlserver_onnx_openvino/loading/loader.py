@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ..backends.opening import open_here
 from ..backends.remote.backend import RemoteBackend
-from ..backends.remote.process import ModelProcess, head_start
+from ..backends.remote.process import ChildProcess, head_start
 from ..config.files import ModelFiles
 from ..config.settings import ModelOptions
 from ..core.errors import LoadError
@@ -99,7 +99,7 @@ async def open_verified(
     verified: VerifiedModel,
     options: ModelOptions,
     copies: int = 1,
-    new_process: Callable[[], ModelProcess] = ModelProcess,
+    new_process: Callable[[], ChildProcess] = ChildProcess,
 ) -> tuple[Backend, str]:
     """The backend, which owns `verified` from then on, and where it runs in words."""
     reason = isolation_reason(options, verified.plan)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlserver import MLServer
 from mlserver.errors import MLServerError
@@ -23,6 +23,9 @@ from .registry import ModelRegistry
 from .rest_app import install_rest_app
 from .servers import Servers
 from .startup import abort_start
+
+if TYPE_CHECKING:
+    from ..frontends.supervisor import FrontEnds
 
 # The end of the drain time is kept for closing the models and stopping MLServer.
 _CLOSING_SECONDS, _CLOSING_SHARE = 2, 0.25
@@ -54,7 +57,17 @@ class Attachment:
         self._taking_over = asyncio.create_task(
             self.servers.take_over(), context=contextvars.Context()
         )
+        self._frontends: FrontEnds | None = None
+        self._adding_frontends = asyncio.create_task(
+            self._add_frontends(), context=contextvars.Context()
+        )
         tune_process()
+
+    async def _add_frontends(self) -> None:
+        """Before the server is ready, their start would only slow the loads down."""
+        while not self.is_ready():
+            await asyncio.sleep(0.1)
+        self._frontends = self.servers.start_frontends(self.settings)
 
     def manage(self, catalogue: Catalogue) -> Rollout:
         """Have a rollout do the loading and unloading of models."""
@@ -70,6 +83,7 @@ class Attachment:
     async def drain(self, is_signalled: bool) -> None:
         """Take no new requests, and finish those that are in flight."""
         self.is_stopping = True
+        self._adding_frontends.cancel()
         seconds = self.settings.drain_seconds
         closing = min(_CLOSING_SECONDS, seconds * _CLOSING_SHARE)
         end = time.monotonic() + seconds - closing
@@ -83,15 +97,21 @@ class Attachment:
         self.context.draining = True
         logger.info("finishing the requests in flight")
         await asyncio.wait([self._taking_over])
+        others = [self._frontends] if self._frontends else []
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(end - time.monotonic()):
                 await asyncio.gather(
-                    self.servers.stop_grpc(seconds), self._dispatcher.wait_until_idle()
+                    self.servers.stop_grpc(seconds),
+                    self._dispatcher.wait_until_idle(),
+                    *(each.drain(seconds) for each in others),
                 )
         # A run that nobody waits for any more is no reason to stay.
         await self.models.close_ours(closing / 2)
         # This comes last, as the health routes answer throughout the drain.
-        await self.servers.stop_rest(max(end - time.monotonic(), 0))
+        left = max(end - time.monotonic(), 0)
+        await asyncio.gather(
+            self.servers.stop_rest(left), *(each.stop(left) for each in others)
+        )
 
     def _apply_model_control(self) -> None:
         async def refuse(name: str) -> bool:

@@ -4,6 +4,7 @@ Updating those one request at a time would be a tenth of a small request's cost,
 observations are buffered until there are enough of them, or until the next scrape.
 """
 
+import asyncio
 import threading
 from collections import defaultdict
 from typing import Any
@@ -15,6 +16,7 @@ from prometheus_client import REGISTRY, Summary
 from starlette_exporter import PrometheusMiddleware
 
 from ..serving.metrics import count_in_buckets, metrics
+from ..serving.tallies import Fixed, Tally
 from ..transports.context import STREAMED, RequestKey
 from ..transports.grpc.inference import SERVICE
 from .patching import around
@@ -36,18 +38,25 @@ class MetricsBuffer:
         # All instances of the middleware share their metrics.
         self._rest = PrometheusMiddleware(no_app, prefix=prefix)
 
+        loop = asyncio.get_running_loop()
+
+        async def refresh() -> None:
+            await metrics().refresh()
+
         @around(mlserver.metrics.prometheus, "generate_latest")
         def scrape(original: Any, registry: Any) -> Any:
+            if metrics().frontends > 1:
+                asyncio.run_coroutine_threadsafe(refresh(), loop).result()
             self._flush()
             # With workers, each scrape has a new registry that knows only their files.
             if registry is not REGISTRY:
                 registry.register(metrics())
             return original(registry)
 
-    def record(self, key: RequestKey, seconds: float) -> None:
+    def record(self, key: RequestKey, *seconds: float) -> None:
         with self._lock:
             times = self._buffer[key]
-            times.append(seconds)
+            times += seconds
         if len(times) >= _BUFFER_SIZE:
             self._flush()
 
@@ -61,7 +70,8 @@ class MetricsBuffer:
                     self._flush_grpc(status, times)
                 if name:
                     self._flush_model(name, version, status in (200, "OK"), times)
-            change = self.rest_in_progress - self._rest_in_progress_flushed
+            elsewhere = Tally(Fixed.REST_REQUESTS).total()
+            change = self.rest_in_progress + elsewhere - self._rest_in_progress_flushed
             self._rest.requests_in_progress.labels("POST", "mlserver").inc(change)
             self._rest_in_progress_flushed += change
 

@@ -1,7 +1,7 @@
 """Wraps MLServer's model registry: look-ups, the order of versions, and safe loads."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..core.versions import version_key
 from ..model_store.failures import LoadFailure
 from ..serving.handle import ModelHandle
 from ..serving.metrics import metrics
+from ..transports.context import model_title, unknown_model
 from .adapter import ServedModel, has_own_predict, is_ours
 from .patching import around
 
@@ -50,6 +51,8 @@ class ModelRegistry:
         self._loading: dict[MLModel, tuple[str, str | None]] = {}
         self._retiring: set[asyncio.Task[None]] = set()
         self._original_load = registry.load
+        # Called whenever the answers of `handle_for` may have changed.
+        self.on_change: Callable[[], None] = lambda: None
 
         @around(registry, "load")
         async def load(_: Any, settings: ModelSettings) -> MLModel:
@@ -63,7 +66,10 @@ class ModelRegistry:
         async def unload(original: Any, name: str) -> None:
             """This is for MLServer's own repository. A rollout has its own way."""
             if not self.cancel_loads(name):
-                await original(name)
+                try:
+                    await original(name)
+                finally:
+                    self.on_change()
                 return
             # A model that was loading at the start is removed by its failure.
             ready = [m.version for m in self.all() if m.name == name and m.ready]
@@ -82,12 +88,16 @@ class ModelRegistry:
         return model.handle
 
     def why_unavailable(self, name: str, version: str | None) -> RequestError:
-        which = f"Model {name:.200}" + (
-            f" with version {version:.200}" if version else ""
-        )
         if self.find(name, version) or self.is_loading(name, version):
-            return Unavailable(f"{which} is not ready yet")
-        return NotFound(f"{which} not found")
+            return Unavailable(f"{model_title(name, version)} is not ready yet")
+        return unknown_model(name, version)
+
+    def addresses(self) -> set[tuple[str, str | None]]:
+        """Each name and version for which `handle_for` may raise no `NotFound`."""
+        known = [*((m.name, m.version) for m in self.all()), *self._loading.values()]
+        return {
+            (name, each or None) for name, version in known for each in (version, None)
+        }
 
     def is_loading(self, name: str, version: str | None) -> bool:
         keys = self._loading.values()
@@ -158,6 +168,7 @@ class ModelRegistry:
         model = self._registry._model_initialiser(settings)
         self.introduce(model)
         self._loading[model] = key
+        self.on_change()
         try:
             with model_context(settings):
                 loaded = await self._load_then_register(model, present)
@@ -166,6 +177,7 @@ class ModelRegistry:
             raise
         finally:
             del self._loading[model]
+            self.on_change()
         metrics().reloads[settings.name, "replaced" if present else "added"] += 1
         return loaded
 
@@ -183,6 +195,7 @@ class ModelRegistry:
             versions._clear_default()
         if versions.empty():
             del self._registry._models[name]
+        self.on_change()
         return self._retire(model, self._registry._on_model_unload)
 
     def cancel_loads(self, name: str | None = None) -> bool:
@@ -212,6 +225,7 @@ class ModelRegistry:
             raise
         finally:
             by_request.reset(token)
+            self.on_change()
 
     async def _load_then_register(
         self, model: MLModel, present: MLModel | None

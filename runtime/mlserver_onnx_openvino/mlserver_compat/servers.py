@@ -8,10 +8,11 @@ its handlers and limits are fixed once it exists.
 
 import asyncio
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpc
 from mlserver import MLServer
+from starlette.middleware.cors import CORSMiddleware
 
 from np_gzip_core.limits import max_request_bytes
 
@@ -26,6 +27,9 @@ from .patching import around
 from .registry import ModelRegistry
 from .startup import abort_start, binding, require_free_port
 from .stock_http import TimedH11Protocol
+
+if TYPE_CHECKING:
+    from ..frontends.supervisor import FrontEnds
 
 # How long the calls on MLServer's own gRPC server get to finish.
 _HANDOVER_SECONDS = 60
@@ -71,6 +75,8 @@ class Servers:
         self._take_over_rest(uvicorn.config)
         while not uvicorn.started:
             await asyncio.sleep(0.001)
+        if self._rest:
+            self._rest.listeners += uvicorn.servers
         await self._take_over_metrics()
         stock = holder._server
         # gRPC shares its port with any process that asks, and each would get some of
@@ -86,6 +92,37 @@ class Servers:
         tls = ", with TLS" if self._certificate else ""
         logger.info("REST and gRPC are served in %s mode%s", mode, tls)
         await stock.stop(_HANDOVER_SECONDS)
+
+    def start_frontends(self, ours: ServerSettings) -> "FrontEnds | None":
+        """None if this process is to be the only one."""
+        settings, count = self._settings, ours.frontend_count()
+        if count > 1 and (settings.tracing_server or not self._is_fast):
+            cause = "tracing is on" if self._is_fast else "the server is in stock mode"
+            log = logger.warning if ours.frontends else logger.info
+            log("there is only one front end, as %s", cause)
+            return None
+        if count == 1:
+            return None
+        from ..frontends.messages import Port, Setup
+        from ..frontends.supervisor import FrontEnds
+
+        rest = self._server._rest_server
+        config, middleware = rest._server.config, list[Any](rest._app.user_middleware)
+        setup = Setup(
+            config.root_path,
+            config.access_log,
+            config.forwarded_allow_ips,
+            settings.gzip_enabled,
+            next((m.kwargs for m in middleware if m.cls is CORSMiddleware), None),
+            self._longest_message(),
+            self._certificate,
+        )
+        servers = {Port.REST: self._rest, Port.GRPC: self._server._grpc_server._server}
+        addresses, is_taken = self._models.addresses, self._dispatcher.is_taken
+        frontends = FrontEnds(count, setup, self._context, servers, addresses, is_taken)
+        self._models.on_change = frontends.on_change
+        logger.info("%d front ends share the REST and gRPC ports", count)
+        return frontends
 
     async def stop_grpc(self, grace: float) -> None:
         await self._server._grpc_server._server.stop(grace)
@@ -121,8 +158,7 @@ class Servers:
             self._certificate = Certificate(ours.tls_cert, ours.tls_key)
         except ValueError as error:
             abort_start(self._server, str(error))
-        # HTTP/1.1 comes first, as it is the cheaper of the two here.
-        tls = self._certificate.context(["http/1.1", *["h2"] * self._is_fast])
+        tls = self._certificate.for_rest(has_http2=self._is_fast)
 
         def with_tls(config: Any) -> Any:
             if not config.loaded:
@@ -165,7 +201,10 @@ class Servers:
             fastapi.middleware_stack, dispatcher.fallback = dispatcher.fallback, app
             app = dispatcher
         self._rest = AsgiServer(
-            app, root_path=config.root_path, access_log=config.access_log
+            app,
+            root_path=config.root_path,
+            access_log=config.access_log,
+            tls=config.ssl,
         )
         config.http_protocol_class = lambda **_: self._rest.new_connection()
 
@@ -180,19 +219,19 @@ class Servers:
         from ..transports.server.server import AsgiServer
 
         settings = self._settings
-        # To gRPC, a negative length means that there is no limit.
-        longest = max(settings.grpc_max_message_length or 0, 0) or None
-        refused = services.infer.report_refusal
+        longest, refused = self._longest_message(), services.infer.report_refusal
         app = GrpcApp(services.handlers, services.interceptors_for, longest, refused)
-        server, host = AsgiServer(app), settings.host.strip("[]")
+        tls = self._certificate.for_grpc() if self._certificate else None
+        server, host = AsgiServer(app, tls=tls), settings.host.strip("[]")
         with binding(self._server, "grpc_port"):
             await server.listen(
-                None if host in _WILDCARDS else host,
-                settings.grpc_port,
-                self.is_late,
-                self._certificate.context(["h2"]) if self._certificate else None,
+                None if host in _WILDCARDS else host, settings.grpc_port, self.is_late
             )
         return server
+
+    def _longest_message(self) -> int | None:
+        """To gRPC, a negative length means that there is no limit."""
+        return max(self._settings.grpc_max_message_length or 0, 0) or None
 
     async def _start_stock_grpc(self, services: GrpcServices) -> Any:
         # Above our size limit, so that most refusals are ours, which name the setting.

@@ -68,6 +68,11 @@ class ModelInterface:
         # A shortcut to the layout of the last JSON body with one input, and its action.
         self.last_frame: tuple[str, Frame, RequestLayout] | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts without layouts."""
+        own = self.content_types, self._takes_any_parameter
+        return ModelInterface, (self.name, self.version, self.info, *own)
+
     def read(
         self, message: Mapping[str, Any], raw: bool, is_flat: bool = False
     ) -> tuple[RequestLayout, list[Any]]:

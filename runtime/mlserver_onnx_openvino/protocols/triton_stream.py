@@ -1,7 +1,6 @@
 """Triton's `ModelStreamInferResponse`: an error's text, or else a usual response."""
 
 from google.protobuf import any_pb2
-from mlserver.grpc import dataplane_pb2 as pb
 
 from np_gzip_core.streams import Buffer
 
@@ -10,6 +9,7 @@ from ..core.messages import InferResult
 from . import v2_grpc
 from .codec import ModelInterface
 from .grpc_codec import GrpcCodec
+from .grpc_messages import pb
 
 
 class StreamCodec(GrpcCodec):

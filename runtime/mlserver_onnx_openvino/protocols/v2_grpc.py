@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
-from mlserver.grpc import dataplane_pb2 as pb
 
 from np_gzip_core.streams import Buffer
 from np_gzip_core.tensors import datatype_of
 
 from ..core.errors import InvalidRequest
 from ..core.tensors import Array
+from .grpc_messages import pb
 from .v2_request import LONGEST_CACHED_HEADER, MAX_TENSORS, NP_GZIP, check_key_count
 from .v2_response import Output, V2Response
 

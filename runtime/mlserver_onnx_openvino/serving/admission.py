@@ -5,12 +5,14 @@ import contextlib
 import copy
 import functools
 import time
+from typing import NamedTuple
 
 from np_gzip_core.limits import SETTING
 
 from ..core.errors import Overloaded
 from ..core.messages import SMALL_BYTES
 from .memory import BUDGET_IN_SIZE_LIMITS, memory_budget
+from .tallies import Fixed, Tally
 
 # One version may hold half of the budget, and can count on this share whatever the
 # others hold.
@@ -21,17 +23,31 @@ _REFUSALS_A_SECOND = 400
 _LONGEST_PAUSE_SECONDS = 0.5
 
 
-class AdmissionController:
-    """Counts the requests of one model version. Only the event loop uses it."""
+class Usage(NamedTuple):
+    """What a model version holds, in all front ends."""
 
-    def __init__(self, max_queue: int, instances: int) -> None:
+    # Those in the queue or in a run.
+    requests: Tally
+    bytes: Tally
+
+
+class AdmissionController:
+    """Counts the requests of one model version. Only the event loop uses it.
+
+    Front ends that admit at the same instant may each pass a limit by one request.
+    """
+
+    def __init__(
+        self, max_queue: int, instances: int, usage: Usage | None = None
+    ) -> None:
         self._max_queue, self.max_requests = max_queue, max_queue + instances
         self.budget = memory_budget()
         self._next_refusal = 0.0
         self.emptied: asyncio.Event | None = None
-        # Requests in the queue or in a run; and those, plus any still being uploaded.
-        self.in_flight = self.unanswered = 0
-        self.used_bytes = 0
+        self.usage = usage or Usage(Tally(), Tally())
+        self.in_flight, self.used_bytes = self.usage
+        # This front end's requests in flight, and any that are still being uploaded.
+        self.unanswered = 0
 
     def queue_full(self) -> Overloaded:
         return Overloaded(
@@ -43,14 +59,15 @@ class AdmissionController:
         budget = self.budget
 
         def fits() -> bool:
-            own = self.used_bytes + size
+            own, used = self.used_bytes.total() + size, budget.used.total() + size
             return own <= budget.capacity * _RESERVED_SHARE or (
-                own <= budget.capacity / 2 and budget.used + size <= budget.capacity
+                own <= budget.capacity / 2 and used <= budget.capacity
             )
 
         if not fits():
             budget.evict_slow_clients(until=fits)
         if not fits():
+            budget.report_shortage()
             raise Overloaded(
                 f"the memory budget is used up. It is {budget.capacity} bytes "
                 f"({BUDGET_IN_SIZE_LIMITS} times {SETTING}), and half of that for "
@@ -74,7 +91,8 @@ class AdmissionController:
 @functools.cache
 def unrouted_admission() -> AdmissionController:
     """For bytes that belong to no model of ours, or not yet: they wait in no queue."""
-    return AdmissionController(max_queue=0, instances=1)
+    usage = Usage(Tally(Fixed.UNROUTED_REQUESTS), Tally(Fixed.UNROUTED_BYTES))
+    return AdmissionController(max_queue=0, instances=1, usage=usage)
 
 
 class Permit:
@@ -88,7 +106,7 @@ class Permit:
 
     def __init__(self, controller: AdmissionController) -> None:
         """Raises `Overloaded` if the queue is full, so that no body is read in vain."""
-        if controller.in_flight >= controller.max_requests:
+        if controller.in_flight.total() >= controller.max_requests:
             raise controller.queue_full()
         controller.unanswered += 1
         self._controller, self._size = controller, 0
@@ -97,20 +115,21 @@ class Permit:
 
     def enter_queue(self) -> None:
         controller = self._controller
-        if controller.in_flight >= controller.max_requests:
+        if controller.in_flight.total() >= controller.max_requests:
             raise controller.queue_full()
-        controller.in_flight += 1
+        controller.in_flight.add(1)
         self._is_queued = True
 
     def charge(self, size: int) -> None:
         """Count more bytes against the memory budget, or raise `Overloaded`."""
         controller = self._controller
         # A lone request is bounded by the size limit and by `max_memory_bytes`.
-        if self._size + size > SMALL_BYTES and (controller.budget.used > self._size):
+        if (
+            self._size + size > SMALL_BYTES
+            and controller.budget.used.total() > self._size
+        ):
             controller.require_bytes(size)
-        controller.used_bytes += size
-        controller.budget.used += size
-        self._size += size
+        self.hold(size)
 
     def expect(self, size: int) -> None:
         """Raise `Overloaded` now if `size` more bytes would not fit."""
@@ -119,19 +138,18 @@ class Permit:
 
     def hold(self, size: int) -> None:
         """Count bytes that exist already, so that later requests find less room."""
-        self._controller.used_bytes += size
-        self._controller.budget.used += size
-        self._size += size
+        if size:
+            self._controller.used_bytes.add(size)
+            self._controller.budget.used.add(size)
+            self._size += size
 
     def leave_queue(self, reply_bytes: int) -> None:
         """The model is done with the request. Only its reply is counted from now on."""
-        controller, change = self._controller, reply_bytes - self._size
-        controller.used_bytes += change
-        controller.budget.used += change
-        self._size = reply_bytes
+        controller = self._controller
+        self.hold(reply_bytes - self._size)
         if not self._is_answered:
             self._is_answered = True
-            controller.in_flight -= self._is_queued
+            controller.in_flight.add(-self._is_queued)
             controller.unanswered -= 1
             if controller.emptied and not controller.unanswered:
                 controller.emptied.set()

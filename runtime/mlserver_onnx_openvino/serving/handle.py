@@ -4,17 +4,18 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncGenerator
+from typing import Protocol
 
 from ..config.settings import ModelOptions
 from ..core.errors import Overloaded
 from ..core.logs import logger
-from ..core.messages import Backend, InferRequest, InferResult, Progress
+from ..core.messages import Backend, InferRequest, InferResult, Placement, Progress
 from ..core.resources import available_cpus
 from ..core.threads import WorkerThreads
 from ..protocols.codec import ModelInterface
 from . import spans
-from .admission import AdmissionController, Permit
-from .metrics import metrics
+from .admission import AdmissionController, Permit, Usage
+from .metrics import VersionMetrics, metrics
 
 _MAX_CODEC_THREADS = 4
 _REQUESTS_A_FOLD = 512
@@ -22,6 +23,14 @@ _REQUESTS_A_FOLD = 512
 _CLOSE_SECONDS = 60
 # A long text takes many minutes, and its caller can see that it is getting on.
 _GENERATOR_CLOSE_SECONDS = 3600
+
+
+class HandleWatcher(Protocol):
+    """Keeps a handle in step with those of its version in the other front ends."""
+
+    def on_fallback(self, placement: Placement) -> None: ...
+
+    async def on_close(self) -> None: ...
 
 
 class ModelHandle:
@@ -37,9 +46,19 @@ class ModelHandle:
     """
 
     def __init__(
-        self, interface: ModelInterface, backend: Backend, options: ModelOptions
+        self,
+        interface: ModelInterface,
+        backend: Backend,
+        options: ModelOptions,
+        shared: tuple[Usage, VersionMetrics] | None = None,
     ) -> None:
-        self.interface, self._backend = interface, backend
+        """A further front end gives `shared`, to count with the supervisor's handle."""
+        self.interface, self.backend = interface, backend
+        self.watcher: HandleWatcher | None = None
+        usage, series = shared or (
+            None,
+            metrics().of(interface.name, interface.version),
+        )
         self.options, self.timeout = options, options.timeout
         self.placement = backend.info.placement
         # How log lines name this version.
@@ -47,10 +66,10 @@ class ModelHandle:
         self._log_all = options.log_requests or logger.isEnabledFor(logging.DEBUG)
         self.generates = bool(backend.info.max_sequences)
         at_work = backend.info.max_sequences or backend.info.instances
-        self.admission = AdmissionController(options.max_queue, at_work)
+        self.admission = AdmissionController(options.max_queue, at_work, usage)
         # For transports, to decode and encode what is too large for the event loop.
         self.threads = WorkerThreads(min(available_cpus(), _MAX_CODEC_THREADS))
-        self.metrics = metrics().of(interface.name, interface.version)
+        self.metrics = series
         self._requests = 0
         self.metrics.admissions.add(self.admission)
         self.metrics.backends.add(backend)
@@ -58,7 +77,7 @@ class ModelHandle:
         self.metrics.generates = self.generates
 
     def problem(self) -> str | None:
-        return self._backend.problem()
+        return self.backend.problem()
 
     def reserve(self) -> Permit:
         """A permit for a request that has yet to be read, or `Overloaded`."""
@@ -81,7 +100,7 @@ class ModelHandle:
     async def infer(self, request: InferRequest, permit: Permit) -> InferResult:
         permit.charge(request.size)
         request.hold = permit.hold
-        result = await self._backend.infer(request)
+        result = await self.backend.infer(request)
         self._record(request, result)
         return result
 
@@ -91,7 +110,7 @@ class ModelHandle:
         """As `infer`, but yields each part of the result as soon as it is made."""
         permit.charge(request.size)
         request.hold = permit.hold
-        async with contextlib.aclosing(self._backend.stream(request)) as parts:
+        async with contextlib.aclosing(self.backend.stream(request)) as parts:
             async for part in parts:
                 self._record(request, part)
                 yield part
@@ -112,9 +131,11 @@ class ModelHandle:
 
     async def close(self) -> None:
         """Wait for the requests that were admitted."""
+        if self.watcher:
+            await self.watcher.on_close()
         seconds = _GENERATOR_CLOSE_SECONDS if self.generates else _CLOSE_SECONDS
         await self.admission.wait_until_empty(self.timeout + seconds)
-        self.metrics.backends.discard(self._backend)
+        self.metrics.backends.discard(self.backend)
         self.threads.close()
 
     def _record(self, request: InferRequest, result: InferResult) -> None:
@@ -140,9 +161,17 @@ class ModelHandle:
             series.add_progress(progress)
         if result.diverted:
             series.fallbacks["request"] += 1
-        if result.placement.fallback_reason and not self.placement.fallback_reason:
-            self.placement = result.placement
-            series.set_placement(result.placement)
+        if result.placement.fallback_reason:
+            self.note_fallback(result.placement)
+
+    def note_fallback(self, placement: Placement) -> None:
+        """Once a request has moved the model off OpenVINO, it is off it everywhere."""
+        if placement.fallback_reason and not self.placement.fallback_reason:
+            self.placement = placement
+            self.metrics.set_placement(placement)
+            self.backend.fall_back(placement.fallback_reason)
+            if self.watcher:
+                self.watcher.on_fallback(placement)
 
 
 def _token_counts(progress: Progress) -> str:

@@ -9,6 +9,7 @@ from np_gzip_core.limits import max_request_bytes
 
 from ..config.server_settings import server_settings
 from ..core.errors import Abandoned
+from .tallies import Fixed, Tally
 
 # The budget, as a multiple of the request size limit.
 BUDGET_IN_SIZE_LIMITS = 8
@@ -18,10 +19,12 @@ _SLACK_SECONDS, _SLOW_BYTES_A_SECOND = 2.0, 64 * 1024
 
 
 class MemoryBudget:
-    """The bytes that all requests together hold. Only the event loop uses it."""
+    """The bytes that the requests of all front ends hold. It is for the event loop."""
 
     def __init__(self) -> None:
-        self.capacity, self.used = BUDGET_IN_SIZE_LIMITS * max_request_bytes(), 0
+        self.capacity = BUDGET_IN_SIZE_LIMITS * max_request_bytes()
+        self.used, self._shortages = Tally(Fixed.HELD_BYTES), Tally(Fixed.SHORTAGES)
+        self._known_shortages = 0
         self.transfers: set[Transfer] = set()
         self.ticking_loop: asyncio.AbstractEventLoop | None = None
 
@@ -32,8 +35,13 @@ class MemoryBudget:
                 return
             transfer.drop("the caller was too slow, and its memory was needed")
 
+    def report_shortage(self) -> None:
+        """Has the other front ends drop their slow transfers, at their next tick."""
+        self._shortages.add(1)
+        self._known_shortages += 1
+
     def start_ticking(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.ticking_loop = loop
+        self.ticking_loop, self._known_shortages = loop, self._shortages.total()
         loop.call_later(_TICK_SECONDS, self._tick, loop)
 
     def _tick(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -44,6 +52,8 @@ class MemoryBudget:
             transfer.silence += _TICK_SECONDS
             if transfer.silence > timeout:
                 transfer.drop(f"the caller sent or read nothing for {timeout:g} s")
+        if self._shortages.total() > self._known_shortages:
+            self.evict_slow_clients(until=lambda: False)
         self.ticking_loop = None
         if self.transfers:
             self.start_ticking(loop)

@@ -4,12 +4,14 @@ They are plain numbers that are read at each scrape: the library's own classes t
 lock for every update, which would add a fifth to the cost of a small request.
 """
 
+import asyncio
 import functools
 import threading
 import time
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,7 @@ from ..core.messages import CPU, OPENVINO, Backend, Placement, Progress
 from ..core.tensors import Array
 from .admission import AdmissionController
 from .memory import memory_budget
+from .tallies import Tally
 
 _VERSION = ["model", "version"]
 _SECONDS = (
@@ -79,6 +82,19 @@ class Histogram:
             self._counts += count_in_buckets(self._bounds, values)
             self._sum += sum(values)
 
+    def take(self) -> tuple[Array, float]:
+        """What has been observed since the last time, for another's `merge`."""
+        self.fold()
+        with self._lock:
+            taken = self._counts, self._sum
+            self._counts, self._sum = np.zeros_like(self._counts), 0.0
+        return taken
+
+    def merge(self, counts: Array, total: float) -> None:
+        with self._lock:
+            self._counts += counts
+            self._sum += total
+
     def totals(self) -> tuple[int, float]:
         """The number of values, and their sum."""
         self.fold()
@@ -103,13 +119,24 @@ def _no_refusals() -> Counter[str]:
     return Counter(dict.fromkeys(REASONS, 0))
 
 
+@dataclass
+class Increase:
+    """What a further front end has added to a `VersionMetrics`, by attribute."""
+
+    histograms: dict[str, tuple[Array, float]]
+    counters: dict[str, Counter[str]]
+    runs: dict[int, list[float]]
+    failure_seconds: float
+    last_request_at: float
+
+
 class VersionMetrics:
     """The series of one model version.
 
     A reload keeps them, and they disappear when no handle refers to them any more.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, queued_at_copies: Tally | None = None) -> None:
         self.queue, self.inference = Histogram(_SECONDS), Histogram(_SECONDS)
         self.decode, self.encode = Histogram(_SECONDS), Histogram(_SECONDS)
         self.batch = Histogram(_ROWS)
@@ -128,6 +155,37 @@ class VersionMetrics:
         self.failure_seconds = self.last_request_at = 0.0
         self.runs = defaultdict[int, list[float]](lambda: [0, 0.0])
         self.fallbacks = Counter[str](request=0, model=0)
+        # As in `Statistics`, for the copies of the model in further front ends.
+        self.counts, self.queued_at_copies = Counter[str](), queued_at_copies or Tally()
+
+    def take(self) -> Increase:
+        """What has been recorded since the last time, for the supervisor's `merge`."""
+        # It counts for itself that a model has left OpenVINO.
+        self.fallbacks["model"] = 0
+        own = vars(self).items()
+        taken = Increase(
+            {name: each.take() for name, each in own if isinstance(each, Histogram)},
+            {name: +each for name, each in own if isinstance(each, Counter)},
+            dict(self.runs),
+            self.failure_seconds,
+            self.last_request_at,
+        )
+        for name in taken.counters:
+            getattr(self, name).clear()
+        self.runs.clear()
+        self.failure_seconds = 0.0
+        return taken
+
+    def merge(self, increase: Increase) -> None:
+        for name, observed in increase.histograms.items():
+            getattr(self, name).merge(*observed)
+        for name, counts in increase.counters.items():
+            getattr(self, name).update(counts)
+        for rows, (count, seconds) in increase.runs.items():
+            self.runs[rows][0] += count
+            self.runs[rows][1] += seconds
+        self.failure_seconds += increase.failure_seconds
+        self.last_request_at = max(self.last_request_at, increase.last_request_at)
 
     def fold(self) -> None:
         """Call this now and then, so that memory is bounded even without scrapes."""
@@ -138,14 +196,16 @@ class VersionMetrics:
     def series(self) -> Iterator[tuple[str, Sequence[str], Histogram | float]]:
         """The name of each metric, the values of its further labels, and its value."""
         found = [backend.statistics() for backend in list(self.backends)]
-        counts = sum((each.counts for each in found), Counter[str]())
+        counts = sum((each.counts for each in found), self.counts.copy())
         yield "queue_seconds", (), self.queue
         yield "inference_seconds", (), self.inference
         yield "codec_seconds", ["decode"], self.decode
         yield "codec_seconds", ["encode"], self.encode
         yield "batch_rows", (), self.batch
-        yield "requests_in_flight", (), sum(a.in_flight for a in self.admissions)
-        yield "queue_depth", (), sum(each.queued for each in found)
+        in_flight = (each.in_flight.total() for each in self.admissions)
+        yield "requests_in_flight", (), sum(in_flight)
+        queued = sum(each.queued for each in found) + self.queued_at_copies.total()
+        yield "queue_depth", (), queued
         yield from ((name, (), counts[name]) for name in ("batch_reruns", "restarts"))
         yield from (
             ("model_provider", [p], p == self.provider) for p in (OPENVINO, CPU)
@@ -190,6 +250,9 @@ class Metrics(Collector):
         self.unrouted_refusals = _no_refusals()
         # By model and outcome.
         self.reloads = Counter[tuple[str, str]]()
+        self.frontends, self.frontend_restarts = 1, 0
+        # Adds what the further front ends have recorded. Await it before reading.
+        self.refresh: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(0)
 
     def of(self, model: str, version: str | None) -> VersionMetrics:
         return self._versions.setdefault((model, version or ""), VersionMetrics())
@@ -214,7 +277,12 @@ class Metrics(Collector):
             reloads.add_metric(key, count)
         yield from (*families.values(), reloads)
         meaning = "Bytes of the memory budget that requests and replies hold"
-        yield GaugeMetricFamily("openvino_held_bytes", meaning, memory_budget().used)
+        held = memory_budget().used.total()
+        yield GaugeMetricFamily("openvino_held_bytes", meaning, held)
+        meaning = "Processes that take requests"
+        yield GaugeMetricFamily("openvino_frontends", meaning, self.frontends)
+        meaning, lost = "Times that a front end was lost", self.frontend_restarts
+        yield CounterMetricFamily("openvino_frontend_restarts", meaning, lost)
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..core.errors import Unavailable
+from ..core.errors import NotFound, Unavailable
 from ..serving.handle import ModelHandle
 from .auth import ApiKey
 
@@ -22,6 +22,15 @@ RequestKey = tuple[str | None, int | str, str | None, str | None]
 STREAMED = ""
 
 
+def unknown_model(name: str, version: str | None) -> NotFound:
+    return NotFound(f"{model_title(name, version)} not found")
+
+
+def model_title(name: str, version: str | None) -> str:
+    """As in MLServer's own errors."""
+    return f"Model {name:.200}" + (f" with version {version:.200}" if version else "")
+
+
 class ModelDirectory(Protocol):
     def handle_for(self, name: str, version: str | None) -> ModelHandle | None:
         """None means that MLServer's own route answers for this model.
@@ -34,6 +43,8 @@ class ModelDirectory(Protocol):
     def handles(self) -> list[ModelHandle]:
         """That of the default version of each of our models."""
 
+
+class DescribedModels(ModelDirectory, Protocol):
     def described(self, name: str, version: str | None) -> ModelHandle:
         """As `handle_for`, for the routes that only describe one of our models."""
 
@@ -46,7 +57,7 @@ class ServerMetrics(Protocol):
 
     rest_in_progress: int
 
-    def record(self, key: RequestKey, seconds: float) -> None: ...
+    def record(self, key: RequestKey, *seconds: float) -> None: ...
 
 
 @dataclass

@@ -16,7 +16,7 @@ class Certificate:
         self._chain, self._key = chain, key
         try:
             self._pair = key.read_bytes(), chain.read_bytes()
-            self.context(["h2"])
+            self.for_grpc()
         except (ssl.SSLError, ValueError) as error:
             cause = getattr(error, "reason", None) or error
             raise ValueError(
@@ -29,7 +29,14 @@ class Certificate:
                 f"{PREFIX}{variable}: cannot read {error.filename}: {error.strerror}"
             ) from None
 
-    def context(self, protocols: list[str]) -> ssl.SSLContext:
+    def for_rest(self, has_http2: bool = True) -> ssl.SSLContext:
+        # HTTP/1.1 comes first, as it is the cheaper of the two here.
+        return self._context(["http/1.1", *["h2"] * has_http2])
+
+    def for_grpc(self) -> ssl.SSLContext:
+        return self._context(["h2"])
+
+    def _context(self, protocols: list[str]) -> ssl.SSLContext:
         """`protocols` are offered by ALPN. TLS before 1.2 is refused."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         # Without a password, OpenSSL would ask for one on the terminal and wait.

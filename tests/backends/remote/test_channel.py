@@ -43,8 +43,8 @@ async def test_nothing_large_is_pickled_or_copied_on_the_event_loop(monkeypatch)
 @pytest.fixture
 async def ends():
     backend, link, (near, far) = PartsBackend(), Link(), socket.socketpair()
-    server = RpcServer(mock.AsyncMock(return_value=backend))
-    serving = asyncio.create_task(server.serve(far))
+    opener = mock.AsyncMock(return_value=backend)
+    serving = asyncio.create_task(RpcServer().serve(far, opener))
     await link.open(near, None)
     yield link, backend
     link.fail("the test is over")

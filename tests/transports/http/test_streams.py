@@ -65,9 +65,12 @@ async def rig():
 
 async def test_each_part_is_sent_before_the_next_is_made(rig):
     assert [(await rig.event_after(part))["x"] for part in (1, 2)] == [1, 2]
-    assert rig.handle.admission.in_flight == 1
+    assert rig.handle.admission.in_flight.total() == 1
     rig.parts.put_nowait(None)
-    assert (await rig.statuses.get(), rig.handle.admission.in_flight) == (200, 0)
+    assert (await rig.statuses.get(), rig.handle.admission.in_flight.total()) == (
+        200,
+        0,
+    )
 
 
 async def test_an_error_before_the_first_part_has_its_status(rig):
@@ -89,7 +92,7 @@ async def test_a_caller_who_leaves_ends_the_stream(rig):
     # Only a write shows that it has not just shut its sending side.
     rig.parts.put_nowait(2)
     assert await rig.statuses.get() == 499
-    assert (rig.is_stream_open, rig.handle.admission.in_flight) == (False, 0)
+    assert (rig.is_stream_open, rig.handle.admission.in_flight.total()) == (False, 0)
 
 
 @pytest.mark.parametrize("caller_leaves", [False, True])

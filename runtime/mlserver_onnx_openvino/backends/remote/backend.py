@@ -1,22 +1,22 @@
 """A model that runs in one or more processes of its own."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from dataclasses import replace
 
 from ...core.errors import TimedOut, Unavailable
-from ...core.messages import Backend, InferRequest, InferResult, Statistics
+from ...core.messages import Statistics
 from ...core.paths import without_paths
 from ...core.threads import run_detached
 from ..spec import SpecSource
-from .link import Interrupted, Link
-from .process import ModelProcess
+from .link import Link
+from .linked import LinkedBackend
+from .process import ChildProcess
 from .supervisor import Supervisor
 
 
-class RemoteBackend(Backend):
+class RemoteBackend(LinkedBackend):
     """Sends each request to the process that has the fewest.
 
     While no process has the model, requests wait for one to come back.
@@ -24,7 +24,7 @@ class RemoteBackend(Backend):
 
     @classmethod
     async def open(
-        cls, model: SpecSource, count: int, new_process: Callable[[], ModelProcess]
+        cls, model: SpecSource, count: int, new_process: Callable[[], ChildProcess]
     ) -> "RemoteBackend":
         backend = cls(model, count, new_process)
         try:
@@ -36,9 +36,10 @@ class RemoteBackend(Backend):
         return backend
 
     def __init__(
-        self, model: SpecSource, count: int, new_process: Callable[[], ModelProcess]
+        self, model: SpecSource, count: int, new_process: Callable[[], ChildProcess]
     ) -> None:
         self._model, self._changed, self._is_closed = model, asyncio.Event(), False
+        self.process_count = count
         self._links: list[Link] = []
         self._supervisors = [
             Supervisor(model, new_process, self._on_change) for _ in range(count)
@@ -58,28 +59,9 @@ class RemoteBackend(Backend):
             total.counts.update(link.statistics.counts)
         return total
 
-    async def infer(self, request: InferRequest) -> InferResult:
-        while True:
-            link = self._least_busy() or await self._wait_for_link(request.deadline)
-            try:
-                return await link.infer(request)
-            except Interrupted:
-                if time.monotonic() >= request.deadline:
-                    raise
-
-    async def stream(self, request: InferRequest) -> AsyncGenerator[InferResult, None]:
-        has_begun = False
-        while True:
-            link = self._least_busy() or await self._wait_for_link(request.deadline)
-            try:
-                async with contextlib.aclosing(link.stream(request)) as parts:
-                    async for part in parts:
-                        has_begun = True
-                        yield part
-                return
-            except Interrupted:
-                if has_begun or time.monotonic() >= request.deadline:
-                    raise
+    def fall_back(self, reason: str) -> None:
+        """The process has done so by itself. This is for after a restart."""
+        self._model.plan.fallback_reason = reason
 
     async def close(self) -> None:
         await self._stop()
@@ -91,10 +73,6 @@ class RemoteBackend(Backend):
         self._on_change()
 
     def _on_change(self) -> None:
-        for link in self._links:
-            # A model that a request has moved off OpenVINO stays off it.
-            if reason := link.placement.fallback_reason:
-                self._model.plan.fallback_reason = reason
         self._links = [each.link for each in self._supervisors if each.link]
         self._changed.set()
         self._changed = asyncio.Event()
@@ -102,7 +80,7 @@ class RemoteBackend(Backend):
     def _least_busy(self) -> Link | None:
         return min(self._links, key=lambda link: len(link.calls), default=None)
 
-    async def _wait_for_link(self, deadline: float) -> Link:
+    async def route(self, deadline: float) -> tuple[Link, int]:
         while not (link := self._least_busy()):
             if self._is_closed:
                 raise Unavailable("the model was unloaded")
@@ -116,4 +94,4 @@ class RemoteBackend(Backend):
                 raise TimedOut(
                     "the model is restarting, and was not back within its `timeout`"
                 ) from None
-        return link
+        return link, 0

@@ -24,8 +24,8 @@ class Kind(enum.IntEnum):
 
     # From the server to the model's process.
     OPEN = enum.auto()  # A `ModelSpec`.
-    INFER = enum.auto()  # A request.
-    STREAM = enum.auto()  # A request.
+    INFER = enum.auto()  # The number of a model in that process, and a request.
+    STREAM = enum.auto()  # The same.
     MORE = enum.auto()  # Nothing. A part of a stream has been passed on.
     WITHDRAW = enum.auto()  # Nothing. The caller has left.
     # From the model's process, about one call. A stream's last result is None.
@@ -36,6 +36,8 @@ class Kind(enum.IntEnum):
     STATUS = enum.auto()  # Its `Statistics`.
     LOG = enum.auto()  # The fields of a log record.
     ENDING = enum.auto()  # The calls that are to blame, and their error.
+    # Between the supervisor and a front end, with RESULT, ERROR and WITHDRAW.
+    CALL = enum.auto()  # A method's name and its arguments.
 
 
 class Channel:

@@ -1,16 +1,16 @@
-"""Has the server write the log records of a model's own process, in its own format."""
+"""Has the server write the log records of its child processes, in its own format."""
 
 import logging
 from collections.abc import Callable
 
 from ...core.logs import request_id
 
-# The logger's name, the level, the message with any traceback, and the request's id.
-Record = tuple[str, int, str, str | None]
+# The logger's name, the level, the message, its arguments, and the request's id.
+Record = tuple[str, int, str, tuple[object, ...], str | None]
 
 
 class RelayHandler(logging.Handler):
-    """In the model's process. `send` is called from the thread that logs."""
+    """In the child. `send` is called from the thread that logs."""
 
     def __init__(self, send: Callable[[Record], object]) -> None:
         super().__init__()
@@ -18,8 +18,13 @@ class RelayHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
+            # The access log's formatter builds its line from the arguments.
+            if record.name == "uvicorn.access" and isinstance(record.args, tuple):
+                message, arguments = record.msg, record.args
+            else:
+                message, arguments = "%s", (self.format(record),)
             self._send(
-                (record.name, record.levelno, self.format(record), request_id.get())
+                (record.name, record.levelno, message, arguments, request_id.get())
             )
         except Exception:
             self.handleError(record)
@@ -35,7 +40,7 @@ def levels() -> dict[str, int]:
 
 def write_record(record: Record) -> None:
     """In the server."""
-    name, level, message, identifier = record
+    name, level, message, arguments, identifier = record
     token = request_id.set(identifier)
-    logging.getLogger(name).log(level, "%s", message)
+    logging.getLogger(name).log(level, message, *arguments)
     request_id.reset(token)

@@ -16,12 +16,15 @@ from ...engine.workspace import remove_workspaces
 from ..opening import open_here
 from ..spec import ModelSpec
 from .channel import Kind
+from .handover import Handover
 from .log_relay import RelayHandler
 from .server import RpcServer
 from .watchdog import Watchdog
 
 
-async def serve(end: socket.socket, parent: int, start_seconds: float) -> None:
+async def serve(
+    end: socket.socket, handover: Handover, parent: int, start_seconds: float
+) -> None:
     """Never returns. The server kills this process when it has no more use for it."""
     has_ended = False
 
@@ -40,12 +43,14 @@ async def serve(end: socket.socket, parent: int, start_seconds: float) -> None:
         exit_after_parent(parent, remove_workspaces)
         return backend
 
-    server, loop = RpcServer(watched), asyncio.get_running_loop()
+    server, loop = RpcServer(), asyncio.get_running_loop()
     send = functools.partial(server.channel.send_value, Kind.LOG, 0)
     logging.root.addHandler(
         RelayHandler(functools.partial(loop.call_soon_threadsafe, send))
     )
-    await server.serve(end)
+    # The further front ends come this way.
+    handover.listen(lambda _, other: server.join(other))
+    await server.serve(end, watched)
     if has_ended:
         # The run must stop now, even if the server is too busy to kill us at once.
         os._exit(1)

@@ -14,7 +14,7 @@ from ...core.processes import describe_exit
 from ...core.threads import run_detached
 from ..spec import SpecSource
 from .link import Link
-from .process import ModelProcess
+from .process import ChildProcess
 
 _POLL_SECONDS = 0.25
 # A process reports every second, unless it is stopped or some code keeps its GIL. After
@@ -29,7 +29,7 @@ class Supervisor:
     def __init__(
         self,
         model: SpecSource,
-        new_process: Callable[[], ModelProcess],
+        new_process: Callable[[], ChildProcess],
         on_change: Callable[[], None],
     ) -> None:
         self._model, self._new_process, self._on_change = model, new_process, on_change
@@ -74,7 +74,7 @@ class Supervisor:
 
     async def _one_life(self) -> None:
         process, link = self._new_process(), Link()
-        self._hung_seconds = math.inf
+        link.handover, self._hung_seconds = process.handover, math.inf
         watching = asyncio.create_task(self._watch(process, link))
         try:
             spec, started = await run_detached(self._model.spec), time.monotonic()
@@ -109,7 +109,7 @@ class Supervisor:
             self.link = None
             self._on_change()
 
-    async def _watch(self, process: ModelProcess, link: Link) -> str:
+    async def _watch(self, process: ChildProcess, link: Link) -> str:
         """Waits until the process is lost, and fails its calls. Returns the cause."""
         while (
             not link.closed.is_set()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import grpc
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from np_gzip_core.limits import max_request_bytes, over_limit
 from np_gzip_core.streams import Buffer
@@ -15,7 +15,7 @@ from ...serving.admission import Permit, unrouted_admission
 from ...serving.memory import Transfer
 from ..compression import inflate_request
 from ..context import HAS_WHOLE_BODY
-from ..http.bodies import PART_BYTES, send_in_parts
+from ..http.bodies import PART_BYTES, replaying, send_in_parts
 from . import wire
 from .status import CallError
 
@@ -139,6 +139,13 @@ class Call:
             )
         await send_in_parts(self._send, message, self.release_reply, more_body=True)
         self._is_cut_short = False
+
+    async def pass_on(self, app: ASGIApp, message: Buffer) -> NoReturn:
+        """Has another gRPC application answer a call whose one message was read."""
+        self._is_cut_short = True
+        body = wire.with_prefix(bytes(message))
+        await app(self._scope, replaying(body, self._receive), self._send)
+        await self.abort(grpc.StatusCode.OK)
 
     def release_reply(self) -> None:
         if self.reply_permit:

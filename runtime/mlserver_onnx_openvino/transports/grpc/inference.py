@@ -34,10 +34,13 @@ class ModelInfer:
 
     It has no (de)serialisers, so that large tensors are not copied by protobuf.
     `fallback` is MLServer's own method, which answers for other runtimes' models.
+    Without one, calls for those must not come here.
     """
 
     def __init__(
-        self, server: ServerContext, fallback: Callable[[Any, Any], Awaitable[Any]]
+        self,
+        server: ServerContext,
+        fallback: Callable[[Any, Any], Awaitable[Any]] | None = None,
     ) -> None:
         self._server, self._fallback = server, fallback
 
@@ -63,6 +66,7 @@ class ModelInfer:
                     headers = reply_headers(codec.id, server.event_headers(name))
                     context.set_trailing_metadata(_as_metadata(headers, context))
                 else:
+                    assert self._fallback
                     response = await self._fallback(v2_grpc.parse(message), context)
                     reply = response.SerializeToString()
                 code = "OK"

@@ -64,6 +64,16 @@ def take_chunk(
     return len(chunk)
 
 
+def replaying(body: bytes, receive: Receive) -> Receive:
+    """For another application to read a body that has been read."""
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay
+
+
 def is_compressed(headers: Headers) -> bool:
     coding = headers.get(b"content-encoding", b"").strip().lower()
     if coding in (b"", b"identity"):

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...core.errors import Abandoned, RequestError, as_request_error
 from ...protocols.openai import error_message
@@ -14,7 +14,14 @@ from ..auth import ApiKey, is_open_route
 from ..compression import inflate_request
 from ..context import ServerContext
 from ..steps import report_failure
-from .bodies import error_body, error_headers, read_body, send_body, send_closing
+from .bodies import (
+    error_body,
+    error_headers,
+    read_body,
+    replaying,
+    send_body,
+    send_closing,
+)
 from .inference import ROUTE, TARGET
 from .routes import OPENAI_PREFIXES, Route, match
 
@@ -102,7 +109,7 @@ class DispatchMiddleware:
                     await self.fallback(scope, replay, send)
                     return
             # The refusal looks for an id in the body, which cannot be received twice.
-            start = _replaying(chunks[0], receive) if chunks else receive
+            start = replaying(chunks[0], receive) if chunks else receive
             await self._refuse(route, error, scope, start, send)
         finally:
             self._passed_on -= 1
@@ -141,13 +148,4 @@ async def _read_within_limit(
         kept = [pair for pair in scope["headers"] if pair[0] not in _BODY_HEADERS]
         scope["headers"] = [*kept, (b"content-length", b"%d" % len(body))]
     chunks.clear()
-    return _replaying(body, receive)
-
-
-def _replaying(body: bytes, receive: Receive) -> Receive:
-    unread: list[Message] = [{"type": "http.request", "body": body}]
-
-    async def replay() -> Message:
-        return unread.pop() if unread else await receive()
-
-    return replay
+    return replaying(body, receive)

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import email.utils
+import socket
 import ssl
+from collections.abc import Callable
 
 from starlette.types import ASGIApp
 
@@ -11,6 +13,7 @@ from np_gzip_core.limits import max_request_bytes
 
 from ..shedding import open_connections
 from .connection import Connection, ServerState
+from .dealer import Dealer
 from .http1 import Http1Connection
 from .http2 import Http2Connection
 
@@ -25,37 +28,65 @@ class AsgiServer:
     """
 
     def __init__(
-        self, app: ASGIApp, *, root_path: str = "", access_log: bool = False
+        self,
+        app: ASGIApp,
+        *,
+        root_path: str = "",
+        access_log: bool = False,
+        tls: ssl.SSLContext | None = None,
     ) -> None:
+        self.app, self._tls = app, tls
         self._state = ServerState(app, root_path, access_log)
-        self._listener: asyncio.Server | None = None
+        # Those that call `new_connection`, also if they are another's.
+        self.listeners: list[asyncio.Server] = []
+        self._closers: list[Callable[[], None]] = []
+        self._handshakes: set[asyncio.Task[None]] = set()
         self._tick()
 
     def new_connection(self) -> Connection:
         return _NewConnection(self._state)
 
     async def listen(
-        self,
-        host: str | None,
-        port: int,
-        reuse_port: bool = False,
-        tls: ssl.SSLContext | None = None,
+        self, host: str | None, port: int, reuse_port: bool = False
     ) -> None:
         """None as `host` means every address, IPv4 and IPv6."""
-        self._listener = await asyncio.get_running_loop().create_server(
+        listener = await asyncio.get_running_loop().create_server(
             self.new_connection,
             host,
             port,
             reuse_port=reuse_port,
             backlog=2048,
-            ssl=tls,
+            ssl=self._tls,
         )
+        self.listeners.append(listener)
+        self._closers.append(listener.close)
+
+    def share(self, give_away: Callable[[socket.socket], bool]) -> None:
+        """From now on, this serves only the connections that `give_away` leaves it."""
+
+        def deal(accepted: socket.socket) -> None:
+            if not give_away(accepted):
+                self.adopt(accepted)
+
+        self._closers.append(Dealer(self.listeners, deal).close)
+
+    def adopt(self, accepted: socket.socket) -> None:
+        """Serve a connection that was accepted elsewhere."""
+
+        async def connect() -> None:
+            with contextlib.suppress(OSError):  # The client has left, or has no TLS.
+                await asyncio.get_running_loop().connect_accepted_socket(
+                    self.new_connection, accepted, ssl=self._tls
+                )
+
+        self._handshakes.add(task := asyncio.create_task(connect()))
+        task.add_done_callback(self._handshakes.discard)
 
     async def stop(self, grace: float) -> None:
         """Let the requests in flight finish, for up to `grace` seconds."""
         self._state.is_stopping, connections = True, self._state.connections
-        if self._listener:
-            self._listener.close()
+        for close in self._closers:
+            close()
         for connection in list(connections):
             connection.shutdown()
         with contextlib.suppress(TimeoutError):

@@ -1,6 +1,6 @@
 """The gRPC methods that Triton has and MLServer lacks, or answers differently."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -11,7 +11,8 @@ from mlserver.handlers import DataPlane, ModelRepositoryHandlers
 
 from ...config.triton.schema import message_class
 from ...core.errors import RequestError
-from ..context import ModelDirectory
+from ...serving.metrics import metrics
+from ..context import DescribedModels
 from ..grpc.status import CODES, status_details
 from .configuration import describe_config
 from .messages import refuse_parameters
@@ -23,17 +24,18 @@ class Servicer(InferenceServicer):
         self,
         data_plane: DataPlane,
         repository: ModelRepositoryHandlers,
-        models: ModelDirectory,
+        models: DescribedModels,
     ) -> None:
         super().__init__(data_plane, repository)
         self._served = models
 
     def added_methods(self) -> dict[str, Any]:
-        def config(name: str, version: str | None) -> Any:
+        async def config(name: str, version: str | None) -> Any:
             found = describe_config(self._served.described(name, version))
             return message_class("ModelConfigResponse")(config=found)
 
-        def statistics(name: str, version: str | None) -> Any:
+        async def statistics(name: str, version: str | None) -> Any:
+            await metrics().refresh()
             return describe_statistics(self._served.all_described(name, version))
 
         return {
@@ -56,12 +58,12 @@ class Servicer(InferenceServicer):
         return await super().RepositoryModelUnload(request, context)
 
 
-def _about_model(describe: Callable[[str, str | None], Any]) -> Any:
+def _about_model(describe: Callable[[str, str | None], Awaitable[Any]]) -> Any:
     """Both methods' requests have the fields of a `ModelReadyRequest`."""
 
     async def method(request: Any, context: Any) -> Any:
         try:
-            return describe(request.name, request.version or None)
+            return await describe(request.name, request.version or None)
         except RequestError as error:
             await context.abort(CODES[error.status], status_details(error))
 

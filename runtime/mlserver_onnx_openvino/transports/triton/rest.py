@@ -15,7 +15,8 @@ from ...core.errors import InvalidRequest, RequestError
 from ...core.parameters import flag
 from ...protocols.json_body import parse_object
 from ...protocols.v2_request import parameters_of
-from ..context import ModelDirectory
+from ...serving.metrics import metrics
+from ..context import DescribedModels
 from ..http.routing import MODEL_PATHS, YieldingRoute, model_of
 from .configuration import describe_config
 from .messages import as_json, refuse_parameters
@@ -23,7 +24,7 @@ from .statistics import describe_statistics
 
 
 def triton_routes(
-    models: ModelDirectory, data_plane: DataPlane, repository: ModelRepositoryHandlers
+    models: DescribedModels, data_plane: DataPlane, repository: ModelRepositoryHandlers
 ) -> list[Route]:
     async def config(request: Request) -> Response:
         with _as_mlserver_error():
@@ -31,6 +32,7 @@ def triton_routes(
         return JSONResponse(as_json(describe_config(handle)))
 
     async def statistics(request: Request) -> Response:
+        await metrics().refresh()
         with _as_mlserver_error():
             handles = models.all_described(*model_of(request))
         return JSONResponse(as_json(describe_statistics(handles)))
@@ -39,6 +41,7 @@ def triton_routes(
         if "stats" in models.names():  # A model may have that name.
             metadata = await data_plane.model_metadata("stats")
             return JSONResponse(metadata.model_dump(mode="json", exclude_none=True))
+        await metrics().refresh()
         return JSONResponse(
             as_json(describe_statistics(models.all_described("", None)))
         )

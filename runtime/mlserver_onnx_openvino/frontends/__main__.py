@@ -1,0 +1,16 @@
+"""A further front end's process. `ChildProcess` starts it."""
+
+from ..core.processes import become_child
+
+if __name__ == "__main__":
+    become_child()
+
+    from ..backends.remote.process import enter_child
+
+    ends = enter_child()
+
+    import uvloop
+
+    from .frontend import serve
+
+    uvloop.run(serve(*ends))

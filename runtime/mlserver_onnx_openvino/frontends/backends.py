@@ -1,0 +1,139 @@
+"""A further front end's ways to have a model's requests run."""
+
+import asyncio
+import contextvars
+import socket
+from collections.abc import Awaitable, Callable
+
+from ..backends.opening import open_here
+from ..backends.remote.link import Link
+from ..backends.remote.linked import LinkedBackend
+from ..backends.spec import InProcessBackend, ModelSpec
+from ..core.errors import LoadError, RequestError
+from ..core.logs import logger, printable
+from ..core.messages import InferRequest, InferResult, ModelInfo, Statistics
+from .peer import Peer
+
+# What a front end's copies may take together, and about what one does take.
+_BYTES_OF_COPIES, _BYTES_OF_A_COPY, _BYTES_A_WEIGHT_BYTE = 30 << 20, 2 << 20, 3
+# A request that would take longer goes to the supervisor, which has more instances.
+_BRIEF_SECONDS = 0.05
+_RETRY_SECONDS = 1
+
+# The supervisor has logged all that there is to say of a model when it opened it.
+is_copying = contextvars.ContextVar("is_copying", default=False)
+
+
+class Connections:
+    """What a front end's backends share."""
+
+    def __init__(
+        self, supervisor: Peer, link: Link, take_socket: Callable[[int], socket.socket]
+    ) -> None:
+        self.supervisor, self.link, self.take_socket = supervisor, link, take_socket
+        self.room_for_copies = _BYTES_OF_COPIES
+
+
+class SupervisorBackend(LinkedBackend):
+    """Has the supervisor run each request. The other two fall back on that."""
+
+    def __init__(self, number: int, info: ModelInfo, connections: Connections) -> None:
+        self._number, self.info, self._connections = number, info, connections
+        self._task: asyncio.Task[None] | None = None
+
+    async def route(self, deadline: float) -> tuple[Link, int]:
+        return self._connections.link, self._number
+
+    def statistics(self) -> Statistics:
+        return Statistics()
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+
+class DirectBackend(SupervisorBackend):
+    """Has a link of its own to the model's process, while that is up."""
+
+    def __init__(self, number: int, info: ModelInfo, connections: Connections) -> None:
+        super().__init__(number, info, connections)
+        self._link: Link | None = None
+        self._task = asyncio.create_task(self._keep_linked())
+
+    async def route(self, deadline: float) -> tuple[Link, int]:
+        if self._link and not self._link.closed.is_set():
+            return self._link, 0
+        return await super().route(deadline)
+
+    async def _keep_linked(self) -> None:
+        supervisor = self._connections.supervisor
+        while True:
+            link, cause = Link(), "the model was unloaded"
+            try:
+                tag = await supervisor.call("connect", self._number)
+                end = self._connections.take_socket(tag)
+                await link.join(end, self.info.max_batch_size)
+                self._link = link
+                cause, link.ending = await supervisor.call("await_loss", tag)
+            except (RequestError, LookupError):
+                await asyncio.sleep(_RETRY_SECONDS)
+            finally:
+                link.fail(cause)
+
+
+class CopyBackend(SupervisorBackend):
+    """Opens one instance of the model at its first request, if there is room."""
+
+    _copy: InProcessBackend | None = None
+    _reason: str | None = None
+    _size = 0
+
+    def infer(self, request: InferRequest) -> Awaitable[InferResult]:  # type: ignore[override]
+        if self._copy:
+            size = 0
+            for array in request.inputs.values():
+                size += array.nbytes
+            if size * self._seconds_a_byte <= _BRIEF_SECONDS:
+                return self._copy.infer(request)
+        elif not self._task:
+            self._task = asyncio.create_task(
+                self._open(), context=contextvars.Context()
+            )
+        return super().infer(request)
+
+    def fall_back(self, reason: str) -> None:
+        self._reason = reason
+        if self._copy:
+            token = is_copying.set(True)
+            self._copy.fall_back(reason)
+            is_copying.reset(token)
+
+    def statistics(self) -> Statistics:
+        return self._copy.statistics() if self._copy else Statistics()
+
+    async def close(self) -> None:
+        await super().close()
+        if self._copy:
+            await self._copy.close()
+        self._connections.room_for_copies += self._size
+
+    async def _open(self) -> None:
+        shared = self._connections
+        try:
+            spec: ModelSpec = await shared.supervisor.call("spec_of", self._number)
+            plan = spec.verification.plan
+            size = _BYTES_OF_A_COPY + _BYTES_A_WEIGHT_BYTE * plan.weight_bytes
+            if size > shared.room_for_copies:
+                return
+            self._size, self._seconds_a_byte = size, plan.seconds_a_byte
+            shared.room_for_copies -= size
+            is_copying.set(True)
+            self._copy = await open_here(spec)
+        except (LoadError, RequestError) as error:
+            is_copying.set(False)
+            logger.warning(
+                "a front end has no copy of a model: %s", printable(str(error))
+            )
+        if self._reason:
+            self.fall_back(self._reason)

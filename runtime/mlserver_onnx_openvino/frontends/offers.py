@@ -1,0 +1,104 @@
+"""Offers the supervisor's models to the further front ends."""
+
+from dataclasses import replace
+from typing import Protocol
+
+from ..backends.configured import ConfiguredBackend
+from ..backends.local import LocalBackend
+from ..backends.remote.backend import RemoteBackend
+from ..backends.spec import ModelSpec
+from ..core.errors import Unavailable
+from ..core.messages import (
+    Backend,
+    InferRequest,
+    InferResult,
+    ModelInfo,
+    Placement,
+    Statistics,
+)
+from ..core.threads import run_detached
+from ..serving.handle import ModelHandle
+from ..transports.context import EventHeaders
+from .messages import Offer, Way
+
+
+class _Absent(Backend):
+    """Stands for a backend that stays in this process, in what is sent to another."""
+
+    def __init__(self, info: ModelInfo) -> None:
+        self.info = info
+
+    def statistics(self) -> Statistics:
+        return Statistics()
+
+    async def close(self) -> None:
+        """It holds nothing."""
+
+    async def infer(self, request: InferRequest) -> InferResult:
+        raise Unavailable("the model is in another process")
+
+
+class Audience(Protocol):
+    def announce_fallback(self, number: int, placement: Placement) -> None: ...
+
+    async def withdraw(self, offered: "Offered") -> None: ...
+
+
+class Offered:
+    """A handle of the supervisor's that the front ends know, and its watcher."""
+
+    def __init__(
+        self,
+        number: int,
+        handle: ModelHandle,
+        headers: EventHeaders,
+        audience: Audience,
+    ) -> None:
+        self.number, self.handle, self._audience = number, handle, audience
+        self.backend, configured = handle.backend, None
+        if isinstance(outer := handle.backend, ConfiguredBackend):
+            self.backend, configured = (
+                outer.inner,
+                outer.around(_Absent(outer.inner.info)),
+            )
+        self.offer = Offer(
+            number,
+            handle.interface,
+            handle.options,
+            self._way(),
+            configured,
+            headers,
+            handle.admission.usage,
+            handle.metrics.queued_at_copies,
+        )
+        handle.watcher = self
+
+    def on_fallback(self, placement: Placement) -> None:
+        self._audience.announce_fallback(self.number, placement)
+
+    async def on_close(self) -> None:
+        await self._audience.withdraw(self)
+
+    async def spec_of_a_copy(self) -> ModelSpec:
+        """It has one instance, which is like each of the supervisor's."""
+        assert isinstance(self.backend, LocalBackend) and self.backend.source
+        spec = await run_detached(self.backend.source.spec)
+        threads = spec.tuning.threads // self.backend.info.instances
+        tuning = replace(spec.tuning, threads=threads, cpus=threads, chosen_instances=1)
+        reason = self.handle.placement.fallback_reason
+        plan = replace(spec.verification.plan, fallback_reason=reason)
+        return replace(
+            spec, tuning=tuning, verification=replace(spec.verification, plan=plan)
+        )
+
+    def _way(self) -> Way:
+        backend, options = self.backend, self.handle.options
+        if isinstance(backend, RemoteBackend) and backend.process_count == 1:
+            return Way.DIRECT
+        # A pipeline may have state, and these settings bound what runs at a time.
+        is_bounded = options.instances or options.threads or options.provider_options
+        is_single = is_bounded or options.optimize_for == "latency" or backend.info.task
+        is_on_cpu = backend.info.placement.device == "CPU"
+        if isinstance(backend, LocalBackend) and is_on_cpu and not is_single:
+            return Way.COPY
+        return Way.SUPERVISOR

@@ -1,0 +1,208 @@
+"""Keeps the further front ends running, and makes one server of them all."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import itertools
+import socket
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from ..backends.remote.server import RpcServer
+from ..core.errors import LoadError, RequestError, Unavailable
+from ..core.logs import logger, printable
+from ..core.messages import Placement
+from ..serving.metrics import metrics
+from ..serving.tallies import Fixed, Tally, table
+from ..transports.context import ServerContext
+from ..transports.http.routes import CODECS
+from ..transports.server.server import AsgiServer
+from .member import Member
+from .messages import Port, Report, Routes, Setup
+from .offers import Offered
+
+_REPORT_SECONDS = 1
+# A front end that is this late with a report gets no connections, and is then killed.
+_SILENT_SECONDS, _HUNG_SECONDS = 2, 30
+_START_SECONDS, _LONGEST_RETRY_SECONDS = 120, 30
+
+
+class FrontEnds:
+    """Starts `count` - 1 front ends when it is made. All is on the event loop.
+
+    `addresses` gives each name and version that the directory may know, and `is_taken`
+    is the dispatcher's.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        setup: Setup,
+        context: ServerContext,
+        servers: Mapping[Port, AsgiServer],
+        addresses: Callable[[], Iterable[tuple[str, str | None]]],
+        is_taken: Callable[[str], bool],
+    ) -> None:
+        self._setup, self._context = setup, context
+        self._addresses, self._is_taken = addresses, is_taken
+        self._apps = {port: server.app for port, server in servers.items()}
+        self._models, self._changes = RpcServer(), Tally(Fixed.CHANGES)
+        self._offered: dict[int, Offered] = {}
+        self._numbers = itertools.count()
+        self._members: dict[int, Member] = {}
+        self._is_update_due = False
+        for port, server in servers.items():
+            turns = itertools.cycle(range(count))
+            server.share(functools.partial(self._give_away, port, turns))
+        metrics().refresh = self._refresh
+        self._keepers = [
+            asyncio.create_task(self._keep(index), context=contextvars.Context())
+            for index in range(1, count)
+        ]
+
+    def on_change(self) -> None:
+        """Call this at once whenever the directory's answers change."""
+        self._changes.add(1)
+        if not self._is_update_due:
+            self._is_update_due = True
+            asyncio.get_running_loop().call_soon(self._update)
+
+    async def drain(self, grace: float) -> None:
+        """Returns once they have answered their requests in flight."""
+        self.on_change()
+        await self._call_all("drain", grace)
+
+    async def stop(self, grace: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._call_all("stop", grace), grace)
+        for keeper in self._keepers:
+            keeper.cancel()
+        await asyncio.wait(self._keepers)
+
+    def announce_fallback(self, number: int, placement: Placement) -> None:
+        for member in self._members.values():
+            member.peer.tell("note_fallback", number, placement)
+
+    async def withdraw(self, offered: Offered) -> None:
+        """Returns once no front end has a request for the version."""
+
+        async def release(member: Member) -> None:
+            with contextlib.suppress(RequestError):
+                self._merge(await member.peer.call("release", offered.number))
+            member.known.remove(offered.number)
+
+        self._changes.add(1)
+        self._update()
+        knowing = (m for m in self._members.values() if offered.number in m.known)
+        await asyncio.gather(*map(release, knowing))
+        del self._offered[offered.number], self._models.backends[offered.number]
+        offered.handle.watcher = None
+
+    def _give_away(
+        self, port: Port, turns: Iterator[int], accepted: socket.socket
+    ) -> bool:
+        member = None if self._context.draining else self._members.get(next(turns))
+        return member is not None and member.take_connection(port, accepted)
+
+    async def _call_all(self, method: str, grace: float) -> None:
+        calls = (member.peer.call(method, grace) for member in self._members.values())
+        await asyncio.gather(*calls, return_exceptions=True)
+
+    def _update(self) -> None:
+        self._is_update_due, context = False, self._context
+        routes = Routes(
+            # While the server drains, every request comes here to be refused.
+            -1 if context.draining else self._changes.total(),
+            {address: self._look_up(*address) for address in self._addresses()},
+            context.models.names(),
+            frozenset(filter(self._is_taken, CODECS)),
+        )
+        for member in self._members.values():
+            member.update(routes)
+
+    def _look_up(self, name: str, version: str | None) -> int | RequestError | None:
+        try:
+            handle = self._context.models.handle_for(name, version)
+        except RequestError as error:
+            return error
+        if handle is None:
+            return None
+        if not isinstance(offered := handle.watcher, Offered):
+            number, headers = next(self._numbers), self._context.event_headers(name)
+            offered = self._offered[number] = Offered(number, handle, headers, self)
+            self._models.backends[number] = offered.backend
+        return offered.number
+
+    async def _keep(self, index: int) -> None:
+        pause = 0.0
+        while not self._context.draining:
+            started = time.monotonic()
+            try:
+                cause = await self._one_life(index)
+            except LoadError as error:
+                cause = f"did not start: {error}"
+            logger.error("front end %d %s. It is restarted", index, printable(cause))
+            metrics().frontend_restarts += 1
+            is_early = time.monotonic() - started < _LONGEST_RETRY_SECONDS
+            await asyncio.sleep(pause * is_early)
+            pause = min(2 * pause or 0.5, _LONGEST_RETRY_SECONDS) * is_early
+
+    async def _one_life(self, index: int) -> str:
+        """Returns how the front end was lost."""
+        member = Member(self._apps, self._offered)
+        ends = [
+            asyncio.create_task(member.wait_for_loss()),
+            asyncio.create_task(self._attend(index, member)),
+        ]
+        try:
+            done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            return done.pop().result()
+        finally:
+            for end in ends:
+                end.cancel()
+            self._members.pop(index, None)
+            metrics().frontends = 1 + len(self._members)
+            await member.kill()
+            table().clear(index)
+
+    async def _attend(self, index: int, member: Member) -> str:
+        """Returns only if the front end fails without its process ending."""
+        try:
+            async with asyncio.timeout(_START_SECONDS):
+                await member.start(index, self._setup, self._models)
+            self._members[index] = member
+            self._update()
+            metrics().frontends = 1 + len(self._members)
+            while True:
+                await asyncio.sleep(_REPORT_SECONDS)
+                async with asyncio.timeout(_HUNG_SECONDS):
+                    await self._collect(member)
+        except TimeoutError:
+            return "did not respond, and was killed"
+        except (RequestError, OSError) as error:
+            return f"failed: {error}"
+
+    async def _refresh(self) -> None:
+        members = (each for each in self._members.values() if each.is_responsive)
+        if collecting := [asyncio.create_task(self._collect(m)) for m in members]:
+            await asyncio.wait(collecting, timeout=_SILENT_SECONDS)
+
+    async def _collect(self, member: Member) -> None:
+        silence = asyncio.get_running_loop().call_later(
+            _SILENT_SECONDS, setattr, member, "is_responsive", False
+        )
+        try:
+            with contextlib.suppress(Unavailable):  # Its loss is noticed elsewhere.
+                self._merge(await member.peer.call("report"))
+                member.is_responsive = True
+        finally:
+            silence.cancel()
+
+    def _merge(self, report: Report) -> None:
+        for number, increase in report.versions.items():
+            if offered := self._offered.get(number):
+                offered.handle.metrics.merge(increase)
+        metrics().unrouted_refusals.update(report.unrouted_refusals)
+        for key, times in report.requests.items():
+            self._context.metrics.record(key, *times)
