@@ -8,7 +8,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: serve test lint bench bench-triton bench-sizes bench-guards bench-overload \
 	bench-isolation bench-infinity bench-generation bench-models bench-start conformance soak test-kserve \
-	test-grpcurl test-triton test-agents test-alerts check-deploy digits resnet embeddings summaries chat verify-examples constraints
+	test-frontends test-grpcurl test-triton test-agents test-alerts check-deploy digits resnet embeddings summaries chat verify-examples constraints
 
 serve: .venv/installed
 	exec $(BIN)/mlserver start .
@@ -18,6 +18,10 @@ serve: .venv/installed
 test: .venv/dev-installed
 	$(BIN)/python -m compileall -q runtime codecs
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+# The same tests, with each server's connections dealt out to two processes.
+test-frontends:
+	TEST_FRONTENDS=2 $(MAKE) test
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -87,7 +87,7 @@ def run_model(rows: list[Row], options: argparse.Namespace) -> report.Results:
             )
         for server in peers.values():
             server.wait(f"/v2/models/{model}/ready")
-        peers["ours"].wait_for_frontends()
+        peers["ours"].wait().wait_for_frontends()
         for row in rows:
             print(f"measuring {row}", flush=True)
             names = [name for name in peers if row.encoding not in servers.LACKS[name]]

@@ -26,7 +26,8 @@ def start_ours(
     )
     (root / model / "model.onnx").write_bytes(workload(model).onnx)
     source = checkout and {"PYTHONPATH": f"{checkout}/runtime:{checkout}/codecs"}
-    return Server(root, env=source, openvino_poll_seconds=None, openvino_frontends=None)
+    defaults = ["openvino_poll_seconds", "openvino_frontends", "openvino_cache_dir"]
+    return Server(root, env=source, **dict.fromkeys(defaults))
 
 
 def start_stock(root: Path, model: str) -> Server:

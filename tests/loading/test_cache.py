@@ -1,23 +1,23 @@
 """A model is verified once, and its entry is used only while all is as it was."""
 
 import asyncio
-import json
 import os
 import shutil
-import subprocess
 
 import numpy as np
 import onnx
 import pytest
 
+from mlserver_onnx_openvino.cli.check.findings import check_model
+from mlserver_onnx_openvino.cli.measure.subject import find_model
+from mlserver_onnx_openvino.cli.measure.timing import Speed, Stopwatch
 from mlserver_onnx_openvino.config.server_settings import read_server_settings
 from mlserver_onnx_openvino.core import child
 from mlserver_onnx_openvino.loading import cache_key
 from mlserver_onnx_openvino.loading.cache import VerificationCache
 from tests.conftest import in_this_process
-from tests.support import graphs, v2
+from tests.support import graphs
 from tests.support.graphs import chain, node
-from tests.support.server import MLSERVER, Server
 
 ROW = np.ones((1, 20_000), np.float32)
 
@@ -62,7 +62,7 @@ def loads(load_here, tmp_path, monkeypatch):
     monkeypatch.setattr(
         VerificationCache,
         "configured",
-        lambda: VerificationCache(loads.folder, loads.most_bytes),
+        lambda **how: VerificationCache(loads.folder, loads.most_bytes, **how),
     )
     return loads
 
@@ -200,12 +200,12 @@ def test_the_folder(monkeypatch, variables, expected):
     assert read_server_settings().cache_dir == expected
 
 
-def test_check_fills_it_for_a_server(tmp_path):
-    folder, cache = save_apart(tmp_path / "m", 3), str(tmp_path / "cache")
-    command = [f"{MLSERVER}-onnx-openvino", "check", folder, "--json"]
-    variables = os.environ | {"MLSERVER_OPENVINO_CACHE_DIR": cache}
-    assert json.loads(subprocess.check_output(command, env=variables))["servable"]
-    with Server(folder, openvino_cache_dir=cache) as server:
-        reply = server.wait().post("/v2/models/m/infer", **v2.framed(x=ROW))
-        assert v2.read(reply)["y"][0, -1] == 4
-        assert "comes from the cache" in server.log
+async def test_check_fills_it(loads, tmp_path, monkeypatch):
+    async def time(*_):
+        return Speed(1, 1, 1)
+
+    monkeypatch.setattr(Stopwatch, "time", time)
+    graphs.save_settings(folder := save_apart(tmp_path / "m", 3), {"threads": 1})
+    for _ in range(2):
+        await check_model(find_model(folder), {}, print)
+    assert await loads.amount(folder, threads=1) == 3 and loads.verified == 2

@@ -1,5 +1,7 @@
 """The API key, TLS, model control and starting without a broken model, all at once."""
 
+import re
+
 import grpc
 import numpy as np
 import pytest
@@ -39,6 +41,7 @@ def server(request, folder):
         cors_settings={"allow_origins": ["*"], "allow_methods": ["*"]},
         openvino_server=request.param[0],
         model_repository_implementation=request.param[1],
+        openvino_frontends=2,
         openvino_api_key=KEY,
         openvino_tls_cert=str(folder / "Cert.pem"),
         openvino_tls_key=str(folder / "Key.pem"),
@@ -54,15 +57,18 @@ def server(request, folder):
         assert KEY not in server.log
 
 
-@pytest.fixture
+@pytest.fixture(params=range(2))
 def channel(server, folder):
+    """Two connections in a row come to different front ends."""
     trusted = grpc.ssl_channel_credentials((folder / "ca.pem").read_bytes())
-    options = [("grpc.enable_http_proxy", 0)]
+    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
     with grpc.secure_channel(server.grpc_address, trusted, options) as channel:
         yield channel
 
 
-def test_rest_needs_the_key_except_for_health(server):
+@pytest.mark.parametrize("connection", range(2))
+def test_rest_needs_the_key_except_for_health(server, connection):
+    server.http.close()
     request = v2.framed(x=X)
     request["headers"] |= BEARER
     assert (v2.read(server.post("/v2/models/m/infer", **request))["y"] == 2).all()
@@ -82,6 +88,14 @@ def test_rest_needs_the_key_except_for_health(server):
         assert server.get(path).ok
     preflight = {"Origin": "https://app.test", "Access-Control-Request-Method": "POST"}
     assert server.http.options(f"{server.url}/v2/models/m/infer", headers=preflight).ok
+    request["headers"] |= {
+        "Origin": "https://app.test",
+        "X-Request-Id": f"at{connection}",
+    }
+    reply = server.post("/v2/models/m/infer", **request)
+    assert reply.headers["Access-Control-Allow-Origin"] == "*"
+    access = rf"\[request id: at{connection}\] 127.* - .POST /v2/models/m/infer"
+    eventually(lambda: re.search(access, server.log))
 
 
 def test_grpc_needs_the_key_except_for_health(channel):

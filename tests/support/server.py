@@ -132,11 +132,11 @@ class Server:
         )
 
     def wait_for_frontends(self):
-        """They start once the server is ready."""
+        """They start once the server is ready, if it has a use for them."""
 
         def are_up():
-            said = re.search(r"(\d+) front ends share|only one front end", self.log)
-            return said and self.metric("openvino_frontends") == int(said[1] or 1)
+            counts = ["1", *re.findall(r"(\d+) front ends share", self.log)]
+            return self.metric("openvino_frontends") == int(counts[-1])
 
         eventually(are_up)
         return self
@@ -151,6 +151,8 @@ class Server:
         limits = [
             ("grpc.max_receive_message_length", -1),
             ("grpc.enable_http_proxy", 0),
+            # Each channel has a connection of its own.
+            ("grpc.use_local_subchannel_pool", 1),
         ]
         return grpc.insecure_channel(self.grpc_address, limits)
 

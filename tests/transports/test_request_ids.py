@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tests.support import probe, v2
+from tests.support.server import eventually
 
 ADD = "/v2/models/add/infer"
 X = np.array([[5]], np.float32)
@@ -66,7 +67,9 @@ def test_failures_are_logged_with_the_id_and_without_data(server, path, body):
     identifier = f"failure{len(body)}"
     reply = server.post(path, data=body.replace("ID", identifier))
     assert reply.json()["id"] == reply.headers["X-Request-Id"] == identifier
-    (line,) = [line for line in lines(server, identifier) if "error=" in line]
+    (line,) = eventually(
+        lambda: [x for x in lines(server, identifier) if "error=" in x]
+    )
     assert "31337" not in line
 
 

@@ -17,6 +17,7 @@ from ..core.messages import (
     Statistics,
 )
 from ..core.threads import run_detached
+from ..engine.plan import LARGE_WEIGHT_BYTES
 from ..serving.handle import ModelHandle
 from ..transports.context import EventHeaders
 from .messages import Offer, Way
@@ -70,6 +71,10 @@ class Offered:
             headers,
             handle.admission.usage,
             handle.metrics.queued_at_copies,
+        )
+        self.is_small = isinstance(self.backend, LocalBackend) or (
+            isinstance(self.backend, RemoteBackend)
+            and self.backend.weight_bytes < LARGE_WEIGHT_BYTES
         )
         handle.watcher = self
 

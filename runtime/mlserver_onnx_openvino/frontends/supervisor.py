@@ -5,9 +5,10 @@ import contextlib
 import contextvars
 import functools
 import itertools
+import math
 import socket
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from ..backends.remote.server import RpcServer
 from ..core.errors import LoadError, RequestError, Unavailable
@@ -22,6 +23,9 @@ from .member import Member
 from .messages import Port, Report, Routes, Setup
 from .offers import Offered
 
+# A large model's runs take several times the CPU that its front end does. More front
+# ends than that needs would only split its callers' batches.
+_CPUS_A_FRONTEND = 4
 _REPORT_SECONDS = 1
 # A front end that is this late with a report gets no connections, and is then killed.
 _SILENT_SECONDS, _HUNG_SECONDS = 2, 30
@@ -29,15 +33,17 @@ _START_SECONDS, _LONGEST_RETRY_SECONDS = 120, 30
 
 
 class FrontEnds:
-    """Starts `count` - 1 front ends when it is made. All is on the event loop.
+    """Starts the further front ends when it is made. All is on the event loop.
 
-    `addresses` gives each name and version that the directory may know, and `is_taken`
+    Unless `count` `is_chosen`, some of them wait for a small model. `addresses` gives
+    each name and version that the directory may know, and `is_taken`
     is the dispatcher's.
     """
 
     def __init__(
         self,
         count: int,
+        is_chosen: bool,
         setup: Setup,
         context: ServerContext,
         servers: Mapping[Port, AsgiServer],
@@ -52,14 +58,12 @@ class FrontEnds:
         self._numbers = itertools.count()
         self._members: dict[int, Member] = {}
         self._is_update_due = False
-        for port, server in servers.items():
-            turns = itertools.cycle(range(count))
-            server.share(functools.partial(self._give_away, port, turns))
+        self._most = count
+        self._least = count if is_chosen else math.ceil(count / _CPUS_A_FRONTEND)
+        self._servers, self._turns = servers, dict.fromkeys(servers, 0)
+        self._keepers: list[asyncio.Task[None]] = []
         metrics().refresh = self._refresh
-        self._keepers = [
-            asyncio.create_task(self._keep(index), context=contextvars.Context())
-            for index in range(1, count)
-        ]
+        self._update()
 
     def on_change(self) -> None:
         """Call this at once whenever the directory's answers change."""
@@ -78,7 +82,7 @@ class FrontEnds:
             await asyncio.wait_for(self._call_all("stop", grace), grace)
         for keeper in self._keepers:
             keeper.cancel()
-        await asyncio.wait(self._keepers)
+        await asyncio.gather(*self._keepers, return_exceptions=True)
 
     def announce_fallback(self, number: int, placement: Placement) -> None:
         for member in self._members.values():
@@ -99,10 +103,23 @@ class FrontEnds:
         del self._offered[offered.number], self._models.backends[offered.number]
         offered.handle.watcher = None
 
-    def _give_away(
-        self, port: Port, turns: Iterator[int], accepted: socket.socket
-    ) -> bool:
-        member = None if self._context.draining else self._members.get(next(turns))
+    def _grow(self) -> None:
+        has_small = any(offered.is_small for offered in self._offered.values())
+        count, started = self._most if has_small else self._least, len(self._keepers)
+        if count <= 1 + started or self._context.draining:
+            return
+        for port, server in self._servers.items() if not started else ():
+            server.share(functools.partial(self._give_away, port))
+        for index in range(1 + started, count):
+            keeping = self._keep(index)
+            self._keepers.append(
+                asyncio.create_task(keeping, context=contextvars.Context())
+            )
+        logger.info("%d front ends share the REST and gRPC ports", count)
+
+    def _give_away(self, port: Port, accepted: socket.socket) -> bool:
+        turn = self._turns[port] = (self._turns[port] + 1) % (1 + len(self._keepers))
+        member = None if self._context.draining else self._members.get(turn)
         return member is not None and member.take_connection(port, accepted)
 
     async def _call_all(self, method: str, grace: float) -> None:
@@ -120,6 +137,7 @@ class FrontEnds:
         )
         for member in self._members.values():
             member.update(routes)
+        self._grow()
 
     def _look_up(self, name: str, version: str | None) -> int | RequestError | None:
         try:

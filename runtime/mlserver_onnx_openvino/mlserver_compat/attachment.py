@@ -65,8 +65,8 @@ class Attachment:
 
     async def _add_frontends(self) -> None:
         """Before the server is ready, their start would only slow the loads down."""
-        while not self.is_ready():
-            await asyncio.sleep(0.1)
+        while not self._has_ready_models():
+            await asyncio.sleep(0.05)
         self._frontends = self.servers.start_frontends(self.settings)
 
     def manage(self, catalogue: Catalogue) -> Rollout:
@@ -127,6 +127,9 @@ class Attachment:
             handlers.load = handlers.unload = refuse
 
     def is_ready(self) -> bool:
+        return self._adding_frontends.done() and self._has_ready_models()
+
+    def _has_ready_models(self) -> bool:
         # An ensemble that lacks one of its models must not keep the others from work.
         models = [model for model in self.models.all() if not is_ensemble(model)]
         return (

@@ -119,9 +119,16 @@ class Servers:
         )
         servers = {Port.REST: self._rest, Port.GRPC: self._server._grpc_server._server}
         addresses, is_taken = self._models.addresses, self._dispatcher.is_taken
-        frontends = FrontEnds(count, setup, self._context, servers, addresses, is_taken)
+        frontends = FrontEnds(
+            count,
+            bool(ours.frontends),
+            setup,
+            self._context,
+            servers,
+            addresses,
+            is_taken,
+        )
         self._models.on_change = frontends.on_change
-        logger.info("%d front ends share the REST and gRPC ports", count)
         return frontends
 
     async def stop_grpc(self, grace: float) -> None:

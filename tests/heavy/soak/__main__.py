@@ -19,6 +19,7 @@ from tests.support import graphs
 from tests.support.server import Server, eventually
 
 from .callers import Caller
+from .losses import Losses
 from .saboteurs import VICTIMS, Saboteur, add_victims
 
 # Memory is flat if its last quarter is within this of its second.
@@ -65,23 +66,28 @@ def cap_memory(server, cap, end):
 def soak(server, root, options):
     """Prints the results, and returns whether all is well."""
     spared = server.wait().model_processes()
+    losses = Losses(server)
     add_victims(root)
     for name in VICTIMS:
         server.wait(f"/v2/models/{name}/ready")
     end = time.monotonic() + options.seconds
-    with server.channel() as channel, ThreadPoolExecutor(CALLERS * 3) as pool:
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(CALLERS * 3) as pool:
+        channels = [stack.enter_context(server.channel()) for _ in range(CALLERS)]
         runs = [
-            pool.submit(Caller(server, channel, ["m", "apart"][n % 2], n).run, end)
+            pool.submit(
+                Caller(server, channels[n], ["m", "apart"][n % 2], n).run, end, losses
+            )
             for n in range(CALLERS)
         ]
         runs += [
-            pool.submit(Saboteur(server, spared, n).run, kind, end)
+            pool.submit(Saboteur(server, spared, n).run, kind, end, losses)
             for n, kind in enumerate(Saboteur.KINDS)
         ]
         runs += [
-            pool.submit(Crowd(server, n).run, kind, end)
+            pool.submit(Crowd(server, n).run, kind, end, losses)
             for n, kind in enumerate(Crowd.KINDS)
         ]
+        runs.append(pool.submit(losses.cause, end))
         swaps = pool.submit(swap_versions, root / "m", end)
         memory = cap_memory(server, options.memory_mb, end)
         counts = sum((run.result() for run in runs), Counter())
@@ -106,8 +112,9 @@ def main():
     parser = argparse.ArgumentParser(prog="make soak", description=__doc__)
     parser.add_argument("--seconds", type=int, default=600, help="at least 30")
     parser.add_argument("--workers", type=int, default=0)
+    parser.add_argument("--frontends", type=int, default=3)
     parser.add_argument("--mode", choices=["fast", "stock"], default="fast")
-    parser.add_argument("--memory-mb", type=int, default=1500, help="the cap")
+    parser.add_argument("--memory-mb", type=int, default=1700, help="the cap")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
@@ -121,6 +128,7 @@ def main():
             root,
             parallel_workers=options.workers,
             openvino_server=options.mode,
+            openvino_frontends=options.frontends,
             openvino_poll_seconds=0.5,
             openvino_client_timeout_seconds=5,
             openvino_max_request_bytes=16 << 20,

@@ -20,18 +20,18 @@ class Caller:
         self.server, self.stub = server, v2.stub(channel)
         self.random, self.counts = random.Random(seed), Counter()
 
-    def run(self, end):
+    def run(self, end, losses):
         kinds = [self.rest, self.grpc, self.damaged, self.dropped, self.impatient]
         while time.monotonic() < end:
             (kind,) = self.random.choices(kinds, [50, 30, 10, 5, 5])
             rows = self.random.choice([1, 1, 1, 2, 5, 3000])
             numbers = np.random.default_rng(self.random.getrandbits(32))
             x = numbers.integers(0, 10**5, (rows, self.random.choice([3, 8])))
+            started = time.monotonic()
             try:
                 outcome = kind(x.astype(np.float32), f"{self.random.getrandbits(64):x}")
             except Exception as error:
-                print(f"{kind.__name__}: {error!r:.300}", flush=True)
-                outcome = "failed"
+                outcome = losses.outcome(kind.__name__, error, started)
             self.counts[outcome] += 1
         return self.counts
 

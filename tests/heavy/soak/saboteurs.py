@@ -30,14 +30,14 @@ def add_victims(root):
 class Actor:
     """Each of `KINDS` is a method that does one thing and names the outcome."""
 
-    def run(self, kind, end):
+    def run(self, kind, end, losses):
         counts = Counter()
         while time.monotonic() < end:
+            started = time.monotonic()
             try:
                 counts[getattr(self, kind)()] += 1
             except Exception as error:
-                print(f"{kind}: {error!r:.300}", flush=True)
-                counts["failed"] += 1
+                counts[losses.outcome(kind, error, started)] += 1
         return counts
 
     def generate(self, model, timeout=60, **body):

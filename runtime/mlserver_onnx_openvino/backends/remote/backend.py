@@ -39,7 +39,7 @@ class RemoteBackend(LinkedBackend):
         self, model: SpecSource, count: int, new_process: Callable[[], ChildProcess]
     ) -> None:
         self._model, self._changed, self._is_closed = model, asyncio.Event(), False
-        self.process_count = count
+        self.process_count, self.weight_bytes = count, model.plan.weight_bytes
         self._links: list[Link] = []
         self._supervisors = [
             Supervisor(model, new_process, self._on_change) for _ in range(count)
