@@ -7,7 +7,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: serve test lint bench bench-triton bench-sizes bench-guards bench-overload \
-	bench-isolation bench-infinity bench-generation bench-models bench-start conformance soak test-kserve \
+	bench-isolation bench-infinity bench-generation bench-models bench-start bench-scaling conformance soak test-kserve \
 	test-frontends test-grpcurl test-triton test-agents test-alerts check-deploy digits resnet embeddings summaries chat verify-examples constraints
 
 serve: .venv/installed
@@ -55,7 +55,7 @@ bench-generation: .venv/dev-installed .venv-export/ctranslate2-installed \
 	$(BIN)/python -m benchmarks.generation .venv-export $(ARGS)
 	$(BIN)/python -m benchmarks.summaries .venv-export $(ARGS)
 
-bench-sizes bench-guards bench-overload bench-isolation: bench-%: .venv/dev-installed
+bench-sizes bench-guards bench-overload bench-isolation bench-scaling: bench-%: .venv/dev-installed
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 conformance soak: .venv/dev-installed

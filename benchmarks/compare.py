@@ -65,6 +65,10 @@ def measure(server: Server, row: Row, seconds: int) -> dict[str, float]:
         / (result.answers + result.untimed)
         * 1000,
         "memory": sum(p.memory_full_info().pss for p in processes(server)) / 1e6,
+        "frontend": max(
+            (p.memory_full_info().uss for p in server.frontends()), default=0
+        )
+        / 1e6,
     }
     check_answer(server, row)  # This also waits out the requests that wrk left behind.
     return figures

@@ -7,21 +7,21 @@ LONE = "digit JSON, one connection"
 # The least throughput that we accept, as a multiple of a peer's.
 FLOORS = [
     ("digit JSON", "stock", 3),
-    ("digit JSON", "Triton", 1.05),
+    ("digit JSON", "Triton", 1.4),
     ("digit np_gzip", "stock", 4.5),
     ("digit gRPC", "stock", 1.5),
-    ("digit gRPC", "Triton", 1),
+    ("digit gRPC", "Triton", 1.4),
     (LONE, "Triton", 1.4),
     ("photo JSON", "stock", 1.5),
-    ("photo JSON", "Triton", 1.2),
+    ("photo JSON", "Triton", 1.4),
     ("photo np_gzip", "stock", 2.5),
     ("photo gRPC", "stock", 7),
-    ("photo gRPC", "Triton", 1),
-    ("photo binary", "Triton", 1.1),
+    ("photo gRPC", "Triton", 1.2),
+    ("photo binary", "Triton", 1.2),
     ("text JSON", "stock", 1.5),
     ("text JSON", "Triton", 1.1),
 ]
-LONE_P50_CEILING = 0.6
+LONE_P50_CEILING, FRONTEND_MB = 0.6, 100
 _COLOURS = {
     "ours": "#0b6bcb",
     "before": "#7fb2e5",
@@ -60,9 +60,9 @@ def floors(results: Results) -> str:
         if peer in results.get(row, {}) and results[row][peer]["rate ratio"] < least
     ]
     missed += [
-        f"{row} takes more memory than Triton"
+        f"{row} takes over {FRONTEND_MB} MB for a further front end"
         for row, peers in results.items()
-        if "Triton" in peers and peers["ours"]["memory"] >= peers["Triton"]["memory"]
+        if peers["ours"]["frontend"] > FRONTEND_MB
     ]
     if (lone := results.get(LONE)) and lone["stock"]["p50 ratio"] > LONE_P50_CEILING:
         missed.append(f"{LONE}: p50 at {lone['stock']['p50 ratio']:.2f}x stock's")

@@ -14,6 +14,7 @@ from mlserver.grpc import dataplane_pb2 as pb
 
 from mlserver_onnx_openvino.core.messages import CPU, OPENVINO
 from tests.support import generators, graphs, probe, stalls, v2
+from tests.support.graphs import chain, longs, node
 from tests.support.server import Server, eventually, is_alive
 from tests.support.shared_server import OTHER_RUNTIME, STREAMING_RUNTIME
 from tests.support.traffic import amount
@@ -34,9 +35,12 @@ def root(tmp_path_factory):
         graphs.save(root / name / "1", graphs.adder(1))
     graphs.save_settings(root / "apart", {"isolation": "process"})
     (root / "reshaped/config.pbtxt").write_text(RESHAPED)
-    # OpenVINO adds a window for a length of 1,000, which no generated request has.
+    # OpenVINO adds a window for a length of 900, which no generated request has.
     window = {"kernel_shape": [999], "strides": [1000], "ceil_mode": 1}
-    graphs.save(root / "pool", graphs.unary("MaxPool", shape=[1, 1, "k"], **window))
+    nodes = [node("Pad", "x pads", "long"), node("MaxPool", "long", "y", **window)]
+    graphs.save(
+        root / "pool", chain(nodes, [1, 1, "k"], pads=longs(0, 0, 0, 0, 0, 1100))
+    )
     probe.save(root / "probe", threads=1, max_queue=1)
     generators.save_decoder_only(root / "writer")
     for name, source in (("Double", OTHER_RUNTIME), ("Count", STREAMING_RUNTIME)):
@@ -114,12 +118,11 @@ def test_each_answers_every_kind_of_model_over_grpc(server):
     count.inputs.add(name="n", datatype="INT32", shape=[1]).contents.int_contents[:] = [
         30
     ]
-    count.parameters["unused"].bool_param = True
     for stub in channels(server):
         for name in ("m", "apart"):
             reply = stub.ModelInfer(v2.grpc_request(name, x=X))
             assert v2.grpc_read(reply)["y"].tolist() == [[2, 3]]
-        request = v2.grpc_request("double", x=X[0, :1])
+        request = pb.ModelInferRequest(model_name="double", inputs=count.inputs)
         request.parameters["content_type"].string_param = "np"
         assert stub.ModelInfer(request).model_name == "double"
         parts = stub.ModelStreamInfer(iter([count]))
@@ -219,8 +222,8 @@ def test_a_lost_model_process_is_found_again(server, both):
 
 def test_a_request_that_moves_one_copy_off_openvino_moves_all(server, both):
     def provider(view):
-        reply = view.post("/v2/models/pool/infer", json=v2.plain(x=ones(999)))
-        assert v2.read(reply)["y"].size == 1
+        reply = view.post("/v2/models/pool/infer", json=v2.plain(x=ones(950)))
+        assert v2.read(reply)["y"].size == 3
         return view.get("/v2/models/pool").json()["parameters"]["provider"]
 
     def ones(count):
@@ -228,13 +231,13 @@ def test_a_request_that_moves_one_copy_off_openvino_moves_all(server, both):
 
     def has_a_copy():
         with ThreadPoolExecutor() as pool, paused(server.process):
-            request = v2.framed(x=ones(999))
+            request = v2.framed(x=ones(950))
             return wait([pool.submit(both[1].post, path, **request)], 1).done
 
     path = "/v2/models/pool/infer"
     assert provider(both[1]) == OPENVINO
     eventually(has_a_copy)
-    assert v2.read(both[1].post(path, **v2.framed(x=ones(1000))))["y"].size == 1
+    assert v2.read(both[1].post(path, **v2.framed(x=ones(900))))["y"].size == 2
     eventually(lambda: provider(both[0]) == CPU)
     assert server.metric("openvino_fallbacks_total", scope="model") == 1
 

@@ -4,6 +4,7 @@ import importlib.util
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from ...config.hub.model_config import Config, read_config
 from ...config.hub.sentence import read_modules
 from ...core.errors import LoadError
 
+_REPORT_SECONDS = 10
 # Optimum's task, by the end of the architecture's name.
 _TASKS = {
     "ForCausalLM": "text-generation-with-past",
@@ -60,9 +62,7 @@ def exported(name: str, snapshot: Path, fetch_weights: Callable[[], object]) -> 
         ]
         command += ["--model", str(snapshot), "--task", task, "--library-name", library]
         draft = Path(scratch, "export")
-        done = subprocess.run([*command, str(draft)], capture_output=True, text=True)
-        if done.returncode:
-            raise LoadError(f"Optimum cannot export it: {done.stderr.strip()[-400:]}")
+        _run([*command, str(draft)], name)
         # The model's own files stay as they are on the hub.
         for path in draft.iterdir():
             if path.is_file() and not (
@@ -72,6 +72,24 @@ def exported(name: str, snapshot: Path, fetch_weights: Callable[[], object]) -> 
         if not folder.exists():
             draft.rename(folder)
     return folder
+
+
+def _run(command: list[str], name: str) -> None:
+    """Optimum's own output is mostly warnings, so this only says that it is at work."""
+    started, streams = time.monotonic(), subprocess.PIPE
+    with subprocess.Popen(command, stdout=streams, stderr=streams, text=True) as child:
+        try:
+            while True:
+                try:
+                    _, errors = child.communicate(timeout=_REPORT_SECONDS)
+                    break
+                except subprocess.TimeoutExpired:
+                    took = f"{time.monotonic() - started:.0f} s"
+                    print(f"still exporting {name} after {took}", file=sys.stderr)
+        finally:
+            child.kill()
+    if child.returncode:
+        raise LoadError(f"Optimum cannot export it: {errors.strip()[-400:]}")
 
 
 def _task_of(config: Config) -> str:
