@@ -145,6 +145,16 @@ constraints:
 	.venv-export/bin/python $(PIP) --requirement examples/requirements.txt
 	touch $@
 
+# DETR's backbone is timm's, which needs a torchvision that fits its PyTorch.
+.venv-timm/installed: | .venv-timm/bin/python
+	.venv-timm/bin/python $(PIP) torch==2.14.1 torchvision==0.29.1 timm \
+		'optimum-onnx[onnxruntime]'
+	touch $@
+
+.venv-whisper/installed: | .venv-whisper/bin/python
+	.venv-whisper/bin/python $(PIP) faster-whisper
+	touch $@
+
 # Its converter needs PyTorch and transformers.
 .venv-export/ctranslate2-installed: .venv-export/installed
 	.venv-export/bin/python $(PIP) 'ctranslate2==4.9.*'

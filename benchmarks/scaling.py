@@ -39,7 +39,8 @@ def small_model(server: Server, seconds: int) -> None:
         count += server.post("/v2/models/digit/infer", data=body, headers=headers).ok
     shared = loop_seconds(supervisor) - idle
     print(
-        f"digit: {count} requests to the other cost the supervisor {shared / seconds:.2%} of a core"
+        f"digit: {count} requests to the other front end cost the supervisor "
+        f"{shared / seconds:.2%} of a core"
     )
     before = [loop_seconds(p) for p in (supervisor, frontend)]
     count = run(server, "digit", seconds, Connection="close")

@@ -14,7 +14,7 @@ from mlserver.grpc import dataplane_pb2 as pb
 
 from mlserver_onnx_openvino.core.messages import CPU, OPENVINO
 from tests.support import generators, graphs, probe, stalls, v2
-from tests.support.graphs import chain, longs, node
+from tests.support.graphs import chain, node
 from tests.support.server import Server, eventually, is_alive
 from tests.support.shared_server import OTHER_RUNTIME, STREAMING_RUNTIME
 from tests.support.traffic import amount
@@ -37,9 +37,12 @@ def root(tmp_path_factory):
     (root / "reshaped/config.pbtxt").write_text(RESHAPED)
     # OpenVINO adds a window for a length of 900, which no generated request has.
     window = {"kernel_shape": [999], "strides": [1000], "ceil_mode": 1}
-    nodes = [node("Pad", "x pads", "long"), node("MaxPool", "long", "y", **window)]
+    nodes = [
+        node("Concat", "x more", "long", axis=2),
+        node("MaxPool", "long", "y", **window),
+    ]
     graphs.save(
-        root / "pool", chain(nodes, [1, 1, "k"], pads=longs(0, 0, 0, 0, 0, 1100))
+        root / "pool", chain(nodes, [1, 1, "k"], more=np.zeros((1, 1, 1100), "f"))
     )
     probe.save(root / "probe", threads=1, max_queue=1)
     generators.save_decoder_only(root / "writer")
