@@ -93,8 +93,8 @@ resnet summaries chat: .venv-export/installed
 	$(if $(SETTINGS),cp $(SETTINGS) models/$@/model-settings.json)
 	rm -rf models/$@/1 && mv models/$@/.export models/$@/1
 
-verify-examples: .venv/dev-installed .venv-export/installed
-	$(BIN)/python -m tests.heavy.examples .venv-export $(ARGS)
+verify-examples: .venv/dev-installed .venv-export/installed .venv-timm/installed
+	$(BIN)/python -m tests.heavy.examples .venv-export .venv-timm $(ARGS)
 
 constraints:
 	$(PYTHON) -m venv --clear .venv-constraints
@@ -108,7 +108,7 @@ constraints:
 
 # `requests` is for trying the server from Python.
 .venv/installed: pyproject.toml constraints.txt | .venv/bin/python
-	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[image,text]' requests
+	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[audio,image,text]' requests
 	touch $@
 
 .venv/dev-installed: pyproject.toml constraints.txt | .venv/bin/python
@@ -145,10 +145,11 @@ constraints:
 	.venv-export/bin/python $(PIP) --requirement examples/requirements.txt
 	touch $@
 
-# DETR's backbone is timm's, which needs a torchvision that fits its PyTorch.
+# DETR's backbone is timm's, which needs a torchvision that fits its PyTorch. Piper
+# speaks the texts that Whisper is to hear.
 .venv-timm/installed: | .venv-timm/bin/python
 	.venv-timm/bin/python $(PIP) torch==2.14.1 torchvision==0.29.1 timm \
-		'optimum-onnx[onnxruntime]'
+		'optimum-onnx[onnxruntime]' piper-tts requests scikit-image
 	touch $@
 
 .venv-whisper/installed: | .venv-whisper/bin/python

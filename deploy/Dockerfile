@@ -9,7 +9,7 @@ COPY codecs /source/codecs
 COPY runtime /source/runtime
 RUN python3 -m venv /opt/venv \
     && /opt/venv/bin/pip install --no-cache-dir --constraint /source/constraints.txt \
-        "/source[image,text]"
+        "/source[audio,image,text]"
 
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/venv /opt/venv

@@ -7,6 +7,7 @@ import sys
 from tests.support.server import PROJECT
 
 FOLDER = PROJECT / ".cache/examples"
+SPEECH = PROJECT / ".cache/speech"
 T5, SMOL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 

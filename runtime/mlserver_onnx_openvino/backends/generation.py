@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,8 +25,9 @@ from ..generation.engine import GenerationEngine
 from ..generation.jobs import GenerationJob, Update
 from ..generation.layout import Stage
 from ..generation.scheduler import GenerationScheduler, Limits
-from ..tasks.text_generation import TextGeneration
+from ..tasks.base import GeneratorTask, RoundsTask
 from .preprocessing import make_items, tokenize
+from .rounds import RoundsRunner
 from .spec import InProcessBackend, ModelSpec
 
 _DEFAULT_SEQUENCES = 32
@@ -42,18 +44,17 @@ class GenerationBackend(InProcessBackend):
     def __init__(
         self,
         spec: ModelSpec,
-        task: TextGeneration,
+        task: GeneratorTask,
         info: TaskInfo | None,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         self._name, self._task, plan = spec.name, task, spec.verification.generation
         assert plan
-        for warning in task.prompts.warnings:
+        for warning in task.warnings:
             logger.warning("model %r: %s", spec.name, printable(warning))
         if reason := plan.unfused_reason:
             logger.info("model %r is not fused, as %s", spec.name, printable(reason))
-        # Making this stops all Python for a moment, so it is not left to a request.
-        _ = task.prompts.grammars
+        task.prepare()
         chunk = min(_CHUNK_TOKENS, spec.options.max_batch_tokens)
         self._engine = engine = GenerationEngine(
             spec.name, plan, spec.tuning, spec.open_workspace(), chunk
@@ -61,18 +62,23 @@ class GenerationBackend(InProcessBackend):
         sequences = spec.tuning.max_batch_size or _DEFAULT_SEQUENCES
         limits = Limits(
             sequences,
-            task.prompts.cache_bytes,
+            task.cache_bytes,
             chunk * _CHUNKS_A_STEP,
-            task.options.prefix_cache,
+            task.keeps_prefixes,
         )
         weights = plan.stages[Stage.STEP].weight_bytes
         self._scheduler = GenerationScheduler(engine.decoder, weights, limits, loop)
         self._threads = WorkerThreads(_TOKENISING_THREADS)
         # Schemas are compiled apart, so that a slow one holds up no plain request.
         self._schema_thread = WorkerThreads(1)
+        self._rounds = (
+            RoundsRunner(task, self._scheduler, self._threads, sequences)
+            if isinstance(task, RoundsTask)
+            else None
+        )
         self.info = ModelInfo(
             task.signature,
-            token_tensors.SIGNATURE,
+            task.raw_signature,
             engine.placement,
             instances=1,
             task=info,
@@ -111,6 +117,15 @@ class GenerationBackend(InProcessBackend):
             )
         if not request.body:
             self.info.signature_for(request.raw).check(request.inputs, self._name)
+        if self._rounds:
+            diversions = engine.diversions
+            result = await self._rounds.run(request, engine.placement)
+            yield replace(
+                result,
+                placement=engine.placement,
+                diverted=engine.diversions > diversions,
+            )
+            return
         has_schema = request.parameters.get("response_format") or (
             isinstance(request.body, ChatRequest) and request.body.tools
         )

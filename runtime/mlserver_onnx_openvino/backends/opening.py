@@ -1,6 +1,7 @@
 """Turns a `ModelSpec` into a model that serves in this process."""
 
 import asyncio
+import logging
 
 from ..core.errors import LoadError
 from ..core.logs import logger, printable
@@ -8,9 +9,8 @@ from ..core.messages import TaskInfo
 from ..core.paths import without_paths
 from ..core.resources import shortage_in
 from ..core.threads import run_detached
-from ..tasks.base import GraphTask, Task, TaskModel
+from ..tasks.base import GeneratorTask, GraphTask, Task, TaskModel
 from ..tasks.registry import TASKS, load_task
-from ..tasks.text_generation import TextGeneration
 from .generation import GenerationBackend
 from .local import LocalBackend
 from .spec import InProcessBackend, ModelSpec
@@ -24,7 +24,7 @@ async def open_here(
 
     def open_all() -> InProcessBackend:
         task, info = open_task(spec, waits_for_imports)
-        if isinstance(task, TextGeneration):
+        if isinstance(task, GeneratorTask):
             return GenerationBackend(spec, task, info, loop)
         assert task is None or isinstance(task, GraphTask)
         return LocalBackend(spec, task, info, loop)
@@ -41,7 +41,9 @@ def open_task(
         return None, None
     name, problem = chosen.name, chosen.problem
     is_optional = chosen.is_detected and not verification.generation
-    claimed = frozenset(s.name for s in TASKS[name].inputs) if is_optional else None
+    kinds = [TASKS[name]] if name in TASKS else TASKS.values()
+    names = frozenset(spec.name for kind in kinds for spec in kind.inputs)
+    claimed = names if is_optional else None
     model = TaskModel(
         spec.name, folders, verification.plan, verification.generation, is_optional
     )
@@ -55,6 +57,7 @@ def open_task(
     problem = printable(
         f"model {spec.name!r} serves only its graph, not {name}: {problem}"
     )
-    logger.warning("%s", problem)
+    # For a task that we lack, there is nothing to mend.
+    logger.log(logging.WARNING if name in TASKS else logging.INFO, "%s", problem)
     problem = without_paths(problem, folders[::-1])
     return None, TaskInfo(name, claimed_inputs=claimed, problem=problem)

@@ -24,12 +24,22 @@ CACHE_PREFIX = re.compile(r"(past|present)(_key_values?)?(?=[._]|$)")
 class CannotGenerate(LoadError):
     """The message is only the cause. `explained` adds what to do about it."""
 
-    def explained(self) -> LoadError:
+    def explained(self, model_type: str = "", kind: str | None = None) -> LoadError:
+        """`kind` is that of a model which no export would make a generator of ours."""
+        if kind:
+            return LoadError(
+                f"this model is for {kind}, a task that this runtime does not have. To "
+                "serve one of its graphs as tensors, point parameters.uri at that file"
+            )
+        tasks = (
+            "automatic-speech-recognition-with-past FOLDER`"
+            if model_type == "whisper"
+            else "text-generation-with-past FOLDER`, or with `--task "
+            "text2text-generation-with-past` if it has an encoder"
+        )
         return LoadError(
             f"cannot generate text with this export, as {self}. Export the model with "
-            "`optimum-cli export onnx --model NAME --task text-generation-with-past "
-            "FOLDER`, or with `--task text2text-generation-with-past` if it has an "
-            "encoder"
+            f"`optimum-cli export onnx --model NAME --task {tasks}"
         )
 
 

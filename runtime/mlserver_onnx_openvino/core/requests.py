@@ -64,6 +64,21 @@ class TokenizeRequest:
     is_framed: bool = True
 
 
+@dataclass(frozen=True)
+class TranscriptionRequest:
+    """Its result also has `language`, `duration` and each field of the segments."""
+
+    file: bytes
+    # Or `translate`, into English.
+    task: str
+    has_times: bool
+
+
 RequestBody = (
-    EmbeddingRequest | RerankRequest | CompletionRequest | ChatRequest | TokenizeRequest
+    EmbeddingRequest
+    | RerankRequest
+    | CompletionRequest
+    | ChatRequest
+    | TokenizeRequest
+    | TranscriptionRequest
 )

@@ -1,6 +1,7 @@
 """Token ids and a cache in, the logits of the next token out."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from .cache import Cache
 from .layout import (
     DECODER_MASK,
     ENCODED,
+    FEATURES,
     LAST_POSITIONS,
     LOGITS,
     LONGEST,
@@ -27,9 +29,20 @@ class StageGraph(NamedTuple):
     inputs: Sequence[TensorSpec]
 
 
+@dataclass(frozen=True, eq=False)
+class Features:
+    """What an encoder reads in place of tokens. It counts as `length` of them."""
+
+    values: Array
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+
 class Prompt(NamedTuple):
     # What the encoder reads, if there is one, and what the decoder starts from.
-    encoder_inputs: Sequence[int]
+    encoder_inputs: Sequence[int] | Features
     tokens: Sequence[int]
 
 
@@ -115,15 +128,22 @@ class Decoder:
             return cache.lengths[0], cache.source_lengths[0]
         return None if layout.takes_padding else cache.lengths[0]
 
+    def _encode(self, inputs: Sequence[int] | Features) -> Array:
+        if isinstance(inputs, Features):
+            values = {FEATURES: inputs.values[None]}
+        else:
+            ids = np.array([inputs])
+            values = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        return self._run(Stage.ENCODER, values)[ENCODED]
+
     def _start(self, prompt: Prompt, wanted: int) -> tuple[Cache, Array]:
-        tokens, source = np.array([prompt.tokens]), np.array([prompt.encoder_inputs])
-        tensors: Tensors = {}
+        tokens, tensors, length = np.array([prompt.tokens]), dict[str, Array](), 0
         if self.layout.has_encoder:
-            values = {"input_ids": source, "attention_mask": np.ones_like(source)}
-            tensors[ENCODED] = self._run(Stage.ENCODER, values)[ENCODED]
-        values = self._values(tokens, [0], 0, [source.size]) | _wanting(wanted)
+            tensors[ENCODED] = self._encode(prompt.encoder_inputs)
+            length = tensors[ENCODED].shape[1]
+        values = self._values(tokens, [0], 0, [length]) | _wanting(wanted)
         tensors |= self._run(Stage.FIRST, values | tensors)
-        cache = PaddedCache(self.layout, tensors, tokens.size, source.size)
+        cache = PaddedCache(self.layout, tensors, tokens.size, length)
         return cache, _by_position(tensors[LOGITS])[0, -wanted:]
 
     def _values(

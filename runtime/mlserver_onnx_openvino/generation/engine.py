@@ -45,18 +45,17 @@ class GenerationEngine:
         self.diversions = 0
         session = session_config(tuning.session, generation.layout)
         tuning = replace(tuning, session=session, chosen_instances=1)
-        if not (generation.on_openvino or whole.fallback_reason):
-            tuning = replace(tuning, use_openvino=False)
         self._runners: list[Runner] = []
         graphs = {}
         for stage in sorted(generation.stages, key=lambda stage: stage != Stage.STEP):
-            plan = generation.stages[stage]
-            if whole.fallback_reason and self._runners:
-                # The first runner has logged the reason already.
-                tuning = replace(tuning, use_openvino=False)
-            else:
-                plan = replace(plan, fallback_reason=whole.fallback_reason)
-            self._runners.append(runner := Runner(name, plan, tuning, workspace))
+            # Only the first runner logs why the model has fallen back.
+            reason = None if self._runners else whole.fallback_reason
+            plan = replace(generation.stages[stage], fallback_reason=reason)
+            is_tried = tuning.use_openvino and bool(
+                reason or stage in generation.on_openvino
+            )
+            own = replace(tuning, use_openvino=is_tried)
+            self._runners.append(runner := Runner(name, plan, own, workspace))
             run = functools.partial(self._run, runner)
             graphs[stage] = StageGraph(run, plan.signature.inputs)
         self.decoder = Decoder(generation.layout, graphs, chunk_tokens)

@@ -12,6 +12,8 @@ from ..engine.plan import ExecutionPlan
 
 # The names under which the prepared graphs give these results.
 LOGITS, ENCODED = "logits", "encoder_hidden_states"
+# The input of an encoder that hears sound.
+FEATURES = "input_features"
 # A graph that cannot mask its own cache is given an input of this name.
 DECODER_MASK = "decoder_attention_mask"
 # We add these inputs. The length of the first is the number of last positions to give
@@ -75,6 +77,10 @@ class CacheLayout:
     # These have an entry for each token of the encoder, and never change.
     source: tuple[CacheTensor, ...]
     has_encoder: bool
+    # If the encoder takes no tokens: the shape of one sequence's features, and how many
+    # entries of `source` it makes of those.
+    features: tuple[int, ...] = ()
+    encoded_length: int = 0
     # How many ids the logits have scores for.
     vocabulary: int = 0
     # How many tokens the graph has positions for, if it shows that.
@@ -125,7 +131,7 @@ class GenerationPlan:
     stages: dict[Stage, ExecutionPlan]
     # The stages summed up, as if they were one graph.
     whole: ExecutionPlan
-    on_openvino: bool
+    on_openvino: frozenset[Stage]
     # How the provider was chosen, if no setting did that.
     provider_reason: str | None = None
     # Why the decoder is not fused, if that was tried.

@@ -8,6 +8,7 @@ from ..backends.spec import TaskSpec, Verification
 from ..config.exports import CannotGenerate
 from ..config.hub.folder import find
 from ..config.hub.model_config import Config, read_config
+from ..config.hub.other_kinds import other_kind
 from ..core.errors import LoadError
 from ..core.resources import shortage_in
 from ..core.tensors import listed
@@ -21,7 +22,7 @@ from ..generation.verification.export import (
 )
 from ..generation.verification.verifier import GenerationVerifier
 from ..tasks.base import TaskModel
-from ..tasks.registry import load_task
+from ..tasks.registry import GENERATORS, TASKS, load_task
 from ..tasks.text_generation import TextGeneration
 from ..verification.drift import accepts_drift, refuse_overflow
 from ..verification.graph import storage
@@ -43,18 +44,21 @@ def inspect(job: Inspection, folder: Path) -> Verification:
         found = _decide(job, folder, files)
         if generation := found.generation:
             # The forms that lost, and the weights that were packed, are of no more use.
-            names = [CPU_GRAPH, *[OPENVINO_GRAPH] * generation.on_openvino]
-            plans = generation.stages.values()
-            paths = [folder / (plan.prefix + name) for plan in plans for name in names]
+            paths = [
+                folder / (plan.prefix + name)
+                for stage, plan in generation.stages.items()
+                for name in [
+                    CPU_GRAPH,
+                    *[OPENVINO_GRAPH] * (stage in generation.on_openvino),
+                ]
+            ]
             storage.compact(paths, folder)
         external = frozenset().union(*(each.external_files for each in files.values()))
         # A task's problem names paths, and may be a library that is about to be added.
-        is_transient = bool(found.task and found.task.problem) or bool(
-            shortage_in(repr(found.plan.fallback_reason))
-        )
+        is_transient = bool(
+            found.task and found.task.problem and found.task.name in TASKS
+        ) or bool(shortage_in(repr(found.plan.fallback_reason)))
         return replace(found, external_files=external, is_transient=is_transient)
-    except CannotGenerate as cause:
-        raise cause.explained() from None
     except LoadError:
         raise
     except OSError as error:
@@ -68,7 +72,7 @@ def inspect(job: Inspection, folder: Path) -> Verification:
 def _load_all(job: Inspection, folder: Path) -> dict[str, storage.StoredModel]:
     """By the name of each graph's file."""
     request = job.request
-    if job.pipeline and job.pipeline["type"] != TextGeneration.name and request.parts:
+    if job.pipeline and job.pipeline["type"] not in GENERATORS and request.parts:
         raise LoadError(
             f"pipeline {job.pipeline['type']} needs one graph, but the folder holds "
             f"{listed(part.name for part in request.parts)}: point parameters.uri at "
@@ -81,11 +85,18 @@ def _load_all(job: Inspection, folder: Path) -> dict[str, storage.StoredModel]:
 def _decide(
     job: Inspection, folder: Path, files: dict[str, storage.StoredModel]
 ) -> Verification:
-    request, generating = job.request, TaskSpec(TextGeneration.name)
+    request = job.request
     task = chosen_task(job.pipeline) if job.pipeline else None
-    if request.parts or (task and task.name == generating.name):
+    if request.parts or (task and task.name in GENERATORS):
         generation = _verify_generator(job, folder, files)
-        return Verification(generation.whole, task or generating, generation)
+        name = next(
+            n for n, kind in GENERATORS.items() if kind.drives(generation.layout)
+        )
+        if task and task.name != name:
+            raise LoadError(
+                f"pipeline.type: this export is for {name}, not {task.name}"
+            )
+        return Verification(generation.whole, task or TaskSpec(name), generation)
     (stored,) = files.values()
     if not job.pipeline and _has_text_files(job):
         if is_cached_embedder(stored.model):
@@ -106,8 +117,8 @@ def _generator_or_graph(
     task = TaskSpec(TextGeneration.name, is_detected=True)
     try:
         generation = _verify_generator(job, folder, {job.request.model.name: stored})
-    except CannotGenerate as cause:
-        problem = cause.explained()
+    except CannotGenerate as error:
+        problem: LoadError = error
     else:
         try:
             load_task(
@@ -128,7 +139,12 @@ def _verify_generator(
     config = Config()
     with contextlib.suppress(LoadError):  # The task reports a broken file.
         config = read_config(job.folders)
-    return GenerationVerifier(job.request, folder, files, config).run()
+    try:
+        return GenerationVerifier(job.request, folder, files, config).run()
+    except CannotGenerate as cause:
+        inputs = [v.name for each in files.values() for v in each.model.graph.input]
+        explained = cause.explained(config.model_type, other_kind(config, inputs))
+        raise CannotGenerate(str(explained)) from None
 
 
 def _has_text_files(job: Inspection) -> bool:

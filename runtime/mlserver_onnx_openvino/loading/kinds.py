@@ -10,9 +10,10 @@ from ..config.files import ModelFiles
 from ..config.hub import genai
 from ..config.hub.folder import find
 from ..config.hub.generation_config import FILE as GENERATION_FILE
+from ..config.hub.other_kinds import other_kind
 from ..config.hub.processors import FILE as PROCESSOR_FILE
 from ..config.settings import Options, parse_options
-from ..core.tensors import Signature
+from ..core.tensors import Signature, listed
 from ..tasks.registry import TASKS
 from ..tasks.support.detection import Clues
 from ..verification.request import VerifyRequest
@@ -61,4 +62,10 @@ def detected_task(folders: Sequence[Path], graph: Signature) -> TaskSpec | None:
         return None
     clues = Clues.read(folders, graph)
     names = (name for name, task in TASKS.items() if task.detect(clues))
-    return next((TaskSpec(name, is_detected=True) for name in names), None)
+    if name := next(names, None):
+        return TaskSpec(name, is_detected=True)
+    if kind := other_kind(clues.config, graph.input_names):
+        tensors = listed(sorted(graph.input_names))
+        lacking = f"this runtime has no such task. Send the tensors {tensors}"
+        return TaskSpec(kind, is_detected=True, problem=lacking)
+    return None

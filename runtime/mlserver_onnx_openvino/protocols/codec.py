@@ -122,6 +122,8 @@ class MessageCodec(abc.ABC, Generic[Encoded]):
     is_small = False
     # Whether the caller wants the result in parts.
     is_stream = False
+    # That of a reply over HTTP, if it is not JSON.
+    reply_type: bytes | None = None
 
     def __init__(self, request_id: str | None) -> None:
         # `decode` replaces this, if the message has an id of its own.

@@ -57,10 +57,13 @@ class OpenAiCodec(MessageCodec[RestBody], Generic[_Body]):
     # The pipeline types that answer.
     tasks: ClassVar[tuple[str, ...]]
     body_type: type[_Body]
+    # That of the request, and that which its body has in the OpenAPI document.
+    content_type = b""
+    body_format: ClassVar[str] = "application/json"
 
     def open(self, data: bytes) -> str:
         """Parse the body, and return the model that it names, if any."""
-        given = {k: v for k, v in parse_object(data).items() if v is not None}
+        given = {k: v for k, v in self._parse(data).items() if v is not None}
         kind = self.body_type
         known = {*kind.model_fields, *kind.passed_on, *kind.ignored}
         if unknown := sorted(given.keys() - known):
@@ -73,6 +76,9 @@ class OpenAiCodec(MessageCodec[RestBody], Generic[_Body]):
             if key in kind.passed_on and key not in kind.model_fields
         }
         return self._body.model
+
+    def _parse(self, data: bytes) -> dict[str, Any]:
+        return parse_object(data)
 
     def decode(
         self, model: ModelInterface, deadline: float, inline: bool

@@ -10,9 +10,10 @@ from typing import Any
 import orjson
 
 from ..core.errors import InvalidRequest
-from ..core.images import is_image_file
+from ..core.media import NOUNS, input_for
 from ..core.messages import ModelInfo
 from ..core.parameters import flag
+from ..core.tensors import listed
 from . import generate, v2_rest
 from .codec import ModelInterface, RequestLayout, V2Codec
 from .json_body import Frame, cut_data, parse_object, parse_v2
@@ -61,9 +62,7 @@ class RestCodec(V2Codec[RestBody]):
             if action == self._action and (value := frame.value_in(text)) is not None:
                 self.is_parsed, self._is_flat = True, False
                 return known, [value]
-        if self._json_length == 0 or (
-            self._json_length is None and is_image_file(text)
-        ):
+        if self._json_length == 0 or (self._json_length is None and input_for(text)):
             return model.read(self._bare_input(model), self._is_raw)
         if self._json_length is not None:
             text, binary = v2_rest.split_body(text, self._json_length)
@@ -104,18 +103,22 @@ class RestCodec(V2Codec[RestBody]):
 
     def _bare_input(self, model: ModelInterface) -> Mapping[str, Any]:
         """The request that a body without any JSON stands for."""
-        # The bytes of a tensor may happen to start as those of a picture do.
-        is_picture = is_image_file(self._body) and not (
-            self._json_length == 0 and _fills_graph(self._body, model.info)
-        )
-        raw = self._is_raw or model.info.is_for_graph(["image"] * is_picture)
+        # The bytes of a tensor may happen to start as those of a file do.
+        is_tensor = self._json_length == 0 and _fills_graph(self._body, model.info)
+        kind = None if is_tensor else input_for(self._body)
+        raw = self._is_raw or model.info.is_for_graph([kind] if kind else [])
         signature, self.is_parsed = model.info.signature_for(raw), True
         if self._json_length == 0:
             self._is_flat = False
             is_batched = bool(model.info.declared_batch_size)
             return v2_rest.bare_tensor(self._body, signature, is_batched)
         if [spec.datatype for spec in signature.inputs] != ["BYTES"]:
-            raise InvalidRequest("the body is a picture, but the model takes tensors")
+            task = None if self._is_raw else model.info.task
+            own = model.info.signature.inputs if task and not task.problem else ()
+            wanted = listed(spec.name for spec in own) if own else "tensors"
+            raise InvalidRequest(
+                f"the body is {NOUNS[str(kind)]}, but the model takes {wanted}"
+            )
         # Triton's clients would have sent the header, so the reply is plain JSON.
         return {"inputs": v2_rest.bare_tensor(self._body, signature)["inputs"]}
 

@@ -1,7 +1,8 @@
 """What a task provides, and what it is given."""
 
 import abc
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,10 +15,13 @@ from ..core.requests import TokenizeRequest
 from ..core.tensors import Signature, Tensors, TensorSpec, listed
 from ..engine.engine import Engine
 from ..engine.plan import ExecutionPlan
-from ..generation.layout import GenerationPlan
+from ..generation.layout import CacheLayout, GenerationPlan
+from ..generation.sequence import SequenceSpec
 from .support import agreement
 from .support.detection import Clues
 from .support.samples import SAMPLE_TEXTS, filled
+
+Rounds = Generator[SequenceSpec, list[int], Tensors]
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,10 @@ class Task(abc.ABC):
     # The extra of our package that installs its libraries.
     extra: ClassVar[str] = "text"
     parameters_type: ClassVar[type[Parameters]] = Parameters
+    # Optimum's task for `pull`, by a part of the name of a model's architecture.
+    exports: ClassVar[Mapping[str, str]] = {}
+    # A body for `generate` to show a new user, if a text in each input is none.
+    example: ClassVar[Mapping[str, Any]] = {}
     # How `optimize` compares two answers.
     measure: ClassVar[agreement.Measure] = agreement.RELATIVE_ERROR
 
@@ -118,6 +126,44 @@ class GraphTask(Task):
         self, results: Sequence[Any], request: InferRequest, parameters: Any
     ) -> Tensors:
         """The reply, from the results of all of the request's items."""
+
+
+class GeneratorTask(Task):
+    """A task whose items are sequences, which the scheduler in `generation` runs."""
+
+    # What all their KV caches may take.
+    cache_bytes: int
+    keeps_prefixes = False
+    # What the log should say of the model.
+    warnings: Sequence[str] = ()
+
+    @staticmethod
+    @abc.abstractmethod
+    def drives(layout: CacheLayout) -> bool:
+        """Whether an export that generates has this task."""
+
+    def prepare(self) -> None:
+        """Called once before any request, for what a mere check of it does not need."""
+
+    @property
+    def raw_signature(self) -> Signature:
+        """The tensors of `infer:raw`."""
+        return self.signature
+
+
+class RoundsTask(GeneratorTask):
+    """A generator whose next sequence depends on what the one before has made."""
+
+    # What a request holds from its first round to its last.
+    round_bytes: int
+
+    @abc.abstractmethod
+    def rounds(self, request: InferRequest, parameters: Any) -> Rounds:
+        """Yields each sequence, is sent its tokens, and returns the reply."""
+
+    def preprocess(self, request: InferRequest, parameters: Any) -> Iterable[Any]:
+        """Only the first is known beforehand."""
+        return itertools.islice(self.rounds(request, parameters), 1)
 
 
 def choose_output(model: TaskModel, name: str | None, *defaults: str) -> TensorSpec:

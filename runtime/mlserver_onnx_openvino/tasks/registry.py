@@ -8,22 +8,31 @@ from typing import Any
 
 from ..config.settings import parse_options
 from ..core.errors import LoadError, panics_as_errors
-from .base import Task, TaskModel
+from .base import GeneratorTask, Task, TaskModel
 from .custom.importing import import_pipeline
 from .custom.task import CustomTask
 
 # Each is a module of this package that has a `TASK`. Detection asks them in this order.
 _MODULES = (
     "image_classification",
+    "image_embedding",
+    "object_detection",
+    "speech_recognition",
     "text_generation",
     "rerank",
+    "zero_shot_classification",
     "text_classification",
+    "token_classification",
+    "question_answering",
     "text_embedding",
     "text_to_text",
 )
 TASKS: dict[str, type[Task]] = {
     name: importlib.import_module(f".{name}", __package__).TASK for name in _MODULES
 }
+
+
+GENERATORS = {n: kind for n, kind in TASKS.items() if issubclass(kind, GeneratorTask)}
 
 
 def load_task(

@@ -1,14 +1,16 @@
 """`text_classification`: a text or a pair in, its labels and their scores out."""
 
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 from pydantic import PositiveInt
 
 from ..config.hub.model_config import Activation
-from ..config.settings import Count
+from ..config.settings import Count, Options
 from ..core.errors import InvalidRequest, LoadError
 from ..core.messages import InferRequest
+from ..core.parameters import Parameters
 from ..core.strings import decoded
 from ..core.tensors import Array, Tensors, TensorSpec
 from ..scheduling.tokens import Text
@@ -19,27 +21,30 @@ from .support.scores import OUTPUTS, Classes
 from .support.text_task import Parts, TextOptions, TextParameters, TextTask
 
 
-class _Options(TextOptions):
+class ClassifierOptions(TextOptions):
     activation: Activation | None = None
     top_k: Count | None = None
 
 
-class _Parameters(TextParameters):
+class ClassifierParameters(TextParameters):
     top_k: PositiveInt | None = None
 
 
 class TextClassification(TextTask):
-    name, options_type, parameters_type = "text_classification", _Options, _Parameters
+    name = "text_classification"
+    options_type: ClassVar[type[Options]] = ClassifierOptions
+    parameters_type: ClassVar[type[Parameters]] = ClassifierParameters
     measure = SAME_LABEL
+    exports = {"ForSequenceClassification": "text-classification"}
     inputs = (TensorSpec("text_input", "BYTES", (-1,)),)
-    optional_inputs = (TensorSpec("text_pair", "BYTES", (-1,)),)
+    optional_inputs: Sequence[TensorSpec] = (TensorSpec("text_pair", "BYTES", (-1,)),)
     outputs = OUTPUTS
 
     @staticmethod
     def detect(clues: Clues) -> bool:
         return clues.scores_texts
 
-    def __init__(self, options: _Options, model: TaskModel) -> None:
+    def __init__(self, options: ClassifierOptions, model: TaskModel) -> None:
         super().__init__(options, model)
         output = choose_output(model, options.output, "logits")
         if len(output.shape or ()) != 2 or output.name == "sentence_embedding":
@@ -47,11 +52,11 @@ class TextClassification(TextTask):
                 f"text_classification: expected output {output.name!r} to have a score "
                 "for each text and class"
             )
-        self._output, self._top_k = output.name, options.top_k
-        self._classes = Classes(model, output, self.config, options.activation)
+        self.output, self._top_k = output.name, options.top_k
+        self.classes = Classes(model, output, self.config, options.activation)
 
     def preprocess(
-        self, request: InferRequest, parameters: _Parameters
+        self, request: InferRequest, parameters: ClassifierParameters
     ) -> Iterator[Text]:
         inputs = request.inputs
         names = [name for name in ("text_input", "text_pair") if name in inputs]
@@ -68,13 +73,16 @@ class TextClassification(TextTask):
         return self.assembled("text_input", counts[0], parameters, parts_of)
 
     def split(self, outputs: Tensors, items: Sequence[Text]) -> list[Array]:
-        return list(outputs[self._output][: len(items)].astype(np.float32))
+        return list(outputs[self.output][: len(items)].astype(np.float32))
 
     def postprocess(
-        self, results: Sequence[Array], request: InferRequest, parameters: _Parameters
+        self,
+        results: Sequence[Array],
+        request: InferRequest,
+        parameters: ClassifierParameters,
     ) -> Tensors:
         count = parameters.top_k or self._top_k or len(results[0])
-        return self._classes.best(np.array(results), count)
+        return self.classes.best(np.array(results), count)
 
 
 TASK = TextClassification

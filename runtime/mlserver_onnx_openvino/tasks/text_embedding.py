@@ -17,7 +17,7 @@ from ..core.strings import decoded
 from ..core.tensors import Array, Tensors, TensorSpec, listed
 from ..scheduling.tokens import Text
 from .base import TaskModel, choose_output
-from .support.agreement import Measure
+from .support.agreement import COSINE
 from .support.detection import Clues
 from .support.text_task import Parts, TextOptions, TextParameters, TextTask
 
@@ -52,15 +52,9 @@ class _Parameters(TextParameters):
     prompt_name: str | None = None
 
 
-def _cosine(wanted: Tensors, got: Tensors) -> Array:
-    a, b = (answer["embedding"].astype(float) for answer in (wanted, got))
-    lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
-    return np.where((a == b).all(axis=1), 1, (a * b).sum(axis=1) / (lengths + 1e-30))
-
-
 class TextEmbedding(TextTask):
     name, options_type, parameters_type = "text_embedding", _Options, _Parameters
-    measure = Measure("cosine", _cosine, is_continuous=True)
+    measure = COSINE
     inputs = (TensorSpec("text_input", "BYTES", (-1,)),)
 
     @staticmethod

@@ -6,10 +6,12 @@ from typing import Any
 from ..core.messages import InferRequest
 from ..core.requests import ChatRequest, CompletionRequest, TokenizeRequest
 from ..core.strings import decoded
-from ..core.tensors import Tensors, TensorSpec
+from ..core.tensors import Signature, Tensors, TensorSpec
+from ..generation import token_tensors
+from ..generation.layout import CacheLayout
 from ..generation.parameters import KNOWN, GenerationOptions, GenerationParameters
 from ..generation.sequence import SequenceSpec
-from .base import Task, TaskModel
+from .base import GeneratorTask, TaskModel
 from .support.detection import Clues
 from .support.samples import GENERATING
 from .support.tokenizing import tokenized
@@ -19,11 +21,11 @@ from .support.tokenizing import tokenized
 _DEFAULT_TOKENS, _COMPLETION_TOKENS = 256, 16
 
 
-class TextGeneration(Task):
-    """Its items are sequences, which the scheduler in `generation` runs."""
-
+class TextGeneration(GeneratorTask):
     name, options_type = "text_generation", GenerationOptions
     parameters_type = GenerationParameters
+    exports = dict.fromkeys(("ForCausalLM", "LMHeadModel"), "text-generation-with-past")
+    example = {"text_input": "Once upon a time", "max_tokens": 30}
     inputs = (TensorSpec("text_input", "BYTES", (-1,)),)
     outputs = (
         TensorSpec("text_output", "BYTES", (-1,)),
@@ -35,6 +37,10 @@ class TextGeneration(Task):
         is_decoder = clues.config.is_decoder_only and "logits" in clues.outputs
         return is_decoder and "input_ids" in clues.graph.input_names
 
+    @staticmethod
+    def drives(layout: CacheLayout) -> bool:
+        return not layout.features
+
     @classmethod
     def sample_requests(cls) -> list[tuple[Tensors, dict[str, Any]]]:
         return [(inputs, GENERATING) for inputs, _ in super().sample_requests()]
@@ -43,7 +49,17 @@ class TextGeneration(Task):
         from ..generation.prompts import PromptReader
 
         self.prompts = PromptReader(options, model.folders, model.generation)
-        self.max_length, self.options = self.prompts.max_length, options
+        self.max_length, self.warnings = self.prompts.max_length, self.prompts.warnings
+        self.cache_bytes = self.prompts.cache_bytes
+        self.keeps_prefixes = options.prefix_cache
+
+    def prepare(self) -> None:
+        # Making this stops all Python for a moment, so it is not left to a request.
+        _ = self.prompts.grammars
+
+    @property
+    def raw_signature(self) -> Signature:
+        return token_tensors.SIGNATURE
 
     @property
     def parameter_names(self) -> frozenset[str]:

@@ -14,7 +14,7 @@ from np_gzip_core.streams import to_base64
 from np_gzip_core.tensors import datatype_of, to_bytes
 
 from ...core.errors import RequestError
-from ...core.images import is_image_file
+from ...core.media import EXAMPLE_FILES, input_for
 from ...core.messages import Backend
 from ...core.tensors import Array
 from ..measure.samples import SampleRequest, ask
@@ -33,8 +33,8 @@ async def curl_command(
         and all(a.dtype.hasobject and a.size == 1 for a in arrays.values())
     ):
         values = {name: array.item() for name, array in arrays.items()}
-        if any(map(is_image_file, values.values())):
-            return _curl(subject, "generate", "--data-binary", "@picture.jpg")
+        for kind in filter(None, map(input_for, values.values())):
+            return _curl(subject, "generate", "--data-binary", EXAMPLE_FILES[kind])
         flat = {name: value.decode() for name, value in values.items()}
         return _curl(
             subject, "generate", "-d", json.dumps(flat | dict(sample.parameters))

@@ -9,7 +9,7 @@ from ...core.messages import Backend, ModelInfo
 from ...core.tensors import TensorSpec
 from ...engine.plan import ExecutionPlan
 from ...loading.cache import VerificationCache
-from ...tasks.text_generation import TextGeneration
+from ...tasks.base import GeneratorTask
 from ..measure.choices import (
     batch_choices,
     is_on_openvino,
@@ -40,8 +40,8 @@ async def check_model(
         async with verified.opened(Settings()) as backend:
             plan, task = verified.plan, verified.task()
             findings, advice = _describe(subject, plan, backend.info), Settings()
-            if isinstance(task, TextGeneration):
-                findings["warnings"] += task.prompts.warnings
+            if isinstance(task, GeneratorTask):
+                findings["warnings"] += task.warnings
             if samples := await stand_ins(backend, plan, keeps_shapes=bool(shapes)):
                 runs = graph_inputs(backend, task, samples)
                 runs.sort(key=lambda run: sum(array.size for array in run.values()))

@@ -46,12 +46,16 @@ def judge(
     expected: Sequence[Tensors],
     found: Sequence[Tensors | RequestError],
 ) -> Agreement:
-    """A refusal, or an answer of another shape, does not agree at all."""
+    """A refusal does not agree at all. Nor, for most tasks, does another shape."""
     names, scores, floor = [], [], 1.0
     for sample, wanted, got in zip(samples, expected, found, strict=True):
-        name, measure, is_continuous = _measure_for(info, sample, wanted)
+        name, measure, is_continuous, takes_any_shapes = _measure_for(
+            info, sample, wanted
+        )
         own = least = np.zeros(1)
-        if not isinstance(got, RequestError) and _shapes(got) == _shapes(wanted):
+        if not isinstance(got, RequestError) and (
+            takes_any_shapes or _shapes(got) == _shapes(wanted)
+        ):
             own, least = measure(wanted, got), np.ones(1)
             if is_continuous:
                 floats = {n: a for n, a in wanted.items() if a.dtype.kind == "f"}
@@ -76,8 +80,11 @@ def _measure_for(info: ModelInfo, sample: SampleRequest, wanted: Tensors) -> Mea
     task = info.task.name if info.task and not info.task.problem else ""
     if task in TASKS and not sample.raw:
         # A lone class or a lone document leaves nothing to decide.
-        is_lone = "score" in wanted and wanted["score"].shape[-1] == 1
-        return RELATIVE_ERROR if is_lone else TASKS[task].measure
+        own, is_lone = (
+            TASKS[task].measure,
+            np.shape(wanted.get("score", 0))[-1:] == (1,),
+        )
+        return RELATIVE_ERROR if is_lone and not own.takes_any_shapes else own
     has_labels = any(info.labels_for(sample.raw).values())
     classifies = task in TASKS and TASKS[task].measure is SAME_LABEL
     scores = _class_scores(wanted) if has_labels or classifies else None

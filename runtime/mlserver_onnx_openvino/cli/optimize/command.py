@@ -15,6 +15,7 @@ from ...core.errors import LoadError
 from ...core.messages import Backend
 from ...engine.tuning import tune
 from ...engine.workspace import Workspace
+from ...tasks.base import RoundsTask
 from ..measure.choices import provider_choices
 from ..measure.samples import SampleRequest, graph_inputs
 from ..measure.serving import Settings, Verified
@@ -34,6 +35,7 @@ _NO_SAMPLES = (
     "without --samples, INT8 is not tried, and the times are those of made-up requests"
 )
 _OWN_TEXTS = "without --samples, it is judged on a few English texts of our own"
+_OWN_SOUNDS = "without --samples, it is judged on made-up sounds that hold no words"
 # Writing and confirming the winner takes about as long as measuring the original did.
 _RESERVE_FACTOR = 1.5
 
@@ -112,7 +114,13 @@ class Optimization:
     async def _next_token_judge(
         self, verified: Verified, split: DataSplit
     ) -> NextTokenJudge | None:
-        if not verified.generates:
+        task = verified.task() if verified.generates else None
+        if isinstance(task, RoundsTask):
+            # Its own measure needs real speech, but distributions differ on any sound.
+            if self._options.samples:
+                return None
+            return await asyncio.to_thread(NextTokenJudge, verified, split.judging)
+        if task is None:
             return None
         own = [
             SampleRequest({"text_input": np.array([t.encode()], object)}) for t in TEXTS
@@ -132,7 +140,8 @@ class Optimization:
             self._say(f"running {len(samples)} samples")
             split = await divide(samples, backend, self._warn)
         elif samples := await stand_ins(backend, plan, bool(options.shapes)):
-            self._warn(_OWN_TEXTS if verified.generates else _NO_SAMPLES)
+            own = _OWN_SOUNDS if "audio" in samples[0].inputs else _OWN_TEXTS
+            self._warn(own if verified.generates else _NO_SAMPLES)
             split = await divide(samples, backend, lambda _: None, calibrates=False)
         else:
             raise LoadError("the model takes no made-up request: give it --samples")

@@ -1,4 +1,4 @@
-"""Reads the user's samples: pictures, texts, requests or arrays."""
+"""Reads the user's samples: pictures, sounds, texts, requests or arrays."""
 
 import math
 import zipfile
@@ -10,7 +10,7 @@ import numpy as np
 
 from ...config.files import read_text
 from ...core.errors import InvalidRequest, LoadError, RequestError
-from ...core.images import is_image_file
+from ...core.media import input_for
 from ...core.messages import ModelInfo
 from ...core.tensors import Array, TensorSpec, listed
 from ...protocols.codec import ModelInterface
@@ -19,7 +19,10 @@ from ...protocols.tabular import cast_to
 from ...protocols.v2_request import ContentTypes
 from ..measure.samples import SampleRequest
 
-_KINDS = "a folder of pictures, a text file, JSON Lines of requests, or an .npz file"
+_KINDS = (
+    "a folder of pictures or sounds, a text file, JSON Lines of requests, or an .npz "
+    "file"
+)
 # More would not change the result, and each takes memory and time.
 MOST_SAMPLES = 640
 # What reading a damaged or encrypted archive raises.
@@ -32,7 +35,7 @@ def read_samples(
     """Of very many, it takes some from all over the file."""
     try:
         if path.is_dir():
-            samples = list(_pictures(path, info))
+            samples = list(_files(path, info))
         elif zipfile.is_zipfile(path):
             samples = list(_arrays(path, info))
         else:
@@ -53,16 +56,19 @@ def _spread(count: int) -> list[int]:
     return [number * count // taken for number in range(taken)]
 
 
-def _pictures(folder: Path, info: ModelInfo) -> Iterator[SampleRequest]:
-    def is_picture(path: Path) -> bool:
+def _files(folder: Path, info: ModelInfo) -> Iterator[SampleRequest]:
+    takes_sound = "audio" in info.signature.input_names
+    wanted, kind = ("audio", "sounds") if takes_sound else ("image", "pictures")
+
+    def is_wanted(path: Path) -> bool:
         if path.name.startswith(".") or not path.is_file():
             return False
         with path.open("rb") as stream:
-            return is_image_file(stream.read(16))
+            return input_for(stream.read(16)) == wanted
 
-    files = list(filter(is_picture, sorted(folder.rglob("*"))))
+    files = list(filter(is_wanted, sorted(folder.rglob("*"))))
     for file in (files[index] for index in _spread(len(files))):
-        yield _of_bytes(file.read_bytes(), info, "pictures", str(file))
+        yield _of_bytes(file.read_bytes(), info, kind, str(file))
 
 
 def _lines(path: Path, model: ModelInterface) -> Iterator[SampleRequest]:

@@ -12,17 +12,12 @@ from huggingface_hub import constants
 
 from ...config.hub.folder import read_json
 from ...config.hub.model_config import Config, read_config
+from ...config.hub.other_kinds import other_kind
 from ...config.hub.sentence import read_modules
 from ...core.errors import LoadError
+from ...tasks.registry import TASKS
 
 _REPORT_SECONDS = 10
-# Optimum's task, by the end of the architecture's name.
-_TASKS = {
-    "ForCausalLM": "text-generation-with-past",
-    "LMHeadModel": "text-generation-with-past",
-    "ForSequenceClassification": "text-classification",
-    "ForImageClassification": "image-classification",
-}
 
 
 def assets_of(name: str) -> Path:
@@ -93,10 +88,15 @@ def _run(command: list[str], name: str) -> None:
 
 
 def _task_of(config: Config) -> str:
-    if task := next(
-        (task for head, task in _TASKS.items() if config.is_for(head)), None
-    ):
+    tasks = (pair for kind in TASKS.values() for pair in kind.exports.items())
+    if task := next((task for head, task in tasks if config.is_for(head)), None):
         return task
+    # Most embedders were saved with the head that they were first trained with.
+    if not config.is_for("ForMaskedLM") and (kind := other_kind(config)):
+        raise LoadError(
+            f"it is for {kind}, a task that this runtime does not have. To serve its "
+            "graph as tensors, export it with `optimum-cli export onnx`"
+        )
     if (
         config.is_encoder_decoder and config.is_for("ForConditionalGeneration")
     ) or config.is_for("MarianMT"):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...core.logs import printable
+from ...core.media import EXAMPLE_FILES
 from ...mlserver_compat.launch import run_server
 from ...protocols.codec import ModelInterface
 from ...tasks.registry import TASKS
@@ -40,9 +41,7 @@ def _request(url: str, model: ModelInterface, task: str) -> list[str]:
     path = f"{url}/v2/models/{urllib.parse.quote(model.name, safe='')}"
     if task not in TASKS:
         return [path]
-    if TASKS[task].extra == "image":
-        return [f"{path}/generate", "--data-binary", "@picture.jpg"]
-    body: dict[str, object] = {spec.name: _TEXT for spec in TASKS[task].inputs}
-    if model.info.max_sequences:
-        body = {"text_input": "Once upon a time", "max_tokens": 30}
+    if file := EXAMPLE_FILES.get(TASKS[task].extra):
+        return [f"{path}/generate", "--data-binary", file]
+    body = TASKS[task].example or {spec.name: _TEXT for spec in TASKS[task].inputs}
     return [f"{path}/generate", "-d", json.dumps(body)]

@@ -74,6 +74,9 @@ class Config(WithTextSection):
     label_names: tuple[str, ...] = ()
     pad_token_id: int | None = None
     head_dim: int | None = None
+    # Whisper's, with transformers' defaults.
+    num_mel_bins: int = 80
+    max_source_positions: int = 1500
     # What an encoder-decoder model wants before each text.
     prefix: str = ""
     # sentence-transformers notes a cross-encoder's activation in one of these.

@@ -1,4 +1,4 @@
-"""transformers' `preprocessor_config.json`, as options of `image_classification`."""
+"""transformers' `preprocessor_config.json`, as options of the tasks for pictures."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,7 +55,8 @@ _BY_MODEL_TYPE = {
     **{name.lower(): name for name in _KINDS},
     **dict.fromkeys(["resnet", "regnet", "cvt", "convnextv2"], "ConvNext"),
     **dict.fromkeys(["swin", "swinv2"], "ViT"),
-    "dinov2": "Bit",
+    **dict.fromkeys(["dinov2", "dinov2_with_registers"], "Bit"),
+    "clip_vision_model": "CLIP",
     "mobilenet_v1": "MobileNetV1",
     "mobilenet_v2": "MobileNetV2",
 }
@@ -85,6 +86,11 @@ class _Processor(HubFile):
     include_top: bool = True
 
 
+class _Detector(_Processor):
+    max_size: _Count = 1333
+    pad_size: Any = None
+
+
 def read_processor(folders: Sequence[Path], model_type: str) -> dict[str, Any]:
     """Empty if there is no such file."""
     if (path := find(folders, FILE)) is None:
@@ -103,12 +109,42 @@ def read_processor(folders: Sequence[Path], model_type: str) -> dict[str, Any]:
             raise LoadError(
                 "a processor that pads, or does not resize, is not supported"
             )
-        return _geometry(name, file) | _values(name, file)
+        return _geometry(name, file) | _values(_KINDS[name].mean_and_std, file, name)
     except LoadError as error:
-        raise LoadError(
-            f"{path}: {error}. Give the pipeline `resize` or `crop`, and `mean`, "
-            "`std` or `scale`, to do without that file"
-        ) from None
+        raise _unusable(path, error) from None
+
+
+def read_detector(folders: Sequence[Path]) -> dict[str, Any]:
+    """As `read_processor`, for DETR's family. `longest` bounds the longer side."""
+    if (path := find(folders, FILE)) is None:
+        return {}
+    file = parse(_Detector, path)
+    declared = file.image_processor_type or file.feature_extractor_type
+    is_realtime = declared.startswith("RTDetr")
+    size = file.size or ((640, 640) if is_realtime else 800)
+    sides = {k: v for k, v in size.items() if v} if isinstance(size, dict) else {}
+    longest = sides.pop("longest_edge", None) or file.max_size
+    try:
+        if not ("Detr" in declared or "Yolos" in declared) or file.auto_map:
+            raise LoadError(f"the processor {declared!r} is not one that we know")
+        if file.pad_size or not file.do_resize:
+            raise LoadError(
+                "a processor that pads, or does not resize, is not supported"
+            )
+        geometry = {"resize": _size(sides or size, is_square=False), "longest": longest}
+    except LoadError as error:
+        raise _unusable(path, error) from None
+    if is_realtime and "do_normalize" not in file.model_fields_set:
+        file = file.model_copy(update={"do_normalize": False})
+    resample = RESAMPLINGS[2 if file.resample is None else file.resample]
+    return geometry | {"resample": resample} | _values(_IMAGENET, file)
+
+
+def _unusable(path: Path, error: LoadError) -> LoadError:
+    return LoadError(
+        f"{path}: {error}. Give the pipeline `resize` or `crop`, and `mean`, "
+        "`std` or `scale`, to do without that file"
+    )
 
 
 def _geometry(name: str, file: _Processor) -> dict[str, Any]:
@@ -154,8 +190,9 @@ def _size(given: Any, is_square: bool) -> Size:
     raise LoadError(f"expected a height and a width, or a shortest_edge, got {given}")
 
 
-def _values(name: str, file: _Processor) -> dict[str, Any]:
-    usual = _KINDS[name].mean_and_std
+def _values(
+    usual: tuple[list[float], list[float]], file: _Processor, name: str = ""
+) -> dict[str, Any]:
     mean = np.ravel(usual[0] if file.image_mean is None else file.image_mean)
     std = divisor = np.ravel(usual[1] if file.image_std is None else file.image_std)
     if not file.do_normalize:

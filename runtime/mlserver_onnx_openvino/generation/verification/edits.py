@@ -18,6 +18,7 @@ from .attention import AttentionRewriter
 # After the last layer, these treat each position by itself if their other operand is
 # a constant.
 _BY_POSITION = names("Identity Cast Add Sub Mul Div Tanh")
+_POSITIONS = "position_ids"
 _TO_THE_END = 2**31 - 1
 
 
@@ -29,12 +30,20 @@ def streamline(
     head = _language_head(graph)
     attention = AttentionRewriter(graph, layout) if rewrites_attention else None
 
+    positions = _position_look_up(graph, layout) if attention else None
+
     def edit(node: NodeProto, add: Additions) -> None:
         if replaces_nan_row(graph, node):
             # No row of ours is all masked, as each token attends to itself.
             become(node, "Identity", node.input[2])
         elif head and node.name == head.name:
             node.input[0] = _wanted(node.input[0], add)
+        elif positions and node.name == positions.name:
+            node.input[1] = _POSITIONS
+            ids = helper.make_tensor_value_info(
+                _POSITIONS, TensorProto.INT64, [None] * 2
+            )
+            model.graph.input.append(ids)
         elif attention:
             attention.edit(node, add)
 
@@ -46,6 +55,21 @@ def streamline(
         helper.make_tensor_value_info(WANTED, TensorProto.FLOAT, [None])
     )
     interface.strip_unused(model)
+
+
+def _position_look_up(graph: Graph, layout: CacheLayout) -> NodeProto | None:
+    """Whisper counts positions from the cache's width, which padding would shift."""
+    if not layout.features or _POSITIONS in graph.inputs:
+        return None
+    of_tokens = graph.downstream(["input_ids"], lambda node: node.op_type != "Shape")
+    found = [
+        node
+        for node in graph.nodes
+        if node.op_type == "Gather" and node.input[1] not in of_tokens
+        if node.input[0] not in graph.varying and graph.rank(node.input[0]) == 2
+        if graph.shapes[node.input[0]][0] == layout.positions
+    ]
+    return found[0] if len(found) == 1 else None
 
 
 def _language_head(graph: Graph) -> NodeProto | None:

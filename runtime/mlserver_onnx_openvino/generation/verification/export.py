@@ -37,7 +37,15 @@ from ...verification.graph.protos import (
     opset_of,
 )
 from ...verification.graph.storage import StoredModel
-from ..layout import ENCODED, KNOWN_INPUTS, LOGITS, CacheLayout, CacheTensor, Stage
+from ..layout import (
+    ENCODED,
+    FEATURES,
+    KNOWN_INPUTS,
+    LOGITS,
+    CacheLayout,
+    CacheTensor,
+    Stage,
+)
 
 _OF_SOURCE = re.compile(r"encoder|cross")
 # A merged decoder has both of its graphs as the branches of an If on this input.
@@ -91,6 +99,9 @@ def read_export(files: Mapping[str, StoredModel], config: Config) -> Export:
         except LoadError as error:
             raise CannotGenerate(str(error)) from None
     layout = _read_layout(inputs[Stage.STEP], Stage.ENCODER in models)
+    for spec in inputs.get(Stage.ENCODER, ()) if config.model_type == "whisper" else ():
+        if spec.name == FEATURES:
+            layout = replace(layout, features=_feature_shape(spec, config))
     past = [tensor.name for tensor in layout.past]
     source = [tensor.name for tensor in layout.source if tensor.name != ENCODED]
     outputs = {
@@ -104,7 +115,8 @@ def read_export(files: Mapping[str, StoredModel], config: Config) -> Export:
         if stage == Stage.STEP:
             known = known.union(past, source)
         elif stage == Stage.ENCODER:
-            known = frozenset({"input_ids", "attention_mask"})
+            of_text = ("input_ids", "attention_mask")
+            known = frozenset([FEATURES] if layout.features else of_text)
         used = {value.name for value in stored.model.graph.input}
         if unknown := [s.name for s in inputs[stage] if s.name in used - known]:
             raise CannotGenerate(f"we have no value for its inputs {listed(unknown)}")
@@ -112,6 +124,13 @@ def read_export(files: Mapping[str, StoredModel], config: Config) -> Export:
     return Export(
         models, replace(layout, positions=min(filter(None, limits), default=None))
     )
+
+
+def _feature_shape(spec: TensorSpec, config: Config) -> tuple[int, ...]:
+    """Older exports leave these axes free, though the graph takes only one size."""
+    stated = config.num_mel_bins, 2 * config.max_source_positions
+    own = (spec.shape or (-1, -1, -1))[1:]
+    return tuple(n if n > 0 else other for n, other in zip(own, stated, strict=True))
 
 
 def _fix_head_size(model: onnx.ModelProto, size: int | None) -> None:

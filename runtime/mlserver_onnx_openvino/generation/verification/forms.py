@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 
 from ...core.errors import LoadError
+from ...core.tensors import Tensors
 from ...engine.plan import CPU_GRAPH
 from ...engine.sessions import Run, RunFailure, open_cpu
 from ...verification.graph.protos import bodies
@@ -20,7 +21,7 @@ from ..engine import session_config
 from ..fusion.decoder import fuse
 from ..fusion.editor import Editor, NoMatch
 from ..fusion.projections import IN_INTEGERS, sign_weights
-from ..layout import WANTED, CacheLayout, Stage
+from ..layout import FEATURES, WANTED, CacheLayout, Stage
 from .edits import streamline
 from .export import Export
 
@@ -35,6 +36,22 @@ class Form(enum.StrEnum):
     REWRITTEN = "rewritten"
     # Only the work whose result no step needs is gone.
     PLAIN = "plain"
+
+
+class Remembering:
+    """Runs an encoder of sound only once for each input, as the trials repeat those."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self._known = run, dict[bytes, Tensors]()
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        if (key := inputs[FEATURES].tobytes()) not in self._known:
+            self._known[key] = self.run(inputs)
+        return dict(self._known[key])
+
+
+def remembering(run: Run, stage: Stage, layout: CacheLayout) -> Run:
+    return Remembering(run) if stage == Stage.ENCODER and layout.features else run
 
 
 class Forms:
@@ -55,9 +72,11 @@ class Forms:
             for stage in models
         }
 
-    def open(self, form: Form, on_openvino: bool) -> Graphs:
+    def open(self, form: Form, on_openvino: bool, only: Stage | None = None) -> Graphs:
         graphs, tuning = {}, self._request.tuning
         for stage, prepared in self.stages(form).items():
+            if only not in (None, stage):
+                continue
             plan = prepared.plan
             if not on_openvino:
                 expect_cpu_crash(self._request, self._folder)
@@ -70,7 +89,9 @@ class Forms:
             else:
                 run = open_guarded(prepared, self._folder, tuning, tuning.threads)
                 plan.guards.screened = False
-            graphs[stage] = StageGraph(run, plan.signature.inputs)
+            graphs[stage] = StageGraph(
+                remembering(run, stage, self._layout), plan.signature.inputs
+            )
         return graphs
 
     def _stage(self, stage: Stage, form: Form) -> Prepared:

@@ -2,7 +2,9 @@
 
 import time
 
-from ..decoder import Decoder
+from ..decoder import Decoder, Features, StageGraph
+from ..layout import FEATURES
+from .forms import Remembering
 from .trials import TrialPrompts, prefilled
 
 # A usual request, whose time is worked out from a prefill and a few steps.
@@ -22,3 +24,12 @@ def seconds_a_request(decoder: Decoder, trials: TrialPrompts) -> float:
             decoder.step(cache, [0])
             steps.append(time.perf_counter() - started)
     return min(prefills) + _ANSWER_TOKENS * min(steps)
+
+
+def seconds_to_encode(encoder: StageGraph, trials: TrialPrompts) -> float:
+    heard = trials.timed.encoder_inputs
+    assert isinstance(encoder.run, Remembering) and isinstance(heard, Features)
+    inputs = {FEATURES: heard.values[None].astype(encoder.inputs[0].dtype)}
+    started = time.perf_counter()
+    encoder.run.run(inputs)
+    return time.perf_counter() - started

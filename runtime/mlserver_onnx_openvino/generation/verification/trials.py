@@ -1,12 +1,14 @@
 """Makes a decoder continue generated prompts, alone and together, to compare logits."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from ...core.tensors import Array
 from ..cache import Cache
-from ..decoder import Decoder, Prompt
+from ..decoder import Decoder, Features, Prompt
+from ..layout import CacheLayout
 
 _STEPS = 3
 # Small enough for the short prompts to take several runs.
@@ -28,12 +30,18 @@ class TrialPrompts:
     Those tokens are fixed beforehand, so that all decoders read the same ones.
     """
 
-    def __init__(
-        self, vocabulary: int, has_encoder: bool, positions: int | None
-    ) -> None:
-        self._random, self._has_encoder = np.random.default_rng(0), has_encoder
-        self._ids = min(vocabulary, _MOST_IDS)
-        longest = min(_LONG_LENGTH, (positions or _MOST_IDS) - _STEPS - 1)
+    def __init__(self, layout: CacheLayout) -> None:
+        self._random, self._has_encoder = np.random.default_rng(0), layout.has_encoder
+        self._ids = min(layout.vocabulary, _MOST_IDS)
+        # An encoder of sound takes long, so two inputs take turns.
+        sounds = (self._random.uniform(-1, 1, layout.features) for _ in range(2))
+        heard = (
+            [Features(s.astype(np.float32), layout.encoded_length) for s in sounds]
+            if layout.features
+            else []
+        )
+        self._features = itertools.cycle(heard)
+        longest = min(_LONG_LENGTH, (layout.positions or _MOST_IDS) - _STEPS - 1)
         self._following = self._tokens(_STEPS)
         self.unequal = [self._prompt(min(n, longest)) for n in _SHORT_LENGTHS]
         self.equal = [self.unequal[0], self._prompt(min(_SHORT_LENGTHS[0], longest))]
@@ -73,6 +81,8 @@ class TrialPrompts:
 
     def _prompt(self, length: int) -> Prompt:
         tokens = self._tokens(max(length, 1))
+        if features := next(self._features, None):
+            return Prompt(features, tokens)
         return Prompt(tokens, [0]) if self._has_encoder else Prompt([], tokens)
 
     def _tokens(self, count: int) -> list[int]:

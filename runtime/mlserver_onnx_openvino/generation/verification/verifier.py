@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from ...config.exports import CannotGenerate
 from ...config.hub.model_config import Config
 from ...core.messages import CPU, OPENVINO
@@ -22,14 +24,14 @@ from ...verification.request import VerifyRequest, expect_cpu_crash
 from ...verification.trials import (
     fallback_reason_of,
 )
-from ..decoder import Decoder, Prompt, StageGraph
+from ..decoder import Decoder, Features, Prompt, StageGraph
 from ..fusion.decoder import needs_cpu_provider
 from ..fusion.editor import NoMatch
 from ..layout import LOGITS, CacheLayout, GenerationPlan, Stage
 from .batching import with_batching
 from .export import read_export
-from .forms import Form, Forms, Graphs
-from .race import seconds_a_request
+from .forms import Form, Forms, Graphs, remembering
+from .race import seconds_a_request, seconds_to_encode
 from .trials import (
     CHUNK_TOKENS,
     TrialPrompts,
@@ -56,6 +58,8 @@ class _Choice(NamedTuple):
     on_openvino: bool
     graphs: Graphs
     logits: Array
+    # The other graphs are on the CPU provider, but this one is not.
+    encodes_on_openvino: bool = False
 
 
 class GenerationVerifier:
@@ -93,7 +97,7 @@ class GenerationVerifier:
         except (RunFailure, ValueError, IndexError) as failure:
             raise CannotGenerate(f"a trial run failed: {failure}") from None
         if self._tuning.use_openvino and not is_chosen:
-            return self._plan(self._on_the_faster())
+            return self._plan(self._with_faster_encoder(self._on_the_faster()))
         choice = self._on_openvino() if is_chosen else None
         if isinstance(choice, str):
             self._fallback_reason = choice
@@ -106,15 +110,19 @@ class GenerationVerifier:
             storage.save(stored.model, path := self._folder / f"{stage}.original.onnx")
             inputs = interface.read_signature(stored.model)[0].inputs
             session = open_for_inspection(path, self._tuning.threads)
-            graphs[stage] = StageGraph(session.run, inputs)
+            graphs[stage] = StageGraph(
+                remembering(session.run, stage, self._layout), inputs
+            )
             path.unlink()
-        decoder, has_encoder = (
-            Decoder(self._layout, graphs, CHUNK_TOKENS),
-            self._layout.has_encoder,
+        layout, decoder = self._layout, Decoder(self._layout, graphs, CHUNK_TOKENS)
+        silence = Features(np.zeros(layout.features, np.float32), 0)
+        source = silence if layout.features else [0, 0] * layout.has_encoder
+        cache, logits = prefilled(decoder, Prompt(source, [0]))
+        length = cache.source_lengths[0] * bool(layout.features)
+        self._layout = replace(
+            layout, vocabulary=logits.shape[1], encoded_length=length
         )
-        _, logits = prefilled(decoder, Prompt([0, 0] * has_encoder, [0]))
-        self._layout = replace(self._layout, vocabulary=logits.shape[1])
-        trials = TrialPrompts(logits.shape[1], has_encoder, self._layout.positions)
+        trials = TrialPrompts(self._layout)
         self._trials, self._prompts = trials, list(trials.unequal)
         self._expected = trials.alone(decoder, self._prompts)
         with contextlib.suppress(RunFailure):
@@ -155,6 +163,32 @@ class GenerationVerifier:
         self._provider_reason = (
             str(other) if is_wrong else faster(theirs / ours, OPENVINO)
         )
+        return choice
+
+    def _with_faster_encoder(self, choice: _Choice) -> _Choice:
+        """An encoder of sound has long runs, on which the other provider may lead."""
+        if choice.on_openvino or not self._layout.features:
+            return choice
+        try:
+            graphs = choice.graphs | self._forms.open(choice.form, True, Stage.ENCODER)
+            encoders = choice.graphs[Stage.ENCODER], graphs[Stage.ENCODER]
+            turns = [
+                [seconds_to_encode(e, self._trials) for e in encoders] for _ in range(2)
+            ]
+            ours, theirs = np.min(turns, axis=0)
+            if theirs * _LEAST_LEAD < ours:
+                logits = self._trials.alone(
+                    self._decoder(choice.form, graphs), self._prompts
+                )
+                if not self._fault(choice.form, logits, on_openvino=True):
+                    self._provider_reason = (
+                        f"{self._provider_reason}. Its encoder was {ours / theirs:.2f} "
+                        f"times as fast on {OPENVINO}, and runs there"
+                    )
+                    return _Choice(choice.form, False, graphs, logits, True)
+        except RunFailure:
+            pass  # OpenVINO has declined the encoder, which stays where it is.
+        expect_cpu_crash(self._request, self._folder)
         return choice
 
     def _time(self, form: Form, graphs: Graphs) -> float:
@@ -263,8 +297,13 @@ class GenerationVerifier:
             unbatched_reason=None,
         )
         unfused = None if choice.on_openvino else self._unfused_reason
+        stages = (
+            plans
+            if choice.on_openvino
+            else [Stage.ENCODER] * choice.encodes_on_openvino
+        )
         return GenerationPlan(
-            layout, plans, whole, choice.on_openvino, self._provider_reason, unfused
+            layout, plans, whole, frozenset(stages), self._provider_reason, unfused
         )
 
 

@@ -14,6 +14,8 @@ class Measure(NamedTuple):
     compare: Callable[[Tensors, Tensors], Array]
     # Rounding changes its scores only a little, as it flips no decision.
     is_continuous: bool = False
+    # It compares answers of any shapes, such as lists of what was found.
+    takes_any_shapes: bool = False
 
 
 def _same_label(wanted: Tensors, got: Tensors) -> Array:
@@ -22,6 +24,17 @@ def _same_label(wanted: Tensors, got: Tensors) -> Array:
 
 def _same_text(wanted: Tensors, got: Tensors) -> Array:
     return np.asarray(wanted["text_output"] == got["text_output"])
+
+
+def _cosine(wanted: Tensors, got: Tensors) -> Array:
+    a, b = (answer["embedding"].astype(float) for answer in (wanted, got))
+    lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
+    return np.where((a == b).all(axis=1), 1, (a * b).sum(axis=1) / (lengths + 1e-30))
+
+
+def as_matches(matched: int, wanted: int, got: int) -> Array:
+    """A score for each thing that either answer has found. Their mean is the F1."""
+    return np.arange(max(wanted + got, 1)) < (2 * matched if wanted + got else 1)
 
 
 def _by_error(wanted: Tensors, got: Tensors) -> Array:
@@ -40,5 +53,6 @@ def _by_error(wanted: Tensors, got: Tensors) -> Array:
 
 
 SAME_LABEL = Measure("same label", _same_label)
+COSINE = Measure("cosine", _cosine, is_continuous=True)
 SAME_TEXT = Measure("same tokens", _same_text)
 RELATIVE_ERROR = Measure("1 - relative error", _by_error, is_continuous=True)

@@ -7,10 +7,9 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from np_gzip_core.errors import FormatError
-from np_gzip_core.streams import from_base64
 
 from ...core.errors import InvalidRequest
-from ...core.images import IMAGE_FORMATS, is_image_file
+from ...core.media import IMAGE_FORMATS, file_bytes
 
 _LONGEST_ASPECT = 100
 # By the value of EXIF's Orientation.
@@ -31,7 +30,7 @@ def open_picture(
     """`data` is the file, its base64, or a data URL. `mode` is "L" or "RGB"."""
     try:
         image: Image.Image = Image.open(
-            io.BytesIO(_file_bytes(data)), formats=IMAGE_FORMATS
+            io.BytesIO(file_bytes(data)), formats=IMAGE_FORMATS
         )
         if image.width * image.height > max_pixels:
             raise InvalidRequest(
@@ -54,6 +53,28 @@ def open_picture(
         raise InvalidRequest("the image is broken", f"because of: {error}") from None
 
 
+def resize_within(
+    picture: Image.Image, short: int, longest: int, multiple: int, resample: str
+) -> Image.Image:
+    """As DETR's processor: the shorter side becomes `short`, if the other then fits."""
+    _refuse_strip(picture)
+    least, most = sorted(picture.size)
+    exact = longest * least / most if most / least * short > longest else short
+    sides = (
+        (least, most)
+        if least == round(exact)
+        else (round(exact), int(exact * most / least))
+    )
+    width, height = (max(side - side % multiple, multiple) for side in sides)
+    size = (width, height) if picture.width < picture.height else (height, width)
+    return picture.resize(size, Image.Resampling[resample.upper()])
+
+
+def _refuse_strip(picture: Image.Image) -> None:
+    if max(picture.size) > min(picture.size) * _LONGEST_ASPECT:
+        raise InvalidRequest(f"one side is over {_LONGEST_ASPECT} times the other")
+
+
 def resize_and_crop(
     picture: Image.Image,
     resize: int | tuple[int, int],
@@ -65,8 +86,7 @@ def resize_and_crop(
     height, width = size
     if isinstance(resize, int):
         short = min(picture.size)
-        if max(picture.size) > short * _LONGEST_ASPECT:
-            raise InvalidRequest(f"one side is over {_LONGEST_ASPECT} times the other")
+        _refuse_strip(picture)
         resize = picture.height * resize // short, picture.width * resize // short
     resized = picture.resize(
         (max(resize[1], width), max(resize[0], height)),
@@ -76,14 +96,6 @@ def resize_and_crop(
     whole = round if rounds_margin else math.floor
     left, top = (whole(m / 2) for m in (resized.width - width, resized.height - height))
     return resized.crop((left, top, left + width, top + height))
-
-
-def _file_bytes(data: bytes) -> bytes:
-    if is_image_file(data):
-        return data
-    if data.startswith(b"data:"):
-        data = data.partition(b",")[2]
-    return from_base64(data)
 
 
 def _upright(image: Image.Image) -> Image.Image:

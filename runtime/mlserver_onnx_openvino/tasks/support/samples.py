@@ -1,6 +1,7 @@
-"""Made-up texts and pictures of a usual size."""
+"""Made-up texts, pictures and sounds of a usual size."""
 
 import io
+import wave
 from collections.abc import Sequence
 
 import numpy as np
@@ -41,4 +42,23 @@ def sample_picture() -> bytes | None:
         return None
     colours = np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8)
     Image.fromarray(colours).resize((640, 480)).save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()
+
+
+def sample_sound(seed: int) -> bytes:
+    """A WAV file with five seconds of vowels, which is no language but no silence."""
+    rate, random = 16000, np.random.default_rng(seed)
+    times, syllables = np.arange(rate // 4) / rate, []
+    for _ in range(20):
+        tones = random.uniform(100, 160) * np.arange(1, 25)
+        peaks = random.uniform((300, 900), (800, 2300))
+        weights = np.exp(-(((tones[:, None] - peaks) / 120) ** 2)).sum(1)
+        syllables.append(
+            np.sin(2 * np.pi * np.outer(times, tones))
+            @ weights
+            * np.hanning(len(times))
+        )
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, rate, 0, "NONE", ""))
+        sound.writeframes((np.concatenate(syllables) * 5000).astype("<i2").tobytes())
     return file.getvalue()

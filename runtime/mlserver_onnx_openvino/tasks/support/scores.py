@@ -1,5 +1,8 @@
 """From a classifier's output to its likeliest labels."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from ...config.hub.model_config import Activation, Config
@@ -32,39 +35,47 @@ class Classes:
             or (not is_declared and _gives_probabilities(plan, output.name))
         ):
             self._chosen = "none"
-        self._from_file = read_labels(model.folders)
-        self._labels: Labels = self._from_file or config.labels
         # In a vector, the classes cannot be told from the rows before a run.
         width = width_of(output) if len(output.shape or ()) > 1 else None
-        if width and (problem := self._mismatch(width)):
-            raise LoadError(problem)
+        self.names = ClassNames(model, config, width)
 
     def best(self, logits: Array, count: int) -> Tensors:
         """`logits` has a row for each picture or text."""
-        if problem := self._mismatch(logits.shape[1]):
-            raise RequestError(problem)
+        names = self.names.of(logits.shape[1])
         activation = self._chosen or self._config.activation(logits.shape[1])
-        scores = np.stack([activate(row, activation) for row in logits])
+        scores = activate(logits, activation)
         # Large logits can all come out as 1.0, and still have an order.
         best = np.argsort(-logits, axis=1, kind="stable")[:, :count]
-        labels = [[self._label(index).encode() for index in row] for row in best]
+        labels = [[names[index].encode() for index in row] for row in best]
         return {
             "label": np.array(labels, object),
             "score": np.take_along_axis(scores, best, 1),
         }
 
-    def _label(self, index: int) -> str:
-        if self._labels:
-            return self._labels[index]
-        # transformers leaves these names out of config.json.
-        return f"LABEL_{index}" if self._config.architectures else str(index)
 
-    def _mismatch(self, width: int) -> str | None:
-        if len(self._labels) in (0, width):
+class ClassNames:
+    """From labels.txt or config.json. `count` is the graph's, if it shows one."""
+
+    def __init__(self, model: TaskModel, config: Config, count: int | None) -> None:
+        self._from_file = read_labels(model.folders)
+        self.stated: Labels = self._from_file or config.labels
+        # transformers leaves these names out of config.json.
+        self._prefix = "LABEL_" if config.architectures else ""
+        if count and count > 0 and (problem := self._mismatch(count)):
+            raise LoadError(problem)
+
+    def of(self, count: int) -> Labels:
+        """For a run that gave this many classes."""
+        if problem := self._mismatch(count):
+            raise RequestError(problem)
+        return self.stated or tuple(f"{self._prefix}{n}" for n in range(count))
+
+    def _mismatch(self, count: int) -> str | None:
+        if len(self.stated) in (0, count):
             return None
         if self._from_file:
-            return mismatch(self._labels, width)
-        return f"config.json has {len(self._labels)} labels for {width} classes"
+            return mismatch(self.stated, count)
+        return f"config.json has {len(self.stated)} labels for {count} classes"
 
 
 def _gives_probabilities(plan: ExecutionPlan, output: str) -> bool:
@@ -77,10 +88,21 @@ def _gives_probabilities(plan: ExecutionPlan, output: str) -> bool:
 
 
 def activate(values: Array, activation: Activation) -> Array:
+    """A softmax is over the last axis."""
     if activation == "none":
         return values
     if activation == "sigmoid":
         result: Array = np.exp(-np.logaddexp(0, -values))
         return result
-    powers: Array = np.exp(values - values.max())
-    return powers / float(powers.sum())
+    powers: Array = np.exp(values - values.max(-1, keepdims=True))
+    return np.asarray(powers / powers.sum(-1, keepdims=True))
+
+
+def columns(specs: Sequence[TensorSpec], rows: Sequence[Sequence[Any]]) -> Tensors:
+    """An output for each of `specs`, from rows that have a value for each."""
+    found = {}
+    for at, spec in enumerate(specs):
+        values = [row[at].encode() if spec.dtype.hasobject else row[at] for row in rows]
+        shape = (len(rows), *(spec.shape or ())[1:])
+        found[spec.name] = np.array(values, spec.dtype).reshape(shape)
+    return found

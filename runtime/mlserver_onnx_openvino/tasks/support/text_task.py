@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,8 +32,11 @@ _PADDING_TOLERANCE = 2e-3
 _SAMPLE = "The old bridge over the river was rebuilt in 2 years."
 
 
-class TextOptions(Options):
+class LengthOptions(Options):
     max_length: Count | None = None
+
+
+class TextOptions(LengthOptions):
     truncate: bool = False
     output: str | None = None
 
@@ -48,12 +52,13 @@ Parts = tuple[Sequence[Sequence[int]], Sequence[str]]
 class TextTask(GraphTask):
     """Its items are `Text`s. Those of all requests are collated together."""
 
-    def __init__(self, options: TextOptions, model: TaskModel) -> None:
+    def __init__(self, options: LengthOptions, model: TaskModel) -> None:
         from .tokens import Tokens, other_inputs
 
         self.config, inputs = read_config(model.folders), model.plan.signature.inputs
         self.tokens = Tokens(model, self.config, options.max_length)
-        self.max_length, self._truncates = self.tokens.max_length, options.truncate
+        self.max_length = self.tokens.max_length
+        self._truncates = isinstance(options, TextOptions) and options.truncate
         self._model_name = model.name
         if others := [s for s in other_inputs(inputs) if not is_cache(s.name)]:
             raise LoadError(f"the pipeline has no value for input {others[0].name!r}")
@@ -96,10 +101,14 @@ class TextTask(GraphTask):
         limits = TextLimits(max_batch_tokens, rows, pads, width)
         return TokenBatching(limits, self.collate, self.split)
 
+    def numbers_of(self, result: Any) -> Array:
+        """What the graph has given for one item, from its result."""
+        return np.asarray(result)
+
     def _hides_padding(self, engine: Engine) -> bool:
         def first_result(*texts: Text) -> Array:
             run = engine.runner.run(0, self.collate(texts), batched=len(texts) > 1)
-            return np.asarray(self.split(run.outputs, texts)[0])
+            return self.numbers_of(self.split(run.outputs, texts)[0])
 
         (ids,) = self.tokens.tokenise([_SAMPLE])
         short, long = (self.tokens.assemble([part]) for part in (ids[:1], ids * 3))
@@ -123,17 +132,22 @@ class TextTask(GraphTask):
         parts_of: Callable[[slice], Iterable[Parts]],
     ) -> Iterator[Text]:
         """`parts_of` gives the text or the pair at each index of a slice."""
-        may_cut = (
-            self._truncates if parameters.truncate is None else parameters.truncate
-        )
         if not 1 <= count <= MOST_TEXTS:
             raise InvalidRequest(
                 f"input {name!r}: expected 1 to {MOST_TEXTS} texts, got {count}"
             )
         for start in range(0, count, _GROUP):
             group = parts_of(slice(start, start + _GROUP))
-            for index, (parts, sources) in enumerate(group, start):
-                try:
-                    yield self.tokens.assemble(parts, may_cut, sources)
-                except InvalidRequest as error:
-                    raise error.within(f"element {index} of input {name!r}") from None
+            for index, parts in enumerate(group, start):
+                yield self.assemble(name, index, parameters, parts)
+
+    def assemble(
+        self, name: str, index: int, parameters: TextParameters, parts: Parts
+    ) -> Text:
+        """For the element of that index in the input of that name."""
+        given = parameters.truncate
+        try:
+            may_cut = self._truncates if given is None else given
+            return self.tokens.assemble(parts[0], may_cut, parts[1])
+        except InvalidRequest as error:
+            raise error.within(f"element {index} of input {name!r}") from None

@@ -108,6 +108,17 @@ class Tokens:
             f"{self.max_length}. {_HOW_TO_CUT}"
         )
 
+    def places(self, lengths: Sequence[int]) -> list[int]:
+        """Where `assemble` puts the first token of parts of these lengths."""
+        at, found = 0, []
+        for _, _, part in self._templates[len(lengths)]:
+            found += [at] * (part is not None)
+            at += 1 if part is None else lengths[part]
+        return found
+
+    def special_count(self, parts: int) -> int:
+        return len(self._templates[parts]) - parts
+
     def without_specials(self, ids: Sequence[int]) -> Sequence[int]:
         """A caller's ids. Only our special tokens around them show whose they are."""
         before, after = self._frame

@@ -30,6 +30,7 @@ class OpenAiRequest(HttpRequest[OpenAiCodec[Any]]):
     async def find_handle(self, models: ModelDirectory) -> ModelHandle:
         with Permit(unrouted_admission()) as permit:
             body = await self.read_body(permit, shared_thread())
+            self.codec.content_type = self._headers.get(b"content-type", b"")
             if len(body) <= INLINE_BYTES:
                 name = self.codec.open(body)
             else:
@@ -94,7 +95,7 @@ def _handle_for(
     handle = _find(models, name)
     offered = handle.interface.info.task if handle else None
     if not (handle and offered and offered.name in tasks):
-        serves = offered.name if offered else "no task"
+        serves = offered.name if offered and not offered.problem else "no task"
         raise InvalidRequest(
             f"model {name!r} serves {serves}, not {' or '.join(tasks)}"
         )

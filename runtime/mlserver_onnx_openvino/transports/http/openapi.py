@@ -39,7 +39,13 @@ def with_our_routes(stock: Json) -> Json:
     document = copy.deepcopy(stock)
     paths, schemas = document["paths"], document["components"]["schemas"]
 
-    def add(path: str, summary: str, body: Json | None, takes_files: bool) -> None:
+    def add(
+        path: str,
+        summary: str,
+        body: Json | None,
+        takes_files: bool,
+        form: str = "application/json",
+    ) -> None:
         place = {"in": "path", "required": True, "schema": {"type": "string"}}
         operation: Json = {
             "summary": summary,
@@ -50,9 +56,7 @@ def with_our_routes(stock: Json) -> Json:
             },
         }
         if body:
-            content = {"application/json": {"schema": body}} | (
-                _FILE if takes_files else {}
-            )
+            content = {form: {"schema": body}} | (_FILE if takes_files else {})
             operation["requestBody"] = {"required": True, "content": content}
         # MLServer's own description of the reply still holds.
         method, own = "post" if body else "get", paths.setdefault(path, {})
@@ -70,7 +74,7 @@ def with_our_routes(stock: Json) -> Json:
         add(f"{prefix}/models/{{name}}", "One of those names", None, False)
     for path, codec in CODECS.items():
         summary = f"For a model that serves {' or '.join(codec.tasks)}"
-        add(path, summary, _body_of(codec, schemas), False)
+        add(path, summary, _body_of(codec, schemas), False, codec.body_format)
     return document
 
 

@@ -108,7 +108,8 @@ class HttpRequest(abc.ABC, Generic[Codec]):
     ) -> Awaitable[None]:
         headers = reply_headers(self.codec.id, events)
         if json_length is None:
-            headers.append(bodies.JSON)
+            own = self.codec.reply_type
+            headers.append((b"content-type", own) if own else bodies.JSON)
         else:
             headers += [_BINARY, (_HEADER_LENGTH, b"%d" % json_length)]
         if coding:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...core.errors import InvalidRequest, NotFound
 from ...core.tensors import listed
+from ...protocols.audio import TranscriptionCodec, TranslationCodec
 from ...protocols.cohere import EmbedCodec, FirstEmbedCodec, RerankCodec
 from ...protocols.completions import ChatCodec, CompletionsCodec
 from ...protocols.openai import EmbeddingsCodec, OpenAiCodec
@@ -25,6 +26,8 @@ _PREFIXED: dict[str, type[OpenAiCodec[Any]]] = {
     "embeddings": EmbeddingsCodec,
     "embed": FirstEmbedCodec,
     "rerank": RerankCodec,
+    "audio/transcriptions": TranscriptionCodec,
+    "audio/translations": TranslationCodec,
 }
 # By path, the routes whose body names the model.
 CODECS: dict[str, type[OpenAiCodec[Any]]] = {

@@ -1,0 +1,45 @@
+"""Names the kinds of model for which we have no task."""
+
+from collections.abc import Collection
+
+from .model_config import Config
+
+# By a part of the architecture's name.
+_BY_ARCHITECTURE = {
+    "ForMaskedLM": "filling in masked words",
+    "ForMultipleChoice": "multiple choice",
+    "ForCTC": "speech recognition by CTC",
+    "ForAudio": "audio classification",
+    "ForXVector": "speaker vectors",
+    "ForTextToSpeech": "text to speech",
+    "VitsModel": "text to speech",
+    "Segmentation": "image segmentation",
+    "ForDepthEstimation": "depth estimation",
+    "ForImageSuperResolution": "upscaling pictures",
+    "ForPoseEstimation": "pose estimation",
+    "ForVideoClassification": "video classification",
+    "VisionEncoderDecoderModel": "image to text",
+}
+_OF_SOUND = frozenset({"input_values", "input_features"})
+_OF_PICTURES = frozenset({"pixel_values", "flattened_patches"})
+
+
+def other_kind(config: Config, inputs: Collection[str] = ()) -> str | None:
+    """For a model that no task has claimed. `inputs` are those of all its graphs."""
+    names, has_decoder = set(inputs), "encoder_hidden_states" in inputs
+    for head, kind in _BY_ARCHITECTURE.items():
+        if config.is_for(head):
+            return kind
+    if names & _OF_SOUND and config.model_type != "whisper":
+        return (
+            "speech recognition other than Whisper's"
+            if has_decoder
+            else "understanding sound"
+        )
+    if names & _OF_PICTURES and "input_ids" in names:
+        return "image to text" if has_decoder else "pictures together with text"
+    return (
+        "generating from embeddings, such as a picture's"
+        if "inputs_embeds" in names
+        else None
+    )

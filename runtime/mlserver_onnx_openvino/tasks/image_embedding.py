@@ -1,0 +1,84 @@
+"""`image_embedding`: a picture in, one vector out."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from ..core.errors import LoadError
+from ..core.messages import InferRequest
+from ..core.parameters import Parameters
+from ..core.tensors import Array, Tensors, TensorSpec
+from .base import TaskModel, choose_output
+from .support.agreement import COSINE
+from .support.detection import Clues
+from .support.picture_task import PictureOptions, Pictures, PictureTask
+
+_PROJECTED, _POOLED, _TOKENS = "image_embeds", "pooler_output", "last_hidden_state"
+# Their vector is the first token's, as the graph gives it. CLIP's has one more norm.
+_BY_FIRST_TOKEN = ("dinov2", "dinov2_with_registers", "dinov3_vit", "vit", "deit")
+
+
+class _Options(PictureOptions):
+    output: str | None = None
+    pooling: Literal["cls", "mean"] | None = None
+    normalize: bool = False
+
+
+class ImageEmbedding(PictureTask):
+    name, options_type, measure = "image_embedding", _Options, COSINE
+
+    @staticmethod
+    def detect(clues: Clues) -> bool:
+        outputs = clues.outputs.keys()
+        return (
+            clues.graph.input_names == {"pixel_values"}
+            and not outputs.isdisjoint((_PROJECTED, _POOLED, _TOKENS))
+            and "logits" not in outputs
+        )
+
+    def __init__(self, options: _Options, model: TaskModel) -> None:
+        super().__init__(options, model)
+        by_first_token = self.config.model_type in _BY_FIRST_TOKEN
+        # A classifier's checkpoint has no pooler, so its export has a random one.
+        has_no_pooler = by_first_token and self.config.is_for("ForImageClassification")
+        wanted = [_PROJECTED, _POOLED, _TOKENS]
+        if options.pooling or has_no_pooler:
+            wanted.reverse()
+        output = choose_output(model, options.output, *wanted)
+        shape = list(output.shape or ())
+        self._output, self._normalizes = output.name, options.normalize
+        self._pooling = options.pooling or ("cls" if by_first_token else None)
+        if len(shape) == 2 or output.name == _POOLED:
+            self._pooling, sizes = None, shape[1:]
+        elif len(shape) == 3 and self._pooling:
+            sizes = shape[2:]
+        else:
+            choice = (
+                f', or set "pipeline": {{"type": "{self.name}", "pooling": "cls"}} in '
+                "parameters.extra, with the pooling that the model's card names"
+            )
+            raise LoadError(
+                f"no file says how to make one vector of output {output.name!r}. "
+                f"Export the model with {_POOLED} or {_PROJECTED}{choice * (len(shape) == 3)}"
+            )
+        width = -1 if -1 in sizes else math.prod(sizes)
+        self.outputs = [TensorSpec("embedding", "FP32", (-1, width))]
+
+    def split(self, outputs: Tensors, items: Sequence[Pictures]) -> list[Array]:
+        found = outputs[self._output].astype(np.float32, copy=False)
+        if self._pooling:
+            found = found[:, 0] if self._pooling == "cls" else found.mean(1)
+        return [found.reshape(len(found), -1).copy()]
+
+    def postprocess(
+        self, results: Sequence[Array], request: InferRequest, _: Parameters
+    ) -> Tensors:
+        vectors = np.concatenate(results)
+        if self._normalizes:
+            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return {"embedding": vectors}
+
+
+TASK = ImageEmbedding

@@ -1,0 +1,230 @@
+"""`speech_recognition`: a sound file in, what is said in it out. It is for Whisper."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from ..config.hub.generation_config import read_generation_config
+from ..config.hub.model_config import read_config
+from ..config.hub.whisper import LANGUAGES, Speech, language_code, read_whisper
+from ..config.settings import Count, Options
+from ..core.errors import InvalidRequest, LoadError
+from ..core.messages import InferRequest
+from ..core.parameters import Parameters
+from ..core.requests import TranscriptionRequest
+from ..core.resources import memory_limit
+from ..core.tensors import Array, Tensors, TensorSpec
+from ..generation.layout import CacheLayout
+from ..generation.speech_rules import SpeechTokens
+from .base import Rounds, RoundsTask, TaskModel
+from .support.agreement import Measure, as_matches
+from .support.listening import Listener
+from .support.samples import filled, sample_sound
+from .support.transcriber import Segment, Transcriber, Wanted, Whisper
+
+_MOST_SOUNDS = 64
+# The vocabulary of a model that knows only English is one token shorter.
+_MULTILINGUAL_SIZE = 51865
+# By default, the caches may take a quarter of the container's memory.
+_MEMORY_SHARE = 4
+_CHARACTERS_A_TOKEN, _USUAL_POSITIONS = 32, 448
+_Job = Literal["transcribe", "translate"]
+
+
+class _Options(Options):
+    language: str | None = None
+    max_seconds: Annotated[float, Field(gt=0)] = 7200
+    max_cache_bytes: Count | None = None
+
+
+class _Parameters(Parameters):
+    language: str | None = None
+    prompt: str = ""
+    task: _Job | None = None
+    temperature: Annotated[float, Field(ge=0, le=1)] = 0
+
+
+def _same_words(wanted: Tensors, got: Tensors) -> Array:
+    """Without case and punctuation. In a script without spaces, each sign is a word."""
+    a, b = (
+        re.findall(
+            r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+",
+            b" ".join(x["text_output"]).decode().lower(),
+        )
+        for x in (wanted, got)
+    )
+    blocks = difflib.SequenceMatcher(None, a, b, autojunk=False).get_matching_blocks()
+    return as_matches(sum(block.size for block in blocks), len(a), len(b))
+
+
+class SpeechRecognition(RoundsTask):
+    name, options_type, parameters_type = "speech_recognition", _Options, _Parameters
+    extra, measure = "audio", Measure("same words", _same_words, takes_any_shapes=True)
+    exports = {
+        "WhisperForConditionalGeneration": "automatic-speech-recognition-with-past"
+    }
+    inputs = (TensorSpec("audio", "BYTES", (-1,)),)
+    outputs = (TensorSpec("text_output", "BYTES", (-1,)),)
+
+    @staticmethod
+    def drives(layout: CacheLayout) -> bool:
+        return bool(layout.features)
+
+    @classmethod
+    def sample_requests(cls) -> list[tuple[Tensors, dict[str, Any]]]:
+        return [(filled(cls.inputs, sample_sound(seed)), {}) for seed in range(3)]
+
+    def __init__(self, options: _Options, model: TaskModel) -> None:
+        from ..config.hub.tokenizer import read_tokenizer
+        from .support.sounds import Sound
+
+        if model.generation is None or not self.drives(
+            layout := model.generation.layout
+        ):
+            raise LoadError(
+                f"{self.name} is for Whisper's encoder and decoders, in one folder"
+            )
+        self._open, self._max_seconds, folders = (
+            Sound,
+            options.max_seconds,
+            model.folders,
+        )
+        config, (extractor, speech) = read_config(folders), read_whisper(folders)
+        vocabulary = read_tokenizer(folders, config).vocabulary
+        tokens = _special_tokens(vocabulary.special_tokens, model, speech, layout)
+        listener = Listener(extractor, layout.features)
+        positions = layout.positions or _USUAL_POSITIONS
+        self._model = Whisper(tokens, vocabulary, listener, layout, positions)
+        self.max_length = positions // 2 - 1
+        # A window's samples, those that wait behind it, and its features.
+        self.round_bytes = 4 * (2 * listener.window + int(np.prod(layout.features)))
+        self.cache_bytes = options.max_cache_bytes or memory_limit() // _MEMORY_SHARE
+        if (
+            least := layout.row_bytes(positions, layout.encoded_length)
+        ) > self.cache_bytes:
+            raise LoadError(
+                f"pipeline.max_cache_bytes: expected at least {least}, which one "
+                f"window takes, got {self.cache_bytes}"
+            )
+        forced = {token for _, token in speech.forced_decoder_ids}
+        self._task = speech.task or _named(tokens.tasks, forced) or "transcribe"
+        stated = options.language or speech.language or _named(tokens.languages, forced)
+        try:
+            self._language = self._checked(stated, self._task)
+        except InvalidRequest as error:
+            raise LoadError(error.message) from None
+
+    def rounds(self, request: InferRequest, parameters: _Parameters) -> Rounds:
+        body = request.body if isinstance(request.body, TranscriptionRequest) else None
+        files = [body.file] if body else list(request.inputs["audio"])
+        if not 1 <= len(files) <= _MOST_SOUNDS:
+            raise InvalidRequest(
+                f"input 'audio': expected 1 to {_MOST_SOUNDS} sounds, got {len(files)}"
+            )
+        task = body.task if body else parameters.task or self._task
+        language = self._checked(parameters.language or self._language, task)
+        prompt, has_times = (
+            self._prompt(parameters.prompt),
+            bool(body and body.has_times),
+        )
+        wanted = Wanted(language, task, prompt, parameters.temperature, has_times)
+        rate, texts, index = self._model.listener.rate, [], 0
+        try:
+            # All are looked at before any is worked on.
+            sounds = []
+            for index, file in enumerate(files):  # noqa: B007 (the error names it)
+                sounds.append(self._open(file, rate, self._max_seconds))
+            for index in range(len(files)):  # noqa: B007
+                transcriber = Transcriber(self._model, sounds.pop(0), wanted)
+                yield from transcriber.run()
+                texts.append(
+                    "".join(s.text for s in transcriber.segments).strip().encode()
+                )
+        except InvalidRequest as error:
+            raise error.within(
+                "file" if body else f"element {index} of input 'audio'"
+            ) from None
+        reply = {"text_output": np.array(texts, object)}
+        return reply | _details(transcriber) if body else reply
+
+    def _checked(self, language: str | None, task: str) -> str | None:
+        own = self._model.tokens
+        if task not in (own.tasks or ["transcribe"]):
+            raise InvalidRequest(f"the model knows only English, and cannot {task:.40}")
+        if not language:
+            return None if own.languages else "en"
+        if (code := language_code(language)) not in (known := own.languages or ["en"]):
+            raise InvalidRequest(
+                f"'language': expected one of {' '.join(sorted(known))}",
+                f"got {language!r:.40}",
+            )
+        return code
+
+    def _prompt(self, text: str) -> list[int]:
+        most = self.max_length or 0
+        # Split like this, no special token in the text is read as one.
+        parts = re.split(
+            r"(?<=<)(?=\|)", f" {text.strip()}"[: most * _CHARACTERS_A_TOKEN]
+        )
+        ids = [token for part in self._model.vocabulary.encode(parts) for token in part]
+        if len(ids) > most or len(text) >= most * _CHARACTERS_A_TOKEN:
+            raise InvalidRequest(
+                f"parameter 'prompt' is over the model's {most} tokens"
+            )
+        return ids if text.strip() else []
+
+
+def _named(tokens: Mapping[str, int], among: set[int | None]) -> str | None:
+    return next((name for name, token in tokens.items() if token in among), None)
+
+
+def _special_tokens(
+    special: Mapping[int, str], model: TaskModel, speech: Speech, layout: CacheLayout
+) -> SpeechTokens:
+    ids = {text.strip("<|>"): n for n, text in special.items() if n < layout.vocabulary}
+    config = read_generation_config(model.folders).within(layout.vocabulary)
+    is_multilingual = speech.is_multilingual
+    if is_multilingual is None:
+        is_multilingual = layout.vocabulary >= _MULTILINGUAL_SIZE
+    try:
+        return SpeechTokens(
+            ids["endoftext"],
+            ids["startoftranscript"],
+            ids["startofprev"],
+            ids.get("nocaptions") or ids["nospeech"],
+            ids["notimestamps"],
+            {code: ids[code] for code in LANGUAGES if is_multilingual and code in ids},
+            {
+                task: ids[task]
+                for task in ("transcribe", "translate")
+                if is_multilingual
+            },
+            config.suppress_tokens,
+            config.begin_suppress_tokens,
+            speech.max_initial_timestamp_index,
+        )
+    except KeyError as error:
+        raise LoadError(
+            f"tokenizer.json is not Whisper's: it lacks the token <|{error.args[0]}|>"
+        ) from None
+
+
+def _details(transcriber: Transcriber) -> Tensors:
+    """For OpenAI's formats: the language, the length, and each field of a segment."""
+    found: Tensors = {
+        "language": np.array([LANGUAGES.get(transcriber.language or "", "")]),
+        "duration": np.array([transcriber.seconds]),
+    }
+    for field in fields(Segment):
+        values = [getattr(segment, field.name) for segment in transcriber.segments]
+        is_number = field.type in (int, float)
+        found[field.name] = np.fromiter(values, field.type if is_number else object)
+    return found
+
+
+TASK = SpeechRecognition

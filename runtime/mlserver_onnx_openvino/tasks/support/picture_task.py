@@ -1,0 +1,221 @@
+"""The base of the tasks that take pictures: from their files to a graph's pixels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from ...config.hub.model_config import Config, read_config
+from ...config.hub.processors import FILE, read_processor
+from ...config.hub.timm import read_timm
+from ...config.settings import Count, Options, parse_options
+from ...core.errors import InvalidRequest, LoadError
+from ...core.messages import InferRequest
+from ...core.parameters import Parameters
+from ...core.tensors import Array, Tensors, TensorSpec
+from ...engine.engine import Engine
+from ..base import GraphTask, TaskModel
+from .samples import filled, sample_picture
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+_Size = Count | tuple[Count, Count]
+_Positive = Annotated[float, Field(gt=0)]
+# A tiny file becomes a full-sized tensor, so the request size limit is no bound here.
+_MOST_IMAGES = 256
+_STEPS = {"resize", "crop", "mean", "std", "scale"}
+_MASK = "pixel_mask"
+
+
+class PictureOptions(Options):
+    # A number is the shorter side; a pair is [height, width].
+    resize: _Size | None = None
+    crop: _Size | None = None
+    resample: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] = (
+        "bilinear"
+    )
+    # Each pixel in 0..255 becomes (pixel * scale - mean) / std.
+    scale: _Positive | None = None
+    mean: float | list[float] | None = None
+    std: _Positive | list[_Positive] | None = None
+    max_pixels: Count = 50_000_000
+
+
+@dataclass
+class Pictures:
+    """The files of one run."""
+
+    # The row of the first in its request.
+    first: int
+    files: Array
+    # The width and height of each as it is shown, once they have been collated.
+    sizes: list[tuple[int, int]] = field(default_factory=list)
+
+
+class PictureTask(GraphTask):
+    """Its items are `Pictures`. `options` has the settings laid over the files."""
+
+    extra = "image"
+    inputs = (TensorSpec("image", "BYTES", (-1,)),)
+    # False if each picture keeps a size of its own, and so runs alone.
+    has_one_size = True
+    _keeps_hidden_colours = _is_from_timm = False
+    _rows_a_run = 1
+
+    @classmethod
+    def sample_requests(cls) -> list[tuple[Tensors, dict[str, Any]]]:
+        return [(filled(cls.inputs, sample_picture() or b""), {})]
+
+    def __init__(self, options: PictureOptions, model: TaskModel) -> None:
+        from . import pictures
+
+        self._pictures, self.config = pictures, read_config(model.folders)
+        options = self.options = self._with_files(options, model, self.config)
+        specs = model.plan.signature.inputs
+        self._masks = [spec for spec in specs[1:] if spec.name == _MASK]
+        self._input, *others = (spec for spec in specs if spec not in self._masks)
+        shape = list(self._input.shape or ())
+        if others or len(shape) != 4:
+            raise LoadError(f"{self.name}: expected a graph with one input of rank 4")
+        self._channels_last = shape[1] not in (1, 3) and shape[3] in (1, 3)
+        channels = shape.pop(3 if self._channels_last else 1)
+        if channels not in (1, 3, -1):
+            raise LoadError(f"{self.name}: expected 1 or 3 channels, got {channels}")
+        self._mode = "L" if channels == 1 else "RGB"
+        self.graph_size = shape[1], shape[2]
+        self.size = self._final_size(self.graph_size)
+        mean, std = self._per_channel("mean", 0), self._per_channel("std", 1)
+        # Means and deviations up to 1 are those of pixels in 0..1.
+        is_given = options.mean is not None or options.std is not None
+        in_unit_range = is_given and max(*mean, *std) <= 1
+        scale = options.scale or (1 / 255 if in_unit_range else 1)
+        self._gain, self._offset = np.float32(scale) / std, -mean / std
+        changes_pixels = np.any(self._gain != 1) or np.any(self._offset)
+        if self._input.dtype.kind != "f" and changes_pixels:
+            raise LoadError(
+                f"{self.name}: the graph takes integers; remove scale, mean and std"
+            )
+
+    def declared_steps(self, model: TaskModel) -> dict[str, Any]:
+        """The options that preprocessor_config.json stands for."""
+        return read_processor(model.folders, self.config.model_type)
+
+    def _with_files(
+        self, options: PictureOptions, model: TaskModel, config: Config
+    ) -> PictureOptions:
+        """The settings, laid over what preprocessor_config.json says."""
+        own = options.model_dump(exclude_unset=True)
+        has_geometry = not own.keys().isdisjoint(("resize", "crop"))
+        try:
+            declared = self.declared_steps(model)
+            if not declared:
+                declared = read_timm(model.folders)
+                self._is_from_timm = bool(declared) and not has_geometry
+        except LoadError:
+            if has_geometry and not own.keys().isdisjoint(("mean", "std", "scale")):
+                return options
+            raise
+        needs_steps = model.is_detected or config.is_for("ForImageClassification")
+        if needs_steps and not (declared or own.keys() & _STEPS):
+            raise LoadError(
+                f"no file says how to scale its pixels. Add the original model's {FILE}"
+                f', or set "pipeline": {{"type": "{self.name}"}} in '
+                "parameters.extra, with its `mean`, `std` or `scale`"
+            )
+        # transformers shows whatever colour a transparent pixel holds.
+        self._keeps_hidden_colours = bool(declared) and not has_geometry
+        if has_geometry:  # The two only make sense together.
+            declared |= {"resize": None, "crop": None}
+        if np.max(np.append(own.get("mean", 0), own.get("std", 0))) > 1:
+            declared.pop("scale", None)  # These are for pixels in 0..255.
+        return parse_options(type(options), declared | own, FILE)
+
+    def _final_size(self, of_graph: tuple[int, int]) -> tuple[int, int]:
+        options = self.options
+        given = options.crop or options.resize
+        size = (given, given) if isinstance(given, int) else given
+        if -1 not in of_graph and (
+            not size or (not options.crop and isinstance(given, int))
+        ):
+            return of_graph
+        if size is None:
+            raise LoadError(
+                f"{self.name}: the graph takes any size; set resize or crop"
+            )
+        if any(
+            fixed not in (-1, wanted)
+            for fixed, wanted in zip(of_graph, size, strict=True)
+        ):
+            raise LoadError(
+                f"{self.name}: the graph takes {list(of_graph)}, not {list(size)}"
+            )
+        return size
+
+    def _per_channel(self, key: str, default: float) -> Array:
+        given = getattr(self.options, key)
+        values = np.array(default if given is None else given, np.float32).ravel()
+        if len(values) not in (1, len(self._mode)):
+            raise LoadError(
+                f"pipeline.{key}: expected {len(self._mode)} value(s), "
+                f"got {len(values)}"
+            )
+        return values
+
+    def prepare(self, engine: Engine) -> None:
+        self._rows_a_run = max(engine.max_batch_size * self.has_one_size, 1)
+
+    def is_quick(self, request: InferRequest) -> bool:
+        return True
+
+    def preprocess(
+        self, request: InferRequest, parameters: Parameters
+    ) -> list[Pictures]:
+        """A few kilobytes become megabytes of pixels, so `collate` decodes them."""
+        files, rows = request.inputs["image"], (self._input.shape or (-1,))[0]
+        count = len(files)
+        if not 1 <= count <= _MOST_IMAGES or count % max(rows, 1):
+            multiple = f", in multiples of {rows}" * (rows > 1)
+            raise InvalidRequest(
+                f"input 'image': expected 1 to {_MOST_IMAGES} images{multiple}, "
+                f"got {count}"
+            )
+        each = rows if rows > 0 else self._rows_a_run
+        return [Pictures(at, files[at : at + each]) for at in range(0, count, each)]
+
+    def fitted(self, picture: "Image.Image") -> "Image.Image":
+        """At the size that the graph is to get."""
+        options = self.options
+        resize = options.resize or (min(self.size) if options.crop else self.size)
+        return self._pictures.resize_and_crop(
+            picture, resize, self.size, options.resample, self._is_from_timm
+        )
+
+    def collate(self, items: Sequence[Pictures]) -> Tensors:
+        (item,), rows = items, []
+        for row, data in enumerate(item.files, item.first):
+            try:
+                picture = self._pictures.open_picture(
+                    data,
+                    self._mode,
+                    self.options.max_pixels,
+                    self._keeps_hidden_colours,
+                )
+                item.sizes.append(picture.size)
+                rows.append(np.atleast_3d(np.asarray(self.fitted(picture))))
+            except InvalidRequest as error:
+                raise error.within(f"element {row} of input 'image'") from None
+        batch = np.array(rows, np.float32)
+        batch *= self._gain
+        batch += self._offset
+        ordered = batch if self._channels_last else batch.transpose(0, 3, 1, 2)
+        tensors = {self._input.name: np.ascontiguousarray(ordered, self._input.dtype)}
+        for mask in self._masks:
+            # No pixel is padding. Some exports fix the mask at a size of its own.
+            pairs = zip(mask.shape or (-1,) * 3, batch.shape, strict=False)
+            tensors[_MASK] = np.ones(
+                [n if n > 0 else own for n, own in pairs], mask.dtype
+            )
+        return tensors

@@ -1,0 +1,148 @@
+"""`zero_shot_classification`: a text and any labels in, a score for each label out."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import InvalidRequest, LoadError
+from ..core.messages import InferRequest
+from ..core.strings import decoded
+from ..core.tensors import Array, Tensors, TensorSpec, listed
+from ..scheduling.tokens import Text
+from .base import TaskModel
+from .support.detection import Clues
+from .support.scores import activate
+from .support.text_task import MOST_TEXTS
+from .text_classification import (
+    ClassifierOptions,
+    ClassifierParameters,
+    TextClassification,
+)
+
+_LABELS, _PLACE = "candidate_labels", "{}"
+# This bounds a template before it is copied for each label.
+_CHARACTERS_A_TOKEN = 16
+
+
+class _Options(ClassifierOptions):
+    hypothesis_template: str = "This example is {}."
+    multi_label: bool = False
+
+
+class _Parameters(ClassifierParameters):
+    hypothesis_template: str | None = None
+    multi_label: bool | None = None
+
+
+def _index(labels: Sequence[object], *starts: str) -> int | None:
+    found = (n for n, x in enumerate(labels) if str(x).lower().startswith(starts))
+    return next(found, None)
+
+
+class ZeroShotClassification(TextClassification):
+    """Asks whether the text entails each label. Without labels, it only classifies."""
+
+    name = "zero_shot_classification"
+    options_type, parameters_type = _Options, _Parameters
+    example = {"text_input": "The kettle is broken.", _LABELS: ["repair", "billing"]}
+    optional_inputs = (
+        *TextClassification.optional_inputs,
+        TensorSpec(_LABELS, "BYTES", (-1,)),
+    )
+
+    @staticmethod
+    def detect(clues: Clues) -> bool:
+        labels = list(clues.config.id2label.values())
+        return (
+            clues.scores_texts
+            and len(labels) > 1
+            and _index(labels, "entail") is not None
+        )
+
+    @classmethod
+    def sample_requests(cls) -> list[tuple[Tensors, dict[str, Any]]]:
+        labels = {_LABELS: np.array([b"travel", b"weather"], object)}
+        return [(inputs | labels, {}) for inputs, _ in super().sample_requests()[:4]]
+
+    def __init__(self, options: _Options, model: TaskModel) -> None:
+        super().__init__(options, model)
+        self._defaults, names = options, self.classes.names.stated
+        if (entailment := _index(names, "entail")) is None or len(names) < 2:
+            raise LoadError(
+                f"{self.name} needs a label `entailment` and another, but the model "
+                f"has {listed(names) or 'no names for its classes'}"
+            )
+        if options.hypothesis_template.count(_PLACE) != 1:
+            raise LoadError("pipeline.hypothesis_template: put one {} for the label")
+        self._is_activated = self.output in model.plan.probability_outputs
+        against = _index(names, "contradict", "not_entail", "non_entail")
+        # transformers takes the first class that is left, or the last.
+        usual = 0 if entailment else len(names) - 1
+        self._columns = [usual if against is None else against, entailment]
+
+    def preprocess(self, request: InferRequest, parameters: Any) -> Iterator[Text]:
+        inputs = request.inputs
+        if _LABELS not in inputs:
+            if parameters.hypothesis_template or parameters.multi_label:
+                raise InvalidRequest(f"those parameters need the input {_LABELS!r}")
+            return super().preprocess(request, parameters)
+        if "text_pair" in inputs:
+            raise InvalidRequest(f"expected either 'text_pair' or {_LABELS!r}")
+        texts, width = inputs["text_input"], len(inputs[_LABELS])
+        if not 1 <= len(texts) * width <= MOST_TEXTS:
+            raise InvalidRequest(
+                f"expected 1 to {MOST_TEXTS} pairs of a text and a label, got "
+                f"{len(texts)} texts and {width} labels"
+            )
+        return self._pairs(texts, decoded(inputs[_LABELS], _LABELS), parameters)
+
+    def _pairs(
+        self, texts: Array, labels: Sequence[str], parameters: _Parameters
+    ) -> Iterator[Text]:
+        given = parameters.hypothesis_template
+        template = self._defaults.hypothesis_template if given is None else given
+        # A cut takes from the longer of a pair, and must never take from a label.
+        most = (self.tokens.max_length - self.tokens.special_count(2)) // 2
+        if template.count(_PLACE) != 1 or len(template) > most * _CHARACTERS_A_TOKEN:
+            raise InvalidRequest(
+                "parameter 'hypothesis_template': expected a short sentence with one "
+                "{}, where the label goes"
+            )
+        hypotheses = []
+        for number, label in enumerate(labels):
+            (ids,) = self.tokens.tokenise([template.replace(_PLACE, label)])
+            if not label.strip() or len(ids) > most:
+                raise InvalidRequest(
+                    f"element {number} of input {_LABELS!r}: expected a label that has "
+                    f"at most {most} tokens in its template, and is not blank"
+                )
+            hypotheses.append(ids)
+        for number, text in enumerate(decoded(texts, "text_input")):
+            (premise,) = self.tokens.tokenise([text])
+            for ids, label in zip(hypotheses, labels, strict=True):
+                sources = text, template.replace(_PLACE, label)
+                yield self.assemble(
+                    "text_input", number, parameters, ((premise, ids), sources)
+                )
+
+    def postprocess(
+        self, results: Sequence[Array], request: InferRequest, parameters: Any
+    ) -> Tensors:
+        if (labels := request.inputs.get(_LABELS)) is None:
+            return super().postprocess(results, request, parameters)
+        logits = np.array(results)[:, self._columns].reshape(-1, len(labels), 2)
+        if self._is_activated:
+            logits = np.log(np.maximum(logits, np.finfo(np.float32).tiny))
+        given = parameters.multi_label
+        if (self._defaults.multi_label if given is None else given) or len(labels) == 1:
+            ranks = logits[..., 1] - logits[..., 0]
+            scores = activate(ranks, "sigmoid")
+        else:
+            scores = activate(ranks := logits[..., 1], "softmax")
+        count = parameters.top_k or self._defaults.top_k
+        best = np.argsort(-ranks, axis=1, kind="stable")[:, :count]
+        return {"label": labels[best], "score": np.take_along_axis(scores, best, 1)}
+
+
+TASK = ZeroShotClassification
