@@ -7,7 +7,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: serve test lint bench bench-triton bench-sizes bench-guards bench-overload \
-	bench-isolation bench-infinity bench-generation bench-models bench-start bench-scaling conformance soak test-kserve \
+	bench-isolation bench-infinity bench-generation bench-models bench-start bench-scaling bench-tasks conformance soak test-kserve \
 	test-frontends test-grpcurl test-triton test-agents test-alerts check-deploy digits resnet embeddings summaries chat verify-examples constraints
 
 serve: .venv/installed
@@ -34,6 +34,7 @@ bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 	$(BIN)/python -m benchmarks.bulk_text \
 		$(if $(wildcard .venv-infinity/installed),--infinity .venv-infinity)
+	$(if $(wildcard .venv-whisper/installed),$(MAKE) bench-tasks ARGS=)
 	$(if $(wildcard .cache/llama.cpp/built),$(MAKE) bench-generation ARGS=)
 	$(if $(wildcard .venv-export/installed),$(BIN)/python -m benchmarks.real_models .venv-export \
 		$(if $(wildcard .venv-triton/installed),--triton .venv-triton))
@@ -43,6 +44,10 @@ bench-triton: .venv/dev-installed .venv-triton/installed
 
 bench-models: .venv/dev-installed .venv-export/installed .venv-triton/installed
 	$(BIN)/python -m benchmarks.real_models .venv-export --triton .venv-triton $(ARGS)
+
+bench-tasks: .venv/dev-installed .venv-export/ctranslate2-installed .venv-timm/installed \
+		.venv-whisper/installed
+	$(BIN)/python -m benchmarks.tasks .venv-export .venv-timm .venv-whisper $(ARGS)
 
 bench-start: .venv/dev-installed .venv-export/installed
 	$(BIN)/python -m benchmarks.start .venv-export $(ARGS)

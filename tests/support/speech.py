@@ -30,7 +30,7 @@ TEXTS = {
     "long": " ".join(_STORY.split()),
 }
 # espeak-ng speaks this one, as Piper's voices here know only English.
-SPANISH = "El niño comió una manzana en el jardín, y después fue a la estación."
+SPANISH = "Buenos días. El niño tiene una casa grande. Mañana vamos a España."
 
 
 def spoken(environment, folder):

@@ -41,6 +41,8 @@ class TextLimits:
     pads: bool
     # The length to which the graph has every text padded, or -1.
     width: int = -1
+    # Texts share a run only if they have this token equally often.
+    counted_token: int | None = None
 
 
 class TokenBatching:
@@ -91,6 +93,8 @@ class TokenBatching:
             padding = padded - total - entry[0]
             if chosen and (padded > capacity or padding > _MOST_PADDING * limits.pads):
                 continue
+            if chosen and self._count(job, entry) != self._count(*chosen[0]):
+                continue
             chosen.append((job, entry))
             longest, total = width, total + entry[0]
             if len(chosen) == limits.rows:
@@ -102,6 +106,11 @@ class TokenBatching:
             if not job.waiting:
                 queue.remove(job)
         return [(job, index) for job, (_, index) in chosen]
+
+    def _count(self, job: Job, entry: tuple[int, int]) -> int:
+        if (token := self._limits.counted_token) is None:
+            return 0
+        return int((job.items[entry[1]].ids == token).sum())
 
     def _nearest(
         self, queue: deque[Job], length: int, count: int

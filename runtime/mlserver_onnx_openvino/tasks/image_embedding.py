@@ -61,7 +61,9 @@ class ImageEmbedding(PictureTask):
             )
             raise LoadError(
                 f"no file says how to make one vector of output {output.name!r}. "
-                f"Export the model with {_POOLED} or {_PROJECTED}{choice * (len(shape) == 3)}"
+                f"Export the model with {_POOLED} or {_PROJECTED}"
+                + choice
+                * (len(shape) == 3)
             )
         width = -1 if -1 in sizes else math.prod(sizes)
         self.outputs = [TensorSpec("embedding", "FP32", (-1, width))]

@@ -47,7 +47,7 @@ def in_a_crowd(ask, cases):
 
 
 def judge(ours, theirs):
-    """Each is a list of rows, whose last value is a score and the rest must be equal."""
+    """Lists of rows, whose last value is a score. The rest must be equal."""
     are_same = [row[:-1] for row in ours] == [row[:-1] for row in theirs]
     if not are_same:
         return False, f"ours {ours}, theirs {theirs}"

@@ -14,7 +14,7 @@ _FRAME_SECONDS = 0.1
 # The least step of 16-bit sound is about a third of this.
 _SILENT_PEAK = 1e-4
 # The loudest frames of speech are more than this many times as loud as its pauses.
-_LEAST_CONTRAST = 1.5
+_LEAST_CONTRAST, _FRAMES_AROUND_A_CLICK = 1.5, 10
 
 
 class Listener:
@@ -61,8 +61,10 @@ class Listener:
         frames = changes[: len(changes) // self._frame * self._frame]
         if not frames.size:
             return False
-        loudness = frames.reshape(-1, self._frame).std(1)
-        return bool(loudness.max() <= _LEAST_CONTRAST * np.median(loudness))
+        loudness = np.sort(frames.reshape(-1, self._frame).std(1))
+        # A click fills one frame or two, and the shortest word more.
+        loudest = loudness[-3 if len(loudness) >= _FRAMES_AROUND_A_CLICK else -1]
+        return bool(loudest <= _LEAST_CONTRAST * np.median(loudness))
 
 
 def _mel_filters(bands: int, size: int, rate: int) -> Array:

@@ -86,7 +86,9 @@ class TextTask(GraphTask):
         """Texts share runs only as far as that leaves their results alone."""
         name, width = self._model_name, self.tokens.width
         rows = engine.max_batch_size or sys.maxsize
-        if reason := engine.plan.unbatched_reason:
+        reason = engine.plan.unbatched_reason
+        end = self._pooled_token(engine) if reason else None
+        if reason and end is None:
             logger.warning(
                 "model %r runs each text alone, as %s", name, printable(reason)
             )
@@ -98,26 +100,39 @@ class TextTask(GraphTask):
                 "its results",
                 name,
             )
-        limits = TextLimits(max_batch_tokens, rows, pads, width)
+        limits = TextLimits(max_batch_tokens, rows, pads, width, end)
         return TokenBatching(limits, self.collate, self.split)
+
+    def _pooled_token(self, engine: Engine) -> int | None:
+        """BART's classifier gathers the end tokens of all rows, and deals them out in
+        equal shares. So its rows stay apart just if they have equally many."""
+        config = self.config
+        is_bart = config.model_type in ("bart", "mbart") and self.tokens.rows < 0
+        if is_bart and config.is_for("ForSequenceClassification"):
+            return self.tokens.setup.end_id if self._hides_padding(engine) else None
+        return None
 
     def numbers_of(self, result: Any) -> Array:
         """What the graph has given for one item, from its result."""
         return np.asarray(result)
 
     def _hides_padding(self, engine: Engine) -> bool:
-        def first_result(*texts: Text) -> Array:
+        def results(*texts: Text) -> list[Array]:
             run = engine.runner.run(0, self.collate(texts), batched=len(texts) > 1)
-            return self.numbers_of(self.split(run.outputs, texts)[0])
+            return list(map(self.numbers_of, self.split(run.outputs, texts)))
 
         (ids,) = self.tokens.tokenise([_SAMPLE])
         short, long = (self.tokens.assemble([part]) for part in (ids[:1], ids * 3))
         try:
-            alone, padded = first_result(short), first_result(short, long)
+            pairs = zip(
+                results(short) + results(long), results(short, long), strict=True
+            )
         except (RequestError, SplitBatch):
             return False
-        difference = np.abs(alone - padded).max()
-        return bool(difference <= _PADDING_TOLERANCE * np.abs(alone).max())
+        return all(
+            np.abs(alone - shared).max() <= _PADDING_TOLERANCE * np.abs(alone).max()
+            for alone, shared in pairs
+        )
 
     def tokenised(self, *sides: Sequence[str]) -> Iterator[Parts]:
         """Each side has one text of each pair. A single side has single texts."""

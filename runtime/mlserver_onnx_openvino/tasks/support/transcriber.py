@@ -24,9 +24,11 @@ _EARLIEST_CUT = 0.75
 _TIME_ERROR_SECONDS = 0.75
 # A text that ends this long before its window does may have left something out.
 _UNHEARD_SECONDS = 3
-# The next four are OpenAI's. A window holds no speech if the model says so with more
-# than the first, and is less sure of its text than the second.
+# As in OpenAI's decoder, a window holds no speech if the model says so with more than
+# the first, and is less sure of its text than the second.
 _NO_SPEECH, _LEAST_LOGPROB = 0.6, -1.0
+# In a hiss, it is often sure of a word or two. So there, this much doubt is enough.
+_NO_SPEECH_IF_STEADY = 0.15
 # A text that compresses better than this goes in circles, and is sampled instead.
 _MOST_COMPRESSION, _TEMPERATURES = 2.4, (0.2, 0.4, 0.6, 0.8, 1.0)
 
@@ -113,16 +115,20 @@ class Transcriber:
             self._listener.features(samples), model.layout.encoded_length
         )
         language = self.language
-        if wanted.prompt and not language:
-            # The prompt's own language must not count.
-            spec, _ = self._spec(features, (), self._head(None, True))
-            first = replace(spec, sampling=replace(spec.sampling, max_tokens=1))
-            language = self._language_of((yield first))
+        is_steady = self._listener.is_steady(samples)
+        if is_steady or (wanted.prompt and not language):
+            # The first token tells the language, which the prompt's own must not sway.
+            spec, rules = self._spec(features, (), self._head(language, True))
+            made = yield replace(spec, sampling=replace(spec.sampling, max_tokens=1))
+            if is_steady and rules.no_speech > _NO_SPEECH_IF_STEADY:
+                return len(samples)
+            language = self._language_of(made)
         has_times = wanted.has_times or has_more or bool(self._sound.position)
         found = yield from self._decode(
             features, language, has_times, wanted.temperature
         )
-        if self._is_no_speech(found.whole, samples):
+        whole = found.whole
+        if whole.no_speech_prob > _NO_SPEECH and whole.avg_logprob < _LEAST_LOGPROB:
             return len(samples)
         if not (found.has_ended or has_times):
             # Timestamps tell where a text that has run out of positions goes on.
@@ -135,13 +141,6 @@ class Transcriber:
             found = yield from self._decode(features, found.language, True, temperature)
         self.language = found.language
         return self._take(found, samples, has_more)
-
-    def _is_no_speech(self, whole: Segment, samples: Array) -> bool:
-        """In a hiss, the model is often sure of a word or two."""
-        is_doubted = whole.no_speech_prob > _NO_SPEECH
-        if whole.no_speech_prob > _NO_SPEECH / 4 and self._listener.is_steady(samples):
-            return True
-        return is_doubted and whole.avg_logprob < _LEAST_LOGPROB
 
     def _take(self, found: _Decoded, samples: Array, has_more: bool) -> int:
         """Keeps the window's segments. Returns how many samples they cover."""

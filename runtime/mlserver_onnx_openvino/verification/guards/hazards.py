@@ -13,7 +13,7 @@ from ..graph import operators
 from ..graph.editing import Additions, rewrite
 from ..graph.index import Graph
 from ..graph.operators import FLOATS, WIDE_INTEGERS
-from ..graph.protos import attribute, describe, graphs
+from ..graph.protos import attribute, describe, graphs, operand
 from . import floats, indices, integers, sizes, substitutes, traps
 from .operands import Operands
 from .preconditions import faults_of
@@ -109,6 +109,8 @@ def _is_size_sensitive(graph: Graph, node: NodeProto) -> bool:
         return True
     if op == "Pad":
         return bool(attribute(node, "mode", b"constant") != b"constant")
+    if op == "Resize" and _only_refills(graph, node):
+        return False
     rounds_sizes = (
         op in ("Resize", "Upsample")
         or attribute(node, "ceil_mode")
@@ -116,6 +118,21 @@ def _is_size_sensitive(graph: Graph, node: NodeProto) -> bool:
     )
     shapes = (graph.shapes.get(name, (None, None)) for name in graph.inputs)
     return bool(rounds_sizes) and any(None in shape[1:] for shape in shapes)
+
+
+def _only_refills(graph: Graph, resize: NodeProto) -> bool:
+    """DETR resizes a mask of ones to given sizes, which no rounding can change."""
+    name = resize.input[0]
+    while (node := graph.producers.get(name)) and node.op_type in ("Cast", "Unsqueeze"):
+        name = node.input[0]
+    return bool(
+        node
+        and node.op_type == "ConstantOfShape"
+        and operand(resize, 3)
+        and attribute(resize, "mode", b"nearest") == b"nearest"
+        and attribute(resize, "coordinate_transformation_mode") == b"asymmetric"
+        and attribute(resize, "keep_aspect_ratio_policy", b"stretch") == b"stretch"
+    )
 
 
 class _NodeGuards:

@@ -1,0 +1,182 @@
+"""Whisper beside faster-whisper, and entities beside transformers' pipeline."""
+
+import argparse
+import contextlib
+import difflib
+import functools
+import json
+import os
+import re
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from mlserver_onnx_openvino.core.resources import available_cpus
+from tests.support import exports, speech
+from tests.support.server import MLSERVER, PROJECT, Server
+
+from .bulk_text import sentences
+from .servers import PEERS
+
+NER, CONVERTED = "dslim/bert-base-NER", PROJECT / ".cache/ctranslate2"
+FLOORS = {"whisper": 1.0, "entities": 2.0}
+TEXTS, CALLERS = 64, 8
+# Does its work once. Returns the seconds that this took, and the result.
+Timed = Callable[..., tuple[float, Any]]
+
+
+@contextlib.contextmanager
+def peer(environment: Path, *arguments: object) -> Iterator[Timed]:
+    command = [
+        environment / "bin/python",
+        PEERS / "task_worker.py",
+        *arguments,
+        available_cpus(),
+    ]
+    streams = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with subprocess.Popen(
+        list(map(str, command)), text=True, stderr=subprocess.DEVNULL, **streams
+    ) as worker:
+
+        def ask(*given: object) -> tuple[float, Any]:
+            print(json.dumps(given), file=worker.stdin, flush=True)
+            return tuple(json.loads(worker.stdout.readline()))
+
+        yield ask
+
+
+@contextlib.contextmanager
+def served(folder: Path) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as root:
+        Path(root, "m").symlink_to(folder)
+        defaults = ["openvino_poll_seconds", "openvino_frontends", "openvino_cache_dir"]
+        with Server(root, **dict.fromkeys(defaults)) as server:
+            yield server.wait(seconds=600)
+
+
+def timed(work: Callable[..., Any], *arguments: object) -> tuple[float, Any]:
+    started = time.perf_counter()
+    result = work(*arguments)
+    return time.perf_counter() - started, result
+
+
+def compare(
+    title: str, ours: Timed, theirs: list[Timed], rounds: int
+) -> tuple[float, Any, Any]:
+    """In each round, the peer's fastest way counts. Returns the ratio and both results."""
+    results = [work()[1] for work in (ours, *theirs)]
+    found = [(ours()[0], min(work()[0] for work in theirs)) for _ in range(rounds)]
+    own, other = map(statistics.median, zip(*found, strict=True))
+    ratio = statistics.median(b / a for a, b in found)
+    print(f"| {title} | {own:.2f} | {other:.2f} | {ratio:.2f}x |", flush=True)
+    return ratio, *results[:2]
+
+
+def transcribe(server: Server, path: Path) -> str:
+    fields, files = {"model": "m", "language": "en"}, {"file": path.read_bytes()}
+    return server.post("/v1/audio/transcriptions", data=fields, files=files).json()[
+        "text"
+    ]
+
+
+def whisper(size: str, options: argparse.Namespace) -> Iterator[float]:
+    name, sounds = f"whisper-{size}", speech.spoken(options.timm, exports.SPEECH)
+    task = ["--task", "automatic-speech-recognition-with-past"]
+    given = exports.export(
+        options.export, f"openai/{name}", exports.FOLDER / name, *task
+    )
+    converter = [
+        options.export / "bin/ct2-transformers-converter",
+        "--model",
+        f"openai/{name}",
+    ]
+    converter += ["--copy_files", "tokenizer.json", "--output_dir"]
+    theirs = exports.make_once(CONVERTED / name, converter)
+    with tempfile.TemporaryDirectory() as scratch:
+        smaller = Path(scratch, "int8")
+        command = [f"{MLSERVER}-onnx-openvino", "optimize", given, "--weights", "int8"]
+        subprocess.run([*command, "--output", smaller], check=True, capture_output=True)
+        for folder, kind in ((given, "float32"), (smaller, "int8")):
+            with (
+                served(folder) as server,
+                peer(options.whisper, "whisper", theirs, kind) as ask,
+            ):
+                for sound, truth in speech.TEXTS.items():
+                    path = sounds / f"{sound}.wav"
+                    ratio, *texts = compare(
+                        f"{name}, {kind}, {sound}",
+                        functools.partial(timed, transcribe, server, path),
+                        [functools.partial(ask, str(path), sound == "long")],
+                        options.rounds,
+                    )
+                    words = [
+                        re.findall(r"\w+", text.lower()) for text in (texts[0], truth)
+                    ]
+                    assert difflib.SequenceMatcher(None, *words, False).ratio() > 0.9, (
+                        texts
+                    )
+                    yield ratio
+
+
+def entities(options: argparse.Namespace) -> Iterator[float]:
+    task = ["--task", "token-classification"]
+    folder, texts = (
+        exports.export(options.export, NER, exports.FOLDER / "ner", *task),
+        sentences()[:TEXTS],
+    )
+    with served(folder) as server, peer(options.export, "entities", NER) as ask:
+
+        def find(some: list[str]) -> int:
+            found = server.post(
+                "/v2/models/m/generate", json={"text_input": some}
+            ).json()
+            return len(found["label"]) if isinstance(found["label"], list) else 1
+
+        def singly(callers: int) -> int:
+            with ThreadPoolExecutor(callers) as pool:
+                return sum(pool.map(find, zip(texts)))
+
+        # Sorted texts spare the peer's batches their padding.
+        best = [functools.partial(ask, sorted(texts, key=len), n) for n in (1, 8, 32)]
+        for title, ours, theirs in (
+            ("one caller", functools.partial(timed, singly, 1), best[:1]),
+            (f"{CALLERS} callers", functools.partial(timed, singly, CALLERS), best),
+            ("one request", functools.partial(timed, find, texts), best),
+        ):
+            ratio, own, other = compare(
+                f"entities, {title}", ours, theirs, options.rounds
+            )
+            assert own == other, f"we found {own} entities, and transformers {other}"
+            yield ratio
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, content in (
+        ("export", "Optimum"),
+        ("timm", "Piper"),
+        ("whisper", "faster-whisper"),
+    ):
+        parser.add_argument(
+            name, type=lambda p: Path(p).absolute(), help=f"a venv with {content}"
+        )
+    parser.add_argument("--only", default="", help="a pattern: tiny, base or entities")
+    parser.add_argument("--rounds", type=int, default=5)
+    options, missed = parser.parse_args(), []
+    os.environ.update(exports.NO_TELEMETRY)
+    print("| Work | Ours, s | The peer, s | Ratio |", "|---|--:|--:|--:|", sep="\n")
+    for name in filter(re.compile(options.only).search, ("tiny", "base", "entities")):
+        ratios = list(
+            entities(options) if name == "entities" else whisper(name, options)
+        )
+        missed += [name] * (min(ratios) < FLOORS.get(name, FLOORS["whisper"]))
+    print(f"\nFloors missed: {', '.join(missed) or 'none of those measured'}")
+
+
+if __name__ == "__main__":
+    main()
