@@ -68,7 +68,7 @@ def timed(work: Callable[..., Any], *arguments: object) -> tuple[float, Any]:
 def compare(
     title: str, ours: Timed, theirs: list[Timed], rounds: int
 ) -> tuple[float, Any, Any]:
-    """In each round, the peer's fastest way counts. Returns the ratio and both results."""
+    """The peer's fastest way counts. Returns the ratio and both results."""
     results = [work()[1] for work in (ours, *theirs)]
     found = [(ours()[0], min(work()[0] for work in theirs)) for _ in range(rounds)]
     own, other = map(statistics.median, zip(*found, strict=True))
@@ -100,6 +100,7 @@ def whisper(size: str, options: argparse.Namespace) -> Iterator[float]:
     with tempfile.TemporaryDirectory() as scratch:
         smaller = Path(scratch, "int8")
         command = [f"{MLSERVER}-onnx-openvino", "optimize", given, "--weights", "int8"]
+        command += ["--concurrency", "1"]
         subprocess.run([*command, "--output", smaller], check=True, capture_output=True)
         for folder, kind in ((given, "float32"), (smaller, "int8")):
             with (
@@ -127,7 +128,7 @@ def entities(options: argparse.Namespace) -> Iterator[float]:
     task = ["--task", "token-classification"]
     folder, texts = (
         exports.export(options.export, NER, exports.FOLDER / "ner", *task),
-        sentences()[:TEXTS],
+        sentences(TEXTS),
     )
     with served(folder) as server, peer(options.export, "entities", NER) as ask:
 

@@ -16,10 +16,14 @@ from tests.support.server import PROJECT, Server
 PAGES = [*sorted(PROJECT.glob("*.md")), *sorted(PROJECT.glob("docs/*.md"))]
 
 
+def section(page, heading):
+    rest = (PROJECT / "docs" / page).read_text().split(f"## {heading}\n")[1]
+    return rest.split("\n## ")[0]
+
+
 def table(page, heading):
     """The first two columns of the rows under a heading."""
-    section = (PROJECT / "docs" / page).read_text().split(f"## {heading}\n")[1]
-    return dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", section.split("\n## ")[0], re.M))
+    return dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", section(page, heading), re.M))
 
 
 def test_every_setting_is_listed_with_its_default():
@@ -36,7 +40,11 @@ def test_every_variable_is_listed():
 @pytest.mark.parametrize("name", TASKS)
 def test_every_pipeline_option_is_listed(name):
     options = TASKS[name].options_type.model_fields
-    assert set(table("pipelines.md", f"`{name}`")) == set(options)
+    listed = set(table("pipelines.md", f"`{name}`"))
+    # The options that a task shares with another follow a link to that one.
+    _, _, shared = section("pipelines.md", f"`{name}`").partition("It also has the")
+    listed |= set(re.findall(r"`(\w+)`(?!])", shared))
+    assert listed == set(options)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,14 +4,15 @@ once, and prints the seconds that this took with the result."""
 import json
 import sys
 import time
+from collections.abc import Callable
 
 
-def whisper(folder, kind, threads):
+def whisper(folder: str, kind: str, threads: str) -> Callable[..., object]:
     from faster_whisper import WhisperModel
 
     model = WhisperModel(folder, "cpu", compute_type=kind, cpu_threads=int(threads))
 
-    def transcribe(path, is_long):
+    def transcribe(path: str, is_long: bool) -> str:
         # Greedy and without its retries, which is its fastest, and as ours decodes.
         segments, _ = model.transcribe(
             path,
@@ -26,14 +27,14 @@ def whisper(folder, kind, threads):
     return transcribe
 
 
-def entities(source, threads):
+def entities(source: str, threads: str) -> Callable[..., object]:
     import torch
     import transformers
 
     torch.set_num_threads(int(threads))
     pipeline = transformers.pipeline("ner", source, aggregation_strategy="simple")
 
-    def find(texts, batch_size):
+    def find(texts: list[str], batch_size: int) -> int:
         return sum(map(len, pipeline(texts, batch_size=batch_size)))
 
     return find

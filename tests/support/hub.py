@@ -81,6 +81,21 @@ def classifier(classes=3):
     )
 
 
+def save_tagger(folder):
+    """An a starts a person, a b goes on with one, and a c is a place."""
+    table = np.eye(4, dtype="f")[[0, 0, 0, 0, 1, 2, 3, 0]] * 4
+    logits = [tensor("logits", shape=["n", "t", 4])]
+    graph = model(
+        [node("Gather", "table input_ids", "logits")], TOKENS, logits, table=table
+    )
+    config = {
+        "architectures": ["BertForTokenClassification"],
+        "id2label": dict(enumerate(["O", "B-PER", "I-PER", "B-LOC"])),
+        "max_position_embeddings": 16,
+    }
+    return save(folder, graph, config=config)
+
+
 def _counts(result, vectors, masks):
     masking = [
         node("Cast", "attention_mask", "mask", to=1),

@@ -73,7 +73,7 @@ class TranscriptionCodec(OpenAiCodec[AudioBody]):
             self.reply_type = _TYPES[form] + b"; charset=utf-8"
             is_plain = form == "text"
             return text + b"\n" if is_plain else "".join(
-                _cues(segments, form)
+                cues(segments, form)
             ).encode(), None
         reply = {"text": text.decode()}
         if form == "verbose_json":
@@ -90,7 +90,7 @@ class TranslationCodec(TranscriptionCodec):
     job = "translate"
 
 
-def _cues(segments: list[dict[str, Any]], form: str) -> Iterator[str]:
+def cues(segments: list[dict[str, Any]], form: str) -> Iterator[str]:
     """No text can end its cue, start another, or be taken for markup."""
     is_vtt = form == "vtt"
     yield "WEBVTT\n\n" * is_vtt

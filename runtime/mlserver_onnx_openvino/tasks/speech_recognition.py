@@ -24,7 +24,7 @@ from ..generation.speech_rules import SpeechTokens
 from .base import Rounds, RoundsTask, TaskModel
 from .support.agreement import Measure, as_matches
 from .support.listening import Listener
-from .support.samples import filled, sample_sound
+from .support.samples import filled, sample_sounds
 from .support.transcriber import Segment, Transcriber, Wanted, Whisper
 
 _MOST_SOUNDS = 64
@@ -77,7 +77,7 @@ class SpeechRecognition(RoundsTask):
 
     @classmethod
     def sample_requests(cls) -> list[tuple[Tensors, dict[str, Any]]]:
-        return [(filled(cls.inputs, sample_sound(seed)), {}) for seed in range(3)]
+        return [(filled(cls.inputs, sound), {}) for sound in sample_sounds()]
 
     def __init__(self, options: _Options, model: TaskModel) -> None:
         from ..config.hub.tokenizer import read_tokenizer

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from PIL import Image
 
-from tests.support import graphs, hub, v2
+from tests.support import graphs, hub, v2, whisper
 from tests.support.graphs import model, node, tensor
 from tests.support.hub import modules, texts
 from tests.support.server import Server, eventually
@@ -48,6 +48,8 @@ def root(tmp_path_factory):
     hub.save(
         root / "dense", hub.encoder(), modules=modules("Pooling", "Dense"), pooling={}
     )
+    whisper.save(root / "whisper")
+    hub.save_tagger(root / "tagger")
     hub.save(root / "ranker", hub.classifier(1), config=CLASSIFIER | roomy)
     mean = [
         node("GlobalAveragePool", "pixel_values", "m"),
@@ -318,3 +320,51 @@ def test_an_embedder_tokenises_and_counts_past_its_length(server):
         reply = server.post("/detokenize", json={"model": "export", "tokens": tokens})
         assert reply.status_code == status and reply.json().get("prompt", "a") == "a"
     assert server.post("/tokenize", json=body | {"model": "image"}).status_code == 400
+
+
+# The client warns of its own method for translations.
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+def test_the_openai_client_transcribes_in_every_format(server, client):
+    low, high = (whisper.syllables(hertz) for hertz in (whisper.LOW, whisper.HIGH))
+    file = whisper.encoded(np.concatenate([high, np.zeros(4000), low]), "flac", "flac")
+
+    def hear(**options):
+        return client.audio.transcriptions.create(model="whisper", file=file, **options)
+
+    assert hear(temperature=0, language="de", prompt="é").text == "bé aé"
+    assert hear(response_format="text") == "bé aé\n"
+    assert hear(response_format="srt").startswith(
+        "1\n00:00:00,000 --> 00:00:01,000\nbé\n\n2\n"
+    )
+    assert hear(response_format="vtt").startswith("WEBVTT\n\n00:00:00.000 --> ")
+    whole = hear(response_format="verbose_json", timestamp_granularities=["segment"])
+    assert (whole.language, whole.duration) == ("german", 3.25)
+    first, second = whole.segments
+    assert (first.text, first.tokens, second.id) == (" bé", [*" bé".encode()], 1)
+    assert 1.5 <= second.start <= 1.75 and second.avg_logprob > -0.1
+    translated = client.audio.translations.create(
+        model="whisper", file=file, response_format="verbose_json"
+    )
+    assert translated.task == "translate"
+    for options, words in [
+        ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
+        ({"include": ["logprobs"]}, "does not support 'include"),
+        ({"stream": True}, "stream"),
+        ({"temperature": 7}, "temperature"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=words):
+            hear(**options)
+    assert "multipart" in server.post("/v1/audio/transcriptions", json={}).text
+
+
+def test_generate_takes_a_sound_file_and_gives_entities(server):
+    sound = whisper.encoded(whisper.syllables(whisper.LOW))
+    assert (
+        server.post("/v2/models/whisper/generate", data=sound).json()["text_output"]
+        == "aé"
+    )
+    reply = server.post("/v2/models/tagger/generate", data=sound)
+    assert "the body is a sound file, but the model takes ['text_input']" in reply.text
+    for text, words in [("é", []), ("é a b é c", ["a b", "c"])]:
+        reply = server.post("/v2/models/tagger/generate", json={"text_input": text})
+        assert reply.json()["word"] == words

@@ -35,7 +35,7 @@ _NO_SAMPLES = (
     "without --samples, INT8 is not tried, and the times are those of made-up requests"
 )
 _OWN_TEXTS = "without --samples, it is judged on a few English texts of our own"
-_OWN_SOUNDS = "without --samples, it is judged on made-up sounds that hold no words"
+_OWN_SOUNDS = "without --samples, it is judged on a few spoken sentences of our own"
 # Writing and confirming the winner takes about as long as measuring the original did.
 _RESERVE_FACTOR = 1.5
 
@@ -116,7 +116,7 @@ class Optimization:
     ) -> NextTokenJudge | None:
         task = verified.task() if verified.generates else None
         if isinstance(task, RoundsTask):
-            # Its own measure needs real speech, but distributions differ on any sound.
+            # Our few sentences have too few words to count, so their tokens are judged.
             if self._options.samples:
                 return None
             return await asyncio.to_thread(NextTokenJudge, verified, split.judging)

@@ -1,8 +1,8 @@
 """Made-up texts, pictures and sounds of a usual size."""
 
 import io
-import wave
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -45,20 +45,10 @@ def sample_picture() -> bytes | None:
     return file.getvalue()
 
 
-def sample_sound(seed: int) -> bytes:
-    """A WAV file with five seconds of vowels, which is no language but no silence."""
-    rate, random = 16000, np.random.default_rng(seed)
-    times, syllables = np.arange(rate // 4) / rate, []
-    for _ in range(20):
-        tones = random.uniform(100, 160) * np.arange(1, 25)
-        peaks = random.uniform((300, 900), (800, 2300))
-        weights = np.exp(-(((tones[:, None] - peaks) / 120) ** 2)).sum(1)
-        syllables.append(
-            np.sin(2 * np.pi * np.outer(times, tones))
-            @ weights
-            * np.hanning(len(times))
-        )
-    with wave.open(file := io.BytesIO(), "wb") as sound:
-        sound.setparams((1, 2, rate, 0, "NONE", ""))
-        sound.writeframes((np.concatenate(syllables) * 5000).astype("<i2").tobytes())
-    return file.getvalue()
+def sample_sounds() -> list[bytes]:
+    """English sentences of about five seconds, spoken by Piper's LJSpeech voice.
+
+    Noise would not do: on that, Whisper often repeats itself up to its limit.
+    """
+    folder = Path(__file__).with_name("sample_speech")
+    return [path.read_bytes() for path in sorted(folder.glob("*.ogg"))]
