@@ -229,6 +229,23 @@ def test_no_word_is_lost_or_doubled_at_a_cut(leaves_out, announces):
     assert np.allclose([each.end for each in segments], starts + 2.7, atol=0.03)
 
 
+@pytest.mark.parametrize("sentence_end", [39, 41])
+@pytest.mark.parametrize("dip", [0, 0.3])
+def test_a_dip_that_is_a_word_away_from_the_timestamp_loses_no_word(sentence_end, dip):
+    """Words take half a second each, and the sound dips at 20 and 29 seconds only."""
+    samples = np.sin(np.arange(RATE * 40)) / 2
+    for pause in (20, 29):
+        samples[pause * RATE - RATE // 10 :][: RATE // 5] *= dip
+
+    def answer(begin, end, _):
+        last = sentence_end if not begin and end > 25 else round(2 * end)
+        words = range(33 + round(2 * begin), 33 + last)
+        return [ZERO, *words, ZERO + round((last / 2 - begin) * 50), END]
+
+    text = "".join(each.text for each in transcribe(samples, answer))
+    assert text == bytes(range(33, 113)).decode()
+
+
 def test_a_text_that_goes_in_circles_is_sampled_again():
     def answer(_, __, temperature):
         return (

@@ -348,7 +348,7 @@ def test_the_openai_client_transcribes_in_every_format(server, client):
     assert translated.task == "translate"
     for options, words in [
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
-        ({"include": ["logprobs"]}, "does not support 'include"),
+        ({"include": ["logprobs"]}, "does not support .'include"),
         ({"stream": True}, "stream"),
         ({"temperature": 7}, "temperature"),
     ]:

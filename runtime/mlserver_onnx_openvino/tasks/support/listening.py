@@ -11,6 +11,8 @@ _HIGHEST_HERTZ = 8000
 _RANGE = 8
 # Loudness is measured over this long, which is more than the stop before a consonant.
 _FRAME_SECONDS = 0.1
+# A pause is at most this loud, as a share of its window's loudness.
+_PAUSE_LOUDNESS = 0.03
 # The least step of 16-bit sound is about a third of this.
 _SILENT_PEAK = 1e-4
 # The loudest frames of speech are more than this many times as loud as its pauses.
@@ -50,6 +52,13 @@ class Listener:
         sums = energy[width:] - energy[:-width]
         # Of equally quiet places the last is best, as it takes the fewest windows.
         return start + len(sums) - 1 - int(sums[::-1].argmin()) + self._frame
+
+    def pauses_at(self, samples: Array, place: int) -> bool:
+        return self.is_quiet(samples, max(place - self._frame, 0), place + self._frame)
+
+    def is_quiet(self, samples: Array, start: int, stop: int) -> bool:
+        part = samples[start:stop]
+        return not part.size or bool(part.std() < _PAUSE_LOUDNESS * samples.std())
 
     def is_silent(self, samples: Array) -> bool:
         return not samples.size or bool(np.ptp(samples) < 2 * _SILENT_PEAK)

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 _EARLIEST_CUT = 0.75
 # Timestamps may be this far off, so a pause is looked for around each.
 _TIME_ERROR_SECONDS = 0.75
+# Most are early by no more than this, which is too short for a word.
+_USUAL_TIME_ERROR_SECONDS = 0.15
 # A text that ends this long before its window does may have left something out.
 _UNHEARD_SECONDS = 3
 # As in OpenAI's decoder, a window holds no speech if the model says so with more than
@@ -81,7 +83,7 @@ class Transcriber:
     """Drive `run` as a `RoundsTask`'s rounds. Then `segments` has the result.
 
     Windows are cut where the sound pauses, so that no word lies in two. Where the
-    model has left the end of one out, the next starts at its last timestamp instead.
+    model has left the end of one out, it is cut again near the last timestamp.
     """
 
     def __init__(self, model: Whisper, sound: "Sound", wanted: Wanted) -> None:
@@ -107,7 +109,7 @@ class Transcriber:
             self._sound.skip(heard)
 
     def _window(
-        self, samples: Array, has_more: bool
+        self, samples: Array, has_more: bool, may_repeat: bool = True
     ) -> Generator[SequenceSpec, list[int], int]:
         """Returns how many of the samples are done with."""
         model, wanted = self._model, self._wanted
@@ -140,10 +142,18 @@ class Transcriber:
                 break
             found = yield from self._decode(features, found.language, True, temperature)
         self.language = found.language
-        return self._take(found, samples, has_more)
+        segments, heard, is_clean = self._cut(found, samples, has_more)
+        if may_repeat and not is_clean:
+            # Only a text of just these samples is sure to end where they do.
+            return (yield from self._window(samples[:heard], True, may_repeat=False))
+        self.segments += segments
+        return heard
 
-    def _take(self, found: _Decoded, samples: Array, has_more: bool) -> int:
-        """Keeps the window's segments. Returns how many samples they cover."""
+    def _cut(
+        self, found: _Decoded, samples: Array, has_more: bool
+    ) -> tuple[list[Segment], int, bool]:
+        """The window's segments, how many samples they cover, and whether nothing is
+        said between the end of the one and of the other."""
         zero, rate = self._model.tokens.no_times + 1, self._rate
         step = self._listener.window / self._model.layout.encoded_length / rate
         length, closed, tokens = (
@@ -161,23 +171,37 @@ class Transcriber:
                 words.append(token)
         # Two timestamps at the end announce a segment that the model has left out.
         is_unfinished = not found.has_ended or min(tokens[-2:], default=0) >= zero
+        heard, is_clean, segments = len(samples), True, []
+        least: float = 2 * _TIME_ERROR_SECONDS if is_unfinished else _UNHEARD_SECONDS
+        if has_more and not self._listener.pauses_at(samples, heard):
+            # The model tends to leave out words that the window's end breaks off.
+            least = 2 * _USUAL_TIME_ERROR_SECONDS
         left = length - closed[-1][1] if closed else 0
-        least = 2 * _TIME_ERROR_SECONDS if is_unfinished else _UNHEARD_SECONDS
         goes_on = left > least and (is_unfinished or (has_more and not words))
-        heard = len(samples)
         if goes_on and closed[-1][1] > _TIME_ERROR_SECONDS:
-            at, margin = round(closed[-1][1] * rate), round(_TIME_ERROR_SECONDS * rate)
-            heard = self._listener.pause(samples, at - margin, at + margin)
+            heard, is_clean = self._cut_near(round(closed[-1][1] * rate), samples)
         elif words:
             closed.append((start, length, words))
         for start, end, words in closed:
             times = (self.seconds + min(time, heard / rate) for time in (start, end))
             start, end = (round(time, 2) for time in times)
             text = self._model.vocabulary.decode(words)
-            self.segments.append(
+            segments.append(
                 replace(found.whole, start=start, end=end, text=text, tokens=words)
             )
-        return heard
+        return segments, heard, is_clean
+
+    def _cut_near(self, at: int, samples: Array) -> tuple[int, bool]:
+        """A pause is a better place than a timestamp, but fast speech has none."""
+        listener = self._listener
+        most, usual = (
+            round(seconds * self._rate)
+            for seconds in (_TIME_ERROR_SECONDS, _USUAL_TIME_ERROR_SECONDS)
+        )
+        cut = listener.pause(samples, at - most, at + most)
+        if not listener.pauses_at(samples, cut):
+            return listener.pause(samples, at - usual, at + usual), True
+        return cut, listener.is_quiet(samples, min(cut, at + usual), max(at, cut))
 
     def _head(self, language: str | None, has_times: bool) -> list[list[int]]:
         own, head = self._model.tokens, []
