@@ -224,9 +224,8 @@ def test_openapi_describes_each_route_with_its_real_body(served):
 
     def accepts(path, body):
         content = document["paths"][path]["post"]["requestBody"]["content"]
-        schema = content["application/json"]["schema"] | {
-            "components": document["components"]
-        }
+        kind = "multipart/form-data" if "/audio/" in path else "application/json"
+        schema = content[kind]["schema"] | {"components": document["components"]}
         return jsonschema.Draft202012Validator(schema).is_valid(body)
 
     assert not any(accepts(path, {"model": 1}) for path in CODECS)
