@@ -63,7 +63,9 @@ def _speed(findings: Findings) -> Iterator[tuple[str, str]]:
         return
     shapes = findings["timed_shapes"].items()
     timed = ", ".join(f"{name} {list(shape)}" for name, shape in shapes)
-    yield "Timed on", timed or f"prompts that get {GENERATING['max_tokens']} tokens"
+    prompts = f"prompts that get {GENERATING['max_tokens']} tokens"
+    hears = findings["task"] == "speech_recognition"
+    yield "Timed on", timed or ("five seconds of speech" if hears else prompts)
     for provider, figures in speed.items():
         text = "{latency_ms:.2f} ms a request, {requests_a_second:,.1f} requests/s"
         yield "OpenVINO" if provider == OPENVINO else "CPU", text.format_map(figures)
