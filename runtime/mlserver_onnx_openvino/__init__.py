@@ -1,6 +1,7 @@
 """Serve ONNX models on OpenVINO with MLServer."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -9,6 +10,10 @@ if TYPE_CHECKING:
     from .model import OpenVINOModel
     from .repository import VersionedRepository
     from .tasks.custom.pipeline import Pipeline
+
+# Newer releases of ONNX Runtime report their use to Microsoft. They read this variable
+# when they are imported, and our child processes inherit it.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "InvalidRequest",

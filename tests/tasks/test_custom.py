@@ -49,5 +49,5 @@ async def test_a_missing_library_names_the_extra(load, monkeypatch):
     support = "mlserver_onnx_openvino.tasks.support"
     monkeypatch.delitem(sys.modules, f"{support}.pictures", raising=False)
     monkeypatch.delattr(f"{support}.pictures", raising=False)
-    with pytest.raises(LoadError, match=r"install mlserver-onnx-openvino\[image\]"):
+    with pytest.raises(LoadError, match=r"pip install '.\[image\]'"):
         await load(graphs.adder(0), pipeline={"type": "image_classification"})

@@ -157,3 +157,10 @@ def unknown_key(place: str, key: str, known: Iterable[str]) -> str:
         f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(names)}"
     )
     return f"{place}: unknown key {key!r:.80}. {advice}"
+
+
+def install_advice(extra: str) -> str:
+    """The package is installed from its checkout, and its name would find nothing."""
+    return (
+        f"install the extra `{extra}`, with `pip install '.[{extra}]'` in the checkout"
+    )

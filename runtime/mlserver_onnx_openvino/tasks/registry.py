@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..config.settings import parse_options
-from ..core.errors import LoadError, panics_as_errors
+from ..core.errors import LoadError, install_advice, panics_as_errors
 from .base import GeneratorTask, Task, TaskModel
 from .custom.importing import import_pipeline
 from .custom.task import CustomTask
@@ -57,10 +57,9 @@ def load_task(
     with _as_load_error(name):
         try:
             return kind(parse_options(kind.options_type, options, "pipeline"), model)
-        except ImportError as error:
+        except ModuleNotFoundError as error:
             raise LoadError(
-                f"pipeline {name} needs {error.name}: "
-                f"install mlserver-onnx-openvino[{kind.extra}]"
+                f"pipeline {name} needs {error.name}: {install_advice(kind.extra)}"
             ) from None
 
 

@@ -19,7 +19,6 @@ from ..scheduling.tokens import Text
 from .base import GraphTask, TaskModel, choose_output
 from .support.agreement import SAME_TEXT
 from .support.text_task import TextOptions, TextParameters
-from .support.tokens import Tokens, other_inputs
 
 # Each text is a whole generation, so the request size limit is no bound here.
 _MOST_TEXTS = 1024
@@ -67,7 +66,10 @@ class TextToText(GraphTask):
 
     def __init__(self, options: _Options, model: TaskModel) -> None:
 
-        self._options, config = options, read_config(model.folders)
+        from .support.tokens import Tokens, other_inputs
+
+        self._options = options
+        config = read_config(model.folders)
         output = choose_output(model, options.output)
         self._output = output.name
         self._controls = other_inputs(model.plan.signature.inputs)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import NonNegativeInt, RootModel
-from sentencepiece import SentencePieceProcessor
 
 from ...core.errors import LoadError
 from ..files import refuse_placeholder
@@ -25,6 +24,10 @@ class MarianVocabulary:
     def __init__(
         self, source: Path, named: dict[str, str], has_two_vocabularies: bool
     ) -> None:
+        # Only the extra `text` has this library, and Whisper reads its tokenizer with
+        # the extra `audio` alone.
+        from sentencepiece import SentencePieceProcessor
+
         self._ids = _read_ids(source.with_name("vocab.json"))
         target = "target_vocab.json" if has_two_vocabularies else "vocab.json"
         self._pieces = {n: p for p, n in _read_ids(source.with_name(target)).items()}

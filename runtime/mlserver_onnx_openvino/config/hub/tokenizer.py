@@ -1,5 +1,6 @@
 """The tokenizer as transformers would set it up, and the longest text for it."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ class _TokenizerConfig(HubFile):
     strip_accents: bool | None = None
     tokenize_chinese_chars: bool | None = None
     add_prefix_space: bool | None = None
+    trim_offsets: bool | None = None
     add_bos_token: bool | None = None
     add_eos_token: bool | None = None
     split_special_tokens: bool = False
@@ -211,6 +213,21 @@ def _apply(given: _TokenizerConfig, tokenizer: Any) -> None:
     ):
         splitter.prepend_scheme = "never"
     tokenizer.encode_special_tokens = given.split_special_tokens
+    if tokenizer.post_processor is not None:
+        tokenizer.post_processor = _with_offset_options(given, tokenizer.post_processor)
+
+
+def _with_offset_options(given: _TokenizerConfig, processor: Any) -> Any:
+    """This step trims spaces from offsets, and must know of a space that was added."""
+    changes = given.model_dump(
+        include={"add_prefix_space", "trim_offsets"}, exclude_none=True
+    )
+    state = json.loads(processor.__getstate__())
+    for step in state.get("processors", [state]):
+        if step["type"] in ("RobertaProcessing", "ByteLevel"):
+            step.update(changes)
+    processor.__setstate__(json.dumps(state).encode())
+    return processor
 
 
 def _add_tokens(tokenizer: Any, declared: DeclaredTokens) -> None:
