@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import zipfile
 
 import numpy as np
 import onnx
@@ -16,7 +17,7 @@ from mlserver_onnx_openvino.core import child
 from mlserver_onnx_openvino.loading import cache_key
 from mlserver_onnx_openvino.loading.cache import VerificationCache
 from tests.conftest import in_this_process
-from tests.support import graphs
+from tests.support import generators, graphs
 from tests.support.graphs import chain, node
 
 ROW = np.ones((1, 20_000), np.float32)
@@ -209,3 +210,51 @@ async def test_check_fills_it(loads, tmp_path, monkeypatch):
     for _ in range(2):
         await check_model(find_model(folder), {}, print)
     assert await loads.amount(folder, threads=1) == 3 and loads.verified == 2
+
+
+def rewrite(entry, change):
+    """`change` takes the entry's members by name, as anyone in its group could."""
+    with zipfile.ZipFile(entry) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    change(members)
+    with zipfile.ZipFile(entry, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+
+
+async def test_an_entry_that_its_group_may_write_is_used_but_is_only_data(
+    loads, tmp_path
+):
+    folder = save(tmp_path / "m", 1)
+    marker = tmp_path / "marker"
+    (folder / "evil.py").write_text(f"open({str(marker)!r}, 'w').close()")
+    await loads.amount(folder)
+    (entry,) = loads.entries()
+    entry.chmod(0o660)
+    assert await loads.amount(folder) == 1 and loads.verified == 1
+
+    def with_a_pickle(members):
+        members["verdict"] = b"cos\nmkdir\n(V%b\ntR." % bytes(marker)
+
+    def with_a_path(members):
+        members[str(marker)] = b""
+        members["verdict"] = members["verdict"].replace(b"cpu.onnx", bytes(marker))
+
+    def with_a_pipeline(members):
+        task = b'["task", {"TaskSpec": [["name", "evil.Pipeline"]]}]'
+        members["verdict"] = members["verdict"].replace(b'["task", null]', task)
+
+    for count, change in enumerate([with_a_pickle, with_a_path, with_a_pipeline], 2):
+        rewrite(entry, change)
+        assert await loads.amount(folder) == 1
+        assert not marker.exists() and loads.verified == count
+
+
+async def test_a_generator_comes_back_as_it_was_verified(loads, load_here, tmp_path):
+    folder = generators.save_encoder_decoder(tmp_path / "m")
+    models = [await load_here(None, folder) for _ in range(2)]
+    first, second = (model.backend.source.spec().verification for model in models)
+    assert loads.verified == 1 and first.generation.layout == second.generation.layout
+    assert await models[1].generate("a", max_tokens=5) == generators.expected(
+        "a", 5, True
+    )

@@ -50,7 +50,7 @@ def test_a_backup_is_not_served(server):
 
 def test_a_folder_that_is_not_converted_says_how(server):
     assert list(entries(server, "torch")) == [None]
-    assert "optimum-cli export onnx" in reason(server, "torch")
+    assert "Use an ONNX conversion" in reason(server, "torch")
     assert "torch holds model.safetensors" in server.log
 
 

@@ -69,10 +69,15 @@ def unconverted(folder: Path) -> LoadError | None:
     found = other_weights(os.listdir(folder))
     if not found or onnx_files(folder):
         return None
-    return LoadError(
-        f"{folder} holds {found[0]} and no ONNX file. Convert the model with "
-        "`optimum-cli export onnx --model NAME FOLDER`, and serve that folder"
-    )
+    # Optimum reads neither GGUF nor weights without transformers' config.
+    advice = "Use an ONNX conversion of the model"
+    if (folder / "config.json").exists() and not found[0].endswith(".gguf"):
+        advice = (
+            "If the model is on the hub, `mlserver-onnx-openvino pull NAME --output "
+            "FOLDER` exports it. Otherwise, try `optimum-cli export onnx --model "
+            f"{folder} --task TASK FOLDER`"
+        )
+    return LoadError(f"{folder} holds {found[0]} and no ONNX file. {advice}")
 
 
 def find_model_files(path: Path, filename: str | None = None) -> tuple[Path, ...]:

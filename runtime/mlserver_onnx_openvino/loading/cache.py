@@ -6,7 +6,6 @@ never changes, so servers can share the folder without locks.
 
 import contextlib
 import os
-import pickle
 import re
 import shutil
 import stat
@@ -21,7 +20,9 @@ from ..backends.spec import Verification
 from ..config.server_settings import server_settings
 from ..core.errors import LoadError
 from ..core.logs import logger, printable
+from . import cache_format
 from .cache_key import CacheKey
+from .kinds import chosen_task
 
 _VERDICT, _SUFFIX, _DRAFT = "verdict", ".verified", ".draft"
 # The folder may hold other things, and nothing else is ever removed.
@@ -59,9 +60,10 @@ class VerificationCache:
                 with path.open("rb") as file:
                     _require_own(os.fstat(file.fileno()))
                     archive = zipfile.ZipFile(file)
-                    name, members, found = pickle.loads(archive.read(_VERDICT))
+                    name, members, found = cache_format.loads(archive.read(_VERDICT))
                     if name != path.name:
                         raise LoadError("it was made for another model")
+                    _require_harmless(found, members, key)
                     weights = weights or key.of_weights(found.external_files)
                     if name != _name(key, weights):
                         continue
@@ -82,7 +84,7 @@ class VerificationCache:
             name = _name(key, key.of_weights(found.external_files))
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             self._make_room(sum(path.stat().st_size for path in files))
-            verdict = pickle.dumps((name, [path.name for path in files], found))
+            verdict = cache_format.dumps((name, [path.name for path in files], found))
             handle, draft = tempfile.mkstemp(_DRAFT, f"{key.text}-", self.folder)
             try:
                 with open(handle, "wb") as file, zipfile.ZipFile(file, "w") as archive:
@@ -125,9 +127,30 @@ def _name(key: CacheKey, weights: str) -> str:
 
 
 def _require_own(status: os.stat_result) -> None:
-    """Reading an entry can run code. Kubernetes lets a volume's group write to it."""
+    """An entry is served unverified. Kubernetes lets a volume's group write to it."""
     if status.st_uid != os.geteuid() or status.st_mode & stat.S_IWOTH:
         raise LoadError("another user owns it, or anyone may write to it")
+
+
+def _require_harmless(
+    found: Verification, members: Sequence[str], key: CacheKey
+) -> None:
+    """An entry may choose neither code to import, nor files outside the workspace."""
+    plans = [
+        found.plan,
+        *(found.generation.stages.values() if found.generation else ()),
+    ]
+    names = [*members, *(plan.prefix for plan in plans)]
+    if any(os.sep in name for name in names):
+        raise LoadError("it names a file in another folder")
+    if key.pipeline:
+        is_own_task = found.task == chosen_task(key.pipeline)
+    else:
+        is_own_task = not found.task or not (
+            found.task.options or "." in found.task.name
+        )
+    if not is_own_task:
+        raise LoadError("it names another pipeline than the model's settings do")
 
 
 def _add(archive: zipfile.ZipFile, files: Sequence[Path]) -> None:
@@ -140,12 +163,14 @@ def _add(archive: zipfile.ZipFile, files: Sequence[Path]) -> None:
 
 
 def _extract(archive: zipfile.ZipFile, members: Sequence[str], folder: Path) -> None:
-    """All of the members, or none."""
+    """All of the members, or none. No file that is there already is replaced."""
+    written = []
     try:
         for member in members:
-            with archive.open(member) as source, (folder / member).open("wb") as copy:
+            with archive.open(member) as source, (folder / member).open("xb") as copy:
+                written.append(folder / member)
                 shutil.copyfileobj(source, copy, _COPY_BYTES)
     except Exception:
-        for member in members:
-            (folder / member).unlink(missing_ok=True)
+        for path in written:
+            path.unlink()
         raise

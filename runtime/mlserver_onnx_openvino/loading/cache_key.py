@@ -19,6 +19,7 @@ from ..config.files import REPORT_FILE, ModelFiles, other_weights
 from ..core.errors import LoadError
 from ..core.paths import refuse_outside_link
 from ..core.resources import cpu_flags, cpu_name
+from ..engine.sessions import has_openvino
 from .kinds import Inspection, may_have_task
 from .snapshot import files_below
 
@@ -41,6 +42,7 @@ class CacheKey:
 
     def __init__(self, job: Inspection, files: ModelFiles) -> None:
         self._graph, graphs = files.model, files.parts or (files.model,)
+        self.pipeline = job.pipeline
         has_task = may_have_task(job.pipeline, files)
         beside: dict[tuple[int, str], Path] = {}
         self._before = {graph: _status(graph) for graph in graphs}
@@ -117,6 +119,8 @@ def environment() -> str:
     return _digest(
         blake3(b"".join(path.read_bytes() for path in source)).hexdigest(),
         versions,
+        # With two builds of ONNX Runtime installed, the versions do not say which runs.
+        has_openvino(),
         (sys.version, platform.machine(), platform.libc_ver()),
         (cpu_name(), cpu_flags()),
         sorted(pair for pair in os.environ.items() if pair[0].startswith(_VARIABLES)),

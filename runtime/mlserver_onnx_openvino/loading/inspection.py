@@ -12,8 +12,9 @@ from ..config.hub.other_kinds import other_kind
 from ..core.errors import LoadError
 from ..core.resources import shortage_in
 from ..core.tensors import listed
+from ..engine.installation import why_openvino_is_missing
 from ..engine.plan import CPU_GRAPH, OPENVINO_GRAPH
-from ..engine.sessions import openvino_devices
+from ..engine.sessions import has_openvino, openvino_devices
 from ..generation.layout import GenerationPlan
 from ..generation.verification.export import (
     files_to_read,
@@ -162,6 +163,8 @@ def _require_device(wanted: str) -> None:
     """ONNX Runtime would take the CPU provider for a missing device, silently."""
     if wanted == "CPU":
         return
+    if not has_openvino():
+        raise LoadError(f"device {wanted} cannot be used: {why_openvino_is_missing()}")
     devices = openvino_devices()
     if not {wanted, f"{wanted}.0", wanted.removesuffix(".0")} & set(devices):
         raise LoadError(
