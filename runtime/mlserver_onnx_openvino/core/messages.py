@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mappi
 from dataclasses import dataclass, field
 from typing import Any
 
+from .caller import Caller
 from .details import Details
 from .errors import InvalidRequest
 from .requests import RequestBody
@@ -48,6 +49,7 @@ class TaskInfo:
     claimed_inputs: frozenset[str] | None = None
     # Why a task that was found cannot be served.
     problem: str | None = None
+    has_variable_results: bool = False
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,8 @@ class InferRequest:
     body: RequestBody | None = None
     # The backend tells this of any further bytes that it holds for the request.
     hold: Callable[[int], None] | None = None
+    # Set only for a model that keeps something from one request for the next.
+    caller: Caller | None = None
 
 
 @dataclass(slots=True)

@@ -54,6 +54,11 @@ class ChatRequest:
     named_tool: str | None = None
     parallel_calls: bool = True
 
+    @property
+    def holds_calls(self) -> bool:
+        """Whether calls must fit their schemas, even without a `response_format`."""
+        return self.must_call or any(tool.is_strict for tool in self.tools)
+
 
 @dataclass(frozen=True)
 class TokenizeRequest:
@@ -71,7 +76,6 @@ class TranscriptionRequest:
     file: bytes
     # Or `translate`, into English.
     task: str
-    has_times: bool
 
 
 RequestBody = (

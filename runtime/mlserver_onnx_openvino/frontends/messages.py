@@ -76,6 +76,7 @@ class Routes:
     names: list[str]
     # Those of OpenAI's routes that some model has a route of its own at.
     taken: frozenset[str]
+    loading: dict[str, list[str]]
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class Mirror:
 
     def __init__(self, connections: Connections) -> None:
         self._connections, self._changes = connections, Tally(Fixed.CHANGES)
-        self.routes = Routes(-1, {}, [], frozenset())
+        self.routes = Routes(-1, {}, [], frozenset(), {})
         self.has_other_runtimes = False
         self._versions: dict[int, _Version] = {}
         self._handles: dict[tuple[str, str | None], ModelHandle] = {}
@@ -112,6 +112,9 @@ class Mirror:
         if isinstance(found, RequestError):
             raise found.rebuilt(found.message)
         return None
+
+    def loading(self) -> dict[str, list[str]]:
+        return self.routes.loading
 
     def names(self) -> list[str]:
         return self.routes.names

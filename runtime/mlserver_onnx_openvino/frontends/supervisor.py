@@ -134,6 +134,7 @@ class FrontEnds:
             {address: self._look_up(*address) for address in self._addresses()},
             context.models.names(),
             frozenset(filter(self._is_taken, CODECS)),
+            context.models.loading(),
         )
         for member in self._members.values():
             member.update(routes)

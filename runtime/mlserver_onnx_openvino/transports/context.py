@@ -43,6 +43,9 @@ class ModelDirectory(Protocol):
     def handles(self) -> list[ModelHandle]:
         """That of the default version of each of our models."""
 
+    def loading(self) -> dict[str, list[str]]:
+        """The aliases of each model that is loading and does not serve yet."""
+
 
 class DescribedModels(ModelDirectory, Protocol):
     def described(self, name: str, version: str | None) -> ModelHandle:

@@ -1,7 +1,11 @@
-"""Request ids in HTTP headers and gRPC metadata."""
+"""Request ids and callers in HTTP headers and gRPC metadata."""
 
 import urllib.parse
+from collections.abc import Iterable
 
+from starlette.types import Scope
+
+from ..core.caller import Caller
 from ..core.logs import LONGEST_ID
 from .context import EventHeaders
 
@@ -26,3 +30,22 @@ def header_safe(text: str) -> str:
     if text.isascii() and text.isprintable() and text == text.strip():
         return text
     return urllib.parse.quote(text, _VISIBLE_ASCII, errors="replace")
+
+
+def caller_of(
+    headers: Iterable[tuple[bytes | str, bytes | str]], host: str | None
+) -> Caller:
+    """A header that comes several times counts with all of its values."""
+    values: dict[str, list[str]] = {}
+    for name, value in headers:
+        values.setdefault(_as_text(name), []).append(_as_text(value))
+    return Caller.of(values, host)
+
+
+def http_caller(scope: Scope) -> Caller:
+    client = scope.get("client")
+    return caller_of(scope["headers"], client[0] if client else None)
+
+
+def _as_text(value: bytes | str) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else value

@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator
 from ..core.errors import Overloaded, RequestError, as_request_error
 from ..core.logs import logger, printable, request_id
 from ..core.messages import InferRequest, InferResult
+from ..core.tensors import Array
 from ..protocols.codec import Encoded, MessageCodec
 from ..protocols.v2_request import INLINE_BYTES
 from ..protocols.v2_tensors import NeedsThread
@@ -19,9 +20,9 @@ from .log_limiter import log_limiter
 
 # A string costs about this many times more to encode than its pointer's size suggests.
 _TEXT_FACTOR = 32
-# In log lines, in the place of a handle's label.
 # What a token with its alternatives may take in a reply.
 _LOGPROB_BYTES = 1024
+# In log lines, in the place of a handle's label.
 NO_MODEL = "model=-"
 
 
@@ -42,7 +43,7 @@ async def respond(
     if _is_small(result):
         encoded = _encode(handle, codec, result)
     else:
-        permit.charge(sum(array.nbytes for array in result.outputs.values()))
+        permit.charge(sum(map(_size_of, result.outputs.values())))
         encoded = await handle.threads.run(_encode, handle, codec, result)
     handle.report_success(result, permit)
     return encoded
@@ -120,6 +121,7 @@ def _decode(
 ) -> InferRequest:
     started = time.monotonic()
     request = codec.decode(handle.interface, deadline, inline)
+    request.caller = codec.caller
     handle.metrics.decode.observe(time.monotonic() - started)
     return request
 
@@ -131,6 +133,12 @@ def _encode(
     encoded = codec.encode(handle.interface, result)
     handle.metrics.encode.observe(time.monotonic() - started)
     return encoded
+
+
+def _size_of(array: Array) -> int:
+    if array.dtype.hasobject:
+        return array.nbytes + sum(map(len, array.flat))
+    return array.nbytes
 
 
 def _is_small(result: InferResult) -> bool:

@@ -11,6 +11,7 @@ import grpc
 from np_gzip_core.limits import max_request_bytes, over_limit
 from np_gzip_core.streams import Buffer
 
+from ...core.caller import current_caller
 from ...core.errors import Abandoned, RequestError, TimedOut, TooLarge
 from ...protocols import v2_grpc
 from ...protocols.grpc_codec import GrpcCodec
@@ -20,6 +21,7 @@ from ..headers import REQUEST_ID, error_id_header, reply_headers
 from ..http.bodies import PART_BYTES
 from ..steps import delay_refusal, report_failure, respond
 from .call import Call
+from .callers import grpc_caller
 from .status import CODES, status_details
 
 SERVICE = "inference.GRPCInferenceService"
@@ -59,6 +61,8 @@ class ModelInfer:
                     deadline = (
                         math.inf if seconds is None else time.monotonic() + seconds
                     )
+                    if handle.needs_caller:
+                        codec.caller = grpc_caller(context)
                     with handle.acquire(len(message)) as permit:
                         reply = await respond(handle, codec, permit, deadline)
                         if len(reply) > PART_BYTES:
@@ -67,6 +71,7 @@ class ModelInfer:
                     context.set_trailing_metadata(_as_metadata(headers, context))
                 else:
                     assert self._fallback
+                    current_caller.set(grpc_caller(context))
                     response = await self._fallback(v2_grpc.parse(message), context)
                     reply = response.SerializeToString()
                 code = "OK"

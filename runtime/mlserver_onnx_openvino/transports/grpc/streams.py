@@ -10,6 +10,7 @@ from typing import Any
 from np_gzip_core.limits import max_request_bytes, over_limit
 from np_gzip_core.streams import Buffer
 
+from ...core.caller import current_caller
 from ...core.errors import Abandoned, RequestError, TooLarge
 from ...protocols import v2_grpc
 from ...protocols.triton_stream import StreamCodec, is_from_triton, wrap, wrap_error
@@ -17,6 +18,7 @@ from ...serving.handle import ModelHandle
 from ..context import STREAMED, ServerContext
 from ..headers import REQUEST_ID
 from ..steps import report_failure, respond_in_parts
+from .callers import grpc_caller
 from .status import CODES
 
 # A client can say with this metadata whose replies it reads: `triton` or `mlserver`.
@@ -58,6 +60,7 @@ class ModelStreamInfer:
                     async for reply in replies:
                         yield reply
             else:
+                current_caller.set(grpc_caller(context))
                 requests = (v2_grpc.parse(each) async for each in all_messages())
                 async for response in self._stock(requests, context):
                     yield response.SerializeToString()
@@ -155,6 +158,8 @@ class _TritonStream:
         size: int,
         before: asyncio.Task[Any] | None,
     ) -> None:
+        if handle.needs_caller:
+            codec.caller = grpc_caller(self._context)
         with handle.acquire(size) as permit:
             parts = respond_in_parts(handle, codec, permit)
             async with contextlib.aclosing(parts):
@@ -169,6 +174,7 @@ class _TritonStream:
 
     async def _answer_other(self, request: Any) -> None:
         send = functools.partial(self._send, before=None)
+        current_caller.set(grpc_caller(self._context))
         async for response, is_final in self._ask_other(request, self._context):
             await send(wrap(response.SerializeToString(), is_final))
 

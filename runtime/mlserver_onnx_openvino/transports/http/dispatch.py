@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ...core.caller import current_caller
 from ...core.errors import Abandoned, RequestError, as_request_error
 from ...protocols.openai import error_message
 from ...protocols.v2_rest import dumps
@@ -13,6 +14,7 @@ from ...serving.admission import Permit, unrouted_admission
 from ..auth import ApiKey, is_open_route
 from ..compression import inflate_request
 from ..context import ServerContext
+from ..headers import http_caller
 from ..steps import report_failure
 from .bodies import (
     error_body,
@@ -106,6 +108,7 @@ class DispatchMiddleware:
                 else:
                     # What another runtime makes of a request is its own business.
                     permit.release()
+                    current_caller.set(http_caller(scope))
                     await self.fallback(scope, replay, send)
                     return
             # The refusal looks for an id in the body, which cannot be received twice.

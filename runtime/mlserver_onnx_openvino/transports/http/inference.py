@@ -70,6 +70,8 @@ class InferenceApp:
     ) -> None:
         codec = request.codec
         events = self._context.event_headers(handle.interface.name)
+        if handle.needs_caller:
+            codec.caller = request.caller()
         try:
             with handle.reserve() as permit:
                 await request.read(handle, permit)

@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from ...core.errors import InvalidRequest, NotFound, RequestError
+from ...core.errors import InvalidRequest, NotFound, RequestError, Unavailable
 from ...core.tensors import listed
 from ...protocols.openai import OpenAiCodec, error_message
 from ...protocols.v2_request import INLINE_BYTES
@@ -63,11 +63,12 @@ def _find(models: ModelDirectory, given: str) -> ModelHandle | None:
     for name, version in ((given, None), given.rpartition(":")[::2]):
         with contextlib.suppress(NotFound):
             return models.handle_for(name, version)
-        owners = [
-            handle.interface.name
-            for handle in models.handles()
-            if name in (handle.options.aliases or ()) and name not in models.names()
-        ]
+        aliases = dict(models.loading())
+        for handle in models.handles():
+            aliases[handle.interface.name] = handle.options.aliases or []
+        owners = [owner for owner, own in aliases.items() if name in own]
+        if name in models.names():
+            continue
         if len(owners) > 1:
             raise InvalidRequest(f"{name!r} is an alias of each of {listed(owners)}")
         if owners:
@@ -83,6 +84,8 @@ def _only_model(models: ModelDirectory, tasks: Sequence[str]) -> str:
     """For a request that names none, as Cohere's first API allows."""
     interfaces = (handle.interface for handle in models.handles())
     names = [i.name for i in interfaces if i.info.task and i.info.task.name in tasks]
+    if not names and (loading := models.loading()):
+        raise Unavailable(f"the models {listed(loading)} are not ready yet")
     if len(names) != 1:
         raise NotFound(f"expected as 'model' one for {tasks[0]}, among {listed(names)}")
     return names[0]

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
+from ...core.caller import Caller
 from ...core.errors import Abandoned, InvalidRequest, RequestError
 from ...core.logs import request_id
 from ...core.threads import WorkerThreads
@@ -20,7 +21,7 @@ from ...serving.admission import Permit
 from ...serving.handle import ModelHandle
 from ..compression import inflate_request
 from ..context import CANCELS, HAS_WHOLE_BODY, EventHeaders
-from ..headers import REQUEST_ID, error_id_header, reply_headers
+from ..headers import REQUEST_ID, error_id_header, http_caller, reply_headers
 from . import bodies
 
 Codec = TypeVar("Codec", bound=MessageCodec[RestBody])
@@ -61,6 +62,9 @@ class HttpRequest(abc.ABC, Generic[Codec]):
 
     @abc.abstractmethod
     def error_body(self, error: RequestError) -> bytes: ...
+
+    def caller(self) -> Caller:
+        return http_caller(self._scope)
 
     async def read_body(self, permit: Permit, threads: WorkerThreads) -> bytes:
         headers = self._headers
