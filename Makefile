@@ -8,7 +8,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: serve test lint bench bench-triton bench-sizes bench-guards bench-overload \
 	bench-isolation bench-infinity bench-generation bench-models bench-start bench-scaling bench-tasks conformance soak test-kserve \
-	test-frontends test-grpcurl test-triton test-agents test-alerts check-deploy digits resnet embeddings summaries chat verify-examples constraints
+	test-frontends test-grpcurl test-triton test-agents test-alerts check-deploy digits resnet embeddings summaries chat verify-examples \
+	verify-speech constraints
 
 serve: .venv/installed
 	exec $(BIN)/mlserver start .
@@ -100,6 +101,10 @@ resnet summaries chat: .venv-export/installed
 
 verify-examples: .venv/dev-installed .venv-export/installed .venv-timm/installed
 	$(BIN)/python -m tests.heavy.examples .venv-export .venv-timm $(ARGS)
+	$(MAKE) verify-speech ARGS=
+
+verify-speech: .venv/dev-installed .venv-export/ctranslate2-installed .venv-whisper/installed
+	$(BIN)/python -m tests.heavy.speech .venv-export .venv-whisper $(ARGS)
 
 constraints:
 	$(PYTHON) -m venv --clear .venv-constraints

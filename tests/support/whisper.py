@@ -133,3 +133,20 @@ def encoded(samples, form="wav", codec="pcm_s16le", rate=RATE, layout="mono"):
         frame.sample_rate = RATE
         container.mux([*stream.encode(frame), *stream.encode(None)])
     return file.getvalue()
+
+
+def with_tracks(tracks, default):
+    """A Matroska file. `default` is the number of the track that it marks, or None."""
+    file = io.BytesIO()
+    with av.open(file, "w", format="matroska") as container:
+        streams = [
+            container.add_stream("flac", rate=RATE, layout="mono") for _ in tracks
+        ]
+        for number, stream in enumerate(streams):
+            stream.disposition = av.stream.Disposition(int(number == default))
+        for stream, samples in zip(streams, tracks, strict=True):
+            frame = av.AudioFrame.from_ndarray(samples[None].astype("f"), "flt", "mono")
+            frame.sample_rate = RATE
+            frame.pts = 0
+            container.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()

@@ -33,14 +33,13 @@ class SpeechRules:
     of OpenAI's decoder, and notes how sure the model was.
 
     `head` has the tokens that each of the first positions may have: those of the
-    language and the task, and the one that turns timestamps off.
+    language and of the task.
     """
 
     def __init__(
         self, tokens: SpeechTokens, head: Sequence[Sequence[int]], start: int
     ) -> None:
         self._tokens, self._head, self._start = tokens, head, start
-        self._has_times = [tokens.no_times] not in head[-1:]
         self.no_speech = 0.0
         self._logprobs: dict[int, float] = {}
         self._last = np.zeros(0, np.float32)
@@ -58,8 +57,7 @@ class SpeechRules:
         body = made[len(self._head) :]
         self._note(body)
         scores[list(own.suppressed + own.suppressed_first * (not body))] = -np.inf
-        if self._has_times:
-            self._order_times(body, scores)
+        self._order_times(body, scores)
         self._last = log_softmax(scores)
 
     def mean_logprob(self, body: Sequence[int]) -> float:

@@ -58,8 +58,7 @@ class TranscriptionCodec(OpenAiCodec[AudioBody]):
         return given
 
     def _read(self) -> tuple[RequestBody, int]:
-        has_times = self._body.response_format not in ("json", "text")
-        return TranscriptionRequest(self._body.file, self.job, has_times), 1
+        return TranscriptionRequest(self._body.file, self.job), 1
 
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
         form, outputs = self._body.response_format, result.outputs

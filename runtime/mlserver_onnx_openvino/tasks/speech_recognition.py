@@ -1,8 +1,10 @@
-"""`speech_recognition`: a sound file in, what is said in it out. It is for Whisper."""
+"""`speech_recognition`: an audio file in, what is said in it out. It is for Whisper."""
 
+import contextlib
 import difflib
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
@@ -22,12 +24,14 @@ from ..core.tensors import Array, Tensors, TensorSpec
 from ..generation.layout import CacheLayout
 from ..generation.speech_rules import SpeechTokens
 from .base import Rounds, RoundsTask, TaskModel
+from .speech.decoding import DecodeOptions, Whisper
+from .speech.features import FeatureExtractor
+from .speech.transcriber import Segment, Transcriber
+from .speech.voice_activity import RATE, VoiceDetector
 from .support.agreement import Measure, as_matches
-from .support.listening import Listener
 from .support.samples import filled, sample_sounds
-from .support.transcriber import Segment, Transcriber, Wanted, Whisper
 
-_MOST_SOUNDS = 64
+_MOST_FILES = 64
 # The vocabulary of a model that knows only English is one token shorter.
 _MULTILINGUAL_SIZE = 51865
 # By default, the caches may take a quarter of the container's memory.
@@ -43,7 +47,7 @@ class _Options(Options):
 
 
 class _Parameters(Parameters):
-    language: str | None = None
+    language: Annotated[str, Field(max_length=64)] | None = None
     prompt: str = ""
     task: _Job | None = None
     temperature: Annotated[float, Field(ge=0, le=1)] = 0
@@ -81,28 +85,32 @@ class SpeechRecognition(RoundsTask):
 
     def __init__(self, options: _Options, model: TaskModel) -> None:
         from ..config.hub.tokenizer import read_tokenizer
-        from .support.sounds import Sound
+        from .speech.audio import AudioReader
 
-        if model.generation is None or not self.drives(
-            layout := model.generation.layout
-        ):
+        layout = model.generation.layout if model.generation else None
+        if layout is None or not self.drives(layout):
             raise LoadError(
                 f"{self.name} is for Whisper's encoder and decoders, in one folder"
             )
-        self._open, self._max_seconds, folders = (
-            Sound,
-            options.max_seconds,
-            model.folders,
+        self._open_audio = functools.partial(
+            AudioReader, rate=RATE, max_seconds=options.max_seconds
         )
-        config, (extractor, speech) = read_config(folders), read_whisper(folders)
-        vocabulary = read_tokenizer(folders, config).vocabulary
+        config = read_config(model.folders)
+        extractor_config, speech = read_whisper(model.folders)
+        if extractor_config.sampling_rate != RATE:
+            raise LoadError(
+                f"preprocessor_config.json: expected a sampling_rate of {RATE}, "
+                f"got {extractor_config.sampling_rate}"
+            )
+        vocabulary = read_tokenizer(model.folders, config).vocabulary
         tokens = _special_tokens(vocabulary.special_tokens, model, speech, layout)
-        listener = Listener(extractor, layout.features)
+        extractor = FeatureExtractor(extractor_config, layout.features)
         positions = layout.positions or _USUAL_POSITIONS
-        self._model = Whisper(tokens, vocabulary, listener, layout, positions)
+        self._model = Whisper(tokens, vocabulary, extractor, layout, positions)
+        self._detector = VoiceDetector()
         self.max_length = positions // 2 - 1
         # A window's samples, those that wait behind it, and its features.
-        self.round_bytes = 4 * (2 * listener.window + int(np.prod(layout.features)))
+        self.round_bytes = 4 * (2 * extractor.window + int(np.prod(layout.features)))
         self.cache_bytes = options.max_cache_bytes or memory_limit() // _MEMORY_SHARE
         if (
             least := layout.row_bytes(positions, layout.encoded_length)
@@ -122,33 +130,33 @@ class SpeechRecognition(RoundsTask):
     def rounds(self, request: InferRequest, parameters: _Parameters) -> Rounds:
         body = request.body if isinstance(request.body, TranscriptionRequest) else None
         files = [body.file] if body else list(request.inputs["audio"])
-        if not 1 <= len(files) <= _MOST_SOUNDS:
+        if not 1 <= len(files) <= _MOST_FILES:
             raise InvalidRequest(
-                f"input 'audio': expected 1 to {_MOST_SOUNDS} sounds, got {len(files)}"
+                f"input 'audio': expected 1 to {_MOST_FILES} files, got {len(files)}"
             )
         task = body.task if body else parameters.task or self._task
         language = self._checked(parameters.language or self._language, task)
-        prompt, has_times = (
-            self._prompt(parameters.prompt),
-            bool(body and body.has_times),
-        )
-        wanted = Wanted(language, task, prompt, parameters.temperature, has_times)
-        rate, texts, index = self._model.listener.rate, [], 0
-        try:
-            # All are looked at before any is worked on.
-            sounds = []
-            for index, file in enumerate(files):  # noqa: B007 (the error names it)
-                sounds.append(self._open(file, rate, self._max_seconds))
-            for index in range(len(files)):  # noqa: B007
-                transcriber = Transcriber(self._model, sounds.pop(0), wanted)
+        prompt = self._prompt(parameters.prompt)
+        options = DecodeOptions(language, task, prompt, parameters.temperature)
+        places = [f"element {index} of input 'audio'" for index in range(len(files))]
+        if body:
+            places = ["file"]
+        # All files are checked before any is transcribed.
+        readers = []
+        for place, file in zip(places, files, strict=True):
+            with _errors_within(place):
+                readers.append(self._open_audio(file))
+                yield from readers[-1].check()
+        texts = []
+        for place in places:
+            audio = readers.pop(0)
+            transcriber = Transcriber(self._model, self._detector, audio, options)
+            with _errors_within(place):
                 yield from transcriber.run()
-                texts.append(
-                    "".join(s.text for s in transcriber.segments).strip().encode()
-                )
-        except InvalidRequest as error:
-            raise error.within(
-                "file" if body else f"element {index} of input 'audio'"
-            ) from None
+                if not transcriber.segments:
+                    audio.refuse_other_tracks()
+            text = "".join(segment.text for segment in transcriber.segments)
+            texts.append(text.strip().encode())
         reply = {"text_output": np.array(texts, object)}
         return reply | _details(transcriber) if body else reply
 
@@ -166,17 +174,23 @@ class SpeechRecognition(RoundsTask):
         return code
 
     def _prompt(self, text: str) -> list[int]:
+        """The last tokens of the prompt, as in OpenAI's API."""
         most = self.max_length or 0
+        ending = text.strip()[-most * _CHARACTERS_A_TOKEN :]
+        if not ending:
+            return []
         # Split like this, no special token in the text is read as one.
-        parts = re.split(
-            r"(?<=<)(?=\|)", f" {text.strip()}"[: most * _CHARACTERS_A_TOKEN]
-        )
+        parts = re.split(r"(?<=<)(?=\|)", f" {ending}")
         ids = [token for part in self._model.vocabulary.encode(parts) for token in part]
-        if len(ids) > most or len(text) >= most * _CHARACTERS_A_TOKEN:
-            raise InvalidRequest(
-                f"parameter 'prompt' is over the model's {most} tokens"
-            )
-        return ids if text.strip() else []
+        return ids[-most:]
+
+
+@contextlib.contextmanager
+def _errors_within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        raise error.within(place) from None
 
 
 def _named(tokens: Mapping[str, int], among: set[int | None]) -> str | None:
@@ -216,8 +230,10 @@ def _special_tokens(
 
 def _details(transcriber: Transcriber) -> Tensors:
     """For OpenAI's formats: the language, the length, and each field of a segment."""
+    options = transcriber.options
+    language = "en" if options.task == "translate" else options.language
     found: Tensors = {
-        "language": np.array([LANGUAGES.get(transcriber.language or "", "")]),
+        "language": np.array([LANGUAGES.get(language or "", "")]),
         "duration": np.array([transcriber.seconds]),
     }
     for field in fields(Segment):

@@ -31,6 +31,18 @@ LANGUAGES = {
     for entry in _NAMES.strip().replace("\n", ",").split(",")
     for code, _, name in [entry.partition(" ")]
 }
+# Whisper's code for each way to write a language.
+_CODES = {
+    **{code: code for code in LANGUAGES},
+    **{name: code for code, name in LANGUAGES.items()},
+    # Other codes of ISO 639, present and former.
+    **{"nb": "no", "jv": "jw", "fil": "tl", "cmn": "zh", "zh-yue": "yue"},
+    **{"iw": "he", "in": "id", "ji": "yi", "mo": "ro"},
+    # The other names that OpenAI's decoder takes.
+    **{"burmese": "my", "castilian": "es", "flemish": "nl", "haitian": "ht"},
+    **{"letzeburgesch": "lb", "mandarin": "zh", "moldavian": "ro", "moldovan": "ro"},
+    **{"panjabi": "pa", "pushto": "ps", "sinhalese": "si", "valencian": "ca"},
+}
 
 
 class Extractor(HubFile):
@@ -56,6 +68,10 @@ def read_whisper(folders: Sequence[Path]) -> tuple[Extractor, Speech]:
 
 
 def language_code(given: str) -> str:
-    """Of a code, a name or a token, in any case. An unknown one stays as it is."""
-    word = given.strip().strip("<|>").lower()
-    return next((code for code, name in LANGUAGES.items() if name == word), word)
+    """Takes a code, a tag such as `en-US`, a name or a token, in any case.
+
+    An unknown one stays as it is.
+    """
+    word = given.strip().strip("<|>").lower().replace("_", "-")
+    primary_subtag = word.partition("-")[0]
+    return _CODES.get(word) or _CODES.get(primary_subtag, word)

@@ -1,0 +1,1 @@
+"""Whisper's way from an audio file to a transcript."""

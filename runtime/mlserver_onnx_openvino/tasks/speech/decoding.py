@@ -1,0 +1,171 @@
+"""Has Whisper decode one window of audio, by the rules of OpenAI's decoder."""
+
+import zlib
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from ...core.tensors import Array
+from ...generation.decoder import Features, Prompt
+from ...generation.detokenizer import Detokenizer
+from ...generation.layout import CacheLayout
+from ...generation.logits_processors import Sampling
+from ...generation.sequence import SequenceSpec
+from ...generation.speech_rules import SpeechRules, SpeechTokens
+from .features import FeatureExtractor
+from .voice_activity import Span
+
+if TYPE_CHECKING:
+    from ...config.hub.tokenizer import Vocabulary
+
+# A text that compresses better than this repeats itself, and is sampled instead.
+_MOST_COMPRESSION = 2.4
+_FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
+
+
+class Whisper(NamedTuple):
+    """What all requests to one model share."""
+
+    tokens: SpeechTokens
+    vocabulary: "Vocabulary"
+    extractor: FeatureExtractor
+    layout: CacheLayout
+    # The most tokens that the decoder reads.
+    positions: int
+
+
+@dataclass(frozen=True)
+class DecodeOptions:
+    # None has the model detect it.
+    language: str | None
+    task: str
+    prompt: Sequence[int]
+    temperature: float
+
+
+class Phrase(NamedTuple):
+    """The tokens between two timestamps, and the samples of the window between them."""
+
+    span: Span
+    tokens: list[int]
+    # False if the text ended before the second timestamp.
+    is_closed: bool
+
+
+@dataclass(frozen=True)
+class DecodedWindow:
+    phrases: list[Phrase]
+    language: str
+    # False if the model announced another phrase, or ran out of positions.
+    is_finished: bool
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+class WindowDecoder:
+    """Its methods yield sequences for the engine, and are sent the tokens of each."""
+
+    def __init__(self, model: Whisper, options: DecodeOptions, samples: Array) -> None:
+        self._model = model
+        self._options = options
+        self._length = len(samples)
+        values = model.extractor.features(samples)
+        self._features = Features(values, model.layout.encoded_length)
+
+    def probe(self) -> Generator[SequenceSpec, list[int], tuple[str, float]]:
+        """Returns the language, and the probability that nobody speaks."""
+        spec, rules = self._sequence((), self._head(None), 0)
+        tokens = yield replace(spec, sampling=replace(spec.sampling, max_tokens=1))
+        return self._language_of(tokens[0]), rules.no_speech
+
+    def decode(self) -> Generator[SequenceSpec, list[int], DecodedWindow]:
+        options = self._options
+        language = options.language
+        if options.prompt and not language:
+            # The language of the prompt must not sway that of the audio.
+            language, _ = yield from self.probe()
+        higher = [t for t in _FALLBACK_TEMPERATURES if t > options.temperature]
+        for temperature in (options.temperature, *higher):
+            head = self._head(language)
+            spec, rules = self._sequence(options.prompt, head, temperature)
+            tokens = yield spec
+            language = self._language_of(tokens[0])
+            window = self._read(tokens[len(head) :], language, temperature, rules)
+            has_ended = tokens[-1] == self._model.tokens.end
+            if has_ended or window.compression_ratio <= _MOST_COMPRESSION:
+                break
+        return window
+
+    def _head(self, language: str | None) -> list[list[int]]:
+        """The tokens that may stand for the language and for the task."""
+        special = self._model.tokens
+        if not special.languages:
+            return []
+        codes = [language] if language else special.languages
+        languages = [special.languages[code] for code in codes]
+        return [languages, [special.tasks[self._options.task]]]
+
+    def _language_of(self, token: int) -> str:
+        languages = self._model.tokens.languages.items()
+        return next((code for code, own in languages if own == token), "en")
+
+    def _sequence(
+        self, prompt: Sequence[int], head: list[list[int]], temperature: float
+    ) -> tuple[SequenceSpec, SpeechRules]:
+        special = self._model.tokens
+        start = [special.previous, *prompt] if prompt else []
+        start.append(special.start)
+        rules = SpeechRules(special, head, len(start))
+        sampling = Sampling(
+            self._model.positions - len(start),
+            end_tokens=(special.end,),
+            temperature=temperature,
+            seed=0,
+            constraint=lambda *_: rules,
+        )
+        # The text is decoded by phrases, afterwards.
+        detokenizer = Detokenizer(lambda _: "")
+        bytes_of = self._model.vocabulary.bytes_of
+        spec = SequenceSpec(
+            Prompt(self._features, start), sampling, detokenizer, bytes_of
+        )
+        return spec, rules
+
+    def _read(
+        self, tokens: list[int], language: str, temperature: float, rules: SpeechRules
+    ) -> DecodedWindow:
+        special = self._model.tokens
+        text_tokens = [token for token in tokens if token < special.end]
+        text = self._model.vocabulary.decode(text_tokens).encode()
+        announces_more = len(tokens) > 2 and min(tokens[-3:-1]) > special.no_times
+        return DecodedWindow(
+            self._phrases(tokens),
+            language,
+            is_finished=tokens[-1:] == [special.end] and not announces_more,
+            temperature=temperature,
+            avg_logprob=rules.mean_logprob(tokens),
+            compression_ratio=len(text) / len(zlib.compress(text)),
+            no_speech_prob=rules.no_speech,
+        )
+
+    def _phrases(self, tokens: list[int]) -> list[Phrase]:
+        model = self._model
+        first_timestamp = model.tokens.no_times + 1
+        step = model.extractor.window // model.layout.encoded_length
+        phrases = []
+        start = 0
+        text: list[int] = []
+        for token in tokens:
+            if token < model.tokens.end:
+                text.append(token)
+            elif token >= first_timestamp:
+                time = min((token - first_timestamp) * step, self._length)
+                if text:
+                    phrases.append(Phrase(Span(start, time), text, is_closed=True))
+                start = time
+                text = []
+        if text:
+            phrases.append(Phrase(Span(start, self._length), text, is_closed=False))
+        return phrases
