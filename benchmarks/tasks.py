@@ -18,12 +18,12 @@ from typing import Any
 
 from mlserver_onnx_openvino.core.resources import available_cpus
 from tests.support import exports, speech
-from tests.support.server import MLSERVER, PROJECT, Server
+from tests.support.server import MLSERVER, Server
 
 from .bulk_text import sentences
 from .servers import PEERS
 
-NER, CONVERTED = "dslim/bert-base-NER", PROJECT / ".cache/ctranslate2"
+NER = "dslim/bert-base-NER"
 FLOORS = {"whisper": 1.0, "entities": 2.0}
 TEXTS, CALLERS = 64, 8
 # Does its work once. Returns the seconds that this took, and the result.
@@ -90,13 +90,7 @@ def whisper(size: str, options: argparse.Namespace) -> Iterator[float]:
     given = exports.export(
         options.export, f"openai/{name}", exports.FOLDER / name, *task
     )
-    converter = [
-        options.export / "bin/ct2-transformers-converter",
-        "--model",
-        f"openai/{name}",
-    ]
-    converter += ["--copy_files", "tokenizer.json", "--output_dir"]
-    theirs = exports.make_once(CONVERTED / name, converter)
+    theirs = exports.for_ctranslate2(options.export, f"openai/{name}")
     with tempfile.TemporaryDirectory() as scratch:
         smaller = Path(scratch, "int8")
         command = [f"{MLSERVER}-onnx-openvino", "optimize", given, "--weights", "int8"]
@@ -136,7 +130,7 @@ def entities(options: argparse.Namespace) -> Iterator[float]:
             found = server.post(
                 "/v2/models/m/generate", json={"text_input": some}
             ).json()
-            return len(found["label"]) if isinstance(found["label"], list) else 1
+            return len(found["label"])
 
         def singly(callers: int) -> int:
             with ThreadPoolExecutor(callers) as pool:

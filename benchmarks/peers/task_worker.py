@@ -32,7 +32,7 @@ def entities(source: str, threads: str) -> Callable[..., object]:
     import transformers
 
     torch.set_num_threads(int(threads))
-    pipeline = transformers.pipeline("ner", source, aggregation_strategy="simple")
+    pipeline = transformers.pipeline("ner", source, aggregation_strategy="first")
 
     def find(texts: list[str], batch_size: int) -> int:
         return sum(map(len, pipeline(texts, batch_size=batch_size)))

@@ -159,7 +159,7 @@ def test_grpc_round_trips(array, raw):
 @given(tensors().filter(lambda array: array.size > 1))
 def test_generate_round_trips(array):
     spec = TensorSpec("x", v2.datatype_of(array), (-1, *array.shape[1:]))
-    flat = {"x": json.loads(generate.write_response(reply_of(array)))["x"]}
+    flat = {"x": json.loads(generate.write_response(reply_of(array), False))["x"]}
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         with pytest.raises(InvalidRequest, match=r"NaN|Infinity"):
             from_generate(json.dumps(flat).encode(), Signature((spec,), ()))

@@ -1,7 +1,6 @@
 """What the files beside a text model mean, on real sessions but without a server."""
 
 import itertools
-import sys
 
 import numpy as np
 import pytest
@@ -248,22 +247,28 @@ def test_logits_that_look_like_probabilities_get_a_softmax_too(task):
     assert_allclose(scores, [np.e / (np.e + 2), np.e**2 / (np.e**2 + 2)], rtol=1e-6)
 
 
-def test_a_reranker_cuts_its_documents(task):
-    served = task(hub.classifier(1), config=CLASSIFIER | {"n_positions": 9})
-    request = {"query": ["b"], "documents": ["a " * 20]}
-    assert_allclose(served(**request)["score"], sigmoid(10))
-    assert_allclose(served({"max_tokens_per_doc": 2}, **request)["score"], sigmoid(4))
+def test_a_long_document_gets_the_score_of_its_best_window(task):
+    served = task(hub.classifier(1), config=CLASSIFIER | {"n_positions": 12})
+    documents = ["c " * 90, "c " * 90 + "a a", "a " + "c " * 5000 + "a a"]
+    request = {"query": ["b"], "documents": documents}
+    assert_allclose(served(**request)["score"], sigmoid(0, 4, 2))
+    for parameters, expected in [
+        ({"max_tokens_per_doc": 5003}, sigmoid(0, 4, 4)),
+        ({"max_tokens_per_doc": 91}, sigmoid(0, 2, 2)),
+        ({"truncate": True}, sigmoid(0, 0, 2)),
+    ]:
+        assert_allclose(served(parameters, **request)["score"], expected)
+    with pytest.raises(InvalidRequest, match="it has 94 tokens"):
+        served({"truncate": False}, **request)
+    with pytest.raises(InvalidRequest, match="To have it cut"):
+        served(query=["b " * 9], documents=["a"])
+    with pytest.raises(InvalidRequest, match="over 16384 windows"):
+        served(query=["b"], documents=["c " * 4000] * 30)
 
 
-def test_a_missing_extra_leaves_a_found_task_off(task, monkeypatch):
-    onnx_model = hub.encoder()
-    monkeypatch.setitem(
-        sys.modules, "mlserver_onnx_openvino.tasks.support.tokens", None
-    )
-    assert (
-        "install mlserver-onnx-openvino[text]"
-        in task(onnx_model, config=BERT).facts.problem
-    )
+def test_a_pipeline_without_a_pooling_is_not_given_one(task):
+    with pytest.raises(LoadError, match="no file says how to pool"):
+        task(hub.encoder(), {"type": "text_embedding"}, config=BERT)
 
 
 def test_pairs_are_cut_as_the_library_cuts_them(task):

@@ -37,7 +37,12 @@ async def test_embeddings_hide_padding_and_are_cut_at_max_length(load, folder):
     embed = await load(
         ONE_HOT,
         folder,
-        pipeline={"type": "text_embedding", "max_length": 4, "truncate": True},
+        pipeline={
+            "type": "text_embedding",
+            "pooling": "mean",
+            "max_length": 4,
+            "truncate": True,
+        },
     )
     vectors = (await embed(**texts(b"a", b"a b b a c c")))["embedding"]
     assert_allclose(

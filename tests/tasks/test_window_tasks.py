@@ -241,3 +241,8 @@ async def test_an_encoder_that_we_cannot_feed_gets_no_export_command(
     with pytest.raises(LoadError, match=f"is for {kind}, a task that") as caught:
         await load_here(None, folder)
     assert "optimum-cli" not in str(caught.value)
+
+
+def test_a_label_has_a_limit_even_if_it_is_one_token(judge):
+    with pytest.raises(InvalidRequest, match="at most 1000 characters, got 100000"):
+        judge(text_input=["a"] * 2000, candidate_labels=["x" * 100_000])

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from ..core.caller import Caller
 from ..core.messages import InferRequest, InferResult, ModelInfo
 from ..core.parameters import flag, refuse_unknown
 from .json_body import Frame
@@ -124,6 +125,8 @@ class MessageCodec(abc.ABC, Generic[Encoded]):
     is_stream = False
     # That of a reply over HTTP, if it is not JSON.
     reply_type: bytes | None = None
+    # The transport sets this, if the model's handle has `needs_caller`.
+    caller: Caller | None = None
 
     def __init__(self, request_id: str | None) -> None:
         # `decode` replaces this, if the message has an id of its own.

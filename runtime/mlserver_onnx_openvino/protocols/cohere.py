@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt
 
 from np_gzip_core.streams import to_base64
 
@@ -12,6 +12,7 @@ from ..core.errors import InvalidRequest
 from ..core.parameters import Parameters
 from ..core.requests import EmbeddingRequest, RequestBody, RerankRequest
 from ..core.tensors import Array
+from ..tasks.support.text_task import MOST_TEXTS
 from .chat_messages import TextPart
 from .openai import SOME, Body, NumbersCodec
 
@@ -22,8 +23,19 @@ _ENCODINGS: dict[str, Callable[[Array], Any]] = {
     "ubinary": lambda rows: np.packbits(rows > 0, axis=1),
     "binary": lambda rows: np.packbits(rows > 0, axis=1).astype(np.int16) - 128,
 }
-_Text = BeforeValidator(
-    lambda d: d.get("text") if isinstance(d, dict) else d, str | dict[str, Any]
+
+
+class _Document(Parameters):
+    """Only its text is ranked, and the reply has all of its fields."""
+
+    model_config = ConfigDict(extra="allow")
+
+    text: str
+
+
+_AsDocument = BeforeValidator(
+    lambda given: {"text": given} if isinstance(given, str) else given,
+    str | dict[str, Any],
 )
 
 
@@ -31,7 +43,9 @@ class RerankBody(Body):
     passed_on, ignored = ("truncate", "max_tokens_per_doc"), ("priority",)
 
     query: str
-    documents: Annotated[list[Annotated[str, _Text]], SOME]
+    documents: Annotated[
+        list[Annotated[_Document, _AsDocument]], SOME, Field(max_length=MOST_TEXTS)
+    ]
     top_n: PositiveInt | None = None
     return_documents: bool = False
 
@@ -40,7 +54,7 @@ class RerankCodec(NumbersCodec[RerankBody]):
     tasks, body_type = ("rerank",), RerankBody
 
     def _read(self) -> tuple[RequestBody, int]:
-        documents = self._body.documents
+        documents = [document.text for document in self._body.documents]
         return RerankRequest(self._body.query, documents), len(documents)
 
     def _write(self, model: str, values: Array, tokens: int) -> dict[str, Any]:
@@ -48,7 +62,7 @@ class RerankCodec(NumbersCodec[RerankBody]):
         for index in np.argsort(-values, kind="stable")[: self._body.top_n].tolist():
             results.append({"index": index, "relevance_score": float(values[index])})
             if self._body.return_documents:
-                results[-1]["document"] = {"text": self._body.documents[index]}
+                results[-1]["document"] = self._body.documents[index].model_dump()
         return {
             "id": self.id,
             "model": model,
@@ -71,7 +85,9 @@ class EmbedBody(Body):
         Literal["search_document", "search_query", "classification", "clustering"]
         | None
     ) = None
-    embedding_types: list[Literal["float", "base64", "binary", "ubinary"]] = Field([])
+    embedding_types: list[Literal["float", "base64", "binary", "ubinary"]] = Field(
+        [], max_length=len(_ENCODINGS)
+    )
     truncate: Literal["NONE", "END"] | None = None
     output_dimension: PositiveInt | None = None
 

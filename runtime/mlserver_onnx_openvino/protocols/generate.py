@@ -1,12 +1,13 @@
 """Triton's `generate`: one flat JSON object each way."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import orjson
 
 from ..core.errors import InvalidRequest, RequestError
+from ..core.messages import ModelInfo
 from ..core.tensors import Signature, TensorSpec
 from .elements import flatten
 from .v2_request import PLAIN, parameters_of
@@ -73,7 +74,20 @@ def _fit(count: int, declared: Sequence[int]) -> list[int]:
     return shape
 
 
-def write_response(response: V2Response) -> bytes:
+def keeps_lists(members: Mapping[str, Any], info: ModelInfo) -> bool:
+    """Whether a task's reply has lists even for single values.
+
+    Triton leaves the list out around a single value. For our own tasks we do so only
+    where no other data could have made it several.
+    """
+    task = info.task
+    if task is None or task.parameters is None:
+        return False
+    names = (spec.name for spec in info.signature.all_inputs)
+    return task.has_variable_results or any(type(members.get(n)) is list for n in names)
+
+
+def write_response(response: V2Response, keeps_lists: bool) -> bytes:
     message = response.header()
     for output in response.outputs:
         if output.name in message:
@@ -82,7 +96,7 @@ def write_response(response: V2Response) -> bytes:
             )
         output.content_type = None
         data = json_data(output)
-        message[output.name] = (
-            orjson.Fragment(dumps(data)[1:-1]) if output.array.size == 1 else data
-        )
+        if output.array.size == 1 and not keeps_lists:
+            data = orjson.Fragment(dumps(data)[1:-1])
+        message[output.name] = data
     return dumps(message)

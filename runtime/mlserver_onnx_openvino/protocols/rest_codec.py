@@ -32,6 +32,8 @@ RestBody = tuple[bytes, int | None]
 class RestCodec(V2Codec[RestBody]):
     """`action` is the last part of the path. Call `set_body` before `decode`."""
 
+    _keeps_lists = False
+
     def __init__(self, action: str, request_id: str | None) -> None:
         super().__init__(request_id)
         self._action, self._is_raw = action, action == "infer:raw"
@@ -119,6 +121,7 @@ class RestCodec(V2Codec[RestBody]):
             raise InvalidRequest(
                 f"the body is {NOUNS[str(kind)]}, but the model takes {wanted}"
             )
+        self._keeps_lists = not raw and generate.keeps_lists({}, model.info)
         # Triton's clients would have sent the header, so the reply is plain JSON.
         return {"inputs": v2_rest.bare_tensor(self._body, signature)["inputs"]}
 
@@ -132,11 +135,12 @@ class RestCodec(V2Codec[RestBody]):
         members = generate.merge(message)
         raw = "raw" not in names and flag(members, "raw")
         raw = raw or model.info.is_for_graph(members)
+        self._keeps_lists = not raw and generate.keeps_lists(members, model.info)
         return generate.to_v2(members, model.info.signature_for(raw))
 
     def _write(self, response: V2Response) -> RestBody:
         if self._is_flat:
-            return generate.write_response(response), None
+            return generate.write_response(response, self._keeps_lists), None
         if self.is_stream:  # A server-sent event is text.
             for output in response.outputs:
                 output.binary = False

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from mlserver.types import InferenceRequest, InferenceResponse
 
+from ..core.caller import Caller, current_caller
 from .codec import ModelInterface, RequestLayout, V2Codec
 from .v2_request import NP_GZIP, given_id
 from .v2_response import Output, V2Response
@@ -19,6 +20,7 @@ class ObjectCodec(V2Codec[InferenceResponse]):
             or headers.get("x-request-id")
         )
         self._request = request
+        self.caller = current_caller.get() or Caller.of(headers, None)
 
     def _read(self, model: ModelInterface) -> tuple[RequestLayout, list[Any]]:
         return model.read(_to_v2(self._request), raw=False)

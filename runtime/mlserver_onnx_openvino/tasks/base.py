@@ -21,7 +21,7 @@ from .support import agreement
 from .support.detection import Clues
 from .support.samples import SAMPLE_TEXTS, filled
 
-Rounds = Generator[SequenceSpec, list[int], Tensors]
+Rounds = Generator[SequenceSpec | None, list[int], Tensors]
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ class Task(abc.ABC):
     exports: ClassVar[Mapping[str, str]] = {}
     # A body for `generate` to show a new user, if a text in each input is none.
     example: ClassVar[Mapping[str, Any]] = {}
+    # The data decides how many results a request gets, as with entities in a text.
+    has_variable_results: ClassVar[bool] = False
     # How `optimize` compares two answers.
     measure: ClassVar[agreement.Measure] = agreement.RELATIVE_ERROR
 
@@ -142,9 +144,6 @@ class GeneratorTask(Task):
     def drives(layout: CacheLayout) -> bool:
         """Whether an export that generates has this task."""
 
-    def prepare(self) -> None:
-        """Called once before any request, for what a mere check of it does not need."""
-
     @property
     def raw_signature(self) -> Signature:
         """The tensors of `infer:raw`."""
@@ -159,11 +158,14 @@ class RoundsTask(GeneratorTask):
 
     @abc.abstractmethod
     def rounds(self, request: InferRequest, parameters: Any) -> Rounds:
-        """Yields each sequence, is sent its tokens, and returns the reply."""
+        """Yields each sequence, is sent its tokens, and returns the reply.
+
+        During other long work it yields None, so that other requests get a turn.
+        """
 
     def preprocess(self, request: InferRequest, parameters: Any) -> Iterable[Any]:
         """Only the first is known beforehand."""
-        return itertools.islice(self.rounds(request, parameters), 1)
+        return itertools.islice(filter(None, self.rounds(request, parameters)), 1)
 
 
 def choose_output(model: TaskModel, name: str | None, *defaults: str) -> TensorSpec:

@@ -47,6 +47,12 @@ class ImageEmbedding(PictureTask):
         if options.pooling or has_no_pooler:
             wanted.reverse()
         output = choose_output(model, options.output, *wanted)
+        is_chosen = options.output or options.pooling or output.name == _PROJECTED
+        if self.config.is_for("WithProjection") and not is_chosen:
+            raise LoadError(
+                f"its vectors come from a projection, but it has no {_PROJECTED}. "
+                "Optimum leaves that out: use a conversion that has it"
+            )
         shape = list(output.shape or ())
         self._output, self._normalizes = output.name, options.normalize
         self._pooling = options.pooling or ("cls" if by_first_token else None)

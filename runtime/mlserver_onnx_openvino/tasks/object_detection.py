@@ -70,6 +70,7 @@ class ObjectDetection(PictureTask):
 
     name, options_type, parameters_type = "object_detection", _Options, _Parameters
     measure = Measure("same objects", _same_objects, takes_any_shapes=True)
+    has_variable_results = True
     exports = {"ForObjectDetection": "object-detection"}
     outputs = (
         TensorSpec("label", "BYTES", (-1,)),

@@ -106,7 +106,8 @@ class QuestionAnswering(WindowTask):
                 f"{MOST_CHARACTERS} characters: ask fewer at a time"
             )
         for number in range(count):
-            (asked,) = self.tokens.tokenise([questions[number % len(questions)]])
+            if number < len(questions):
+                (asked,) = self.tokens.tokenise([questions[number]])
             if not 0 < len(asked) <= (most := self.length // 2):
                 raise InvalidRequest(
                     f"element {number} of input 'question': expected 1 to {most} "

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import Field
 
 from ..config.hub.model_config import Activation, Config
 from ..config.hub.sentence import Wrapper, read_modules, read_wrapper
-from ..core.errors import LoadError
+from ..core.errors import InvalidRequest, LoadError
 from ..core.messages import InferRequest
 from ..core.requests import RerankRequest
 from ..core.strings import decoded
@@ -19,19 +20,38 @@ from .base import TaskModel, choose_output
 from .support.agreement import Measure
 from .support.detection import Clues
 from .support.scores import activate
-from .support.text_task import Parts, TextOptions, TextParameters, TextTask
+from .support.text_task import MOST_TEXTS, TextOptions, TextParameters, TextTask
 
 _ACTIVATIONS: dict[str, Activation] = {"Sigmoid": "sigmoid", "Identity": "none"}
 
 
+# Cohere's default.
+_USUAL_DOCUMENT_TOKENS = 4096
+_MOST_DOCUMENT_TOKENS = 1 << 17
+# Two windows share this many tokens, so that no sentence of usual length is only cut.
+_OVERLAP = 64
+
+
 class _Options(TextOptions):
     activation: Literal["sigmoid", "none"] | None = None
-    # Cohere's API cuts documents too.
-    truncate: bool = True
 
 
 class _Parameters(TextParameters):
-    max_tokens_per_doc: PositiveInt | None = None
+    max_tokens_per_doc: Annotated[int, Field(ge=1, le=_MOST_DOCUMENT_TOKENS)] | None = (
+        None
+    )
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class _Pair(Text):
+    """The query with a document, or with one window of it."""
+
+    document: int
+
+
+class _Scored(NamedTuple):
+    pair: _Pair
+    score: Array
 
 
 def _same_order(wanted: Tensors, got: Tensors) -> Array:
@@ -73,6 +93,10 @@ class Rerank(TextTask):
                 f"got shape {output.shape}. Use the pipeline text_classification"
             )
         self._output = output.name
+        # None has a long document scored in windows.
+        self._truncate = (
+            options.truncate if "truncate" in options.model_fields_set else None
+        )
         self._is_activated = output.name in model.plan.probability_outputs
         self._activation = options.activation or (
             "none" if self._is_activated else _declared(self.config, wrapper)
@@ -81,29 +105,71 @@ class Rerank(TextTask):
     def preprocess(
         self, request: InferRequest, parameters: _Parameters
     ) -> Iterator[Text]:
-        most, body = parameters.max_tokens_per_doc, request.body
         documents: Array | Sequence[str]
-        if isinstance(body, RerankRequest):
-            asked, documents = body.query, body.documents
+        if isinstance(request.body, RerankRequest):
+            query = request.body.query
+            documents = request.body.documents
         else:
-            (asked,) = decoded(request.inputs["query"], "query")
+            (query,) = decoded(request.inputs["query"], "query")
             documents = request.inputs["documents"]
-        (query,) = self.tokens.tokenise([asked])
+        if not 1 <= len(documents) <= MOST_TEXTS:
+            raise InvalidRequest(
+                f"input 'documents': expected 1 to {MOST_TEXTS} texts, "
+                f"got {len(documents)}"
+            )
+        for count, pair in enumerate(self._pairs(query, documents, parameters)):
+            if count == MOST_TEXTS:
+                raise InvalidRequest(
+                    f"the documents have over {MOST_TEXTS} windows: send fewer at a "
+                    "time, or lower `max_tokens_per_doc`"
+                )
+            yield pair
 
-        def parts_of(group: slice) -> Iterator[Parts]:
-            found = decoded(documents[group], "documents")
-            for text, ids in zip(found, self.tokens.tokenise(found), strict=True):
-                yield (query, ids[:most]), () if most else (asked, text)
+    def _pairs(
+        self, query: str, documents: Array | Sequence[str], parameters: _Parameters
+    ) -> Iterator[_Pair]:
+        truncate = (
+            self._truncate if parameters.truncate is None else parameters.truncate
+        )
+        limit = parameters.max_tokens_per_doc
+        if truncate is None:
+            limit = limit or max(_USUAL_DOCUMENT_TOKENS, self.tokens.max_length)
+        (query_ids,) = self.tokens.tokenise([query])
+        for number in range(len(documents)):
+            (text,) = decoded(documents[number : number + 1], "documents")
+            (all_ids,) = self.tokens.tokenise([text], limit or 0)
+            ids = self.tokens.cut(all_ids, limit) if limit else all_ids
+            sources = (query, text) if len(ids) == len(all_ids) else ()
+            windows = self._windows(ids, len(query_ids)) if truncate is None else [ids]
+            for window in windows:
+                parts = (query_ids, window), sources
+                pair = self.assemble("documents", number, parameters, parts)
+                yield _Pair(pair.ids, pair.types, document=number)
 
-        return self.assembled("documents", len(documents), parameters, parts_of)
+    def _windows(self, ids: Sequence[int], query_length: int) -> list[Sequence[int]]:
+        """With a query that leaves too little room, the whole pair gets its error."""
+        length = self.tokens.max_length
+        room = length - self.tokens.special_count(2) - query_length
+        if len(ids) <= room or room < max(length // 4, 1):
+            return [ids]
+        overlap = min(_OVERLAP, room // 4)
+        starts = range(0, len(ids) - overlap, room - overlap)
+        return [ids[start : start + room] for start in starts]
 
-    def split(self, outputs: Tensors, items: Sequence[Text]) -> list[Array]:
-        return list(outputs[self._output][: len(items)].reshape(len(items), 1))
+    def split(self, outputs: Tensors, items: Sequence[_Pair]) -> list[_Scored]:
+        scores = outputs[self._output][: len(items)].reshape(len(items), 1)
+        return list(map(_Scored, items, scores))
+
+    def numbers_of(self, result: _Scored) -> Array:
+        return result.score
 
     def postprocess(
-        self, results: Sequence[Array], request: InferRequest, parameters: _Parameters
+        self, results: Sequence[_Scored], request: InferRequest, parameters: _Parameters
     ) -> Tensors:
-        scores = np.concatenate(results).astype(np.float32)
+        documents = [result.pair.document for result in results]
+        of_windows = np.concatenate([result.score for result in results])
+        scores = np.full(documents[-1] + 1, -np.inf, np.float32)
+        np.maximum.at(scores, documents, of_windows)
         if not isinstance(request.body, RerankRequest):
             return {"score": activate(scores, self._activation)}
         # In FP32, the best documents would all come out as 1.0 and lose their order.

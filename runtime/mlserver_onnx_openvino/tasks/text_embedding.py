@@ -109,6 +109,11 @@ class TextEmbedding(TextTask):
                 f"text_embedding: output {output.name!r} holds scores, not vectors. "
                 "Use the pipeline rerank or text_classification"
             )
+        if self.config.is_for("WithProjection") and not options.output:
+            raise LoadError(
+                "its vectors come from a projection: set the pipeline's `output` to "
+                "the one that has them, such as text_embeds"
+            )
         if len(shape) not in (2, 3):
             raise LoadError(
                 f"text_embedding: expected output {output.name!r} to have rank 2 or 3"
@@ -130,15 +135,12 @@ class TextEmbedding(TextTask):
             return (self._options.pooling,)
         if modules.pooling:
             return modules.pooling
-        if self._model.is_detected:
-            raise LoadError(
-                "no file says how to pool its tokens. Add the original model's "
-                "modules.json, 1_Pooling/config.json and sentence_bert_config.json, or "
-                'set "pipeline": {"type": "text_embedding", "pooling": "mean"} in '
-                "parameters.extra, with the pooling that the model's card names"
-            )
-        is_causal = self.config.is_for("ForCausalLM") and self.config.is_causal
-        return ("last_token" if is_causal else "mean",)
+        raise LoadError(
+            "no file says how to pool its tokens. Add the original model's "
+            "modules.json, 1_Pooling/config.json and sentence_bert_config.json, or "
+            'set "pipeline": {"type": "text_embedding", "pooling": "mean"} in '
+            "parameters.extra, with the pooling that the model's card names"
+        )
 
     def preprocess(
         self, request: InferRequest, parameters: _Parameters

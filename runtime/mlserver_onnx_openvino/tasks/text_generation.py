@@ -51,11 +51,7 @@ class TextGeneration(GeneratorTask):
         self.prompts = PromptReader(options, model.folders, model.generation)
         self.max_length, self.warnings = self.prompts.max_length, self.prompts.warnings
         self.cache_bytes = self.prompts.cache_bytes
-        self.keeps_prefixes = options.prefix_cache
-
-    def prepare(self) -> None:
-        # Making this stops all Python for a moment, so it is not left to a request.
-        _ = self.prompts.grammars
+        self.keeps_prefixes = bool(options.prefix_cache)
 
     @property
     def raw_signature(self) -> Signature:
@@ -73,14 +69,16 @@ class TextGeneration(GeneratorTask):
         self, request: InferRequest, parameters: GenerationParameters
     ) -> Iterator[SequenceSpec]:
         prompts = self.prompts
-        if isinstance(body := request.body, ChatRequest):
-            return prompts.from_chat(body, parameters)
+        body = request.body
+        caller = request.caller
+        if isinstance(body, ChatRequest):
+            return prompts.from_chat(body, parameters, caller)
         if isinstance(body, CompletionRequest):
-            return prompts.from_texts(body, parameters, _COMPLETION_TOKENS)
+            return prompts.from_texts(body, parameters, caller, _COMPLETION_TOKENS)
         if request.raw:
-            return prompts.from_tokens(request.inputs, request.parameters)
-        texts = decoded(request.inputs["text_input"], "text_input")
-        return prompts.from_texts(CompletionRequest(texts), parameters, _DEFAULT_TOKENS)
+            return prompts.from_tokens(request.inputs, request.parameters, caller)
+        body = CompletionRequest(decoded(request.inputs["text_input"], "text_input"))
+        return prompts.from_texts(body, parameters, caller, _DEFAULT_TOKENS)
 
 
 TASK = TextGeneration

@@ -1,9 +1,13 @@
 """`token_classification`: a text in, its entities and their places out."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import numpy as np
+
+from ..config.hub.model_config import Activation
 from ..core.errors import LoadError
 from ..core.messages import InferRequest
 from ..core.parameters import Parameters
@@ -15,10 +19,30 @@ from .support.scores import ClassNames, activate, columns
 from .support.window_task import Scored, Window, WindowOptions, WindowTask
 
 _OUTSIDE = "O"
+# The prefixes of the schemes BIO, BIOES, BILOU and BMES.
+_LABEL = re.compile(r"(?:([BIESLUM])-)?(.*)", re.DOTALL)
+_OPENING_PREFIXES = ("B", "S", "U")
+_CLOSING_PREFIXES = ("E", "L", "S", "U")
+# These have the meanings that transformers gives them.
+_Strategy = Literal["first", "average", "max", "simple", "none"]
 
 
 class _Options(WindowOptions):
     output: str | None = None
+    aggregation_strategy: _Strategy = "first"
+
+
+class _Parameters(Parameters):
+    aggregation_strategy: _Strategy | None = None
+
+
+class _Unit(NamedTuple):
+    """A word or a token, with its likeliest label."""
+
+    label: str
+    score: float
+    start: int
+    end: int
 
 
 class _Entity(NamedTuple):
@@ -40,7 +64,10 @@ def _same_entities(wanted: Tensors, got: Tensors) -> Array:
 
 
 class TokenClassification(WindowTask):
-    """It groups tokens as the `simple` aggregation of transformers does."""
+    """It gives each word a label, and joins the words of each entity."""
+
+    parameters_type = _Parameters
+    has_variable_results = True
 
     name, options_type = "token_classification", _Options
     measure = Measure("same entities", _same_entities, takes_any_shapes=True)
@@ -73,6 +100,7 @@ class TokenClassification(WindowTask):
                 "each text, token and class"
             )
         self._output = output.name
+        self._strategy = options.aggregation_strategy
         self._is_activated = output.name in model.plan.probability_outputs
         self._names = ClassNames(model, self.config, shape[2])
 
@@ -85,36 +113,70 @@ class TokenClassification(WindowTask):
         return outputs[self._output]
 
     def postprocess(
-        self, results: Sequence[Scored], request: InferRequest, _: Parameters
+        self, results: Sequence[Scored], request: InferRequest, parameters: _Parameters
     ) -> Tensors:
+        strategy = parameters.aggregation_strategy or self._strategy
         entities: list[_Entity] = []
         for _number, own in itertools.groupby(
             results, lambda r: r.window.document.number
         ):
-            found = [list(self._entities(*result)) for result in own]
+            found = [list(self._entities(result, strategy)) for result in own]
             entities += _without_overlaps(found) if len(found) > 1 else found[0]
         return columns(self.outputs, entities)
 
-    def _entities(self, window: Window, logits: Array) -> Iterator[_Entity]:
-        scores = activate(
-            logits[window.place], "none" if self._is_activated else "softmax"
-        )
-        names, document = self._names.of(logits.shape[1]), window.document
-        labels, best = [names[n] for n in scores.argmax(1).tolist()], scores.max(1)
-        tags = [x[2:] if x.startswith(("B-", "I-")) else x for x in labels]
-        starts = [
-            at
-            for at, label in enumerate(labels)
-            if not at or label.startswith("B-") or tags[at] != tags[at - 1]
-        ]
-        spans = document.spans[window.part]
-        for first, after in itertools.pairwise([*starts, len(labels)]):
-            if (label := labels[first].split("-", 1)[-1]) != _OUTSIDE:
-                start, end = document.span(
-                    int(spans[first, 0]), int(spans[after - 1, 1])
-                )
-                score, word = float(best[first:after].mean()), document.text[start:end]
+    def _entities(self, result: Scored, strategy: _Strategy) -> Iterator[_Entity]:
+        document = result.window.document
+        units = self._units(result, strategy)
+        if strategy == "none":
+            groups = [(unit.label, [unit]) for unit in units]
+        else:
+            groups = _grouped(units)
+        for label, members in groups:
+            if label != _OUTSIDE:
+                start, end = document.span(members[0].start, members[-1].end)
+                score = sum(unit.score for unit in members) / len(members)
+                word = document.text[start:end]
                 yield _Entity(label, word, score, start, end, document.number)
+
+    def _units(self, result: Scored, strategy: _Strategy) -> list[_Unit]:
+        window, logits = result
+        activation: Activation = "none" if self._is_activated else "softmax"
+        scores = activate(logits[window.place], activation)
+        spans = window.document.spans[window.part]
+        if strategy not in ("simple", "none"):
+            # A word that began before this window was labelled in the one before.
+            starts = np.flatnonzero(window.document.starts_word[window.part])
+            spans = window.document.word_spans[window.part][starts]
+            scores = _word_scores(scores, starts, strategy)
+        names = self._names.of(logits.shape[1])
+        labels = [names[index] for index in scores.argmax(1).tolist()]
+        rows = zip(labels, scores.max(1).tolist(), spans.tolist(), strict=True)
+        return [_Unit(label, score, *span) for label, score, span in rows]
+
+
+def _word_scores(scores: Array, starts: Array, strategy: _Strategy) -> Array:
+    """From a row of scores for each token to one for each word."""
+    if strategy == "first" or not starts.size:
+        return np.asarray(scores[starts])
+    words = np.split(scores, starts)[1:]
+    if strategy == "average":
+        return np.array([tokens.mean(0) for tokens in words])
+    return np.array([tokens[tokens.max(1).argmax()] for tokens in words])
+
+
+def _grouped(units: list[_Unit]) -> list[tuple[str, list[_Unit]]]:
+    """Each entity's label without its prefix, and its words."""
+    groups: list[tuple[str, list[_Unit]]] = []
+    open_label = None
+    for unit in units:
+        match = _LABEL.fullmatch(unit.label)
+        assert match
+        prefix, label = match.groups()
+        if label != open_label or prefix in _OPENING_PREFIXES:
+            groups.append((label, []))
+        groups[-1][1].append(unit)
+        open_label = None if prefix in _CLOSING_PREFIXES else label
+    return groups
 
 
 def _without_overlaps(by_window: list[list[_Entity]]) -> list[_Entity]:

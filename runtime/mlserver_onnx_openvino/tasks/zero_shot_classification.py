@@ -23,6 +23,8 @@ from .text_classification import (
 _LABELS, _PLACE = "candidate_labels", "{}"
 # This bounds a template before it is copied for each label.
 _CHARACTERS_A_TOKEN = 16
+# The reply repeats each label for each text. A long word may be a single unknown token.
+_LONGEST_LABEL = 1000
 
 
 class _Options(ClassifierOptions):
@@ -111,20 +113,24 @@ class ZeroShotClassification(TextClassification):
             )
         hypotheses = []
         for number, label in enumerate(labels):
-            (ids,) = self.tokens.tokenise([template.replace(_PLACE, label)])
+            if len(label) > _LONGEST_LABEL:
+                raise InvalidRequest(
+                    f"element {number} of input {_LABELS!r}: expected at most "
+                    f"{_LONGEST_LABEL} characters, got {len(label)}"
+                )
+            sentence = template.replace(_PLACE, label)
+            (ids,) = self.tokens.tokenise([sentence])
             if not label.strip() or len(ids) > most:
                 raise InvalidRequest(
                     f"element {number} of input {_LABELS!r}: expected a label that has "
                     f"at most {most} tokens in its template, and is not blank"
                 )
-            hypotheses.append(ids)
+            hypotheses.append((ids, sentence))
         for number, text in enumerate(decoded(texts, "text_input")):
             (premise,) = self.tokens.tokenise([text])
-            for ids, label in zip(hypotheses, labels, strict=True):
-                sources = text, template.replace(_PLACE, label)
-                yield self.assemble(
-                    "text_input", number, parameters, ((premise, ids), sources)
-                )
+            for ids, sentence in hypotheses:
+                parts = (premise, ids), (text, sentence)
+                yield self.assemble("text_input", number, parameters, parts)
 
     def postprocess(
         self, results: Sequence[Array], request: InferRequest, parameters: Any

@@ -2,6 +2,7 @@
 
 import base64
 import difflib
+import functools
 import io
 import re
 import sys
@@ -56,19 +57,22 @@ def judge(ours, theirs):
 
 
 def token_classification(name, source):
-    original = transformers.pipeline(
-        "ner", source, aggregation_strategy="simple", stride=128
-    )
-    texts, keys = [SHORT, FOREIGN, LONG, ""], ("start", "end", "score")
-    ours, theirs = [], []
-    for text, reply in zip(
-        texts, in_a_crowd(lambda t: generate(name, text_input=t), texts), strict=True
-    ):
-        ours += zip(reply["label"], *map(reply.get, keys), strict=True)
-        theirs += [(e["entity_group"], *map(e.get, keys)) for e in original(text)]
-        assert reply["word"] == [
-            text[a:b] for a, b in zip(reply["start"], reply["end"], strict=True)
-        ]
+    texts = [SHORT, FOREIGN, LONG, "Sigrid Undset never lived in Trondheim.", ""]
+    keys = ("start", "end", "score")
+    ours = []
+    theirs = []
+    for strategy in ("first", "simple", "average", "max"):
+        original = transformers.pipeline(
+            "ner", source, aggregation_strategy=strategy, stride=128
+        )
+        options = {} if strategy == "first" else {"aggregation_strategy": strategy}
+        ask = functools.partial(generate, name, **options)
+        replies = in_a_crowd(lambda text, ask=ask: ask(text_input=text), texts)
+        for text, reply in zip(texts, replies, strict=True):
+            ours += zip(reply["label"], *map(reply.get, keys), strict=True)
+            theirs += [(e["entity_group"], *map(e.get, keys)) for e in original(text)]
+            spans = zip(reply["start"], reply["end"], strict=True)
+            assert reply["word"] == [text[start:end] for start, end in spans]
     return judge(ours, theirs)
 
 
@@ -204,11 +208,10 @@ def speech_recognition(name, source):
         ]
 
     def original(case):
-        sound, _, fields, options = case
+        sound, _, _, options = case
         options = {"task": "transcribe", "num_beams": 1, **options}
-        has_times = "response_format" in fields
         found = pipeline(
-            at_16_khz(sound)[0], return_timestamps=has_times, generate_kwargs=options
+            at_16_khz(sound)[0], return_timestamps=True, generate_kwargs=options
         )
         return found["text"].strip()
 

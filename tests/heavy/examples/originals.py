@@ -74,14 +74,24 @@ def rerank(name, source):
     model, errors, are_same = CrossEncoder(source), [], True
     for query in ("When will the bridge open?", "", "Où dort le chat ?", ARTICLE * 5):
         theirs = model.predict([(query, text) for text in TEXTS])
-        body = {"query": query, "documents": TEXTS}
+        body = {"query": query, "documents": TEXTS, "truncate": True}
         errors.append(np.abs(generate(name, **body)["score"] - theirs).max())
         results = post("/v2/rerank", json={"model": name, **body})["results"]
         # Texts with the same tokens tie.
         steps = np.diff(theirs[[result["index"] for result in results]])
         are_same &= bool(steps.max() <= 1e-4)
-    summary = f"same order: {are_same}; scores within {max(errors):.1e}"
-    return are_same and max(errors) <= SCORE_TOLERANCE, summary
+    endings = ["Nothing else was decided.", "The cat sleeps on the warm windowsill."]
+    documents = [ARTICLE * 12 + ending for ending in endings]
+    body = {"model": name, "query": "Where does the cat sleep?", "documents": documents}
+    best, other = post("/v2/rerank", json=body)["results"]
+    reads_all = (
+        best["index"] == 1 and best["relevance_score"] > other["relevance_score"]
+    )
+    summary = (
+        f"same order: {are_same}; scores within {max(errors):.1e}; "
+        f"finds an answer at a long document's end: {reads_all}"
+    )
+    return are_same and reads_all and max(errors) <= SCORE_TOLERANCE, summary
 
 
 def text_classes(name, source):

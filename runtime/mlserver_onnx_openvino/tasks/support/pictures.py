@@ -12,6 +12,10 @@ from ...core.errors import InvalidRequest
 from ...core.media import IMAGE_FORMATS, file_bytes
 
 _LONGEST_ASPECT = 100
+# A scan may take only a few bytes, and is a pass over all pixels. Encoders write about
+# ten. Browsers have this limit too.
+_MOST_SCANS = 100
+_START_OF_SCAN = b"\xff\xda"
 # By the value of EXIF's Orientation.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -29,9 +33,10 @@ def open_picture(
 ) -> Image.Image:
     """`data` is the file, its base64, or a data URL. `mode` is "L" or "RGB"."""
     try:
-        image: Image.Image = Image.open(
-            io.BytesIO(file_bytes(data)), formats=IMAGE_FORMATS
-        )
+        data = file_bytes(data)
+        image: Image.Image = Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
+        if image.info.get("progressive") and data.count(_START_OF_SCAN) > _MOST_SCANS:
+            raise InvalidRequest(f"the JPEG has over {_MOST_SCANS} progressive scans")
         if image.width * image.height > max_pixels:
             raise InvalidRequest(
                 f"{image.width}x{image.height} is over the limit of {max_pixels} "

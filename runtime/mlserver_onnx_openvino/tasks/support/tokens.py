@@ -55,18 +55,27 @@ class Tokens:
                 f"a max_length of {self.max_length} leaves no room for a text"
             )
 
-    def tokenise(self, texts: Sequence[str]) -> list[list[int]]:
-        """Without special tokens. Of a long text, only enough to show that, or cut."""
-        enough, most = self.max_length + _SPARE_TOKENS, most_characters(self.max_length)
+    def tokenise(self, texts: Sequence[str], length: int = 0) -> list[list[int]]:
+        """Without special tokens. Of a long text, only enough to show that, or cut.
+
+        `length` is how many tokens are needed, if that is more than the model takes.
+        """
+        length = max(length, self.max_length)
+        enough = length + _SPARE_TOKENS
+        most = most_characters(length)
         found = self._encode(texts, first := min(enough * _CHARACTERS_A_TOKEN, most))
         for index, text in enumerate(texts):
             size = first
             while len(text) > size and len(found[index]) < enough:
                 if size == most:
                     count = len(found[index])
-                    raise too_many_characters("a text", count, self.max_length)
+                    raise too_many_characters("a text", count, length)
                 (found[index],) = self._encode([text], size := min(size * 8, most))
         return found
+
+    def cut(self, ids: Sequence[int], length: int) -> Sequence[int]:
+        """At most that many tokens, from the side that the tokenizer keeps."""
+        return ids[-length:] if self._cuts_left else ids[:length]
 
     def assemble(
         self,

@@ -14,6 +14,7 @@ from ...core.tensors import Array, Tensors
 from ...scheduling.tokens import Text
 from ..base import TaskModel
 from .text_task import MOST_TEXTS, LengthOptions, TextTask
+from .words import word_starts
 
 # In all texts of one request. Their tokens take about 30 bytes for each.
 MOST_CHARACTERS = 1_000_000
@@ -34,6 +35,7 @@ class Document(NamedTuple):
     # The first character and the one after the last: of the token, and of its word.
     spans: Array
     word_spans: Array
+    starts_word: Array
 
     def span(self, start: int, end: int) -> tuple[int, int]:
         """Without the space that some tokenizers count to the word after it."""
@@ -98,12 +100,13 @@ class WindowTask(TextTask):
         # Unlike `encode`, this releases the GIL.
         (found,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
         spans = np.array(found.offsets, np.int32).reshape(-1, 2)
-        words = np.array(found.word_ids, np.int32)
+        is_start = word_starts(text, found.offsets, found.word_ids)
+        words = is_start.cumsum()
         first, after = (
             np.searchsorted(words, words, side) for side in ("left", "right")
         )
         word_spans = np.stack([spans[first, 0], spans[after - 1, 1]], 1)
-        return Document(number, text, found.ids, spans, word_spans)
+        return Document(number, text, found.ids, spans, word_spans, is_start)
 
     def windows(self, document: Document, *before: Sequence[int]) -> Iterator[Window]:
         """As the overflow of transformers' tokenizers. `before` is any first text."""
