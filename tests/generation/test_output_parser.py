@@ -16,8 +16,8 @@ BARE = json.dumps({"name": "f", "parameters": ARGUMENTS})
 OTHER = TAGGED.replace('"f"', '"g"')
 
 
-def parse(pieces, form, thinking=Thinking.MAY_START, most=9):
-    parser, found = OutputParser(thinking, form, {"f"}, most), Details()
+def parse(pieces, form, thinking=Thinking.MAY_START, parallel=True):
+    parser, found = OutputParser(thinking, form, {"f"}, parallel), Details()
     content = "".join(parser.feed(piece, False, found) for piece in pieces)
     content += parser.feed("", True, found)
     assert [call.number for call in found.calls] == list(range(len(found.calls)))
@@ -30,6 +30,7 @@ def parse(pieces, form, thinking=Thinking.MAY_START, most=9):
         (HERMES, f"Sure. {TAGGED}\n{TAGGED}\n", "", "Sure. ", 2),
         (HERMES, f"<think>\na < b\n</think>\n\n{TAGGED} Done", "a < b", "Done", 1),
         (HERMES, f"<think>{TAGGED}</think>No", TAGGED, "No", 0),
+        (HERMES, TAGGED * 20, "", "", 20),
         (HERMES, TAGGED[:30], "", TAGGED[:30], 0),
         (HERMES, OTHER, "", OTHER, 0),
         (HERMES, " <thin <tool", "", " <thin <tool", 0),
@@ -51,7 +52,9 @@ def test_a_prompt_may_have_opened_the_reasoning():
 
 
 def test_calls_past_the_limit_are_not_made():
-    assert parse(f"[TOOL_CALLS][{CALL}, {CALL}]", MISTRAL, most=1)[2] == [ARGUMENTS]
+    assert parse(f"[TOOL_CALLS][{CALL}, {CALL}]", MISTRAL, parallel=False)[2] == [
+        ARGUMENTS
+    ]
 
 
 _PARTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]"]

@@ -285,3 +285,40 @@ async def test_the_variants_of_onnx_community_are_served(load_here, tmp_path):
         file.rename(folder / f"onnx/{file.stem}_quantized.onnx")
     model = await load_here(None, folder)
     assert await model.generate("hello", max_tokens=5) == expected("hello", 5, True)
+
+
+async def test_short_prompts_pass_a_long_one_that_waits_and_do_not_starve_it(
+    open_decoder, monkeypatch
+):
+    """The budget holds the long prompt alone, and not beside any other sequence."""
+    pipeline = {"type": "text_generation", "max_cache_bytes": 1980 * TOKEN_BYTES}
+    model = await open_decoder(pipeline=pipeline)
+    original = Decoder.step
+    slows_down = True
+
+    def step(decoder, cache, tokens):
+        time.sleep(0.05 * slows_down)
+        return original(decoder, cache, tokens)
+
+    monkeypatch.setattr(Decoder, "step", step)
+    finished = []
+
+    async def ask(prompt, count):
+        await model.generate(prompt, max_tokens=count)
+        finished.append(prompt[0])
+
+    async with contextlib.aclosing(model.stream("s", max_tokens=1500)) as senior:
+        await anext(senior)
+        long = asyncio.create_task(ask("l" * 1930, 1))
+        while not model.backend.statistics().queued:
+            await asyncio.sleep(0.01)
+        await asyncio.wait_for(ask("a", 2), 30)
+        overtaker = model.stream("o", max_tokens=1500)
+        await anext(overtaker)
+    async with contextlib.aclosing(overtaker):
+        await asyncio.wait_for(long, 30)
+        slows_down = False
+        rest = [part async for part in overtaker]
+    assert finished == ["a", "l"]
+    assert rest[-1].progress.completion_tokens == 1500
+    assert model.backend.statistics().counts["preemptions"] == 1

@@ -11,9 +11,10 @@ from mlserver_onnx_openvino.config.files import TOOL_TEMPLATE
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
 from mlserver_onnx_openvino.core.messages import CPU, InferRequest
 from mlserver_onnx_openvino.core.requests import ChatRequest, Tool
-from mlserver_onnx_openvino.generation.grammar import GrammarCompiler
+from mlserver_onnx_openvino.generation.grammars.client import GrammarCompiler
 from tests.support import generators, hub, tools
 from tests.support.hub import texts
+from tests.support.schemas import with_schema
 from tests.support.tools import CITY, COUNT
 
 TOOLS = [Tool("weather", "The weather", CITY), Tool("count", None, COUNT)]
@@ -29,12 +30,6 @@ RICH = {
     "required": ["word", "day", "flags", "either"],
     "additionalProperties": False,
 }
-
-
-def with_schema(schema):
-    return {
-        "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}
-    }
 
 
 async def chat(model, parameters=None, messages=USER, start="a", **fields):
@@ -69,6 +64,14 @@ async def test_calls_that_are_asked_for_fit_their_tool_s_schema(open_model, name
                 schema = CITY if call.name == "weather" else COUNT
                 jsonschema.validate(json.loads(call.arguments), schema)
     assert seen == {"weather", "count"} and (max(counts) > 1) == (name != "llama")
+
+
+async def test_any_number_of_calls_comes_back(open_model):
+    model = await open_model("hermes")
+    endless = {"logit_bias": {generators.END: -100}, "max_tokens": 1500}
+    offered = [Tool("f", None, {"additionalProperties": False})]
+    result = await chat(model, endless, tools=offered, must_call=True)
+    assert len(result.progress.details[0].calls) > 20
 
 
 async def test_a_strict_tool_holds_a_call_that_the_model_chose(open_model):
@@ -151,14 +154,14 @@ async def test_what_cannot_be_enforced_is_refused_by_name(open_model):
 
 async def test_a_slow_schema_holds_up_no_plain_request(open_model, monkeypatch):
     model, may_go_on = await open_model("hermes"), threading.Event()
-    original, has_begun = GrammarCompiler.constraint, threading.Event()
+    original, has_begun = GrammarCompiler.compile, threading.Event()
 
-    def constraint(compiler, grammar):
+    def compile_slowly(compiler, grammar):
         has_begun.set()
         assert may_go_on.wait(60)
         return original(compiler, grammar)
 
-    monkeypatch.setattr(GrammarCompiler, "constraint", constraint)
+    monkeypatch.setattr(GrammarCompiler, "compile", compile_slowly)
     slow = asyncio.gather(
         *(model.generate("a", **with_schema(COUNT)) for _ in range(4))
     )

@@ -1,63 +1,61 @@
 """What shape a request asks its answer to have: a schema, tool calls, or neither."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 from ..core.requests import ChatRequest
-from .grammar import GrammarCompiler
-from .grammar_rules import Rules
-from .logits_processors import Constraint
+from .grammars.client import Grammar, GrammarCompiler
+from .grammars.rules import GrammarSpec, Schema
 from .output_parser import END_THINK, THINK, OutputParser, Thinking
 from .tool_formats import ToolFormat
 
-# A small model that must call a tool might otherwise never stop doing so.
-_MOST_CALLS = 16
-
 
 class AnswerShape(NamedTuple):
-    constraint: Constraint | None = None
+    grammar: Grammar | None = None
     # It makes a parser for each sequence.
     new_parser: Callable[[], OutputParser] | None = None
     # The parser needs these, even if they are special tokens.
     marks: tuple[str, ...] = ()
 
 
-def text_shape(
-    schema: Mapping[str, Any] | None, compiler: GrammarCompiler
-) -> AnswerShape:
+def text_shape(schema: Schema | None, compiler: GrammarCompiler) -> AnswerShape:
     if schema is None:
         return AnswerShape()
-    rules = Rules(compiler.special_id)
-    return AnswerShape(
-        compiler.constraint(rules.grammar([rules.json(schema)], Thinking.NEVER))
-    )
+    return AnswerShape(compiler.compile(GrammarSpec(schema)))
 
 
 def chat_shape(
     chat: ChatRequest,
-    schema: Mapping[str, Any] | None,
+    schema: Schema | None,
     form: ToolFormat | None,
     thinking: Thinking,
     compiler: GrammarCompiler,
 ) -> AnswerShape:
     """`form` is None if the chat offers no tools."""
-    rules, alternatives = Rules(compiler.special_id), []
-    tools = [tool for tool in chat.tools if chat.named_tool in (None, tool.name)]
-    is_one = chat.named_tool or not (chat.parallel_calls and form and form.opening)
-    most = 1 if is_one else _MOST_CALLS
-    if form and (chat.must_call or schema is not None):
-        alternatives.append(rules.calls(form, tools, most, after_text=False))
-    elif form and any(tool.is_strict for tool in tools):
-        alternatives.append(rules.calls(form, tools, most, after_text=True))
-    if schema is not None and not chat.must_call:
-        alternatives.append(rules.json(schema))
-    constraint = None
-    if alternatives:
-        constraint = compiler.constraint(rules.grammar(alternatives, thinking))
+    tools = {
+        tool.name: {"type": "object", **tool.parameters}
+        for tool in chat.tools
+        if chat.named_tool in (None, tool.name)
+    }
+    parallel_calls = bool(
+        chat.parallel_calls and not chat.named_tool and form and form.opening
+    )
+    grammar = None
+    if schema is not None or chat.holds_calls:
+        spec = GrammarSpec(
+            schema=None if chat.must_call else schema,
+            tools=tools,
+            tool_format=form,
+            parallel_calls=parallel_calls,
+            allows_text=schema is None and not chat.must_call,
+            thinking=thinking,
+        )
+        grammar = compiler.compile(spec)
     if form is None and thinking == Thinking.NEVER:
-        return AnswerShape(constraint)
-    names = {tool.name for tool in tools}
+        return AnswerShape(grammar)
     marks = (THINK, END_THINK, *((form.opening, form.closing) if form else ()))
-    new_parser = functools.partial(OutputParser, thinking, form, names, most)
-    return AnswerShape(constraint, new_parser, marks)
+    new_parser = functools.partial(
+        OutputParser, thinking, form, set(tools), parallel_calls
+    )
+    return AnswerShape(grammar, new_parser, marks)

@@ -41,6 +41,8 @@ class BeamSearch:
         best = best[np.lexsort((best, -totals[best]))]
         running = list[Beam]()
         for rank, index in enumerate(best[np.isfinite(totals[best])].tolist()):
+            if len(running) >= options.beams:
+                break
             parent, token = divmod(index, logits.shape[1])
             ids, _, _, scores = self.running[parent]
             if options.top_logprobs is not None:

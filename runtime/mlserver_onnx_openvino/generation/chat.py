@@ -13,20 +13,22 @@ from ..config.hub.tokenizer import FastVocabulary
 from ..core.errors import InvalidRequest, TextTooLong
 from ..core.long_texts import most_characters, too_many_characters
 from ..core.requests import ChatRequest
+from .chat_arrangement import arrange
 from .chat_template import ChatTemplate
 from .output_parser import END_THINK, THINK
 from .tool_templates import as_template_tool, find_tool_format
 
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]")
+_MASKS = "~^`;"
 _SAMPLE_CHARACTERS = 1 << 16
 
 
 class ChatEncoder:
     """Any thread may use it.
 
-    While the template runs, each character of a message that could start a special
-    token is hidden as a lone surrogate, which no request can hold. So the special
-    tokens that are in the prompt then are the template's own.
+    The template runs twice: on the messages as they are, and on a copy in which each
+    character that could start a special token is masked. The first gives the prompt's
+    text. The special tokens in the second are the template's own.
     """
 
     def __init__(self, template: ChatTemplate, vocabulary: FastVocabulary) -> None:
@@ -49,8 +51,6 @@ class ChatEncoder:
         self._ids = {token.content: number for number, token in self._tokens.items()}
         self._special = re.compile(_any_of(self._ids))
         starts = sorted({text[0] for text in self._ids})
-        self._hidden = {c: chr(0xD800 + n) for n, c in enumerate(starts)}
-        self._shown = {ord(hidden): c for c, hidden in self._hidden.items()}
         # A template may look for its own tags in a message, such as </think>.
         tags = set(_TAG.findall(template.source)) - self._ids.keys()
         signs = {c for c in starts if not (c.isalnum() or c.isspace())}
@@ -58,6 +58,9 @@ class ChatEncoder:
         self._risky = re.compile(
             f"(?!{_any_of(tags)})(?={_any_of([*signs, *words])}).", re.DOTALL
         )
+        # Unlike other characters, these keep their length through Jinja's filters.
+        unused = [c for c in _MASKS if all(c not in text for text in self._ids)]
+        self._mask_character = (unused or _MASKS)[0]
         self._alias_prefix = secrets.token_hex(8)
 
     def encode(
@@ -65,37 +68,63 @@ class ChatEncoder:
     ) -> list[int]:
         longest = most_characters(max_length)
         tools = [as_template_tool(tool) for tool in chat.tools]
-        others = [tools, *(message.get("tool_calls") for message in chat.messages)]
-        if (size := sum(len(repr(each)) for each in others if each)) > longest:
-            raise TextTooLong(f"the tools and calls have over {longest} characters")
+        calls = [message.get("tool_calls") for message in chat.messages]
+        size = sum(len(repr(each)) for each in (tools, chat.variables, *calls) if each)
+        if size > longest:
+            raise TextTooLong(
+                f"the tools, calls and chat_template_kwargs have over {longest} "
+                "characters"
+            )
         messages = []
         for message in chat.messages:
-            # The role is one of ours. What lies past the limit is never read.
+            # What lies past the limit is never read.
             room = max(longest + 1 - size, 0)
-            own = {k: v[:room] if type(v) is str else v for k, v in message.items()}
-            messages.append(self._hide(own) | {"role": message["role"]})
-            size += len(message["content"]) + len(message.get("reasoning_content", ""))
-        variables, shown = self._hide(chat.variables), self._hide(tools) or None
-        hidden = self._template.render(
-            messages, longest, variables, shown, starts_answer
+            texts = {k: v for k, v in message.items() if type(v) is str and k != "role"}
+            messages.append(message | {k: v[:room] for k, v in texts.items()})
+            size += sum(map(len, texts.values()))
+        messages = arrange(self._template, messages, chat.variables, tools or None)
+        text = self._template.render(
+            messages, longest, chat.variables, tools or None, starts_answer
         )
-        (ids,) = self._vocabulary.encode([hidden[:longest].translate(self._shown)])
-        if max(len(hidden), size) > longest:
+        (ids,) = self._vocabulary.encode([text[:longest]])
+        if max(len(text), size) > longest:
             raise too_many_characters("the prompt", len(ids), max_length)
-        own_ids = [self._ids[text] for text in self._special.findall(hidden)]
+        masked = self._template.render(
+            [self._mask(message) | {"role": message["role"]} for message in messages],
+            longest,
+            self._mask(chat.variables),
+            self._mask(tools) or None,
+            starts_answer,
+        )
+        own_ids = [self._ids[token] for token in self._special.findall(masked)]
         if own_ids == [number for number in ids if number in self._tokens]:
             return ids
-        aliased = self._special.sub(lambda m: self._alias(self._ids[m[0]]), hidden)
+        return self._encode_strictly(text, masked)
+
+    def _encode_strictly(self, text: str, masked: str) -> list[int]:
+        """Only the special tokens that `masked` has too are read as such."""
+        parts = []
+        end = 0
+        for match in self._special.finditer(masked):
+            if len(text) != len(masked) or not text.startswith(match[0], match.start()):
+                raise InvalidRequest(
+                    "the chat holds one of the model's special tokens, and its chat "
+                    "template does not keep that as plain text: remove it"
+                )
+            parts += [text[end : match.start()], self._alias(self._ids[match[0]])]
+            end = match.end()
         strict, originals = self._strict
-        (ids,) = strict.encode([aliased.translate(self._shown)])
+        (ids,) = strict.encode(["".join([*parts, text[end:]])])
         return [originals.get(number, number) for number in ids]
 
-    def _hide(self, value: Any) -> Any:
+    def _mask(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._risky.sub(lambda found: self._hidden[found[0]], value)
+            return self._risky.sub(self._mask_character, value)
         if isinstance(value, dict):
-            return {self._hide(key): self._hide(inner) for key, inner in value.items()}
-        return list(map(self._hide, value)) if isinstance(value, list) else value
+            # Two keys that differ only in masked characters become one, which can only
+            # cause the refusal above.
+            return {self._mask(key): self._mask(inner) for key, inner in value.items()}
+        return list(map(self._mask, value)) if isinstance(value, list) else value
 
     def _alias(self, number: int) -> str:
         return f"<{self._alias_prefix}{number}>"

@@ -5,13 +5,22 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from ..core.details import Details
-from ..core.errors import RequestError
+from ..core.errors import InvalidRequest, RequestError
 from ..core.messages import InferRequest, Progress
 from ..core.runs import current_call
 from .sequence import Sequence, SequenceSpec, TokenOutput
 
 # An update has an entry for each sequence of its job, and costs as much as a few more.
 _MOST_UNREAD_ENTRIES, _ENTRIES_AN_UPDATE = 1 << 14, 8
+# In one reply or one event, with the alternatives. Each takes about 150 bytes.
+MOST_LOGPROBS = 1 << 20
+
+
+def too_many_logprobs() -> InvalidRequest:
+    return InvalidRequest(
+        f"the reply would have over {MOST_LOGPROBS} log-probabilities: send fewer "
+        "prompts at a time, or lower `logprobs`"
+    )
 
 
 @dataclass
@@ -22,6 +31,7 @@ class Update:
     tokens: list[list[int]]
     progress: Progress
     batch_rows: list[int] = field(default_factory=list)
+    logprob_count: int = 0
 
 
 class GenerationJob:
@@ -73,6 +83,9 @@ class GenerationJob:
         pending.progress.finish_reasons[index] = reason
         if details:
             pending.progress.details.setdefault(index, Details()).extend(details)
+            pending.logprob_count += sum(1 + len(each.top) for each in details.logprobs)
+            if pending.logprob_count > MOST_LOGPROBS:
+                raise too_many_logprobs()
         self._unfinished -= reason is not None
         self._has_news |= bool(text or reason or details)
 

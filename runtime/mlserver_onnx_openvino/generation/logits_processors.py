@@ -105,24 +105,34 @@ def _banned_first(options: Sampling, start: int) -> LogitsProcessor | None:
 
 
 def _banned_runs(options: Sampling, start: int) -> LogitsProcessor | None:
-    """Bad words, and the n-grams that the sequence has had already."""
-    size, known = options.no_repeat_ngram_size, 0
-    banned_after = defaultdict[tuple[int, ...], set[int]](set)
+    banned_after = defaultdict[tuple[int, ...], list[int]](list)
     for *first, last in options.banned:
-        banned_after[tuple(first)].add(last)
-    lengths = {*map(len, banned_after), *[size - 1] * bool(size)}
+        banned_after[tuple(first)].append(last)
+    lengths = set(map(len, banned_after))
 
     def process(tokens: Sequence[int], scores: Array) -> None:
-        nonlocal known
-        for end in range(max(known, size - 1), len(tokens)) if size else ():
-            banned_after[tuple(tokens[end - size + 1 : end])].add(tokens[end])
-        known = len(tokens)
-        for length in (n for n in lengths if n <= known):
-            scores[
-                list(banned_after.get(tuple(tokens[known - length :]), ()))
-            ] = -np.inf
+        for length in lengths:
+            if length <= len(tokens):
+                ending = tuple(tokens[len(tokens) - length :])
+                scores[banned_after.get(ending, [])] = -np.inf
 
     return process if lengths else None
+
+
+def _repeated_ngrams(options: Sampling, start: int) -> LogitsProcessor | None:
+    size = options.no_repeat_ngram_size
+
+    def process(tokens: Sequence[int], scores: Array) -> None:
+        ids = np.array(tokens)
+        # These become the starts of the n-grams that begin as the sequence ends.
+        starts = np.arange(len(ids) - size + 1)
+        for offset in range(size - 1):
+            if not starts.size:
+                return
+            starts = starts[ids[starts + offset] == ids[offset + 1 - size]]
+        scores[ids[starts + size - 1]] = -np.inf
+
+    return process if size else None
 
 
 def _forced_tokens(options: Sampling, start: int) -> LogitsProcessor | None:
@@ -144,6 +154,7 @@ _FACTORIES = (
     _min_tokens,
     _banned_first,
     _banned_runs,
+    _repeated_ngrams,
     _grammar,
     _forced_tokens,
 )

@@ -27,10 +27,11 @@ class OutputParser:
         thinking: Thinking,
         form: ToolFormat | None = None,
         tools: Collection[str] = (),
-        most_calls: int = 0,
+        parallel_calls: bool = True,
     ) -> None:
         self._thinking, self._form, self._tools = thinking, form, tools
-        self._most_calls, self.call_count = most_calls, 0
+        self._parallel_calls = parallel_calls
+        self.call_count = 0
         self._held, self._closing = "", ""
         # White space after a mark belongs to the mark.
         self._skips_space = thinking == Thinking.HAS_STARTED
@@ -38,7 +39,7 @@ class OutputParser:
     @property
     def is_done(self) -> bool:
         """Whether the answer has made all the calls that it may."""
-        return 0 < self._most_calls <= self.call_count
+        return self.call_count > 0 and not self._parallel_calls
 
     @property
     def is_reasoning(self) -> bool:
@@ -58,7 +59,7 @@ class OutputParser:
                 return content + before + opening * is_last
             content, self._held = content + before, calls[1]
             self._closing, self._skips_space = form.closing, True
-            for name, arguments in calls[0][: self._most_calls - self.call_count]:
+            for name, arguments in calls[0] if self._parallel_calls else calls[0][:1]:
                 # Mistral's templates take only ids of nine letters and digits.
                 identifier = secrets.token_hex(5)[:9]
                 found.calls.append(

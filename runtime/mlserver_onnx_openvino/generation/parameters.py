@@ -50,6 +50,7 @@ REFUSED: Mapping[str, Any] = {
 }
 _LISTS = ("stop", "bad_words", "end_id")
 _MOST_STOPS, _LONGEST_STOP = 64, 1024
+_LONGEST_NGRAM = 100
 _HIGHEST, _MOST_BIASES, _MOST_CHOICES, MOST_BEAMS = 1000, 1024, 128, 16
 
 
@@ -57,7 +58,7 @@ class GenerationOptions(Options):
     prefix: str | None = None
     max_length: Count | None = None
     max_cache_bytes: Count | None = None
-    prefix_cache: bool = True
+    prefix_cache: bool | Literal["shared"] = True
 
 
 def _listed(value: Any) -> Any:
@@ -65,6 +66,7 @@ def _listed(value: Any) -> Any:
 
 
 _Stop = Annotated[str, Field(max_length=_LONGEST_STOP)]
+_Name = Annotated[str, Field(max_length=1024)]
 _Few = Field(max_length=_MOST_STOPS)
 _Texts = Annotated[list[_Stop], _Few, BeforeValidator(_listed, str | list[str])]
 _Ids = Annotated[list[NonNegativeInt], _Few, BeforeValidator(_listed, int | list[int])]
@@ -112,7 +114,7 @@ class GenerationParameters(Parameters):
     repetition_penalty: (
         Annotated[float, Field(ge=0.001, le=_HIGHEST), *_OR_TEXT] | None
     ) = None
-    no_repeat_ngram_size: int | None = Field(None, ge=0, le=_HIGHEST)
+    no_repeat_ngram_size: int | None = Field(None, ge=0, le=_LONGEST_NGRAM)
     eos_token_id: _Ids = Field([])
     end_id: _Ids = Field([])
     forced_bos_token_id: NonNegativeInt | None = None
@@ -127,8 +129,10 @@ class GenerationParameters(Parameters):
     length_penalty: Annotated[float, Field(ge=-10, le=10), *_OR_TEXT] | None = None
     early_stopping: bool | Literal["never"] | None = None
     response_format: ResponseFormat | None = None
-    cache_salt: str | None = None
-    prompt_cache_key: str | None = None
+    cache_salt: _Name | None = None
+    prompt_cache_key: _Name | None = None
+    user: _Name | int | None = None
+    safety_identifier: _Name | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:

@@ -12,6 +12,7 @@ from ..config.exports import CannotGenerate
 from ..config.hub.generation_config import GenerationConfig, read_generation_config
 from ..config.hub.model_config import read_config
 from ..config.hub.tokenizer import FastVocabulary, read_tokenizer
+from ..core.caller import Caller
 from ..core.errors import InvalidRequest, LoadError
 from ..core.long_texts import most_characters, too_many_characters
 from ..core.paths import without_paths
@@ -20,22 +21,23 @@ from ..core.resources import memory_limit
 from ..core.tensors import Tensors
 from . import token_tensors
 from .answers import AnswerShape, chat_shape, text_shape
+from .cache_scope import cache_scope
 from .chat import ChatEncoder
 from .chat_template import ChatTemplate, NoChatTemplate
 from .context import Context, longest_within
 from .decoder import Prompt
 from .detokenizer import Detokenizer, Stops
-from .grammar import GrammarCompiler
+from .grammars.client import GrammarCompiler
+from .jobs import MOST_LOGPROBS, too_many_logprobs
 from .layout import GenerationPlan
 from .output_parser import END_THINK, THINK, Thinking
 from .parameters import GenerationOptions, GenerationParameters
-from .rules import SamplingRules
+from .rules import SamplingRules, Words
 from .sequence import Echo, SequenceSpec
 from .tool_formats import ToolFormat
 
 _MOST_PROMPTS = 1024
-# Of all of a request's prompts, with the alternatives. Each takes about 150 bytes.
-_MOST_ECHOED_LOGPROBS = 1 << 20
+_MOST_ECHOED_CHARACTERS = 1 << 24
 # By default, the caches may take a quarter of the container's memory.
 _MEMORY_SHARE = 4
 
@@ -46,6 +48,7 @@ class _Plan:
 
     rules: SamplingRules
     shape: AnswerShape
+    cache_scope: bytes
     default_tokens: int | None = None
     top_logprobs: int | None = None
     # The text goes on from the prompt's last word.
@@ -87,17 +90,15 @@ class PromptReader:
         of_decoder = min(longest, layout.positions or longest)
         self.max_length = longest if layout.has_encoder else of_decoder
         self._context = Context(layout, self.max_length, of_decoder, self.cache_bytes)
-
-    @functools.cached_property
-    def grammars(self) -> GrammarCompiler:
-        return GrammarCompiler(self.setup.vocabulary, self._layout.vocabulary)
+        self._grammars = GrammarCompiler(self.setup.vocabulary, layout.vocabulary)
+        self._shares_prefixes = options.prefix_cache == "shared"
 
     def chat_ids(self, chat: ChatRequest, starts_answer: bool = True) -> list[int]:
         encoder = self._encoder_for(chat)
         return encoder.encode(chat, self._context.longest_prompt, starts_answer)
 
     def from_chat(
-        self, chat: ChatRequest, given: GenerationParameters
+        self, chat: ChatRequest, given: GenerationParameters, caller: Caller | None
     ) -> Iterator[SequenceSpec]:
         rules, encoder = self._rules(given, self._chat_config), self._encoder_for(chat)
         ids, last = self.chat_ids(chat), chat.messages[-1]
@@ -110,29 +111,32 @@ class PromptReader:
             thinking = Thinking.MAY_START
         form = encoder.tool_format if chat.tools else None
         assert not isinstance(form, str)
-        shape = chat_shape(chat, given.answer_schema, form, thinking, self.grammars)
-        if continues and shape.constraint:
+        shape = chat_shape(chat, given.answer_schema, form, thinking, self._grammars)
+        if continues and shape.grammar:
             raise InvalidRequest(
                 "the assistant's last message cannot be continued within a schema: end "
                 "the chat with another role"
             )
-        yield from self._specs(
-            ids, _Plan(rules, shape, None, chat.top_logprobs, continues)
-        )
+        scope = cache_scope(given, caller, self._shares_prefixes)
+        plan = _Plan(rules, shape, scope, None, chat.top_logprobs, continues)
+        yield from self._specs(ids, plan)
 
     def from_texts(
-        self, body: CompletionRequest, given: GenerationParameters, default_tokens: int
+        self,
+        body: CompletionRequest,
+        given: GenerationParameters,
+        caller: Caller | None,
+        default_tokens: int,
     ) -> Iterator[SequenceSpec]:
-        rules, prompts, echoed = (
-            self._rules(given, self._config, body.echo),
-            body.prompts,
-            0,
-        )
+        rules = self._rules(given, self._config, body.echo)
+        prompts = body.prompts
+        echoed_logprobs = echoed_characters = 0
         _check_count("text_input", len(prompts) * given.n)
         if body.echo and self._layout.has_encoder:
             raise InvalidRequest("parameter 'echo' is for models without an encoder")
-        shape = text_shape(given.answer_schema, self.grammars)
-        plan = _Plan(rules, shape, default_tokens, body.top_logprobs)
+        shape = text_shape(given.answer_schema, self._grammars)
+        scope = cache_scope(given, caller, self._shares_prefixes)
+        plan = _Plan(rules, shape, scope, default_tokens, body.top_logprobs)
         for index, prompt in enumerate(prompts):
             try:
                 ids = self._tokenise(prompt) if isinstance(prompt, str) else prompt
@@ -140,38 +144,49 @@ class PromptReader:
             except InvalidRequest as error:
                 place = f"prompt {index}"
                 raise (error.within(place) if len(prompts) > 1 else error) from None
-            if body.echo and body.top_logprobs is not None:
-                echoed += len(ids) * (1 + body.top_logprobs) * given.n
-            if echoed > _MOST_ECHOED_LOGPROBS:
+            if echo := specs[0].echo:
+                echoed_characters += len(echo.text) * given.n
+                if body.top_logprobs is not None:
+                    echoed_logprobs += len(ids) * (1 + body.top_logprobs) * given.n
+            if echoed_logprobs > MOST_LOGPROBS:
+                raise too_many_logprobs()
+            if echoed_characters > _MOST_ECHOED_CHARACTERS:
                 raise InvalidRequest(
-                    f"the prompts would get over {_MOST_ECHOED_LOGPROBS} "
-                    "log-probabilities: send fewer at a time, or lower `logprobs`"
+                    f"parameter 'echo' would repeat over {_MOST_ECHOED_CHARACTERS} "
+                    "characters: send fewer prompts at a time"
                 )
             yield from specs
 
     def from_tokens(
-        self, inputs: Tensors, parameters: Mapping[str, Any]
+        self, inputs: Tensors, parameters: Mapping[str, Any], caller: Caller | None
     ) -> Iterator[SequenceSpec]:
         """The inputs are those of `token_tensors`."""
         _check_count("input_ids", len(inputs["input_ids"]))
-        if GenerationParameters.parse(parameters).n > 1:
+        common = GenerationParameters.parse(parameters)
+        if common.n > 1:
             raise InvalidRequest("parameter 'n' is for texts: repeat the row instead")
+        shape = text_shape(common.answer_schema, self._grammars)
+        scope = cache_scope(common, caller, self._shares_prefixes)
+        words = Words.of(common, self._config, self.setup.vocabulary)
+        # The schema is compiled, and need not be read again for each row.
+        others = {**parameters, "response_format": None}
         rows = token_tensors.read_rows(inputs, self._context.longest_sequence)
         for ids, own in rows:
-            given = GenerationParameters.parse({**parameters, **own})
-            shape = text_shape(given.answer_schema, self.grammars)
-            yield from self._specs(ids, _Plan(self._rules(given, self._config), shape))
+            given = GenerationParameters.parse(others | own)
+            rules = self._rules(given, self._config, words=words)
+            yield from self._specs(ids, _Plan(rules, shape, scope))
 
     def _rules(
         self,
         given: GenerationParameters,
         config: GenerationConfig,
         echoes: bool = False,
+        words: Words | None = None,
     ) -> SamplingRules:
         if given.max_tokens == 0 and not echoes:
             raise InvalidRequest("parameter 'max_tokens': expected above 0, got 0")
-        size, vocabulary = self._layout.vocabulary, self.setup.vocabulary
-        rules = SamplingRules(given, config, size, vocabulary)
+        words = words or Words.of(given, config, self.setup.vocabulary)
+        rules = SamplingRules(given, config, self._layout.vocabulary, words)
         if rules.beams > 1 and self._takes_one_row:
             raise InvalidRequest(
                 f"the model's graph takes one sequence, not {rules.beams} beams: send "
@@ -247,7 +262,9 @@ class PromptReader:
         # A list would take nine times the memory while the prompt waits.
         sent = array.array("i", sent)
         prompt = Prompt(sent, start) if layout.has_encoder else Prompt((), sent)
-        rules, (constraint, new_parser, marks) = plan.rules, plan.shape
+        rules = plan.rules
+        grammar, new_parser, marks = plan.shape
+        constraint = grammar.follow if grammar else None
         room = self._context.room_after(prompt, rules.beams)
         sampling = rules.sampling(len(prompt.tokens), room, plan.default_tokens)
         specials = vocabulary.special_tokens
@@ -265,7 +282,7 @@ class PromptReader:
             Detokenizer,
             vocabulary.decode,
             ids if continues and not layout.has_encoder else (),
-            Stops.of(() if constraint else rules.stops, specials),
+            Stops() if constraint else rules.words.stops,
             self.setup.cleans_up_spaces and not constraint,
             {n: text for n, text in specials.items() if text in marks} if marks else {},
         )
@@ -278,9 +295,10 @@ class PromptReader:
                 replace(sampling, choice=choice),
                 new_text(),
                 vocabulary.bytes_of,
-                rules.cache_salt,
+                plan.cache_scope,
                 new_parser() if new_parser else None,
                 echo,
+                grammar,
             )
             for choice in range(rules.given.n)
         ]

@@ -1,7 +1,7 @@
 """A request's parameters, laid over the model's `generation_config.json`."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ..config.hub.generation_config import (
     FILE,
@@ -12,6 +12,7 @@ from ..config.hub.generation_config import (
 )
 from ..config.hub.tokenizer import Vocabulary
 from ..core.errors import InvalidRequest
+from .detokenizer import Stops
 from .logits_processors import Sampling
 from .parameters import MOST_BEAMS, GenerationParameters
 
@@ -25,6 +26,28 @@ _OVERRIDING = (
 )
 
 
+class Words(NamedTuple):
+    """A request's stop strings and bad words, as one tokenizer spells them."""
+
+    stops: Stops
+    banned: Sequence[tuple[int, ...]]
+
+    @classmethod
+    def of(
+        cls,
+        given: GenerationParameters,
+        config: GenerationConfig,
+        vocabulary: Vocabulary,
+    ) -> "Words":
+        stops = [*filter(None, given.stop)] or [*filter(None, config.stop_strings)]
+        forms = []
+        for word in filter(str.strip, given.bad_words):
+            # A word has other tokens at the start of a text than after a space.
+            forms += [word, word.lstrip(), f" {word.lstrip()}"]
+        banned = [tuple(run) for run in vocabulary.encode(forms) if run]
+        return cls(Stops.of(stops, vocabulary.special_tokens), banned)
+
+
 class SamplingRules:
     """The constructor raises `InvalidRequest` for what this model cannot do."""
 
@@ -33,28 +56,23 @@ class SamplingRules:
         given: GenerationParameters,
         config: GenerationConfig,
         size: int,
-        vocabulary: Vocabulary | None = None,
+        words: Words | None = None,
     ) -> None:
-        """`size` is that of the logits. `vocabulary` spells the bad words."""
+        """`size` is that of the logits."""
         _check_ids(given, size)
         self.given = given
-        self.cache_salt = ascii((given.cache_salt, given.prompt_cache_key)).encode()
         own = {key: getattr(given, key) for key in _OVERRIDING}
         config = self._config = config.model_copy(
             update={key: value for key, value in own.items() if value is not None}
         )
-        self.stops = [*filter(None, given.stop)] or [*filter(None, config.stop_strings)]
+        self.words = words or Words(Stops(), ())
         usual = () if given.ignore_eos else given.eos_token_id or config.eos_token_id
         ends, randomness = (*usual, *given.end_id), _randomness(given, config)
         samples = bool(randomness.get("temperature"))
         self.beams = _beams(given, config, samples)
         _refuse_lacking_defaults(given.model_extra or {}, config, samples, self.beams)
         banned = [run for run in config.bad_words_ids if run not in set(zip(ends))]
-        if vocabulary and (words := [*filter(str.strip, given.bad_words)]):
-            # A word has other tokens at the start of a text than after a space.
-            forms = [form for w in words for form in (w, w.lstrip(), f" {w.lstrip()}")]
-            runs = filter(None, vocabulary.encode(forms))
-            banned += (tuple(run) for run in runs if run[-1] < size)
+        banned += (run for run in self.words.banned if max(run) < size)
         self._common: dict[str, Any] = {
             **randomness,
             "seed": None if given.seed is None else given.seed % 2**64,

@@ -71,7 +71,8 @@ class GenerationScheduler:
         # The sequences that have a place, and those of them that are in their prefill.
         self._active = self._caches.sequences
         self._prefilling = deque[Sequence]()
-        # From a preemption until a sequence ends, so that no prefill is in vain.
+        # Set from a preemption until an older sequence ends. Preempted sequences wait
+        # meanwhile, so that no prefill is in vain.
         self._is_full = False
         self._is_closed, self._closing = False, threading.Lock()
         self._counts = Counter[str](batch_reruns=0, preemptions=0)
@@ -135,35 +136,80 @@ class GenerationScheduler:
         for sequence in self._active[::-1]:
             if sequence.is_finished or sequence.job.is_over:
                 self._release(sequence)
-                self._is_full = False
+                self._is_full &= sequence.has_overtaken
             elif sequence.job.is_paused or sequence.job.is_far_ahead:
                 self._requeue(sequence)
                 sequence.job.is_paused, self._is_full = True, False
 
     def _admit(self) -> None:
-        """The job with the fewest places goes first, and else the longest waiting."""
+        """The job with the fewest places goes first, and else the longest waiting.
+
+        If that one does not fit, later ones that do may overtake it. They give their
+        places back as soon as it would fit without them, so it waits no longer.
+        """
+        self._is_full &= any(not sequence.has_overtaken for sequence in self._active)
         while ready := [job for job in self._waiting if not job.is_paused]:
             places = Counter(sequence.job for sequence in self._active)
             job = min(ready, key=places.__getitem__)
-            has_room = not self._is_full and self._fits(job.waiting[0])
-            while self._active and not has_room:
-                richest = self._least_deserving()
-                if places[richest.job] < places[job] + 2:
-                    return
-                self._preempt(richest)
-                places[richest.job] -= 1
-                has_room = self._fits(job.waiting[0])
-            job.started_at = job.started_at or time.monotonic()
-            self._start_prefill(job.waiting.popleft())
-            self._waiting.remove(job)
-            if job.waiting:
-                self._waiting.append(job)
+            if not self._make_room(job, places):
+                self._admit_overtakers(job, ready)
+                return
+            self._start_next(job, has_overtaken=False)
 
-    def _fits(self, sequence: Sequence) -> bool:
-        limits = self._limits
+    def _make_room(self, job: GenerationJob, places: Counter[GenerationJob]) -> bool:
+        """Returns whether the job's next sequence fits, perhaps after preemptions."""
+        sequence = job.waiting[0]
+        if not (self._is_full and sequence.was_preempted):
+            overtakers = [
+                other
+                for other in self._active
+                if other.has_overtaken and other.job.received_at > job.received_at
+            ]
+            others = [other for other in self._active if other not in overtakers]
+            if self._fits([*others, sequence]):
+                while not self._fits([*self._active, sequence]):
+                    self._preempt(overtakers.pop())
+                return True
+        while self._active:
+            richest = self._least_deserving()
+            if places[richest.job] < places[job] + 2:
+                return False
+            self._preempt(richest)
+            places[richest.job] -= 1
+            if self._fits([*self._active, sequence]):
+                return True
+        return True
+
+    def _admit_overtakers(
+        self, blocked: GenerationJob, ready: list[GenerationJob]
+    ) -> None:
+        """Each job that came after the blocked one may start one more sequence."""
+        spare_rows = self._limits.sequences - rows_of(self._active)
+        spare_bytes = self._limits.cache_bytes - self._caches.used_bytes(self._active)
+        for job in ready if spare_rows > 0 else ():
+            batch = [job.waiting[0]]
+            if job.received_at <= blocked.received_at or batch[0].was_preempted:
+                continue
+            rows = rows_of(batch)
+            size = self._caches.bytes_of(batch)
+            if rows <= spare_rows and size <= spare_bytes:
+                self._start_next(job, has_overtaken=True)
+                spare_rows -= rows
+                spare_bytes -= size
+
+    def _start_next(self, job: GenerationJob, has_overtaken: bool) -> None:
+        job.started_at = job.started_at or time.monotonic()
+        sequence = job.waiting.popleft()
+        sequence.has_overtaken = has_overtaken
+        self._start_prefill(sequence)
+        self._waiting.remove(job)
+        if job.waiting:
+            self._waiting.append(job)
+
+    def _fits(self, sequences: list[Sequence]) -> bool:
         return (
-            rows_of([*self._active, sequence]) <= limits.sequences
-            and self._caches.used_bytes([*self._active, sequence]) <= limits.cache_bytes
+            rows_of(sequences) <= self._limits.sequences
+            and self._caches.used_bytes(sequences) <= self._limits.cache_bytes
         )
 
     def _least_deserving(self) -> Sequence:

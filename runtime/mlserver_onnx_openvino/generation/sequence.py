@@ -18,6 +18,7 @@ from .prefix_cache import BLOCK_TOKENS, extend_keys
 from .sampler import Sampler, Scores, scores_of
 
 if TYPE_CHECKING:
+    from .grammars.client import Grammar
     from .jobs import GenerationJob
 
 
@@ -38,9 +39,11 @@ class SequenceSpec:
     text: Detokenizer
     bytes_of: abc.Callable[[int], bytes]
     # Sequences share entries of the prefix cache only if this is equal.
-    cache_salt: bytes = b""
+    cache_scope: bytes = b""
     parser: OutputParser | None = None
     echo: Echo | None = None
+    # It validates the finished text and each call. All of a request's specs share it.
+    grammar: "Grammar | None" = None
 
 
 class TokenOutput(NamedTuple):
@@ -62,6 +65,8 @@ class Sequence:
     # It was in a batch that failed, and may have been the cause.
     runs_alone = False
     is_finished = was_preempted = False
+    # It was admitted before a sequence that had waited longer, and did not fit.
+    has_overtaken = False
     # Its last prefill took nothing from the prefix cache.
     is_exact = True
 
@@ -71,6 +76,8 @@ class Sequence:
         self._sampler: Sampler | None = None
         self._last_token_at, self._echo = job.received_at, spec.echo
         self._block_keys: list[bytes] = []
+        # The text so far, if it is to be validated.
+        self._content: list[str] = []
         self.restart()
 
     def restart(self) -> None:
@@ -99,7 +106,7 @@ class Sequence:
         """Those of the prefix cache, for the prompt and the tokens made so far."""
         prompt, made = self.spec.prompt.tokens, self.output_ids
         if len(self._block_keys) < (len(prompt) + len(made)) // BLOCK_TOKENS:
-            extend_keys(self._block_keys, [*prompt, *made], self.spec.cache_salt)
+            extend_keys(self._block_keys, [*prompt, *made], self.spec.cache_scope)
         return self._block_keys
 
     def note_cached(self, count: int) -> None:
@@ -179,8 +186,19 @@ class Sequence:
             self.job.reasoning_tokens += parser.is_reasoning
             if parser.is_done or (parser.call_count and reason == "stop"):
                 reason = "tool_calls"
+        self._validate(text, reason, details)
         self.is_finished = reason is not None
         self.job.note(self._index, TokenOutput(token, text, reason, details))
+
+    def _validate(self, text: str, reason: str | None, details: Details | None) -> None:
+        grammar = self.spec.grammar
+        if grammar is None:
+            return
+        for call in details.calls if details else ():
+            grammar.validate(call.arguments, call.name)
+        self._content.append(text)
+        if reason == "stop":
+            grammar.validate("".join(self._content))
 
     def _logprob(self, token: int, scores: Scores) -> TokenLogprob:
         bytes_of = self.spec.bytes_of

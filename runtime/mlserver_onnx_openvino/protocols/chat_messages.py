@@ -12,6 +12,8 @@ from ..core.requests import ChatRequest, Tool
 from ..core.tensors import listed
 
 MOST_TOOLS = 128
+# Some templates take time that grows with the square of this.
+MOST_MESSAGES = 2048
 ToolMode = Literal["none", "auto", "required"]
 
 
@@ -113,7 +115,9 @@ class Message(Closed):
         return {"role": role, "content": text} | {k: v for k, v in others.items() if v}
 
 
-Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+Messages = Annotated[
+    list[Message], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
+]
 
 
 def chat_request(

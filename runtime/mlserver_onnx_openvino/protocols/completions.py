@@ -3,7 +3,7 @@
 import abc
 import itertools
 import time
-from collections import Counter
+from collections import defaultdict
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BeforeValidator, Field
@@ -25,6 +25,7 @@ from .chat_messages import (
 from .codec import ModelInterface
 from .openai import Body, OpenAiCodec, TextsOrIds
 from .rest_codec import RestBody
+from .text_offsets import TextOffsets
 from .v2_rest import dumps
 
 TopCount = Annotated[int, Field(ge=0, le=20)]
@@ -45,12 +46,10 @@ class _GenerationBody(Body):
         *("stop_token_ids", "ignore_eos", "response_format"),
         *("num_beams", "beam_width", "num_return_sequences"),
         *("length_penalty", "early_stopping", "cache_salt", "prompt_cache_key"),
+        *("user", "safety_identifier"),
         *REFUSED,
     )
-    ignored = (
-        *("user", "metadata", "store", "safety_identifier", "service_tier"),
-        "prompt_cache_retention",
-    )
+    ignored = ("metadata", "store", "service_tier", "prompt_cache_retention")
 
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -87,8 +86,9 @@ class _GenerationCodec(OpenAiCodec[_Body]):
     def open(self, data: bytes) -> str:
         name = super().open(data)
         self.is_stream, self._created = self._body.stream, int(time.time())
-        # For each choice that has begun, the characters of its tokens so far.
-        self._offsets = Counter[int]()
+        # Both are by the index of a choice.
+        self._offsets = defaultdict[int, TextOffsets](TextOffsets)
+        self._begun = set[int]()
         return name
 
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
@@ -150,10 +150,7 @@ class CompletionsCodec(_GenerationCodec[CompletionsBody]):
         if self._body.logprobs is None:
             return {"text": text, "logprobs": None}
         entries = details.logprobs
-        sizes = (len(entry.token.decode(errors="ignore")) for entry in entries)
-        *offsets, self._offsets[index] = itertools.accumulate(
-            sizes, initial=self._offsets[index]
-        )
+        offsets = self._offsets[index].add(text, entries)
         values = [None if e.logprob is None else _finite(e.logprob) for e in entries]
         logprobs = {
             "tokens": [_shown(entry.token) for entry in entries],
@@ -184,8 +181,9 @@ class ChatCodec(_GenerationCodec[ChatBody]):
 
     def _choice(self, index: int, text: str, details: Details) -> dict[str, Any]:
         message: dict[str, Any] = {"content": text}
-        if index not in self._offsets:
-            message["role"], self._offsets[index] = "assistant", 0
+        if index not in self._begun:
+            self._begun.add(index)
+            message["role"] = "assistant"
         if details.reasoning:
             message["reasoning_content"] = details.reasoning
         if details.calls:

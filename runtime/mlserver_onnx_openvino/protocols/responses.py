@@ -9,7 +9,15 @@ from ..core.errors import InvalidRequest
 from ..core.messages import InferResult
 from ..core.parameters import Parameters
 from ..core.requests import RequestBody
-from .chat_messages import MOST_TOOLS, Closed, Function, Message, ToolMode, chat_request
+from .chat_messages import (
+    MOST_MESSAGES,
+    MOST_TOOLS,
+    Closed,
+    Function,
+    Message,
+    ToolMode,
+    chat_request,
+)
 from .codec import ModelInterface
 from .completions import TopCount
 from .json_body import parse_object
@@ -82,13 +90,21 @@ class _Text(Closed):
 
 
 class ResponsesBody(Body):
-    passed_on = ("temperature", "top_p", "seed", "cache_salt", "prompt_cache_key")
+    passed_on = (
+        *("temperature", "top_p", "seed"),
+        *("cache_salt", "prompt_cache_key", "user", "safety_identifier"),
+    )
     ignored = (
-        *("user", "metadata", "store", "safety_identifier", "service_tier"),
+        *("metadata", "store", "service_tier"),
         *("prompt_cache_retention", "stream_options"),
     )
 
-    input: str | Annotated[list[_Item], Field(min_length=1, fail_fast=True)]
+    input: (
+        str
+        | Annotated[
+            list[_Item], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
+        ]
+    )
     instructions: str | None = None
     tools: list[_Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
     tool_choice: ToolMode | _NamedTool = Field(

@@ -237,3 +237,41 @@ def test_openapi_describes_each_route_with_its_real_body(served):
     for path, methods in document["paths"].items():
         if "get" in methods and "version" not in path:
             assert served.get(path.format(model_name="m", name="m")).ok, path
+
+
+def test_each_reply_and_event_fits_the_clients_type(served):
+    types = openai.types
+    events = pydantic.TypeAdapter(types.responses.ResponseStreamEvent)
+    chat = {"messages": USER, "tools": TOOLS, "logprobs": True, "top_logprobs": 1}
+    response = {"input": USER, "tools": FLAT_TOOLS, "top_logprobs": 1}
+    for path, body, whole, part in [
+        (
+            "chat/completions",
+            chat,
+            types.chat.ChatCompletion,
+            types.chat.ChatCompletionChunk,
+        ),
+        ("responses", response, types.responses.Response, None),
+    ]:
+        whole.model_validate(served.post(f"/v1/{path}", json=body).json())
+        stream = served.post(f"/v1/{path}", json=body | {"stream": True})
+        for line in stream.content.splitlines():
+            if line.startswith(b"data: {"):
+                validate = part.model_validate if part else events.validate_python
+                validate(json.loads(line[6:]))
+    completion = served.post("/v1/completions", json={"prompt": "a", "logprobs": 1})
+    types.Completion.model_validate(completion.json())
+
+
+def test_lists_and_names_have_limits(served):
+    for body, words in [
+        ({"messages": USER * 2049}, "at most 2048 items"),
+        ({"messages": USER, "user": "a" * 1025}, "'user'"),
+        ({"messages": USER, "cache_salt": "a" * 1025}, "'cache_salt'"),
+        (
+            {"messages": USER, "chat_template_kwargs": {"a": "<" * 10**6}},
+            "kwargs have over",
+        ),
+    ]:
+        reply = served.post("/v1/chat/completions", json=body)
+        assert reply.status_code == 400 and words in reply.text

@@ -345,7 +345,7 @@ def test_the_openai_client_transcribes_in_every_format(server, client):
     translated = client.audio.translations.create(
         model="whisper", file=file, response_format="verbose_json"
     )
-    assert translated.task == "translate"
+    assert (translated.task, translated.language) == ("translate", "english")
     for options, words in [
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
         ({"include": ["logprobs"]}, "does not support .'include"),
@@ -365,6 +365,46 @@ def test_generate_takes_a_sound_file_and_gives_entities(server):
     )
     reply = server.post("/v2/models/tagger/generate", data=sound)
     assert "the body is a sound file, but the model takes ['text_input']" in reply.text
-    for text, words in [("é", []), ("é a b é c", ["a b", "c"])]:
+    for text, words in [("é", []), ("c", ["c"]), ("é a b é c", ["a b", "c"])]:
         reply = server.post("/v2/models/tagger/generate", json={"text_input": text})
         assert reply.json()["word"] == words
+
+
+def test_generate_gives_a_list_for_a_list_of_any_length(server):
+    def score(documents):
+        body = {"query": "b", "documents": documents}
+        return server.post("/v2/models/ranker/generate", json=body).json()["score"]
+
+    assert score(["c"]) == [0.5] and score(["c", "c"]) == [0.5, 0.5]
+    assert score("c") == 0.5
+
+
+def test_a_document_comes_back_with_all_of_its_fields(server):
+    documents = [{"text": "c", "id": 7, "tags": ["é"], "none": None}, "a"]
+    body = {"query": "b", "documents": documents, "return_documents": True}
+    results = server.post("/v1/rerank", json=body).json()["results"]
+    assert [each["document"] for each in results] == [{"text": "a"}, documents[0]]
+
+
+def test_each_reply_fits_its_clients_type(server):
+    types = openai.types
+    audio = {"file": whisper.encoded(whisper.syllables(whisper.LOW))}
+    verbose = {"files": audio, "data": {"response_format": "verbose_json"}}
+    ranked = {"json": {"query": "b", "documents": ["a"], "return_documents": True}}
+    embedded = {"json": {"model": "export", "texts": ["a"]}}
+    for path, request, kind in [
+        (
+            "/v1/embeddings",
+            {"json": {"model": "export", "input": "a"}},
+            types.CreateEmbeddingResponse,
+        ),
+        ("/v1/audio/transcriptions", {"files": audio}, types.audio.Transcription),
+        ("/v1/audio/transcriptions", verbose, types.audio.TranscriptionVerbose),
+        ("/v1/audio/translations", verbose, types.audio.TranslationVerbose),
+        ("/v1/rerank", ranked, cohere.RerankResponse),
+        ("/v2/rerank", ranked, cohere.V2RerankResponse),
+        ("/v1/embed", embedded, cohere.EmbedFloatsResponse),
+        ("/v2/embed", embedded, cohere.EmbedByTypeResponse),
+    ]:
+        kind.model_validate(server.post(path, **request).json(), strict=True)
+    types.Model.model_validate(server.get("/v1/models/export").json(), strict=True)
