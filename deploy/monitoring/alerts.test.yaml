@@ -14,6 +14,10 @@ tests:
       - {series: 'openvino_queue_seconds_bucket{model="m", le="0.5"}', values: 0+9x30}
       - {series: 'openvino_queue_seconds_bucket{model="m", le="+Inf"}', values: 0+9x30}
       - {series: 'openvino_model_provider{model="m", provider="CPUExecutionProvider"}', values: 0x30}
+      # A generator that its load found faster on the CPU provider.
+      - {series: 'openvino_model_provider{model="g", provider="CPUExecutionProvider"}', values: 1x30}
+      - {series: 'openvino_fallbacks_total{model="g", scope="model"}', values: 0x30}
+      - {series: 'openvino_fallbacks_total{model="g", scope="request"}', values: 3x30}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 1m, exp_samples: []}
       - {expr: ALERTS, eval_time: 20m, exp_samples: []}
@@ -56,6 +60,7 @@ tests:
       - {series: 'openvino_queue_seconds_bucket{model="m", le="2.5"}', values: 0+9x30}
       - {series: 'openvino_queue_seconds_bucket{model="m", le="+Inf"}', values: 0+9x30}
       - {series: 'openvino_model_provider{model="m", provider="CPUExecutionProvider"}', values: 1x30}
+      - {series: 'openvino_fallbacks_total{model="m", scope="model"}', values: 1x30}
     promql_expr_test:
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 3m, exp_samples: []}
       - expr: sum by (alertname, model) (ALERTS{alertstate="firing"})

@@ -30,10 +30,15 @@ groups:
         annotations:
           summary: "The process of {{ $labels.model }} crashed or was ended. The log says why."
       - alert: ModelOffOpenVINO
-        expr: max by (model, version) (openvino_model_provider{provider="CPUExecutionProvider"}) == 1
+        # A model that is on the CPU provider by choice, or for speed, has no fallback.
+        expr: |
+          max by (model, version) (
+            openvino_model_provider{provider="CPUExecutionProvider"} == 1
+            and ignoring (provider, scope) openvino_fallbacks_total{scope="model"} > 0
+          )
         for: 5m
         annotations:
-          summary: "{{ $labels.model }} runs on the CPU provider. Its metadata says why."
+          summary: "{{ $labels.model }} has fallen back to the CPU provider. Its metadata says why."
       - alert: ModelRolloutFailed
         expr: |
           sum by (model) (

@@ -3,10 +3,12 @@
 from mlserver import ModelSettings
 
 from .backends.configured import ConfiguredBackend
+from .config.settings_files import SETTINGS_FILE, names_our_runtime, read_settings
 from .core.errors import LoadError
 from .core.messages import Backend
 from .loading.loader import load_backend
 from .loading.model_source import ModelSource, folders_of
+from .loading.settings_keys import refuse_misplaced_keys
 from .mlserver_compat.adapter import ServedModel, content_types, has_own_predict
 from .mlserver_compat.install import install
 from .mlserver_compat.workers import cpu_share, worker_count
@@ -34,6 +36,11 @@ class OpenVINOModel(ServedModel):
                     "remove cache_enabled: MLServer's response cache ignores the "
                     "model and version, and so answers one with another's result"
                 )
+            if names_our_runtime(self.settings.implementation_):
+                # MLServer's own repository has dropped such keys as it read the file.
+                for folder in folders_of(self.settings):
+                    if (path := folder / SETTINGS_FILE).is_file():
+                        refuse_misplaced_keys(read_settings(path), path)
             source = ModelSource.of(self.settings)
             await self.open_backend(self._load_backend(source))
         self.make_handle(source.options)

@@ -9,7 +9,11 @@ from tests.support.server import PROJECT
 FOLDER = PROJECT / ".cache/examples"
 SPEECH = PROJECT / ".cache/speech"
 T5, SMOL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
-NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+NO_TELEMETRY = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+}
 
 
 def make_once(folder, command):
@@ -28,3 +32,17 @@ def export(environment, source, folder, *options):
     """`environment` is a venv with examples/requirements.txt."""
     tool = environment.absolute() / "bin/optimum-cli"
     return make_once(folder, [tool, "export", "onnx", "--model", source, *options])
+
+
+def for_ctranslate2(environment, source):
+    """A Whisper model for faster-whisper. `environment` has ctranslate2 too."""
+    tool = environment.absolute() / "bin/ct2-transformers-converter"
+    command = [
+        tool,
+        "--model",
+        source,
+        "--copy_files",
+        "tokenizer.json",
+        "--output_dir",
+    ]
+    return make_once(PROJECT / ".cache/ctranslate2" / source.partition("/")[2], command)

@@ -63,6 +63,7 @@ def _add_serve_options(command: argparse.ArgumentParser) -> None:
         help="a name on the Hugging Face hub, a model's folder or .onnx file, or a "
         "folder of models",
     )
+    _add_hub_options(command)
     command.add_argument("--host", help="the address to listen on (127.0.0.1)")
     for option, key, use in [
         ("--port", "http_port", "REST (8080)"),
@@ -87,13 +88,17 @@ def _add_pull_options(command: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="a folder that does not exist yet, such as models/minilm/1",
     )
+    _add_hub_options(command)
+
+
+def _add_hub_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--revision", help="a branch, a tag or a commit (main)")
     command.add_argument(
         "--file",
         action="append",
         default=[],
-        help="one of several graphs, such as model_quantized.onnx; repeat it for each "
-        "part of an encoder-decoder",
+        help="one of several graphs on the hub, such as model_quantized.onnx; repeat "
+        "it for each part of an encoder-decoder",
     )
 
 

@@ -126,6 +126,19 @@ class Attachment:
             handlers: Any = self._server._model_repository_handlers
             handlers.load = handlers.unload = refuse
 
+    def why_nothing_is_served(self) -> str | None:
+        """The cause, if the loads at the start have ended and left no model."""
+        rollout = self._rollout
+        is_wanted = (
+            self.settings.exit_on_error
+            and self._server._settings.load_models_at_startup
+        )
+        if not (is_wanted and rollout and rollout.started) or self.is_stopping:
+            return None
+        if any(not is_ensemble(model) for model in self.models.all()):
+            return None
+        return rollout.first_problem()
+
     def is_ready(self) -> bool:
         return self._adding_frontends.done() and self._has_ready_models()
 

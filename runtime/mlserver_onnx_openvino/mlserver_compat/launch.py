@@ -13,6 +13,7 @@ from mlserver.utils import install_uvloop_event_loop
 
 from ..protocols.codec import ModelInterface
 from .install import attachment_of, install
+from .startup import abort_start
 
 # Takes the server's URL, whether it wants a key, and its models.
 Announce = Callable[[str, bool, Sequence[ModelInterface]], None]
@@ -39,6 +40,8 @@ async def _run(root: Path, chosen: Mapping[str, Any], announce: Announce) -> Non
     async def announce_when_ready() -> None:
         attachment = attachment_of(server)
         while not attachment.is_ready():
+            if problem := attachment.why_nothing_is_served():
+                abort_start(server, problem)
             await asyncio.sleep(0.05)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         host = f"[{host.strip('[]')}]" if ":" in host else host

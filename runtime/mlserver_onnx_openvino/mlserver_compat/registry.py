@@ -121,6 +121,18 @@ class ModelRegistry:
         )
         return [model.handle for model in ours if model.handle]
 
+    def loading(self) -> dict[str, list[str]]:
+        aliases: dict[str, list[str]] = {}
+        serving = {model.name for model in self.all() if model.ready}
+        for model in [*self._loading, *self.all()]:
+            if model.name not in serving:
+                parameters = model.settings.parameters
+                given = ((parameters and parameters.extra) or {}).get("aliases")
+                # The load has yet to check the setting.
+                names = given if isinstance(given, list) else []
+                aliases.setdefault(model.name, []).extend(map(str, names))
+        return aliases
+
     def described(self, name: str, version: str | None) -> ModelHandle:
         model = self.find(name, version)
         if isinstance(model, ServedModel) and model.handle:

@@ -28,6 +28,7 @@ from ..core.stamps import Stamp, stamp_of
 from ..core.tensors import listed
 from ..core.triton_config import TritonConfig
 from ..core.versions import is_scratch
+from ..loading.settings_keys import refuse_misplaced_keys
 
 _UNREAD_SUFFIXES = (".log", ".out", ".md", ".pyc", ".pbtxt")
 _DEEPEST = 4
@@ -67,6 +68,7 @@ class Entry:
         source = self.home / SETTINGS_FILE
         values = {**self.values, "name": self.name, "_source": str(source)}
         if self.is_ours:
+            refuse_misplaced_keys(self.values, source)
             # Whatever is left out here, MLServer fills from the environment, where
             # KServe has put the root folder as every model's uri.
             place = {"uri": str(self.location), "version": self.version}

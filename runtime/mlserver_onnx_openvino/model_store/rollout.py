@@ -81,6 +81,17 @@ class Rollout:
         self.started = True
         self._warn_once(self._catalogue.notices)
 
+    def first_problem(self) -> str:
+        """Why no model serves."""
+        failures = (model.failure() for model in self._models.values())
+        problems = [
+            *(failure.in_full for failure in failures if failure),
+            *self._stuck_ensembles(),
+            *self._catalogue.notices,
+            f"{self._catalogue.root} holds no model",
+        ]
+        return printable(problems[0])
+
     def stop(self) -> None:
         self._is_stopped = True
         if self._poller:

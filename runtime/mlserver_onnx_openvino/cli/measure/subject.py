@@ -28,6 +28,11 @@ class Subject:
 
 def find_model(path: Path) -> Subject:
     """Of several versions, this picks the newest that would be served."""
+    if not path.exists():
+        raise LoadError(
+            f"{path} does not exist. Expected an .onnx file or a model's folder. For "
+            "a hub name, run `mlserver-onnx-openvino pull NAME --output FOLDER`"
+        )
     # A version's folder stands for that version of the model around it.
     around = FolderScan(path.parent, read_settings) if is_version(path.name) else None
     found = (

@@ -1,27 +1,24 @@
 """Writes a pulled model's folder, which appears all at once."""
 
 import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ...core.errors import LoadError
+from ...core.errors import LoadError, install_advice
 from ..output import require_new_folder
+from .drafts import draft_in
 
 
 def pull(name: str, output: Path, revision: str | None, wanted: Sequence[str]) -> None:
     require_new_folder(output)
     files = fetch(name, revision, wanted)
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        # A server does not look into a hidden folder.
-        with tempfile.TemporaryDirectory(prefix=".pull-", dir=output.parent) as outer:
-            for own, file in files.items():
-                (target := Path(outer, "draft", own)).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
+        with draft_in(output.parent) as draft:
+            for name_in_folder, file in files.items():
+                target = draft / name_in_folder
+                target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, target)
-            Path(outer, "draft").rename(output)
+            draft.rename(output)
     except OSError as error:
         raise LoadError(f"cannot write {output}: {error}") from None
 
@@ -34,7 +31,6 @@ def fetch(
         from .download import download
     except ImportError as error:
         raise LoadError(
-            f"a model from the hub needs {error.name}: "
-            "install mlserver-onnx-openvino[text]"
+            f"a model from the hub needs {error.name}: {install_advice('text')}"
         ) from None
     return download(name, revision, wanted)

@@ -3,33 +3,32 @@
 import importlib.util
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-
-from huggingface_hub import constants
 
 from ...config.hub.folder import read_json
 from ...config.hub.model_config import Config, read_config
 from ...config.hub.other_kinds import other_kind
 from ...config.hub.sentence import read_modules
-from ...core.errors import LoadError
+from ...core.errors import LoadError, install_advice
+from ...core.processes import describe_exit, start_child
 from ...tasks.registry import TASKS
+from . import optimum_export
+from .drafts import draft_in
+from .repository import assets_of
 
 _REPORT_SECONDS = 10
-
-
-def assets_of(name: str) -> Path:
-    """Our folder for one repository, beside the hub's cache."""
-    cache = Path(constants.HF_ASSETS_CACHE)
-    return cache / "mlserver-onnx-openvino" / name.replace("/", "--")
+# Raise this whenever the exports that are kept can no longer be trusted.
+_EXPORT_VERSION = 2
+_USE_A_CONVERSION = "Look on the hub for an ONNX conversion of it"
 
 
 def exported(name: str, snapshot: Path, fetch_weights: Callable[[], object]) -> Path:
     """A folder with the graphs. Each commit is exported only once."""
     home = assets_of(name)
-    if (folder := home / snapshot.name).exists():
+    folder = home / f"{snapshot.name}.{_EXPORT_VERSION}"
+    if folder.exists():
         return folder
     # Only sentence-transformers' export holds a module such as Dense.
     is_modular = read_modules([snapshot]).lacked
@@ -37,27 +36,18 @@ def exported(name: str, snapshot: Path, fetch_weights: Callable[[], object]) -> 
     for module in read_json(snapshot / "modules.json") if is_modular else ():
         if not module["type"].startswith("sentence_transformers."):
             raise LoadError(f"its module {module['type']!r} is code of its own")
+    config = read_config([snapshot])
+    task = _task_of(config)
+    _refuse_own_code(config)
     if importlib.util.find_spec("optimum") is None:
         raise LoadError(
-            "it has no ONNX file. To have it exported, install this package with its "
-            "extra `export`: pip install '/path/to/checkout[export]'"
+            f"it has no ONNX file. To have it exported, {install_advice('export')}"
         )
     library = "sentence_transformers" if is_modular else "transformers"
-    task = _task_of(read_config([snapshot]))
     fetch_weights()
-    home.mkdir(parents=True, exist_ok=True)
     print(f"exporting {name} for {task}", file=sys.stderr, flush=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=home) as scratch:
-        command = [
-            sys.executable,
-            "-m",
-            "optimum.commands.optimum_cli",
-            "export",
-            "onnx",
-        ]
-        command += ["--model", str(snapshot), "--task", task, "--library-name", library]
-        draft = Path(scratch, "export")
-        _run([*command, str(draft)], name)
+    with draft_in(home) as draft:
+        _run(name, str(snapshot), task, library, str(draft))
         # The model's own files stay as they are on the hub.
         for path in draft.iterdir():
             if path.is_file() and not (
@@ -69,10 +59,11 @@ def exported(name: str, snapshot: Path, fetch_weights: Callable[[], object]) -> 
     return folder
 
 
-def _run(command: list[str], name: str) -> None:
+def _run(name: str, *arguments: str) -> None:
     """Optimum's own output is mostly warnings, so this only says that it is at work."""
-    started, streams = time.monotonic(), subprocess.PIPE
-    with subprocess.Popen(command, stdout=streams, stderr=streams, text=True) as child:
+    started = time.monotonic()
+    streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with start_child(optimum_export.__name__, *arguments, **streams) as child:
         try:
             while True:
                 try:
@@ -83,8 +74,31 @@ def _run(command: list[str], name: str) -> None:
                     print(f"still exporting {name} after {took}", file=sys.stderr)
         finally:
             child.kill()
-    if child.returncode:
-        raise LoadError(f"Optimum cannot export it: {errors.strip()[-400:]}")
+    if child.returncode == 0:
+        return
+    cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
+    if child.returncode < 0:
+        raise LoadError(f"the export {describe_exit(child.returncode)}")
+    if child.returncode != optimum_export.REFUSED:
+        cause = f"Optimum cannot export it: {cause:.400}"
+    raise LoadError(f"{cause.rstrip('.')}. {_USE_A_CONVERSION}")
+
+
+def _refuse_own_code(config: Config) -> None:
+    """transformers would build its own class of that `model_type` instead.
+
+    A language model keeps its `auto_map` after transformers has taken its class over,
+    under the name that the type gives. The check of the weights covers those.
+    """
+    mapped = (config.model_extra or {}).get("auto_map") or {}
+    classes = [str(path) for key, path in mapped.items() if key.startswith("AutoModel")]
+    native = f"{config.model_type}ForCausalLM".replace("_", "").lower()
+    is_taken_over = any(path.lower().endswith(f".{native}") for path in classes)
+    if classes and not (is_taken_over and config.is_decoder_only):
+        raise LoadError(
+            f"its model is code of its own, {classes[0]!r:.100}, which we do not run. "
+            f"{_USE_A_CONVERSION}"
+        )
 
 
 def _task_of(config: Config) -> str:
@@ -95,7 +109,7 @@ def _task_of(config: Config) -> str:
     if not config.is_for("ForMaskedLM") and (kind := other_kind(config)):
         raise LoadError(
             f"it is for {kind}, a task that this runtime does not have. To serve its "
-            "graph as tensors, export it with `optimum-cli export onnx`"
+            "graph as tensors, look on the hub for an ONNX conversion of it"
         )
     if (
         config.is_encoder_decoder and config.is_for("ForConditionalGeneration")
@@ -106,6 +120,6 @@ def _task_of(config: Config) -> str:
     ):
         return "feature-extraction"
     raise LoadError(
-        f"we know no task for its architectures, {list(config.architectures)}: export "
-        "it with `optimum-cli export onnx`, and serve that folder"
+        f"we know no task for its architectures, {list(config.architectures)}. "
+        f"{_USE_A_CONVERSION}"
     )

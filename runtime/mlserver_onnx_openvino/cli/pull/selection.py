@@ -3,7 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Collection, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ...config.files import TOOL_TEMPLATE, choose_among
 from ...core.errors import LoadError
@@ -24,6 +24,12 @@ _FILES = (
     *("chat_template.jinja", "chat_template.json", TOOL_TEMPLATE),
 )
 _OF_MARIAN = ("source.spm", "vocab.json", "target_vocab.json")
+# Where a folder has its own file of the first name, the others are not taken from a
+# folder above it, as those describe that folder's model.
+_FOLLOWERS = {
+    "config.json": ("labels.txt",),
+    "tokenizer.json": ("special_tokens_map.json", "added_tokens.json", *_OF_MARIAN),
+}
 # What Optimum reads besides, to export a model.
 _TO_EXPORT = ("*.safetensors", "*.safetensors.index.json", "*.spm", "*.model", "*.txt")
 
@@ -40,8 +46,26 @@ def matching(names: Collection[str], patterns: Sequence[str]) -> list[str]:
     ]
 
 
-def companions(names: Collection[str]) -> list[str]:
-    return matching(names, [*_FILES, *_OF_MARIAN * ("source.spm" in names)])
+def companions(names: Collection[str], graph_folder: str = ".") -> dict[str, str]:
+    """The repository's file for each name in the model's folder.
+
+    They come from the graph's folder and from those above it, and the nearest wins.
+    """
+    own = PurePosixPath(graph_folder)
+    files: dict[str, str] = {}
+    for folder in [*reversed(own.parents), own]:
+        prefix = "".join(f"{part}/" for part in folder.parts)
+        inside = [
+            name.removeprefix(prefix) for name in names if name.startswith(prefix)
+        ]
+        patterns = [*_FILES, *_OF_MARIAN] if "source.spm" in inside else _FILES
+        nearer = matching(inside, patterns)
+        # By convention, the folder `onnx` has the same model as the one above it.
+        for leader in _FOLLOWERS.keys() & nearer if folder.name != "onnx" else ():
+            for follower in _FOLLOWERS[leader]:
+                files.pop(follower, None)
+        files |= {name: prefix + name for name in nearer}
+    return files
 
 
 def export_sources(names: Collection[str]) -> list[str]:
@@ -58,14 +82,41 @@ def choose_graphs(names: Collection[str], wanted: Sequence[str]) -> list[str]:
             raise LoadError(
                 f"--file: expected one of {listed(graphs)}, got {missing[0]!r}"
             )
+        if len({Path(name).parent for name in found}) > 1:
+            raise LoadError("--file: expected the parts of one model, in one folder")
         return found
-    usual = matching(graphs, ["*.onnx"]) or matching(graphs, ["onnx/*.onnx"]) or graphs
-    try:
-        chosen = choose_among(list(map(Path, usual))) if usual else ()
-    except LoadError:
-        chosen = ()
-    if graphs and not (chosen and len({Path(name).parent for name in usual}) == 1):
+    if not graphs:
+        return []
+    chosen = _default_graphs(list(map(Path, graphs)))
+    if not chosen:
         raise LoadError(
             f"it has several models, {listed(graphs)}: pick one with --file"
         )
     return [file.as_posix() for file in files_to_read(chosen)]
+
+
+def _default_graphs(graphs: list[Path]) -> tuple[Path, ...]:
+    """Those that the names show to be the repository's own model, if any."""
+    folders = {graph.parent for graph in graphs}
+    usual = graphs
+    if len(folders) > 1:
+        # The root's file stands for one of the same name in `onnx`.
+        by_name = {
+            graph.name: graph
+            for folder in (Path("onnx"), Path())
+            for graph in graphs
+            if graph.parent == folder
+        }
+        usual = list(by_name.values())
+    try:
+        chosen = choose_among(usual) if usual else ()
+    except LoadError:
+        return ()
+    if len({graph.parent for graph in chosen}) > 1:
+        return ()
+    has_usual_name = len(chosen) > 1 or any(g.name == "model.onnx" for g in chosen)
+    has_other_models = len(usual) < len(graphs) and not folders <= {
+        Path(),
+        Path("onnx"),
+    }
+    return chosen if has_usual_name or not has_other_models else ()

@@ -22,7 +22,8 @@ def serve(options: argparse.Namespace) -> None:
     keys = ("host", "http_port", "grpc_port", "metrics_port")
     chosen = {k: v for k in keys if (v := getattr(options, k)) is not None}
     with tempfile.TemporaryDirectory(prefix="mlserver-serve-") as scratch:
-        run_server(root_for(options.targets, Path(scratch)), chosen, _announce)
+        root = root_for(options.targets, Path(scratch), options.revision, options.file)
+        run_server(root, chosen, _announce)
 
 
 def _announce(url: str, has_key: bool, models: Sequence[ModelInterface]) -> None:

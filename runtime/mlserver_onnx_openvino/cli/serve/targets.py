@@ -13,7 +13,9 @@ from ..pull.command import fetch
 from ..pull.selection import HUB_NAME
 
 
-def root_for(targets: Sequence[str], scratch: Path) -> Path:
+def root_for(
+    targets: Sequence[str], scratch: Path, revision: str | None, graphs: Sequence[str]
+) -> Path:
     """A lone path is served where it is. Other targets get links in `scratch`."""
     paths = [Path(os.path.abspath(target)) for target in targets]
     for target, path in zip(targets, paths, strict=True):
@@ -24,6 +26,11 @@ def root_for(targets: Sequence[str], scratch: Path) -> Path:
                 f"{target} does not exist. Expected a folder, an .onnx file, or a name "
                 "on the hub such as Xenova/all-MiniLM-L6-v2"
             )
+    if (revision or graphs) and sum(not path.exists() for path in paths) != 1:
+        raise LoadError(
+            "--revision and --file need exactly one hub name among the targets. To "
+            "serve one graph of a folder, name its file as the target"
+        )
     if len(paths) == 1 and paths[0].exists():
         return paths[0]
     for target, path in zip(targets, paths, strict=True):
@@ -40,7 +47,9 @@ def root_for(targets: Sequence[str], scratch: Path) -> Path:
             home.symlink_to(path)
             continue
         home.mkdir()
-        for name, file in {} if path.exists() else fetch(target).items():
+        for name, file in (
+            {} if path.exists() else fetch(target, revision, graphs).items()
+        ):
             (home / name).parent.mkdir(parents=True, exist_ok=True)
             (home / name).symlink_to(file)
         own = {"uri": str(path)} if path.exists() else {"extra": {"aliases": [target]}}

@@ -1,0 +1,106 @@
+"""One repository on the hub, through Hugging Face's own client and its cache."""
+
+import contextlib
+import glob
+import json
+import sys
+import urllib.parse
+from collections.abc import Sequence
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import constants
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+from ...config.hub.folder import read_json
+from ...core.errors import LoadError
+from ...core.paths import within
+
+_PATIENCE_SECONDS = 10
+# The hub answers with these if a repository is private, gated or gone.
+_REFUSALS = (401, 403, 404)
+
+
+def assets_of(name: str) -> Path:
+    """Our folder for one repository, beside the hub's cache."""
+    cache = Path(constants.HF_ASSETS_CACHE)
+    return cache / "mlserver-onnx-openvino" / name.replace("/", "--")
+
+
+def is_refusal(error: BaseException | None) -> bool:
+    """Whether the hub was reached, and said no. The client wraps some such errors."""
+    if error is None:
+        return False
+    if isinstance(error, HfHubHTTPError) and error.response is not None:
+        return error.response.status_code in _REFUSALS
+    return is_refusal(error.__cause__)
+
+
+class NotCached(LoadError):
+    """The hub is not used, and the cache has nothing of the repository."""
+
+
+class Repository:
+    """Without the hub, it has the files that it had when it was last pulled.
+
+    One that only another program has put in the cache has the files that are there.
+    """
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self._name = name
+        self._revision = revision
+        self.names: list[str] = []
+        listing = assets_of(name) / f"{urllib.parse.quote(revision or 'main', '')}.json"
+        # Why the hub is not used, if it is not.
+        self._outage = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else None
+        if not self._outage:
+            self._outage = self._list_files()
+        if not self._outage:
+            with contextlib.suppress(OSError):
+                listing.parent.mkdir(parents=True, exist_ok=True)
+                listing.write_text(json.dumps(self.names))
+        elif listing.exists():
+            self.names = read_json(listing)
+        else:
+            snapshot = self._snapshot(["config.json"])
+            found = (path for path in snapshot.rglob("*") if path.is_file())
+            self.names = [path.relative_to(snapshot).as_posix() for path in found]
+
+    def fetch(self, names: Sequence[str]) -> Path:
+        """The snapshot's folder, with at least these files."""
+        snapshot = self._snapshot(names)
+        for name in names:
+            if not within(snapshot, name, "the file").exists():
+                cause = self._outage or "the hub did not send it"
+                raise LoadError(f"{name!r} is not in the cache, and {cause}")
+        return snapshot
+
+    def _list_files(self) -> str | None:
+        """Returns why the hub cannot be reached, if so."""
+        try:
+            # Unlike the listing, this call gives up on a hub that does not answer.
+            hub.model_info(
+                self._name, revision=self._revision, timeout=_PATIENCE_SECONDS
+            )
+            self.names = hub.list_repo_files(self._name, revision=self._revision)
+        except Exception as error:  # Its HTTP library differs between its releases.
+            if is_refusal(error):
+                raise
+            outage = f"{constants.ENDPOINT} cannot be reached ({type(error).__name__})"
+            print(f"{outage}: looking for {self._name} in the cache", file=sys.stderr)
+            return outage
+        return None
+
+    def _snapshot(self, names: Sequence[str]) -> Path:
+        try:
+            folder = hub.snapshot_download(
+                self._name,
+                revision=self._revision,
+                allow_patterns=[glob.escape(name) for name in names],
+                local_files_only=bool(self._outage),
+            )
+        except LocalEntryNotFoundError:
+            if not self._outage:
+                raise
+            raise NotCached(f"it is not in the cache, and {self._outage}") from None
+        return Path(folder)
