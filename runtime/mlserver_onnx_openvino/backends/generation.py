@@ -1,6 +1,7 @@
 """A model that generates text, loaded in this process."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import replace
@@ -25,9 +26,11 @@ from ..generation.engine import GenerationEngine
 from ..generation.jobs import GenerationJob, Update
 from ..generation.layout import Stage
 from ..generation.scheduler import GenerationScheduler, Limits
+from ..generation.sequence import SequenceSpec
 from ..tasks.base import GeneratorTask, RoundsTask
 from .preprocessing import make_items, tokenize
 from .rounds import RoundsRunner
+from .slots import Slots
 from .spec import InProcessBackend, ModelSpec
 
 _DEFAULT_SEQUENCES = 32
@@ -35,6 +38,7 @@ _DEFAULT_SEQUENCES = 32
 # streams stand still during each.
 _CHUNK_TOKENS, _CHUNKS_A_STEP = 128, 2
 _TOKENISING_THREADS, _PROMPTS_A_TURN = 2, 8
+_SCHEMA_THREADS = 4
 _BYTES_A_TOKEN = 4
 
 
@@ -54,7 +58,6 @@ class GenerationBackend(InProcessBackend):
             logger.warning("model %r: %s", spec.name, printable(warning))
         if reason := plan.unfused_reason:
             logger.info("model %r is not fused, as %s", spec.name, printable(reason))
-        task.prepare()
         chunk = min(_CHUNK_TOKENS, spec.options.max_batch_tokens)
         self._engine = engine = GenerationEngine(
             spec.name, plan, spec.tuning, spec.open_workspace(), chunk
@@ -70,7 +73,9 @@ class GenerationBackend(InProcessBackend):
         self._scheduler = GenerationScheduler(engine.decoder, weights, limits, loop)
         self._threads = WorkerThreads(_TOKENISING_THREADS)
         # Schemas are compiled apart, so that a slow one holds up no plain request.
-        self._schema_thread = WorkerThreads(1)
+        self._schema_threads = WorkerThreads(_SCHEMA_THREADS)
+        # A request with a schema has a process of its own for as long as it lasts.
+        self._grammar_slots = Slots(2 * sequences)
         self._rounds = (
             RoundsRunner(task, self._scheduler, self._threads, sequences)
             if isinstance(task, RoundsTask)
@@ -102,14 +107,14 @@ class GenerationBackend(InProcessBackend):
 
     def shut_down(self) -> None:
         self._threads.close()
-        self._schema_thread.close()
+        self._schema_threads.close()
         self._scheduler.close()
         self._engine.close()
 
     async def _generate(
         self, request: InferRequest, is_stream: bool
     ) -> AsyncGenerator[InferResult, None]:
-        received_at, engine, task = time.monotonic(), self._engine, self._task
+        engine = self._engine
         if "attention_mask" in request.inputs:
             raise InvalidRequest(
                 f"model {self._name!r} generates text. To serve its graph instead, set "
@@ -126,11 +131,30 @@ class GenerationBackend(InProcessBackend):
                 diverted=engine.diversions > diversions,
             )
             return
-        has_schema = request.parameters.get("response_format") or (
-            isinstance(request.body, ChatRequest) and request.body.tools
-        )
-        threads = self._schema_thread if has_schema else self._threads
-        specs, _ = await make_items(task, request, threads, _PROMPTS_A_TURN)
+        received_at = time.monotonic()
+        async with contextlib.AsyncExitStack() as stack:
+            threads = self._threads
+            if _has_grammar(request):
+                await stack.enter_async_context(
+                    self._grammar_slots.take(request.deadline)
+                )
+                threads = self._schema_threads
+            specs, _ = await make_items(self._task, request, threads, _PROMPTS_A_TURN)
+            if grammar := specs[0].grammar:
+                stack.callback(grammar.close)
+            results = self._run_job(request, specs, is_stream, received_at)
+            async with contextlib.aclosing(results):
+                async for result in results:
+                    yield result
+
+    async def _run_job(
+        self,
+        request: InferRequest,
+        specs: list[SequenceSpec],
+        is_stream: bool,
+        received_at: float,
+    ) -> AsyncGenerator[InferResult, None]:
+        engine = self._engine
         tokens = sum(
             len(spec.prompt.encoder_inputs) + len(spec.prompt.tokens) for spec in specs
         )
@@ -157,6 +181,12 @@ class GenerationBackend(InProcessBackend):
                 )
         finally:
             job.is_over = True
+
+
+def _has_grammar(request: InferRequest) -> bool:
+    if isinstance(request.body, ChatRequest) and request.body.holds_calls:
+        return True
+    return request.parameters.get("response_format") not in (None, {"type": "text"})
 
 
 def _outputs(request: InferRequest, update: Update) -> Tensors:

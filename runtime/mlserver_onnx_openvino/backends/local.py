@@ -61,7 +61,10 @@ class LocalBackend(InProcessBackend):
             spec.datatype == "BYTES" for spec in graph.all_inputs + graph.outputs
         )
         runner = engine.runner
-        self._threads = WorkerThreads(runner.instances * runner.instance_threads)
+        self._threads = WorkerThreads(
+            runner.instances * runner.instance_threads,
+            counts_as_runs=isinstance(task, CustomTask),
+        )
         self._task = task and TaskRunner(
             task,
             policy,

@@ -50,7 +50,13 @@ def open_task(
     try:
         if not problem:
             task = load_task(name, chosen.options, model, waits_for_imports)
-            return task, TaskInfo(name, task.max_length, task.parameter_names, claimed)
+            return task, TaskInfo(
+                name,
+                task.max_length,
+                task.parameter_names,
+                claimed,
+                has_variable_results=task.has_variable_results,
+            )
     except LoadError as error:
         if not is_optional or shortage_in(problem := str(error)):
             raise

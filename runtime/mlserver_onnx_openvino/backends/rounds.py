@@ -1,11 +1,10 @@
 """The way of a request through a task that generates in rounds."""
 
-import asyncio
 import math
 import time
 from dataclasses import replace
 
-from ..core.errors import RequestError, TimedOut
+from ..core.errors import RequestError
 from ..core.messages import InferRequest, InferResult, Placement, Progress
 from ..core.tensors import Tensors
 from ..core.threads import WorkerThreads
@@ -13,6 +12,7 @@ from ..generation.jobs import GenerationJob, Update
 from ..generation.scheduler import GenerationScheduler
 from ..generation.sequence import SequenceSpec
 from ..tasks.base import Rounds, RoundsTask
+from .slots import Slots
 
 
 class RoundsRunner:
@@ -27,24 +27,24 @@ class RoundsRunner:
         places: int,
     ) -> None:
         self._task, self._scheduler, self._threads = task, scheduler, threads
-        self._places = asyncio.Semaphore(places)
+        self._slots = Slots(places)
 
     async def run(self, request: InferRequest, placement: Placement) -> InferResult:
         received_at, started_at, task = time.monotonic(), 0.0, self._task
         rounds = task.rounds(request, task.parameters_type.parse(request.parameters))
         progress, rows, tokens = Progress(["stop"], 0, True, True), list[int](), None
         while True:
-            await self._take_place(math.inf if started_at else request.deadline)
-            try:
+            async with self._slots.take(math.inf if started_at else request.deadline):
                 if not started_at and request.hold:
                     request.hold(task.round_bytes)
                 started_at = started_at or time.monotonic()
                 step = await self._threads.run(_advance, rounds, tokens)
+                if step is None:
+                    tokens = None
+                    continue
                 if not isinstance(step, SequenceSpec):
                     break
                 update = await self._generate(request, step)
-            finally:
-                self._places.release()
             (tokens,), own = update.tokens, update.progress
             rows += update.batch_rows
             progress.prompt_tokens += own.prompt_tokens
@@ -56,14 +56,6 @@ class RoundsRunner:
         return InferResult(
             step, queued, took, placement, tuple(rows), progress=progress
         )
-
-    async def _take_place(self, deadline: float) -> None:
-        try:
-            seconds = deadline - time.monotonic() if deadline < math.inf else None
-            async with asyncio.timeout(seconds):
-                await self._places.acquire()
-        except TimeoutError:
-            raise TimedOut.in_queue() from None
 
     async def _generate(self, request: InferRequest, spec: SequenceSpec) -> Update:
         begun = replace(request, deadline=math.inf)
@@ -78,7 +70,7 @@ class RoundsRunner:
         return update
 
 
-def _advance(rounds: Rounds, tokens: list[int] | None) -> SequenceSpec | Tensors:
+def _advance(rounds: Rounds, tokens: list[int] | None) -> SequenceSpec | Tensors | None:
     """A future cannot carry a `StopIteration`."""
     try:
         return next(rounds) if tokens is None else rounds.send(tokens)

@@ -17,8 +17,13 @@ _Value = TypeVar("_Value")
 class WorkerThreads:
     """A thread pool. Each model has its own, so that its backlog delays no other."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, counts_as_runs: bool = False) -> None:
+        """The flag has a watchdog bound the work, by ending the whole process.
+
+        That is for users' code. Ours has limits of its own, which harm no other caller.
+        """
         self.count = count
+        self._wrapper = _as_run if counts_as_runs else _without_panics
         self._pool = ThreadPoolExecutor(count, thread_name_prefix="worker")
 
     async def run(self, work: Callable[..., _Value], *arguments: Any) -> _Value:
@@ -52,7 +57,7 @@ class WorkerThreads:
         # The context carries the request id into what `work` logs.
         context = contextvars.copy_context()
         try:
-            return self._pool.submit(context.run, _as_run, work, *arguments)
+            return self._pool.submit(context.run, self._wrapper, work, *arguments)
         except RuntimeError:
             raise Unavailable("the model was unloaded") from None
 
@@ -63,10 +68,14 @@ class WorkerThreads:
 def _as_run(work: Callable[..., _Value], *arguments: Any) -> _Value:
     active_runs.begin((current_call.get(),))
     try:
-        with panics_as_errors():
-            return work(*arguments)
+        return _without_panics(work, *arguments)
     finally:
         active_runs.end()
+
+
+def _without_panics(work: Callable[..., _Value], *arguments: Any) -> _Value:
+    with panics_as_errors():
+        return work(*arguments)
 
 
 async def run_detached(

@@ -112,6 +112,7 @@ class EnsembleBackend(Backend):
         }
         deadline = min(request.deadline, started + handle.timeout)
         own = InferRequest(request.id, inputs, request.parameters, raw, deadline)
+        own.caller = request.caller
         try:
             permit.enter_queue()
             result = await handle.infer(own, permit)

@@ -65,6 +65,9 @@ class ModelHandle:
         self.label = f"model={interface.name!r} version={interface.version or '-'}"
         self._log_all = options.log_requests or logger.isEnabledFor(logging.DEBUG)
         self.generates = bool(backend.info.max_sequences)
+        # A generator keeps callers' prompts apart, and an ensemble may call one.
+        config = backend.info.config
+        self.needs_caller = self.generates or bool(config and config.steps)
         at_work = backend.info.max_sequences or backend.info.instances
         self.admission = AdmissionController(options.max_queue, at_work, usage)
         # For transports, to decode and encode what is too large for the event loop.

@@ -5,6 +5,7 @@ byte of its reply early, and a client that has left answers that with a reset.
 """
 
 import asyncio
+import select
 import socket
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,6 +13,16 @@ from typing import Any
 # Every HTTP/1.1 reply starts with this.
 _FIRST_BYTE = b"H"
 _POLL_SECONDS = 0.02
+
+
+def has_hung_up(transport: asyncio.Transport) -> bool:
+    """Whether the client has shut its sending side, even behind bytes not yet read."""
+    if transport.is_closing():
+        return False
+    poller = select.poll()
+    # Only Linux has this event. Elsewhere, a reset still shows.
+    poller.register(transport.get_extra_info("socket"), getattr(select, "POLLRDHUP", 0))
+    return bool(poller.poll(0))
 
 
 class HalfClosedTransport:

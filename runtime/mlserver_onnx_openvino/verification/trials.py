@@ -9,6 +9,7 @@ import numpy as np
 from ..core.child import record
 from ..core.tensors import Array, Tensors
 from ..engine.guards import Guards
+from ..engine.installation import why_openvino_is_missing
 from ..engine.plan import OPENVINO_GRAPH, ExecutionPlan, Sample
 from ..engine.rounding import is_due_to_rounding
 from ..engine.sessions import (
@@ -34,7 +35,7 @@ class Declined(RunFailure):
 def known_fallback_reason(request: VerifyRequest, findings: Findings) -> str | None:
     """Why OpenVINO is not worth trying."""
     if not has_openvino():
-        return "this installation of ONNX Runtime has no OpenVINO provider"
+        return why_openvino_is_missing()
     return request.fallback_reason or findings.fallback_reason
 
 

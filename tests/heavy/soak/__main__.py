@@ -21,6 +21,8 @@ from tests.support.server import Server, eventually
 from .callers import Caller
 from .losses import Losses
 from .saboteurs import VICTIMS, Saboteur, add_victims
+from .schemas import SchemaCaller, add_schema_model
+from .speech import SpeechCaller, add_speech_model
 
 # Memory is flat if its last quarter is within this of its second.
 GROWTH_ALLOWED = 1.1
@@ -71,7 +73,7 @@ def soak(server, root, options):
     for name in VICTIMS:
         server.wait(f"/v2/models/{name}/ready")
     end = time.monotonic() + options.seconds
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(CALLERS * 3) as pool:
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(CALLERS * 4) as pool:
         channels = [stack.enter_context(server.channel()) for _ in range(CALLERS)]
         runs = [
             pool.submit(
@@ -84,8 +86,9 @@ def soak(server, root, options):
             for n, kind in enumerate(Saboteur.KINDS)
         ]
         runs += [
-            pool.submit(Crowd(server, n).run, kind, end, losses)
-            for n, kind in enumerate(Crowd.KINDS)
+            pool.submit(actor(server, n).run, kind, end, losses)
+            for actor in (Crowd, SchemaCaller, SpeechCaller)
+            for n, kind in enumerate(actor.KINDS)
         ]
         runs.append(pool.submit(losses.cause, end))
         swaps = pool.submit(swap_versions, root / "m", end)
@@ -124,6 +127,8 @@ def main():
                 root / name, {"isolation": isolation}, max_batch_size=16
             )
         add_shared_models(root)
+        add_schema_model(root)
+        add_speech_model(root)
         with Server(
             root,
             parallel_workers=options.workers,

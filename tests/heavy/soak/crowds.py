@@ -66,5 +66,4 @@ class Crowd(Actor):
         time.sleep(self.random.uniform(0, 0.5))
         reply = self.generate(model, timeout=300, **body)
         assert reply.ok, reply.text
-        found = reply.json()[output]
-        return found if isinstance(found, list) else [found]
+        return reply.json()[output]

@@ -42,7 +42,7 @@ class App:
             received += message.get("body", b"")
         if path == "/crash":
             raise RuntimeError("as asked")
-        if path == "/wait":
+        if path.endswith("/wait"):
             self.seen.append("waiting")
             self.seen.append((await receive())["type"])
         elif path == "/inject":
@@ -92,6 +92,7 @@ def app(loop):
     made = App()
     (made.port,) = free_ports(1)
     server = asyncio.run_coroutine_threadsafe(start(), loop).result()
+    made.connections = server.state.connections
     made.stop = lambda grace: asyncio.run_coroutine_threadsafe(server.stop(grace), loop)
     # Returns once the server has had every chance to act on what it has been sent.
     made.settle = lambda: asyncio.run_coroutine_threadsafe(turns(), loop).result()

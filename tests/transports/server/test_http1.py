@@ -5,6 +5,7 @@ import http.client
 import io
 import itertools
 import socket
+import threading
 import time
 
 import pytest
@@ -202,6 +203,24 @@ def test_a_disconnect_reaches_the_application_after_a_whole_body(app, client):
     eventually(lambda: app.seen)
     client.socket.close()
     eventually(lambda: app.seen == ["waiting", "http.disconnect"])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [post(bytes((1 << 20) + 1), b"/held/wait"), post(b"a", b"/held/wait") * 2],
+    ids=["a large body", "a second request"],
+)
+def test_a_disconnect_is_noticed_after_reading_was_paused(app, client, data):
+    sending = threading.Thread(target=client.send, args=[data])
+    sending.start()
+    eventually(
+        lambda: any(not each.transport.is_reading() for each in list(app.connections))
+    )
+    app.go.set()
+    sending.join()
+    eventually(lambda: "waiting" in app.seen)
+    client.socket.close()
+    eventually(lambda: "http.disconnect" in app.seen, 10)
 
 
 def test_a_body_that_nobody_reads_stays_with_the_client(app, client):

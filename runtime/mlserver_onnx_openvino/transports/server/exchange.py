@@ -43,6 +43,9 @@ class Exchange(abc.ABC):
     def _want_more(self) -> None:
         """The application has read all that has come, and is about to wait."""
 
+    def _on_body_read(self) -> None:  # noqa: B027 (HTTP/2 never stops reading)
+        """The application has read the last of the body."""
+
     @abc.abstractmethod
     def _abort(self) -> None:
         """Show the client that the response is incomplete."""
@@ -86,6 +89,8 @@ class Exchange(abc.ABC):
                 body = b"".join(self._chunks)
                 self._chunks, self.buffered_bytes = [], 0
                 self._is_body_delivered = is_last = self.has_whole_body
+                if is_last:
+                    self._on_body_read()
                 return {"type": "http.request", "body": body, "more_body": not is_last}
             self._want_more()
             await self._wait()

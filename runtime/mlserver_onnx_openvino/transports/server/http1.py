@@ -10,7 +10,7 @@ import orjson
 from starlette.types import Message
 
 from ...config.server_settings import server_settings
-from ..half_close import HalfClosedTransport
+from ..half_close import HalfClosedTransport, has_hung_up
 from .connection import Connection, HeaderList, ServerState
 from .exchange import Exchange
 
@@ -45,7 +45,7 @@ class Http1Connection(Connection):
         self._incoming: Http1Exchange | None = None
         # Received since the parser last completed a head or a piece of a body.
         self._unparsed_bytes = self._head_seconds = 0
-        self._is_read_paused = self._is_broken = False
+        self._is_read_paused = self._is_broken = self._reads_to_end = False
 
     def feed(self, data: bytes | memoryview) -> None:
         self._unparsed_bytes += len(data)
@@ -112,7 +112,9 @@ class Http1Connection(Connection):
         pause = len(exchanges) > 1 or bool(
             exchanges and exchanges[0].buffered_bytes > _UNREAD_BYTES
         )
-        if pause != self._is_read_paused and not self.is_closing:
+        if pause != self._is_read_paused and not (
+            self.is_closing or self._reads_to_end
+        ):
             self._is_read_paused = pause
             (self.transport.pause_reading if pause else self.transport.resume_reading)()
 
@@ -128,6 +130,11 @@ class Http1Connection(Connection):
 
     def tick(self) -> None:
         super().tick()
+        if self._is_read_paused and not self.is_closing and has_hung_up(self.transport):
+            # All that it sent is in the socket's buffer, and its end comes after that.
+            self._is_read_paused = False
+            self._reads_to_end = True
+            self.transport.resume_reading()
         # Each byte of a head resets the idle time, so that alone would not end a
         # trickle.
         if self._unparsed_bytes and not (self._incoming or self._exchanges):
@@ -289,6 +296,10 @@ class Http1Exchange(Exchange):
         if not self.has_whole_body and self._awaits_continue():
             self._connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         self._has_continued = True
+
+    def _on_body_read(self) -> None:
+        # Only a connection that is being read shows that its client has left.
+        self._connection.update_reading()
 
     def _abort(self) -> None:
         self._connection.on_response_complete(keep_alive=False)
