@@ -1,5 +1,5 @@
 # Build from the root of the checkout:
-#   docker build -f deploy/Dockerfile -t mlserver-onnx-openvino:0.2.0 .
+#   docker build -f deploy/Dockerfile -t mlserver-onnx-openvino:0.3.0 .
 # The base needs Python 3.11 or 3.12 as `python3`, with its venv module.
 ARG BASE_IMAGE=python:3.12-slim
 

@@ -27,7 +27,7 @@ spec:
   containers:
     - name: kserve-container
       # Replace with the image that you built from deploy/Dockerfile and pushed.
-      image: mlserver-onnx-openvino:0.2.0
+      image: mlserver-onnx-openvino:0.3.0
       command: [mlserver, start, /opt/empty]
       env:
         - name: MLSERVER_MODEL_REPOSITORY_IMPLEMENTATION
