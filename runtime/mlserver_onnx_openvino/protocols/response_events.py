@@ -102,12 +102,17 @@ class ResponseWriter:
     def _finish(self, progress: Progress) -> Iterator[bytes]:
         is_cut = progress.finish_reasons[0] == "length"
         yield from self._close(status := "incomplete" if is_cut else "completed")
+        # Each token of the prompt that is not read from the KV cache is written to it.
+        written_tokens = progress.prompt_tokens - progress.cached_tokens
         self.response |= {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "usage": {
                 "input_tokens": progress.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": progress.cached_tokens},
+                "input_tokens_details": {
+                    "cached_tokens": progress.cached_tokens,
+                    "cache_write_tokens": written_tokens,
+                },
                 "output_tokens": progress.completion_tokens,
                 "output_tokens_details": {
                     "reasoning_tokens": progress.reasoning_tokens

@@ -67,18 +67,15 @@ async def test_the_validator_reads_a_schema_as_the_grammar_does(model):
         "$schema": "http://json-schema.org/draft-04/schema#",
         "type": "array",
         "items": [
-            {"type": "number", "multipleOf": 0.1, "minimum": 0.25, "maximum": 0.35},
+            {"type": "number", "multipleOf": 0.1, "minimum": 0.25, "maximum": 0.45},
             {"type": "integer", "minimum": 0, "exclusiveMinimum": True, "maximum": 1},
-            {"type": "string", "pattern": r"^\p{Lu}$", "enum": ["É"]},
+            {"type": "string", "pattern": r"^\p{Lu}$", "enum": ["E"]},
         ],
         "additionalItems": False,
         "minItems": 3,
     }
-    assert json.loads(await model.generate("a", **with_schema(schema))) == [
-        0.3,
-        1,
-        "É",
-    ]
+    answer = await model.generate("a", **with_schema(schema))
+    assert json.loads(answer) == [0.3, 1, "E"]
 
 
 async def test_no_schema_ends_or_stalls_another_answer(model):

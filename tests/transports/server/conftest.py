@@ -92,7 +92,7 @@ def app(loop):
     made = App()
     (made.port,) = free_ports(1)
     server = asyncio.run_coroutine_threadsafe(start(), loop).result()
-    made.connections = server._state.connections
+    made.connections = server._state.connections  # noqa: SLF001
     made.stop = lambda grace: asyncio.run_coroutine_threadsafe(server.stop(grace), loop)
     # Returns once the server has had every chance to act on what it has been sent.
     made.settle = lambda: asyncio.run_coroutine_threadsafe(turns(), loop).result()
