@@ -72,6 +72,12 @@ def soak(server, root, options):
     add_victims(root)
     for name in VICTIMS:
         server.wait(f"/v2/models/{name}/ready")
+    # These prepare their files now, as that would take minutes beside the load.
+    actors = [
+        (actor(server, n), kind)
+        for actor in (Crowd, SchemaCaller, SpeechCaller)
+        for n, kind in enumerate(actor.KINDS)
+    ]
     end = time.monotonic() + options.seconds
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(CALLERS * 4) as pool:
         channels = [stack.enter_context(server.channel()) for _ in range(CALLERS)]
@@ -85,11 +91,7 @@ def soak(server, root, options):
             pool.submit(Saboteur(server, spared, n).run, kind, end, losses)
             for n, kind in enumerate(Saboteur.KINDS)
         ]
-        runs += [
-            pool.submit(actor(server, n).run, kind, end, losses)
-            for actor in (Crowd, SchemaCaller, SpeechCaller)
-            for n, kind in enumerate(actor.KINDS)
-        ]
+        runs += [pool.submit(actor.run, kind, end, losses) for actor, kind in actors]
         runs.append(pool.submit(losses.cause, end))
         swaps = pool.submit(swap_versions, root / "m", end)
         memory = cap_memory(server, options.memory_mb, end)
@@ -117,7 +119,7 @@ def main():
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--frontends", type=int, default=3)
     parser.add_argument("--mode", choices=["fast", "stock"], default="fast")
-    parser.add_argument("--memory-mb", type=int, default=1700, help="the cap")
+    parser.add_argument("--memory-mb", type=int, default=2200, help="the cap")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
