@@ -119,7 +119,7 @@ def main():
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--frontends", type=int, default=3)
     parser.add_argument("--mode", choices=["fast", "stock"], default="fast")
-    parser.add_argument("--memory-mb", type=int, default=2200, help="the cap")
+    parser.add_argument("--memory-mb", type=int, default=2000, help="the cap")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
