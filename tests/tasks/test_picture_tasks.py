@@ -90,6 +90,16 @@ async def test_tokens_of_an_unknown_model_are_not_pooled_by_a_guess(
     )
 
 
+async def test_a_vector_without_its_projection_is_not_served(load_here, tmp_path):
+    folder = embedder(
+        tmp_path / "m",
+        "last_hidden_state pooler_output",
+        model_type="clip_vision_model",
+        architectures=["CLIPVisionModelWithProjection"],
+    )
+    assert "projection" in (await load_here(None, folder)).backend.info.task.problem
+
+
 def detector(folder, model_type, classes, size, has_mask=False):
     """Its first box has the mean colour as its logits. The second has fixed ones, and
     the height and width of the pixels as its sides, in thousandths."""

@@ -271,6 +271,13 @@ def test_a_pipeline_without_a_pooling_is_not_given_one(task):
         task(hub.encoder(), {"type": "text_embedding"}, config=BERT)
 
 
+def test_a_model_with_a_projection_is_not_pooled(task):
+    pipeline = {"type": "text_embedding", "pooling": "mean"}
+    config = {"architectures": ["CLIPTextModelWithProjection"]}
+    with pytest.raises(LoadError, match="come from a projection"):
+        task(hub.encoder(), pipeline, config=config)
+
+
 def test_pairs_are_cut_as_the_library_cuts_them(task):
     library, served = hub.tokenizer(), task(hub.classifier(), config=CLASSIFIER)
     for limit, first, second in itertools.product((8, 9), range(9), range(9)):

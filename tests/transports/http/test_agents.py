@@ -267,6 +267,7 @@ def test_lists_and_names_have_limits(served):
     for body, words in [
         ({"messages": USER * 2049}, "at most 2048 items"),
         ({"messages": USER, "user": "a" * 1025}, "'user'"),
+        ({"messages": USER, "no_repeat_ngram_size": 101}, "'no_repeat_ngram_size'"),
         ({"messages": USER, "cache_salt": "a" * 1025}, "'cache_salt'"),
         (
             {"messages": USER, "chat_template_kwargs": {"a": "<" * 10**6}},
@@ -275,3 +276,9 @@ def test_lists_and_names_have_limits(served):
     ]:
         reply = served.post("/v1/chat/completions", json=body)
         assert reply.status_code == 400 and words in reply.text
+
+
+def test_an_echo_has_limits(served):
+    body = {"prompt": ["a" * 1000] * 8, "n": 8, "echo": True, "logprobs": 20}
+    reply = served.post("/v1/completions", json=body | {"max_tokens": 1})
+    assert reply.status_code == 400 and "log-probabilities" in reply.text
