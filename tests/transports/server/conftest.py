@@ -6,6 +6,7 @@ import threading
 import pytest
 import uvloop
 
+from mlserver_onnx_openvino.transports.context import CANCELS
 from mlserver_onnx_openvino.transports.server.server import AsgiServer
 from tests.support.server import free_ports
 
@@ -42,9 +43,17 @@ class App:
             received += message.get("body", b"")
         if path == "/crash":
             raise RuntimeError("as asked")
-        if path.endswith("/wait"):
+        if path == "/wait":
             self.seen.append("waiting")
             self.seen.append((await receive())["type"])
+        elif path.endswith("/work"):
+            # As our routes do, it counts on being cancelled, and calls nothing more.
+            scope[CANCELS] = True
+            self.seen.append("waiting")
+            try:
+                await asyncio.Event().wait()
+            finally:
+                self.seen.append("cancelled")
         elif path == "/inject":
             await whole(b"", (b"x", b"a\r\nset-cookie: b"))
         elif path == "/long":

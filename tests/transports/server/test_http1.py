@@ -207,7 +207,7 @@ def test_a_disconnect_reaches_the_application_after_a_whole_body(app, client):
 
 @pytest.mark.parametrize(
     "data",
-    [post(bytes((1 << 20) + 1), b"/held/wait"), post(b"a", b"/held/wait") * 2],
+    [post(bytes((1 << 20) + 1), b"/held/work"), post(b"a", b"/held/work") * 2],
     ids=["a large body", "a second request"],
 )
 def test_a_disconnect_is_noticed_after_reading_was_paused(app, client, data):
@@ -220,7 +220,7 @@ def test_a_disconnect_is_noticed_after_reading_was_paused(app, client, data):
     sending.join()
     eventually(lambda: "waiting" in app.seen)
     client.socket.close()
-    eventually(lambda: "http.disconnect" in app.seen, 10)
+    eventually(lambda: "cancelled" in app.seen, 10)
 
 
 def test_a_body_that_nobody_reads_stays_with_the_client(app, client):
