@@ -159,7 +159,10 @@ def generation(name, source):
     with ThreadPoolExecutor(len(calls)) as pool:
         # With a salt of its own, a request finds nothing in the prefix cache.
         salted = [
-            [(path, body | {"cache_salt": f"{turn}{body}"}) for path, body in calls]
+            [
+                (path, body | {"cache_salt": f"{turn}.{number}"})
+                for number, (path, body) in enumerate(calls)
+            ]
             for turn in range(2)
         ]
         alone = list(map(ask, salted[0])) == theirs
