@@ -23,7 +23,8 @@ from .workloads import MINILM
 SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
 # The texts in a request, and the clients.
 ROWS = [(1, 16), (32, 4), (256, 1)]
-FLOOR, MOST_MB_FOR_1000 = 2, 400
+FLOOR = 2
+MOST_MB_FOR_1000 = 400
 
 
 def sentences(count: int) -> list[str]:
@@ -92,7 +93,8 @@ def main() -> None:
     parser.add_argument("--infinity", type=Path, help="a venv with infinity-emb")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    texts, missed = sentences(256), []
+    texts = sentences(256)
+    missed = []
     with tempfile.TemporaryDirectory() as root, contextlib.ExitStack() as stack:
         servers = [stack.enter_context(start_ours(Path(root))).wait()]
         added = added_mb(servers[0], sentences(1000))

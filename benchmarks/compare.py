@@ -75,7 +75,8 @@ def measure(server: Server, row: Row, seconds: int) -> dict[str, float]:
 
 
 def run_model(rows: list[Row], options: argparse.Namespace) -> report.Results:
-    model, rounds = rows[0].model, defaultdict(list)
+    model = rows[0].model
+    rounds = defaultdict(list)
     with contextlib.ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         enter = stack.enter_context

@@ -16,7 +16,10 @@ from .generators import Engine, Work, make_prompts, median_ratio, take_turns
 from .language_models import GENAI, Files
 
 MODELS = {"smollm2": exports.SMOL, "smollm2-360m": exports.SMOL.replace("135", "360")}
-SHORT, LONG, TOKENS, TURNS = 48, 512, 64, 10
+SHORT = 48
+LONG = 512
+TOKENS = 64
+TURNS = 10
 USER = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 COLUMNS = ["1 caller", "8 callers", "First token", "Again"]
 # Ours, a peer, and the least that we accept in each column as a multiple of its speed.
@@ -26,7 +29,9 @@ FLOORS = [
     ("Ours int8", "GenAI int8", (1.1, 0.9, 0.75, 0.5)),
     ("Ours int4", "llama.cpp Q4_0", (0, 0, 0, 0)),
 ]
-MOST_DIVERGENCE, MOST_SHARE_OF_FIRST_TURN, LEAST_WITH_SCHEMA = 0.006, 0.25, 0.9
+MOST_DIVERGENCE = 0.006
+MOST_SHARE_OF_FIRST_TURN = 0.25
+LEAST_WITH_SCHEMA = 0.9
 _FIELDS = {"name": {"type": "string", "maxLength": 40}, "year": {"type": "integer"}}
 _RECORD = {"properties": _FIELDS, "required": list(_FIELDS), "type": "object"}
 # No answer ends within the tokens that are timed.

@@ -139,7 +139,9 @@ def _stream(
     """The text, its tokens, and the time to the first of them."""
     body = body | {"model": "m", "prompt": prompt, "temperature": 0, "stream": True}
     body["stream_options"] = {"include_usage": True}
-    started, first, events = time.monotonic(), None, []
+    started = time.monotonic()
+    first = None
+    events = []
     with server.post("/v1/completions", json=body, stream=True) as reply:
         reply.raise_for_status()
         for line in filter(None, reply.iter_lines(None)):

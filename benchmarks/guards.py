@@ -24,12 +24,15 @@ from .workloads import DIGITS, MINILM, RESNET, photo, workload
 
 # Two sessions of one graph can differ in speed by several percent, as their memory lies
 # differently. So there are many pairs, and each side is opened first in half of them.
-PAIRS, SECONDS = 12, 2
+PAIRS = 12
+SECONDS = 2
 
 
 def guard_cost(path: Path, inputs: dict[str, np.ndarray]) -> str:
     """Guarded runs in turn with bare runs of the untouched graph."""
-    tuning, workspace, costs = Tuning(), Workspace(), []
+    tuning = Tuning()
+    workspace = Workspace()
+    costs = []
     plan = verify(Inspection(VerifyRequest(path, tuning)), workspace.path).plan
     untouched = Path(shutil.copy(path, workspace.path / "untouched.onnx"))
     openers = {
@@ -49,7 +52,8 @@ def guard_cost(path: Path, inputs: dict[str, np.ndarray]) -> str:
 
 
 def time_ratio(guarded: Runner, bare: Session, inputs: dict[str, np.ndarray]) -> float:
-    ratios, end = [], time.monotonic() + SECONDS
+    ratios = []
+    end = time.monotonic() + SECONDS
     while time.monotonic() < end:
         first = time.perf_counter()
         guarded.run(0, inputs)
@@ -61,7 +65,8 @@ def time_ratio(guarded: Runner, bare: Session, inputs: dict[str, np.ndarray]) ->
 
 def load_cost(path: Path, compare: bool) -> str:
     started = time.monotonic()
-    tuning, workspace = Tuning(threads=2, verify=compare), Workspace()
+    tuning = Tuning(threads=2, verify=compare)
+    workspace = Workspace()
     plan = verify(Inspection(VerifyRequest(path, tuning)), workspace.path).plan
     Engine("measured", plan, tuning, workspace).close()
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1000

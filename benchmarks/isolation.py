@@ -19,9 +19,12 @@ from .workloads import MINILM, RESNET, photo, request, workload
 
 # Two sessions of one graph can differ by several percent, so several pairs of servers
 # take part.
-PAIRS, ROUNDS, SECONDS = 4, 6, 2
+PAIRS = 4
+ROUNDS = 6
+SECONDS = 2
 # Six of these make 600 MB.
-WIDTH, LAYERS = 5000, 6
+WIDTH = 5000
+LAYERS = 6
 
 
 def throughput_ratios(
@@ -67,7 +70,8 @@ def pauses_during_load() -> str:
                 Path(root, "large"), graphs.chain(nodes, ["n", WIDTH], **weights)
             )
             loading = pool.submit(server.post, "/v2/repository/models/large/load")
-            live, quiet = [], []
+            live = []
+            quiet = []
             while not loading.done():
                 live.append(server.get("/v2/health/live"))
                 quiet.append(server.post("/v2/models/quiet/generate", json={"x": 1}))

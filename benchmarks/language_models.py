@@ -23,15 +23,19 @@ from tests.support.server import PROJECT
 from .bulk_text import sentences
 from .generators import LLAMA
 
-FOLDER, GENAI = exports.FOLDER.with_name("language-models"), PROJECT / ".venv-genai"
+FOLDER = exports.FOLDER.with_name("language-models")
+GENAI = PROJECT / ".venv-genai"
 # llama-perplexity cuts a text into chunks, and judges the second half of each.
-_CHUNK, _CHUNKS = 256, 4
+_CHUNK = 256
+_CHUNKS = 4
 _TEXT = " ".join(sentences(200))
 
 
 class Files:
     def __init__(self, tools: Path, name: str, source: str) -> None:
-        self._tools, self._source, self._folder = tools, source, FOLDER / name
+        self._tools = tools
+        self._source = source
+        self._folder = FOLDER / name
         self._folder.mkdir(parents=True, exist_ok=True)
         self.export = exports.export(tools, source, exports.FOLDER / name)
 
@@ -75,7 +79,8 @@ class Files:
         )
 
         def distributions(folder: Path) -> np.ndarray:
-            subject, on_cpu = find_model(folder), Settings({"providers": [CPU]})
+            subject = find_model(folder)
+            on_cpu = Settings({"providers": [CPU]})
             verified = asyncio.run(Verified.make(subject, subject.files, on_cpu))
             with contextlib.closing(verified), decoder_of(verified) as decoder:
                 runs = [

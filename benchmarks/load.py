@@ -67,7 +67,8 @@ def over_rest(
 ) -> Load:
     """The requests are sent in turn, over and over."""
     with tempfile.TemporaryDirectory() as folder:
-        script, lines = Path(folder, "script.lua"), []
+        script = Path(folder, "script.lua")
+        lines = []
         for number, (body, headers) in enumerate(requests):
             (data := Path(folder, str(number))).write_bytes(body)
             table = ", ".join(
@@ -115,7 +116,8 @@ def _h2load(
 ) -> Load:
     connections = min(callers, _GRPC_CONNECTIONS)
     with tempfile.TemporaryDirectory() as folder:
-        data, log = Path(folder, "message"), Path(folder, "log")
+        data = Path(folder, "message")
+        log = Path(folder, "log")
         data.write_bytes(_PREFIX.pack(0, len(message)) + message)
         command = [
             *("h2load", f"-n{calls}", f"-c{connections}"),

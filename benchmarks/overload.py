@@ -19,17 +19,21 @@ from tests.support.server import Server
 from . import load, servers
 from .workloads import request, workload
 
-ROUNDS, SECONDS = 5, 6
+ROUNDS = 5
+SECONDS = 6
 MAX_QUEUE = 32
 # Ten times what the model can hold, and enough never to run short at a fixed rate.
-EAGER, PLENTY = 340, 3000
+EAGER = 340
+PLENTY = 3000
 
 
 class Connection(asyncio.Protocol):
     """Counts each reply's status, and then offers itself for the next request."""
 
     def __init__(self, idle: list["Connection"], statuses: Counter[int]) -> None:
-        self._idle, self._statuses, self._data = idle, statuses, b""
+        self._idle = idle
+        self._statuses = statuses
+        self._data = b""
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         self.transport = transport
@@ -55,12 +59,15 @@ async def offer(
     head = (
         b"POST /v2/models/text/infer HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
     )
-    message, idle, statuses = head % len(body) + body, [], Counter()
+    message = head % len(body) + body
+    idle = []
+    statuses = Counter()
     for _ in range(connections):
         await asyncio.get_running_loop().create_connection(
             lambda: Connection(idle, statuses), "127.0.0.1", server.port
         )
-    started, sent = time.monotonic(), 0
+    started = time.monotonic()
+    sent = 0
     while (elapsed := time.monotonic() - started) < SECONDS:
         while idle and sent < elapsed * rate:
             idle.pop(0).transport.write(message)
@@ -76,7 +83,10 @@ async def offer(
 def observe(server: Server) -> tuple[float, float, list[int]]:
     """The slowest liveness probe and quiet request, in ms, and memory in MB."""
     processes = [psutil.Process(server.process.pid), *server.model_processes()]
-    live, quiet, memory, end = 0.0, 0.0, [], time.monotonic() + SECONDS
+    live = 0.0
+    quiet = 0.0
+    memory = []
+    end = time.monotonic() + SECONDS
     while time.monotonic() < end:
         time.sleep(0.25)
         live = max(live, server.get("/v2/health/live").elapsed.total_seconds())

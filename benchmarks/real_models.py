@@ -24,7 +24,8 @@ from . import load, servers
 from .bulk_text import SOURCE, sentences
 from .workloads import photo
 
-SAMPLES, FLOOR_OVER_TRITON = 300, 1.0
+SAMPLES = 300
+FLOOR_OVER_TRITON = 1.0
 # They come with scikit-image and scikit-learn.
 PHOTOGRAPHS = (
     *("astronaut.png", "camera.png", "chelsea.png", "coffee.png"),
@@ -58,7 +59,8 @@ class RealModel:
 
 def write_pictures(path: Path, environment: Path) -> None:
     """Random crops, each with at least 60% of a photograph's width and height."""
-    packages, choose = next(environment.glob("lib/*/site-packages")), random.Random(0)
+    packages = next(environment.glob("lib/*/site-packages"))
+    choose = random.Random(0)
     files = [next(packages.glob(f"sk*/data*/**/{name}")) for name in PHOTOGRAPHS]
     path.mkdir()
     for number in range(SAMPLES):
@@ -140,11 +142,9 @@ class Target:
     def __init__(
         self, server: Server, name: str, model: RealModel, has_rows: bool
     ) -> None:
-        self._server, self._model, self._path = (
-            server,
-            model,
-            f"/v2/models/{name}/infer",
-        )
+        self._server = server
+        self._model = model
+        self._path = f"/v2/models/{name}/infer"
         # Triton wants a batch dimension before the text.
         self._framed = [
             v2.framed(
@@ -207,7 +207,8 @@ def measure(
 def report(model: RealModel, winner: dict, rates: dict[str, np.ndarray]) -> list[str]:
     """Prints the model's rows, and returns the floors that it misses."""
     peers = [rates[name] for name in ("single", "batched") if name in rates]
-    triton, given = max(peers, key=statistics.median, default=None), rates["given"]
+    triton = max(peers, key=statistics.median, default=None)
+    given = rates["given"]
     agreement = "{measure} {mean:.3f}".format_map(winner["agreement"])
     for title, own, agreed in (
         ("as given", given, ""),
@@ -232,7 +233,8 @@ def main() -> None:
     parser.add_argument("--only", choices=MODELS)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=int, default=3, help="of each measurement")
-    options, missed = parser.parse_args(), []
+    options = parser.parse_args()
+    missed = []
     print("| Model | Requests/s | Over Triton | Over ours as given | Agreement |")
     print("|---|--:|--:|--:|---|")
     for name in [options.only] if options.only else MODELS:

@@ -21,7 +21,8 @@ FLOORS = [
     ("text JSON", "stock", 1.5),
     ("text JSON", "Triton", 1.1),
 ]
-LONE_P50_CEILING, FRONTEND_MB = 0.6, 100
+LONE_P50_CEILING = 0.6
+FRONTEND_MB = 100
 _COLOURS = {
     "ours": "#0b6bcb",
     "before": "#7fb2e5",
@@ -71,7 +72,8 @@ def floors(results: Results) -> str:
 
 def chart(results: Results) -> str:
     """A bar for each server, scaled to the fastest of its row."""
-    shapes, y = ['<text x="10" y="22" font-weight="bold">Requests a second</text>'], 40
+    shapes = ['<text x="10" y="22" font-weight="bold">Requests a second</text>']
+    y = 40
     for row, peers in results.items():
         fastest = max(figures["rate"] for figures in peers.values())
         shapes.append(f'<text x="190" y="{y + 12}" text-anchor="end">{row}</text>')

@@ -27,13 +27,15 @@ def run(server: Server, model: str, seconds: int, **more: str) -> int:
 
 def small_model(server: Server, seconds: int) -> None:
     """The supervisor's own requests would hide the shared part, so it gets none."""
-    supervisor, (frontend,) = psutil.Process(server.process.pid), server.frontends()
+    supervisor = psutil.Process(server.process.pid)
+    (frontend,) = server.frontends()
     run(server, "digit", 1)
     body, headers = request("digit", "JSON", workload("digit").inputs)
     while not any(each.raddr for each in frontend.net_connections()):
         server.http.close()
         server.get("/v2/health/live")
-    idle, count = loop_seconds(supervisor), 0
+    idle = loop_seconds(supervisor)
+    count = 0
     end = time.monotonic() + seconds
     while time.monotonic() < end:
         count += server.post("/v2/models/digit/infer", data=body, headers=headers).ok
@@ -56,10 +58,8 @@ def large_model(server: Server, seconds: int) -> None:
     run(server, "text", 1)
     before = loop_seconds(model), sum(model.cpu_times()[:2])
     count = run(server, "text", seconds)
-    loop, whole = (
-        loop_seconds(model) - before[0],
-        sum(model.cpu_times()[:2]) - before[1],
-    )
+    loop = loop_seconds(model) - before[0]
+    whole = sum(model.cpu_times()[:2]) - before[1]
     print(
         f"text: the model's event loop takes {loop / count * 1e3:.2f} ms of a "
         f"request's {whole / count * 1e3:.2f} in its process"

@@ -86,7 +86,8 @@ def _triton_config(model: str) -> str:
     if load.max_batch_size:
         lines += [f"max_batch_size: {load.max_batch_size}", "dynamic_batching {}"]
     for name, array in load.inputs.items():
-        kind, sizes = v2.datatype_of(array), list(array.shape[skipped:])
+        kind = v2.datatype_of(array)
+        sizes = list(array.shape[skipped:])
         lines.append(f'input {{name: "{name}", data_type: TYPE_{kind}, dims: {sizes}}}')
     output = onnx.load_from_string(load.onnx).graph.output[0]
     sizes = [-1] * (len(output.type.tensor_type.shape.dim) - skipped)

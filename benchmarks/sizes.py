@@ -31,7 +31,8 @@ def measure(encoding: str, photos: int) -> str:
         Path(f"/proc/{server.process.pid}/clear_refs").write_text(
             "5"
         )  # Resets the peak.
-        before, times = resident(server, "VmRSS"), []
+        before = resident(server, "VmRSS")
+        times = []
         for _ in range(15):
             started = time.perf_counter()
             if encoding == "gRPC":

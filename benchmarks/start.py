@@ -35,7 +35,8 @@ def measure(export: Path, rounds: int) -> dict[str, list[float]]:
     """Each round starts with an empty cache, which its first start of ours fills."""
     found = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
-        stock, cache = Path(scratch, "stock"), Path(scratch, "cache")
+        stock = Path(scratch, "stock")
+        cache = Path(scratch, "cache")
         uri = {"uri": str(export / "model.onnx")}
         graphs.save_settings(stock, None, uri, implementation="stock_runtime.Stock")
         shutil.copy(PEERS / "stock_runtime.py", stock)
@@ -62,7 +63,8 @@ def main() -> None:
     parser.add_argument("environment", type=Path, help="a venv with Optimum")
     parser.add_argument("--only", choices=MODELS)
     parser.add_argument("--rounds", type=int, default=5)
-    options, missed = parser.parse_args(), []
+    options = parser.parse_args()
+    missed = []
     print(
         f"| Model | Stock | Ours {' | '.join(CEILINGS)} |",
         "|---|--:|--:|--:|",

@@ -12,7 +12,9 @@ from tests.support import exports
 from . import generators
 from .generators import make_prompts, median_ratio, take_turns
 
-PROMPT_TOKENS, TOKENS, PEER = 48, 64, "CTranslate2"
+PROMPT_TOKENS = 48
+TOKENS = 64
+PEER = "CTranslate2"
 # By the number of callers.
 FLOORS = {1: 0.9, 8: 1.2}
 
@@ -22,7 +24,8 @@ def main() -> None:
     parser.add_argument("environment", type=Path, help="with Optimum and CTranslate2")
     parser.add_argument("--rounds", type=int, default=5)
     options, _ = parser.parse_known_args()
-    tools, missed = options.environment.absolute(), []
+    tools = options.environment.absolute()
+    missed = []
     export = exports.export(tools, exports.T5, exports.FOLDER / "t5")
     converter = [tools / "bin/ct2-transformers-converter", "--quantization", "float32"]
     converted = exports.make_once(

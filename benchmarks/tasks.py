@@ -25,7 +25,8 @@ from .servers import PEERS
 
 NER = "dslim/bert-base-NER"
 FLOORS = {"whisper": 1.0, "entities": 2.0}
-TEXTS, CALLERS = 64, 8
+TEXTS = 64
+CALLERS = 8
 # Does its work once. Returns the seconds that this took, and the result.
 Timed = Callable[..., tuple[float, Any]]
 
@@ -78,14 +79,16 @@ def compare(
 
 
 def transcribe(server: Server, path: Path) -> str:
-    fields, files = {"model": "m", "language": "en"}, {"file": path.read_bytes()}
+    fields = {"model": "m", "language": "en"}
+    files = {"file": path.read_bytes()}
     return server.post("/v1/audio/transcriptions", data=fields, files=files).json()[
         "text"
     ]
 
 
 def whisper(size: str, options: argparse.Namespace) -> Iterator[float]:
-    name, sounds = f"whisper-{size}", speech.spoken(options.timm, exports.SPEECH)
+    name = f"whisper-{size}"
+    sounds = speech.spoken(options.timm, exports.SPEECH)
     task = ["--task", "automatic-speech-recognition-with-past"]
     given = exports.export(
         options.export, f"openai/{name}", exports.FOLDER / name, *task
@@ -120,10 +123,8 @@ def whisper(size: str, options: argparse.Namespace) -> Iterator[float]:
 
 def entities(options: argparse.Namespace) -> Iterator[float]:
     task = ["--task", "token-classification"]
-    folder, texts = (
-        exports.export(options.export, NER, exports.FOLDER / "ner", *task),
-        sentences(TEXTS),
-    )
+    folder = exports.export(options.export, NER, exports.FOLDER / "ner", *task)
+    texts = sentences(TEXTS)
     with served(folder) as server, peer(options.export, "entities", NER) as ask:
 
         def find(some: list[str]) -> int:
@@ -162,7 +163,8 @@ def main() -> None:
         )
     parser.add_argument("--only", default="", help="a pattern: tiny, base or entities")
     parser.add_argument("--rounds", type=int, default=5)
-    options, missed = parser.parse_args(), []
+    options = parser.parse_args()
+    missed = []
     os.environ.update(exports.NO_TELEMETRY)
     print("| Work | Ours, s | The peer, s | Ratio |", "|---|--:|--:|--:|", sep="\n")
     for name in filter(re.compile(options.only).search, ("tiny", "base", "entities")):

@@ -12,7 +12,8 @@ from pathlib import Path
 import ctranslate2
 from tokenizers import Tokenizer
 
-folder, tokenizer = sys.argv[1], Tokenizer.from_file(sys.argv[2])
+folder = sys.argv[1]
+tokenizer = Tokenizer.from_file(sys.argv[2])
 has_encoder = not Path(folder, "vocabulary.json").exists()
 model = (ctranslate2.Translator if has_encoder else ctranslate2.Generator)(
     folder, compute_type="float32", inter_threads=1, intra_threads=int(sys.argv[3])
@@ -20,7 +21,8 @@ model = (ctranslate2.Translator if has_encoder else ctranslate2.Generator)(
 
 
 def generate(prompts: list[str], count: int) -> dict[str, object]:
-    started, firsts = time.monotonic(), {}
+    started = time.monotonic()
+    firsts = {}
 
     def note(step: ctranslate2.GenerationStepResult) -> None:
         firsts.setdefault(step.batch_id, time.monotonic() - started)

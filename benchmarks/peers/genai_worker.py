@@ -17,7 +17,8 @@ pipeline = genai.ContinuousBatchingPipeline(
 
 
 def generate(prompts: list[str], count: int) -> dict[str, object]:
-    started, firsts = time.monotonic(), {}
+    started = time.monotonic()
+    firsts = {}
     config = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
     config.apply_chat_template = False
     handles = [pipeline.add_request(*pair, config) for pair in enumerate(prompts)]

@@ -15,12 +15,14 @@ GZIP_MAGIC = b"\x1f\x8b"
 # On float tensors, level 6 takes four times as long as level 1 and saves 6%.
 _LEVEL = 1
 # Up to this size, setting up a compressor costs much and saves nothing.
-_LARGEST_STORED, _GZIP_WITH_LEAST_WINDOW = 128, 16 + 9
+_LARGEST_STORED = 128
+_GZIP_WITH_LEAST_WINDOW = 16 + 9
 _TRAILER = struct.Struct("<II")
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _SMALLEST_MEMBER = 20
 _LARGEST_RATIO = 1032
-_FIRST_WINDOW, _LAST_WINDOW = 256, 1 << 20
+_FIRST_WINDOW = 256
+_LAST_WINDOW = 1 << 20
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -57,7 +59,9 @@ def _inflate_single_member(stream: bytes, at_most: int) -> bytearray | None:
 
 
 def _inflate_members(stream: bytes, at_most: int) -> bytearray:
-    raw, view, position = bytearray(), memoryview(stream), 0
+    raw = bytearray()
+    view = memoryview(stream)
+    position = 0
     while position < len(view):
         member = zlib.decompressobj(_GZIP_OR_ZLIB)
         # zlib copies the input that follows a member. A window that starts small keeps

@@ -96,7 +96,8 @@ def from_bytes(
 
 
 def _unframe(raw: memoryview, count: int) -> Array:
-    elements, end = np.empty(count, object), 0
+    elements = np.empty(count, object)
+    end = 0
     for index in range(count):
         start = end + _LENGTH.size
         end = start + (_LENGTH.unpack_from(raw, end)[0] if start <= len(raw) else 0)

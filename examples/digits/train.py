@@ -55,7 +55,8 @@ def distort(pixels: Tensor) -> Tensor:
     angle = torch.empty(count).uniform_(-1, 1) * math.radians(12)
     scale = torch.empty(count).uniform_(0.9, 1.1)
     right, down = torch.empty(2, count).uniform_(-0.14, 0.14)
-    cos, sin = angle.cos() * scale, angle.sin() * scale
+    cos = angle.cos() * scale
+    sin = angle.sin() * scale
     matrices = torch.stack([cos, -sin, right, sin, cos, down], dim=1).view(-1, 2, 3)
     images = pixels.permute(0, 3, 1, 2)
     grid = nn.functional.affine_grid(matrices, list(images.shape), align_corners=False)

@@ -21,7 +21,8 @@ class OpenVINOModel(ServedModel):
 
     def __init__(self, settings: ModelSettings) -> None:
         install()
-        self._given, own = settings, settings.parameters
+        self._given = settings
+        own = settings.parameters
         # With a `max_batch_time`, MLServer would put its own batcher before ours.
         changes = {"max_batch_time": 0}
         if not (has_own_predict(self) or (own and own.environment_path)):

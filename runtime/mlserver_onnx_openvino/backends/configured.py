@@ -22,10 +22,13 @@ class ConfiguredBackend(Backend):
     """
 
     def __init__(self, name: str, inner: Backend, config: TritonConfig) -> None:
-        self._name, self.inner, self._config = name, inner, config
+        self._name = name
+        self.inner = inner
+        self._config = config
         self._inputs: _Reshapes = {}
         self._outputs: _Reshapes = {}
-        info, graph = inner.info, inner.info.graph_signature
+        info = inner.info
+        graph = inner.info.graph_signature
         for side, specs, declared in (
             ("input", graph.all_inputs, config.inputs),
             ("output", graph.outputs, config.outputs),
@@ -86,7 +89,8 @@ class ConfiguredBackend(Backend):
 
     def reshape_inputs(self, inputs: Tensors) -> None:
         for name in self._inputs.keys() & inputs.keys():
-            array, (outer, inner) = inputs[name], self._inputs[name]
+            array = inputs[name]
+            (outer, inner) = self._inputs[name]
             if fits(outer, array.shape):
                 inputs[name] = _reshaped(array, outer, inner)
             elif not fits(inner, array.shape):
@@ -137,7 +141,8 @@ class ConfiguredBackend(Backend):
         if (declared := tensors.get(spec.name)) is None:
             return None, None
         place = f"{side} {spec.name!r}"
-        outer, inner = declared.shape, declared.inner_shape
+        outer = declared.shape
+        inner = declared.inner_shape
         if declared.datatype not in (None, spec.datatype):
             self._warn(f"{place} is {spec.datatype}, not {declared.datatype}")
         if declared.is_optional and spec in self.inner.info.graph_signature.inputs:
@@ -161,7 +166,8 @@ class ConfiguredBackend(Backend):
         for spec in signature.outputs:
             declared = self._config.outputs.get(spec.name)
             if declared and declared.labels is not None:
-                found[spec.name], count = declared.labels, len(declared.labels)
+                found[spec.name] = declared.labels
+                count = len(declared.labels)
                 if (width := width_of(spec)) not in (None, count):
                     logger.warning(
                         "model %r: output %r has %d classes but %d labels. They are "

@@ -36,8 +36,10 @@ from .spec import InProcessBackend, ModelSpec
 _DEFAULT_SEQUENCES = 32
 # A prefill has runs of this many tokens. Longer ones are hardly faster, and all
 # streams stand still during each.
-_CHUNK_TOKENS, _CHUNKS_A_STEP = 128, 2
-_TOKENISING_THREADS, _PROMPTS_A_TURN = 2, 8
+_CHUNK_TOKENS = 128
+_CHUNKS_A_STEP = 2
+_TOKENISING_THREADS = 2
+_PROMPTS_A_TURN = 8
 _SCHEMA_THREADS = 4
 _BYTES_A_TOKEN = 4
 
@@ -52,7 +54,9 @@ class GenerationBackend(InProcessBackend):
         info: TaskInfo | None,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
-        self._name, self._task, plan = spec.name, task, spec.verification.generation
+        self._name = spec.name
+        self._task = task
+        plan = spec.verification.generation
         assert plan
         for warning in task.warnings:
             logger.warning("model %r: %s", spec.name, printable(warning))
@@ -92,7 +96,8 @@ class GenerationBackend(InProcessBackend):
 
     async def infer(self, request: InferRequest) -> InferResult:
         if isinstance(body := request.body, TokenizeRequest):
-            threads, placement = self._threads, self.info.placement
+            threads = self._threads
+            placement = self.info.placement
             return await tokenize(
                 self._task, body, request.deadline, threads, placement
             )
@@ -161,7 +166,8 @@ class GenerationBackend(InProcessBackend):
         if request.hold and (size := tokens * _BYTES_A_TOKEN) > SMALL_BYTES:
             request.hold(size)
         job = GenerationJob(request, specs, is_stream, received_at)
-        diversions, is_last = engine.diversions, False
+        diversions = engine.diversions
+        is_last = False
         self._scheduler.submit(job)
         try:
             while not is_last:

@@ -43,7 +43,9 @@ class LocalBackend(InProcessBackend):
         info: TaskInfo | None,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
-        plan, self._name, policy = spec.verification.plan, spec.name, None
+        plan = spec.verification.plan
+        self._name = spec.name
+        policy = None
         self._engine = engine = Engine(
             spec.name, plan, spec.tuning, spec.open_workspace()
         )
@@ -108,7 +110,8 @@ class LocalBackend(InProcessBackend):
     def infer(self, request: InferRequest) -> Awaitable[InferResult]:
         if self._task and not request.raw:
             if isinstance(body := request.body, TokenizeRequest):
-                task, placement = self._task.task, self.info.placement
+                task = self._task.task
+                placement = self.info.placement
                 return tokenize(task, body, request.deadline, self._threads, placement)
             if not request.body:
                 self.info.signature.check(request.inputs, self._name)
@@ -178,7 +181,8 @@ class LocalBackend(InProcessBackend):
         self, identifier: str, inputs: Tensors, deadline: float, rows: Callable[[], int]
     ) -> InferResult:
         run = functools.partial(self._scheduler.run, identifier)
-        instances, most = self.info.instances, self._max_memory_bytes
+        instances = self.info.instances
+        most = self._max_memory_bytes
         try:
             return await run_in_pieces(inputs, run, rows, instances, deadline, most)
         except UnevenPieces:

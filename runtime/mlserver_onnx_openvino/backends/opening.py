@@ -36,10 +36,12 @@ def open_task(
     spec: ModelSpec, waits_for_imports: bool = True
 ) -> tuple[Task | None, TaskInfo | None]:
     """This blocks. A task that was only detected fails no graph that can be served."""
-    verification, folders = spec.verification, spec.files.folders
+    verification = spec.verification
+    folders = spec.files.folders
     if (chosen := verification.task) is None:
         return None, None
-    name, problem = chosen.name, chosen.problem
+    name = chosen.name
+    problem = chosen.problem
     is_optional = chosen.is_detected and not verification.generation
     kinds = [TASKS[name]] if name in TASKS else TASKS.values()
     names = frozenset(spec.name for kind in kinds for spec in kind.inputs)

@@ -25,7 +25,8 @@ async def make_items(
     task: Task, request: InferRequest, threads: WorkerThreads, items_a_turn: int
 ) -> tuple[list[Any], Parameters]:
     """A request's items and parameters. Requests take turns at the threads."""
-    parameters, items = task.parameters_type.parse(request.parameters), list[Any]()
+    parameters = task.parameters_type.parse(request.parameters)
+    items = list[Any]()
 
     def lazily() -> Iterator[Any]:
         yield from task.preprocess(request, parameters)
@@ -56,7 +57,8 @@ class Collator:
     """Used on the event loop. The task collates in `threads`."""
 
     def __init__(self, task: GraphTask, threads: WorkerThreads) -> None:
-        self._task, self._threads = task, threads
+        self._task = task
+        self._threads = threads
         self._turns = asyncio.Semaphore(threads.count)
         self._held_bytes = 0
         self._has_room = asyncio.Event()

@@ -26,13 +26,19 @@ class RoundsRunner:
         threads: WorkerThreads,
         places: int,
     ) -> None:
-        self._task, self._scheduler, self._threads = task, scheduler, threads
+        self._task = task
+        self._scheduler = scheduler
+        self._threads = threads
         self._slots = Slots(places)
 
     async def run(self, request: InferRequest, placement: Placement) -> InferResult:
-        received_at, started_at, task = time.monotonic(), 0.0, self._task
+        received_at = time.monotonic()
+        started_at = 0.0
+        task = self._task
         rounds = task.rounds(request, task.parameters_type.parse(request.parameters))
-        progress, rows, tokens = Progress(["stop"], 0, True, True), list[int](), None
+        progress = Progress(["stop"], 0, True, True)
+        rows = list[int]()
+        tokens = None
         while True:
             async with self._slots.take(math.inf if started_at else request.deadline):
                 if not started_at and request.hold:
@@ -45,14 +51,16 @@ class RoundsRunner:
                 if not isinstance(step, SequenceSpec):
                     break
                 update = await self._generate(request, step)
-            (tokens,), own = update.tokens, update.progress
+            (tokens,) = update.tokens
+            own = update.progress
             rows += update.batch_rows
             progress.prompt_tokens += own.prompt_tokens
             progress.completion_tokens += own.completion_tokens
             progress.prefill_seconds = progress.prefill_seconds or own.prefill_seconds
             progress.first_token_seconds += own.first_token_seconds
             progress.token_gaps += own.token_gaps
-        queued, took = started_at - received_at, time.monotonic() - started_at
+        queued = started_at - received_at
+        took = time.monotonic() - started_at
         return InferResult(
             step, queued, took, placement, tuple(rows), progress=progress
         )

@@ -32,12 +32,17 @@ class TaskRunner:
         threads: WorkerThreads,
         instances: int,
     ) -> None:
-        self.task, self._policy, self._scheduler = task, policy, scheduler
-        self._run_graph, self._threads = run_graph, threads
-        self._instances, self._collator = instances, Collator(task, threads)
+        self.task = task
+        self._policy = policy
+        self._scheduler = scheduler
+        self._run_graph = run_graph
+        self._threads = threads
+        self._instances = instances
+        self._collator = Collator(task, threads)
 
     async def run(self, request: InferRequest) -> InferResult:
-        task, threads = self.task, self._threads
+        task = self.task
+        threads = self._threads
         if task.is_quick(request):
             parameters = task.parameters_type.parse(request.parameters)
             with panics_as_errors():
@@ -83,7 +88,8 @@ class TaskRunner:
             if hold:
                 hold(size)
             run = await self._run_graph(request.id, inputs, deadline)
-            outputs, run.outputs = run.outputs, {}
+            outputs = run.outputs
+            run.outputs = {}
             (result,) = await self._threads.run(self.task.split, outputs, [item])
         finally:
             self._collator.release(size)

@@ -49,7 +49,8 @@ async def _run(options: argparse.Namespace) -> str:
     if task := asyncio.current_task():
         # As for Ctrl-C, all that was begun is then cleared away.
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    subject, options.shapes = find_model(options.path), dict(options.shape)
+    subject = find_model(options.path)
+    options.shapes = dict(options.shape)
     if options.command == "check":
         found = await check_model(subject, options.shapes, _say)
         text = table.render(found)

@@ -7,8 +7,10 @@ from pathlib import Path
 from ..core.errors import LoadError
 from ..core.tensors import listed
 
-ENCODER, DECODER = "encoder_model", "decoder_model"
-CACHED_DECODER, MERGED_DECODER = "decoder_with_past_model", "decoder_model_merged"
+ENCODER = "encoder_model"
+DECODER = "decoder_model"
+CACHED_DECODER = "decoder_with_past_model"
+MERGED_DECODER = "decoder_model_merged"
 _ROLES = (ENCODER, MERGED_DECODER, DECODER, CACHED_DECODER)
 # What follows a graph's name in that of its quantised or optimised form.
 _VARIANT = re.compile(

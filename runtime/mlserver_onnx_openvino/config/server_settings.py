@@ -27,7 +27,8 @@ PREFIX = "MLSERVER_OPENVINO_"
 # A blank is far likelier to be a secret that failed to mount than a wish to do without.
 _NEVER_BLANK = ("api_key", "tls_cert", "tls_key")
 _LONGEST_HEAD_SECONDS = 10
-_MOST_FRONTENDS, _FRONTEND_BYTES = 16, 100_000_000
+_MOST_FRONTENDS = 16
+_FRONTEND_BYTES = 100_000_000
 _ENV_FILE = ".env"
 _NEARLY_OURS = 0.88
 # Each pod gets such variables for each Service, such as one named mlserver-openvino.

@@ -11,7 +11,8 @@ _LARGEST_SINGLE_FILE = 1800 << 20
 
 def read_graph(path: Path) -> onnx.ModelProto:
     """Each node gets a name of its own, which is the same at every reading."""
-    model, taken = onnx.load(path, format="protobuf"), {""}
+    model = onnx.load(path, format="protobuf")
+    taken = {""}
     for number, node in enumerate(model.graph.node):
         if node.name in taken:
             node.name = f"{node.op_type}_at_{number}"

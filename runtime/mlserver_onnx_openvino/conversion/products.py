@@ -13,7 +13,8 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ..core.tensors import Array
 
-DOMAIN, BLOCK = "com.microsoft", 32
+DOMAIN = "com.microsoft"
+BLOCK = 32
 _ROTATED = 64
 # With this `accuracy_level`, MatMulNBits computes in 8-bit integers.
 _IN_INTEGERS = 4
@@ -23,7 +24,8 @@ class Writer:
     """Collects new nodes and weights. An operand that is no name becomes a weight."""
 
     def __init__(self, opset: int) -> None:
-        self._opset, self._count = opset, 0
+        self._opset = opset
+        self._count = 0
         self.nodes: list[NodeProto] = []
         self.weights: list[TensorProto] = []
 
@@ -42,7 +44,8 @@ class Writer:
         Rotating both sides by a Hadamard matrix spreads those out, and leaves the
         result as it is.
         """
-        op, size = self.op, math.gcd(rows.shape[1], _ROTATED)
+        op = self.op
+        size = math.gcd(rows.shape[1], _ROTATED)
         signs = np.bitwise_count(np.bitwise_and.outer(*[np.arange(size)] * 2)) % 2
         rotation = (np.where(signs, -1, 1) / math.sqrt(size)).astype(np.float32)
         rows = (rows.reshape(-1, size) @ rotation).reshape(rows.shape)
@@ -50,7 +53,8 @@ class Writer:
         x = op("Reshape", rotated, op("Shape", x))
         axes: Any = ([[-1]], {}) if self._opset >= 18 else ([], {"axes": [-1]})
         largest = op("ReduceMax", op("Abs", x), *axes[0], **axes[1])
-        step, zero = np.float32(1 / 127), np.uint8(128)
+        step = np.float32(1 / 127)
+        zero = np.uint8(128)
         # A row of zeros becomes NaN here, and zeros again through the last factor.
         levels = op("QuantizeLinear", op("Div", x, largest), step, zero)
         scales = np.abs(rows).max(1) * step
@@ -74,7 +78,8 @@ class Writer:
         )
 
     def look_up(self, ids: str, table: Array) -> str:
-        op, (values, scales) = self.op, _in_blocks(table, 8)
+        op = self.op
+        (values, scales) = _in_blocks(table, 8)
         floats = op("Cast", op("Gather", values, ids), to=TensorProto.FLOAT)
         centred = op("Sub", floats, np.float32(128))
         blocks = op("Mul", centred, op("Gather", scales[..., None], ids))
@@ -93,9 +98,11 @@ class Writer:
 def _in_blocks(rows: Array, bits: int) -> tuple[Array, Array]:
     """The blocks of each row as MatMulNBits takes them, and a scale for each block."""
     padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % BLOCK)])
-    blocks, zero = padded.reshape(len(rows), -1, BLOCK), 2 ** (bits - 1)
+    blocks = padded.reshape(len(rows), -1, BLOCK)
+    zero = 2 ** (bits - 1)
     # There is one more negative level than positive ones, so the extreme value gets it.
-    low, high = blocks.min(2, keepdims=True), blocks.max(2, keepdims=True)
+    low = blocks.min(2, keepdims=True)
+    high = blocks.max(2, keepdims=True)
     scales = np.where(-low > high, low, high) / np.float32(-zero)
     levels = np.rint(blocks / np.where(scales == 0, 1, scales)).clip(-zero, zero - 1)
     # Given the levels, this scale has the least squared error.

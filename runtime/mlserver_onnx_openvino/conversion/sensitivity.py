@@ -15,7 +15,8 @@ from .quantisation import LAYERS
 
 # Each layer takes a run for each sample.
 _SAMPLES = 3
-_LEAST_OPSET, _LEAST_IR_VERSION = 11, 4
+_LEAST_OPSET = 11
+_LEAST_IR_VERSION = 4
 
 
 def rank_layers(
@@ -36,7 +37,8 @@ def rank_layers(
     def run(changes: Tensors) -> list[list[Array]]:
         return [session.run(None, s | switches | changes) for s in samples[:_SAMPLES]]
 
-    exact, errors = run({}), {}
+    exact = run({})
+    errors = {}
     for name, weight, axis in facts:
         found = run(
             {_switch(name): np.array(True), weight: _rounded(originals[weight], axis)}
@@ -49,12 +51,16 @@ def _add_switches(
     model: onnx.ModelProto, layers: list[NodeProto], weights: Tensors
 ) -> None:
     """A new input rounds each layer's activations, and its weights can be replaced."""
-    graph, names, nodes = model.graph, {layer.name for layer in layers}, []
+    graph = model.graph
+    names = {layer.name for layer in layers}
+    nodes = []
     for node in graph.node:
         if node.name in names:
-            given, switch = node.input[0], _switch(node.name)
+            given = node.input[0]
+            switch = _switch(node.name)
             parts = [f"{switch}.{part}" for part in ("steps", "scale", "zero")]
-            node.input[0], rounded = f"{switch}.chosen", f"{switch}.rounded"
+            node.input[0] = f"{switch}.chosen"
+            rounded = f"{switch}.rounded"
             nodes += [
                 helper.make_node("DynamicQuantizeLinear", [given], parts),
                 helper.make_node("DequantizeLinear", parts, [rounded]),

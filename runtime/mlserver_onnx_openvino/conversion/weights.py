@@ -46,7 +46,9 @@ class _Quantiser:
     def __init__(
         self, graphs: list[GraphProto], writer: Writer, bits: int, for_openvino: bool
     ) -> None:
-        self._writer, self._bits, self._for_openvino = writer, bits, for_openvino
+        self._writer = writer
+        self._bits = bits
+        self._for_openvino = for_openvino
         self._matrices = {
             tensor.name: tensor
             for graph in graphs
@@ -58,7 +60,8 @@ class _Quantiser:
 
     def rewrite(self, graph: GraphProto) -> None:
         """Products that share an input become one, so that it is quantised once."""
-        writer, groups = self._writer, defaultdict[str, list[_Product]](list)
+        writer = self._writer
+        groups = defaultdict[str, list[_Product]](list)
         for node in graph.node:
             if (rows := self._rows(node)) is not None:
                 groups[node.input[0]].append(_Product(node, rows))
@@ -78,7 +81,8 @@ class _Quantiser:
         graph.node.extend(writer.nodes)
 
     def _multiply(self, x: str, group: list[_Product]) -> None:
-        writer, rows = self._writer, np.concatenate([each.rows for each in group])
+        writer = self._writer
+        rows = np.concatenate([each.rows for each in group])
         bits = 8 if len(rows) == self._vocabulary else self._bits
         # OpenVINO has only the product by blocks.
         if bits == 8 and not self._for_openvino:
@@ -103,7 +107,8 @@ class _Quantiser:
         if node.op_type not in ("MatMul", "Gemm"):
             return None
         given = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-        is_turned, matrix = given.pop("transB", 0), self._matrix(node.input[1])
+        is_turned = given.pop("transB", 0)
+        matrix = self._matrix(node.input[1])
         is_plain = given.items() <= {"alpha": 1.0, "beta": 1.0, "transA": 0}.items()
         if matrix is None or not is_plain:
             return None

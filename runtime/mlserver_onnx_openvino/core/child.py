@@ -14,7 +14,8 @@ from typing import Any
 from .errors import LoadError
 from .processes import become_child, describe_exit, start_child
 
-_ARGUMENT_FILE, RESULT_FILE = "argument.pickle", "result.pickle"
+_ARGUMENT_FILE = "argument.pickle"
+RESULT_FILE = "result.pickle"
 _CANCEL_POLL_SECONDS = 0.05
 # A process raises these by its own fault. Any other signal came from outside.
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}

@@ -24,7 +24,9 @@ class RequestError(Exception):
 
     def __init__(self, message: str, detail: str = "", trace: str = "") -> None:
         super().__init__(message, detail, trace)
-        self.message, self.detail, self.trace = message, detail, trace
+        self.message = message
+        self.detail = detail
+        self.trace = trace
 
     def __str__(self) -> str:
         return f"{self.message}, {self.detail}" if self.detail else self.message

@@ -3,7 +3,9 @@
 from .errors import TextTooLong
 
 # Few texts average over 6 characters a token, but a run of spaces or of letters can.
-_CHARACTERS_A_TOKEN, _LEAST_CHARACTERS, _MOST_CHARACTERS = 32, 1 << 17, 1 << 22
+_CHARACTERS_A_TOKEN = 32
+_LEAST_CHARACTERS = 1 << 17
+_MOST_CHARACTERS = 1 << 22
 
 
 def most_characters(max_length: int) -> int:

@@ -95,7 +95,8 @@ class ModelInfo:
         task = self.task
         if task is None or task.claimed_inputs is None:
             return False
-        names, of_graph = set(input_names), self.graph_signature.input_names
+        names = set(input_names)
+        of_graph = self.graph_signature.input_names
         if task.claimed_inputs.isdisjoint(names) or of_graph <= names:
             return True
         if task.problem:

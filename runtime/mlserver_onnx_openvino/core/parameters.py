@@ -43,7 +43,8 @@ class Parameters(BaseModel):
             key, *inner = first["loc"]
             problem = first["msg"].replace("Input should be", "expected")
             if expected := getattr(cls.model_fields.get(str(key)), "description", None):
-                problem, inner = f"expected {expected}", []
+                problem = f"expected {expected}"
+                inner = []
             path = "".join(f"[{x}]" if type(x) is int else f".{x}" for x in inner)
             place = _UNION_BRANCH.sub("", f"{key}{path}")
             got = "" if first["type"] == "missing" else f"got {first['input']!r:.40}"

@@ -44,7 +44,8 @@ def refuse_outside_link(file: Path, folders: Sequence[Path], owner: Path) -> Non
     It may lie in one of the model's folders, or with the file that `owner` is a link
     to, as in Hugging Face's cache.
     """
-    target, beside = real(file), real(owner).parent
+    target = real(file)
+    beside = real(owner).parent
     if not (
         any(target.is_relative_to(real(folder)) for folder in folders)
         or target.parent == beside

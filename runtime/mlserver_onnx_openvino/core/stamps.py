@@ -7,7 +7,8 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-_BLOCKS, _BLOCK_BYTES = 64, 16 * 1024
+_BLOCKS = 64
+_BLOCK_BYTES = 16 * 1024
 _FILES_KEPT = 100_000
 
 
@@ -38,8 +39,10 @@ def stamp_of(path: Path, status: os.stat_result) -> Stamp:
     But a new hard link moves the ctime too. So it is disregarded if the number of links
     or the permissions have changed with it, and samples of the contents have not.
     """
-    key, ctime = (status.st_dev, status.st_ino), status.st_ctime_ns
-    stamp, last = Stamp(status.st_size, status.st_mtime_ns, ctime), _seen.get(key)
+    key = (status.st_dev, status.st_ino)
+    ctime = status.st_ctime_ns
+    stamp = Stamp(status.st_size, status.st_mtime_ns, ctime)
+    last = _seen.get(key)
     is_alike = last is not None and last.stamp[:2] == stamp[:2]
     if last and is_alike and last.ctime == ctime:
         return last.stamp
@@ -59,7 +62,8 @@ def stamp_of(path: Path, status: os.stat_result) -> Stamp:
 
 def _checksum(path: Path, status: os.stat_result) -> int:
     """Of all of a file of up to 1 MiB, and of blocks throughout a larger one."""
-    checksum, step = 0, max(status.st_size // _BLOCKS, _BLOCK_BYTES)
+    checksum = 0
+    step = max(status.st_size // _BLOCKS, _BLOCK_BYTES)
     if stat.S_ISREG(status.st_mode):
         with path.open("rb", buffering=0) as file:
             for start in range(0, status.st_size, step):

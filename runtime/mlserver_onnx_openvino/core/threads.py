@@ -33,7 +33,8 @@ class WorkerThreads:
         self, deadline: float, work: Callable[..., _Value], *arguments: Any
     ) -> _Value:
         """As `run`, but work that has not begun by `deadline` never does."""
-        future, late = self._submit(work, arguments), False
+        future = self._submit(work, arguments)
+        late = False
 
         def expire() -> None:
             nonlocal late
@@ -88,7 +89,8 @@ async def run_detached(
 
     If the caller is cancelled, `cancelled` is set, and a result goes to `discard`.
     """
-    future, context = Future[_Value](), contextvars.copy_context()
+    future = Future[_Value]()
+    context = contextvars.copy_context()
     future.set_running_or_notify_cancel()
 
     def run() -> None:

@@ -28,7 +28,8 @@ class Tolerance:
         has_floats = any(array.dtype.kind == "f" for array in expected.values())
         differences = {}
         for name, wanted in expected.items():
-            found, kind = got[name], wanted.dtype.kind
+            found = got[name]
+            kind = wanted.dtype.kind
             difference: Array | float
             if found.shape != wanted.shape or found.dtype != wanted.dtype:
                 difference = math.inf
@@ -53,7 +54,8 @@ class Tolerance:
         difference, name = self.difference(expected, got)
         if difference <= self.relative:
             return None
-        wanted, found = expected[name], got[name]
+        wanted = expected[name]
+        found = got[name]
         if wanted.shape != found.shape:
             shapes = f"{list(found.shape)}, not {list(wanted.shape)}"
             return f"output {name!r} has shape {shapes}"
@@ -61,7 +63,8 @@ class Tolerance:
         return f"output {name!r} differs{amount}"
 
     def _between_numbers(self, expected: Array, got: Array) -> Array | float:
-        wanted, found = expected.astype(float), got.astype(float)
+        wanted = expected.astype(float)
+        found = got.astype(float)
         is_finite = np.isfinite(wanted) & np.isfinite(found)
         is_same = (wanted == found) | (np.isnan(wanted) & np.isnan(found))
         with np.errstate(over="ignore", invalid="ignore"):

@@ -17,7 +17,8 @@ class Engine:
     def __init__(
         self, name: str, plan: ExecutionPlan, tuning: Tuning, workspace: Workspace
     ) -> None:
-        self.plan, self._workspace = plan, workspace
+        self.plan = plan
+        self._workspace = workspace
         self.runner = Runner(name, plan, tuning, workspace)
         # 0 unless the rows are independent, so that they may be put together or split.
         self.max_batch_size = 0 if plan.unbatched_reason else tuning.max_batch_size

@@ -86,7 +86,8 @@ class Guards:
     def refuse_invalid(self, inputs: Tensors, model: str) -> None:
         """OpenVINO reads zeros for an index out of range, or writes out of bounds."""
         for bound in self.index_bounds:
-            indices, columns = inputs[bound.input].ravel(), len(bound.sizes)
+            indices = inputs[bound.input].ravel()
+            columns = len(bound.sizes)
             if not indices.size:
                 continue
             for column, size in enumerate(bound.sizes):

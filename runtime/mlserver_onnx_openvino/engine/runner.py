@@ -40,8 +40,10 @@ class Runner:
     def __init__(
         self, model: str, plan: ExecutionPlan, tuning: Tuning, workspace: Workspace
     ) -> None:
-        self._model, self._plan = model, plan
-        self._tuning, self._workspace = tuning, workspace
+        self._model = model
+        self._plan = plan
+        self._tuning = tuning
+        self._workspace = workspace
         self.instances = tuning.instances(plan.weight_bytes)
         self.instance_threads = tuning.threads // self.instances
         # `run` does its computing on the thread that calls it, and on no other.
@@ -108,7 +110,8 @@ class Runner:
         return RunOutput(self._on_cpu(inputs), diverted=True)
 
     def close(self) -> None:
-        self._sessions, self._cpu_sessions = {}, {}
+        self._sessions = {}
+        self._cpu_sessions = {}
 
     def _on_openvino(self, instance: int, inputs: Tensors) -> Tensors:
         """Raises `Diverted` unless the outputs can be trusted."""
@@ -170,7 +173,8 @@ class Runner:
         if not nodes.on:
             return "OpenVINO took none of the model's operators in the serving process"
         self._sessions = sessions
-        config, count = self._tuning.session, nodes.on.total()
+        config = self._tuning.session
+        count = nodes.on.total()
         self.placement = Placement(
             OPENVINO, config.device, config.precision, count, count + nodes.off.total()
         )

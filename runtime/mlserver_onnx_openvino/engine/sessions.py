@@ -34,7 +34,8 @@ CANARY = "canary.onnx"
 _KERNELS_KEPT = "512"
 # ONNX Runtime would print each failed run, with tensor data and without a request id.
 _FATAL_ONLY = 4
-_LEVEL, _LOWER_LEVELS = "graph_optimization_level", (2, 1)
+_LEVEL = "graph_optimization_level"
+_LOWER_LEVELS = (2, 1)
 _NO_CPU_FALLBACK = {"session.disable_cpu_ep_fallback": "1"}
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|bad allocation|(?:Failed to|not) allocate ")
 _NOISE = re.compile(
@@ -164,13 +165,15 @@ class InPlaceSession(Session):
         self, path: Path, config: SessionConfig, options: Any, provider: Any
     ) -> None:
         super().__init__(path, config, options, provider)
-        self._written, self._binding = config.in_place, self._session.io_binding()
+        self._written = config.in_place
+        self._binding = self._session.io_binding()
         self._read = [name for name in self._inputs if name not in self._written]
         (self._result,) = set(self._public_outputs) - set(self._written)
         self._bound: tuple[object, ...] = ()
 
     def run(self, inputs: Tensors) -> Tensors:
-        binding, first = self._binding, inputs[self._written[0]]
+        binding = self._binding
+        first = inputs[self._written[0]]
         # The arrays must live until the run has ended, as only addresses are bound.
         read = {name: np.asarray(inputs[name], order="C") for name in self._read}
         try:

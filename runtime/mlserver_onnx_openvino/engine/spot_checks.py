@@ -32,7 +32,8 @@ class SpotChecks:
     """Knows which of a model's requests need a comparison. Any thread may use it."""
 
     def __init__(self, plan: ExecutionPlan, verify: bool) -> None:
-        self._guards, self._tolerance = plan.guards, plan.tolerance
+        self._guards = plan.guards
+        self._tolerance = plan.tolerance
         self._signature = plan.signature
         guards = plan.guards
         # Whether the comparison at load covers no request's shapes and sizes.
@@ -102,7 +103,8 @@ class SpotChecks:
         return Verdict.UNCLEAR, difference
 
     def _with_random_values(self, inputs: Tensors) -> Tensors:
-        random, varied = np.random.default_rng(0), dict(inputs)
+        random = np.random.default_rng(0)
+        varied = dict(inputs)
         for name, array in inputs.items():
             if name in self._floats:
                 varied[name] = random.uniform(0.1, 1, array.shape).astype(array.dtype)

@@ -159,7 +159,8 @@ def _read_provider_options(
     options: ModelOptions, given: dict[str, Any]
 ) -> tuple[ModelOptions, dict[str, str], dict[str, dict[str, str]]]:
     own = options.model_dump(exclude_unset=True)
-    passed_on, properties = {}, {}
+    passed_on = {}
+    properties = {}
     for key, value in given.items():
         _refuse_if_unsafe(key)
         if key in _ALIASES:

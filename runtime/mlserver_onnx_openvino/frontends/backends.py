@@ -15,7 +15,9 @@ from ..core.messages import InferRequest, InferResult, ModelInfo, Statistics
 from .peer import Peer
 
 # What a front end's copies may take together, and about what one does take.
-_BYTES_OF_COPIES, _BYTES_OF_A_COPY, _BYTES_A_WEIGHT_BYTE = 30 << 20, 2 << 20, 3
+_BYTES_OF_COPIES = 30 << 20
+_BYTES_OF_A_COPY = 2 << 20
+_BYTES_A_WEIGHT_BYTE = 3
 # A request that would take longer goes to the supervisor, which has more instances.
 _BRIEF_SECONDS = 0.05
 _RETRY_SECONDS = 1
@@ -30,7 +32,9 @@ class Connections:
     def __init__(
         self, supervisor: Peer, link: Link, take_socket: Callable[[int], socket.socket]
     ) -> None:
-        self.supervisor, self.link, self.take_socket = supervisor, link, take_socket
+        self.supervisor = supervisor
+        self.link = link
+        self.take_socket = take_socket
         self.room_for_copies = _BYTES_OF_COPIES
 
 
@@ -38,7 +42,9 @@ class SupervisorBackend(LinkedBackend):
     """Has the supervisor run each request. The other two fall back on that."""
 
     def __init__(self, number: int, info: ModelInfo, connections: Connections) -> None:
-        self._number, self.info, self._connections = number, info, connections
+        self._number = number
+        self.info = info
+        self._connections = connections
         self._task: asyncio.Task[None] | None = None
 
     async def route(self, deadline: float) -> tuple[Link, int]:
@@ -69,7 +75,8 @@ class DirectBackend(SupervisorBackend):
     async def _keep_linked(self) -> None:
         supervisor = self._connections.supervisor
         while True:
-            link, cause = Link(), "the model was unloaded"
+            link = Link()
+            cause = "the model was unloaded"
             try:
                 tag = await supervisor.call("connect", self._number)
                 end = self._connections.take_socket(tag)
@@ -126,7 +133,8 @@ class CopyBackend(SupervisorBackend):
             size = _BYTES_OF_A_COPY + _BYTES_A_WEIGHT_BYTE * plan.weight_bytes
             if size > shared.room_for_copies:
                 return
-            self._size, self._seconds_a_byte = size, plan.seconds_a_byte
+            self._size = size
+            self._seconds_a_byte = plan.seconds_a_byte
             shared.room_for_copies -= size
             is_copying.set(True)
             self._copy = await open_here(spec)

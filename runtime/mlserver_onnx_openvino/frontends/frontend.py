@@ -43,7 +43,8 @@ from .relay import Relay
 
 async def serve(end: socket.socket, handover: Handover) -> None:
     """Never returns. The supervisor kills this process when it has no use for it."""
-    supervisor, loop = FrontEnd(handover).supervisor, asyncio.get_running_loop()
+    supervisor = FrontEnd(handover).supervisor
+    loop = asyncio.get_running_loop()
     tell = functools.partial(loop.call_soon_threadsafe, supervisor.tell, "log")
     logging.root.addHandler(handler := RelayHandler(tell))
     handler.addFilter(lambda _: not is_copying.get())
@@ -67,9 +68,12 @@ class FrontEnd:
     """The supervisor calls its public methods, and `start` first."""
 
     def __init__(self, handover: Handover) -> None:
-        self.supervisor, self._handover = Peer(self), handover
-        self._relay, self._times = Relay(self.supervisor), _RequestTimes()
-        self.receive, self.send = self._relay.receive, self._relay.send
+        self.supervisor = Peer(self)
+        self._handover = handover
+        self._relay = Relay(self.supervisor)
+        self._times = _RequestTimes()
+        self.receive = self._relay.receive
+        self.send = self._relay.send
         self._servers: dict[int, AsgiServer] = {}
         # Those of links, until they are taken.
         self._sockets: dict[int, socket.socket] = {}
@@ -82,7 +86,8 @@ class FrontEnd:
         self._mirror = mirror = Mirror(
             Connections(self.supervisor, link, self._take_socket)
         )
-        self.update, self.note_fallback = mirror.update, mirror.note_fallback
+        self.update = mirror.update
+        self.note_fallback = mirror.note_fallback
         self._context = ServerContext(mirror, self._times, mirror.event_headers)
         if key := server_settings().api_key:
             self._context.api_key = ApiKey(key.get_secret_value())
@@ -94,7 +99,8 @@ class FrontEnd:
 
     def report(self, released: dict[int, Increase] | None = None) -> Report:
         Tally(Fixed.REST_REQUESTS).set(self._times.rest_in_progress)
-        refusals, times = metrics().unrouted_refusals, self._times.times
+        refusals = metrics().unrouted_refusals
+        times = self._times.times
         versions = self._mirror.take_increases() | (released or {})
         report = Report(versions, +refusals, dict(times))
         refusals.clear()
@@ -125,7 +131,8 @@ class FrontEnd:
         return self._sockets.pop(tag)
 
     def _rest_server(self, setup: Setup) -> AsgiServer:
-        mirror, relay = self._mirror, functools.partial(self._relay.forward, Port.REST)
+        mirror = self._mirror
+        relay = functools.partial(self._relay.forward, Port.REST)
         inference: ASGIApp = InferenceApp(self._context, setup.compress_replies)
         if setup.cors is not None:
             inference = CORSMiddleware(inference, **setup.cors)
@@ -157,8 +164,10 @@ class FrontEnd:
         )
 
     def _grpc_server(self, setup: Setup) -> AsgiServer:
-        mirror, relay = self._mirror, functools.partial(self._relay.forward, Port.GRPC)
-        infer, key = ModelInfer(self._context), self._context.api_key
+        mirror = self._mirror
+        relay = functools.partial(self._relay.forward, Port.GRPC)
+        infer = ModelInfer(self._context)
+        key = self._context.api_key
 
         def model_infer(message: Buffer, call: Call) -> Awaitable[bytes]:
             if mirror.has_other_runtimes and self._is_for_another_runtime(message):

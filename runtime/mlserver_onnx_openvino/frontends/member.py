@@ -32,7 +32,8 @@ class Member:
     def __init__(
         self, apps: Mapping[Port, ASGIApp], offered: Mapping[int, Offered]
     ) -> None:
-        self._apps, self._offered = apps, offered
+        self._apps = apps
+        self._offered = offered
         self._process = ChildProcess(str(__package__), table().descriptor)
         self.peer = Peer(self)
         self._tags = itertools.count(len(Port))

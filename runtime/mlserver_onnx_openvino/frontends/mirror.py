@@ -23,7 +23,8 @@ class _Version:
     """A handle that is made from an offer, and that handle's watcher."""
 
     def __init__(self, offer: Offer, connections: Connections) -> None:
-        self._number, self._supervisor = offer.number, connections.supervisor
+        self._number = offer.number
+        self._supervisor = connections.supervisor
         configured = offer.configured
         info = (configured.inner if configured else offer.interface).info
         backend = _BACKENDS[offer.way](offer.number, info, connections)
@@ -33,7 +34,8 @@ class _Version:
             offer.options,
             (offer.usage, VersionMetrics(offer.queued_at_copies)),
         )
-        self.handle.watcher, self._reported = self, Counter[str]()
+        self.handle.watcher = self
+        self._reported = Counter[str]()
 
     def on_fallback(self, placement: Placement) -> None:
         self._supervisor.tell("note_fallback", self._number, placement)
@@ -42,7 +44,8 @@ class _Version:
         """It is the supervisor that has asked for this."""
 
     def take(self) -> Increase:
-        series, now = self.handle.metrics, self.handle.backend.statistics()
+        series = self.handle.metrics
+        now = self.handle.backend.statistics()
         series.queued_at_copies.set(now.queued)
         series.counts.update(now.counts - self._reported)
         self._reported = now.counts
@@ -61,7 +64,8 @@ class Mirror:
     """
 
     def __init__(self, connections: Connections) -> None:
-        self._connections, self._changes = connections, Tally(Fixed.CHANGES)
+        self._connections = connections
+        self._changes = Tally(Fixed.CHANGES)
         self.routes = Routes(-1, {}, [], frozenset(), {})
         self.has_other_runtimes = False
         self._versions: dict[int, _Version] = {}
@@ -73,7 +77,8 @@ class Mirror:
         for offer in offers:
             self._versions[offer.number] = _Version(offer, self._connections)
             self._event_headers[offer.interface.name] = offer.event_headers
-        self.routes, self.has_other_runtimes = routes, None in routes.found.values()
+        self.routes = routes
+        self.has_other_runtimes = None in routes.found.values()
         self._handles = {
             key: self._versions[number].handle
             for key, number in routes.found.items()
@@ -93,7 +98,8 @@ class Mirror:
             version.handle.note_fallback(placement)
 
     def take_increases(self) -> dict[int, Increase]:
-        since, self._taken_at = self._taken_at, time.monotonic()
+        since = self._taken_at
+        self._taken_at = time.monotonic()
         return {n: v.take() for n, v in self._versions.items() if v.has_news(since)}
 
     def is_current(self) -> bool:

@@ -55,13 +55,14 @@ class Offered:
         headers: EventHeaders,
         audience: Audience,
     ) -> None:
-        self.number, self.handle, self._audience = number, handle, audience
-        self.backend, configured = handle.backend, None
+        self.number = number
+        self.handle = handle
+        self._audience = audience
+        self.backend = handle.backend
+        configured = None
         if isinstance(outer := handle.backend, ConfiguredBackend):
-            self.backend, configured = (
-                outer.inner,
-                outer.around(_Absent(outer.inner.info)),
-            )
+            self.backend = outer.inner
+            configured = outer.around(_Absent(outer.inner.info))
         self.offer = Offer(
             number,
             handle.interface,
@@ -97,7 +98,8 @@ class Offered:
         )
 
     def _way(self) -> Way:
-        backend, options = self.backend, self.handle.options
+        backend = self.backend
+        options = self.handle.options
         if isinstance(backend, RemoteBackend) and backend.process_count == 1:
             return Way.DIRECT
         # A pipeline may have state, and these settings bound what runs at a time.

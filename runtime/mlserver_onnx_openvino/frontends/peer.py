@@ -20,7 +20,8 @@ class Peer:
     """
 
     def __init__(self, own: object) -> None:
-        self._own, self._channel = own, Channel(self._receive)
+        self._own = own
+        self._channel = Channel(self._receive)
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._answering: dict[int, asyncio.Task[None]] = {}

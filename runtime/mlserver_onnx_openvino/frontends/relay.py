@@ -21,13 +21,15 @@ class Relay:
     """The front end's side. The supervisor reads and writes at its own pace."""
 
     def __init__(self, supervisor: Peer) -> None:
-        self._supervisor, self._numbers = supervisor, itertools.count()
+        self._supervisor = supervisor
+        self._numbers = itertools.count()
         self._open: dict[int, tuple[Receive, Send]] = {}
 
     async def forward(
         self, port: Port, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        theirs, scope[CANCELS] = {**scope, CANCELS: False}, True
+        theirs = {**scope, CANCELS: False}
+        scope[CANCELS] = True
         unread = [await receive()] if HAS_WHOLE_BODY in scope else []
         self._open[number := next(self._numbers)] = receive, send
         try:
@@ -65,7 +67,8 @@ async def answer(
         )
         held.append(message)
         if not (is_start or (is_end and held[0].get("trailers"))):
-            messages, held[:] = held[:], []
+            messages = held[:]
+            held[:] = []
             with contextlib.suppress(Unavailable):
                 await frontend.call("send", number, messages)
 

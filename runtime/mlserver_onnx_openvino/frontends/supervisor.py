@@ -28,8 +28,10 @@ from .offers import Offered
 _CPUS_A_FRONTEND = 4
 _REPORT_SECONDS = 1
 # A front end that is this late with a report gets no connections, and is then killed.
-_SILENT_SECONDS, _HUNG_SECONDS = 2, 30
-_START_SECONDS, _LONGEST_RETRY_SECONDS = 120, 30
+_SILENT_SECONDS = 2
+_HUNG_SECONDS = 30
+_START_SECONDS = 120
+_LONGEST_RETRY_SECONDS = 30
 
 
 class FrontEnds:
@@ -50,17 +52,21 @@ class FrontEnds:
         addresses: Callable[[], Iterable[tuple[str, str | None]]],
         is_taken: Callable[[str], bool],
     ) -> None:
-        self._setup, self._context = setup, context
-        self._addresses, self._is_taken = addresses, is_taken
+        self._setup = setup
+        self._context = context
+        self._addresses = addresses
+        self._is_taken = is_taken
         self._apps = {port: server.app for port, server in servers.items()}
-        self._models, self._changes = RpcServer(), Tally(Fixed.CHANGES)
+        self._models = RpcServer()
+        self._changes = Tally(Fixed.CHANGES)
         self._offered: dict[int, Offered] = {}
         self._numbers = itertools.count()
         self._members: dict[int, Member] = {}
         self._is_update_due = False
         self._most = count
         self._least = count if is_chosen else math.ceil(count / _CPUS_A_FRONTEND)
-        self._servers, self._turns = servers, dict.fromkeys(servers, 0)
+        self._servers = servers
+        self._turns = dict.fromkeys(servers, 0)
         self._keepers: list[asyncio.Task[None]] = []
         metrics().refresh = self._refresh
         self._update()
@@ -105,7 +111,8 @@ class FrontEnds:
 
     def _grow(self) -> None:
         has_small = any(offered.is_small for offered in self._offered.values())
-        count, started = self._most if has_small else self._least, len(self._keepers)
+        count = self._most if has_small else self._least
+        started = len(self._keepers)
         if count <= 1 + started or self._context.draining:
             return
         for port, server in self._servers.items() if not started else ():
@@ -127,7 +134,8 @@ class FrontEnds:
         await asyncio.gather(*calls, return_exceptions=True)
 
     def _update(self) -> None:
-        self._is_update_due, context = False, self._context
+        self._is_update_due = False
+        context = self._context
         routes = Routes(
             # While the server drains, every request comes here to be refused.
             -1 if context.draining else self._changes.total(),
@@ -148,7 +156,8 @@ class FrontEnds:
         if handle is None:
             return None
         if not isinstance(offered := handle.watcher, Offered):
-            number, headers = next(self._numbers), self._context.event_headers(name)
+            number = next(self._numbers)
+            headers = self._context.event_headers(name)
             offered = self._offered[number] = Offered(number, handle, headers, self)
             self._models.backends[number] = offered.backend
         return offered.number

@@ -28,11 +28,15 @@ class BeamSearch:
         prompt: Sequence[int],
         has_stop_string: Callable[[Sequence[int]], bool],
     ) -> None:
-        self._options, self._prompt, self._has_stop = options, prompt, has_stop_string
-        self.running, self._finished = [Beam()], list[Beam]()
+        self._options = options
+        self._prompt = prompt
+        self._has_stop = has_stop_string
+        self.running = [Beam()]
+        self._finished = list[Beam]()
 
     def advance(self, logits: Array) -> Beam | None:
-        options, length = self._options, len(self.running[0].ids) + 1
+        options = self._options
+        length = len(self.running[0].ids) + 1
         pairs = zip(self.running, logits, strict=True)
         totals = np.concatenate([self._totals(beam, row) for beam, row in pairs])
         # Even if each beam ends in every way, enough of these go on.
@@ -64,7 +68,8 @@ class BeamSearch:
         return self._finished[: options.choice + 1][-1]
 
     def _totals(self, beam: Beam, logits: Array) -> Array:
-        scores, tokens = log_softmax(logits), [*self._prompt, *beam.ids]
+        scores = log_softmax(logits)
+        tokens = [*self._prompt, *beam.ids]
         # A processor follows one sequence, and a beam may have several children.
         for process in processors_for(self._options, len(self._prompt)):
             process(tokens, scores)

@@ -25,7 +25,9 @@ class KVCacheManager:
     def __init__(
         self, decoder: Decoder, weight_bytes: int, budget: float, keeps_prefixes: bool
     ) -> None:
-        self._decoder, self._budget, layout = decoder, budget, decoder.layout
+        self._decoder = decoder
+        self._budget = budget
+        layout = decoder.layout
         # The sequences that have been allocated, oldest first.
         self.sequences: list[Sequence] = []
         self.prefixes = PrefixCache(layout.bytes_a_token * BLOCK_TOKENS)
@@ -46,7 +48,9 @@ class KVCacheManager:
             self.sequences.append(sequence)
             self.spare_bytes()
         sequence.restart()
-        decoder, spec, sequence.is_exact = self._decoder, sequence.spec, True
+        decoder = self._decoder
+        spec = sequence.spec
+        sequence.is_exact = True
         if sequence.needs_all_logits:
             runs = decoder.prefill(spec.prompt, gives_all_logits=True)
             sequence.prefill = sequence.scoring(runs)
@@ -64,7 +68,9 @@ class KVCacheManager:
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         """The child shares the parent's row, until their next step copies it."""
-        child.cache, child.rows, child.prefill = parent.cache, list(parent.rows), None
+        child.cache = parent.cache
+        child.rows = list(parent.rows)
+        child.prefill = None
         child.is_exact = parent.is_exact
 
     def spare_bytes(self) -> float:
@@ -75,7 +81,8 @@ class KVCacheManager:
 
     def _prefill_from_prefixes(self, sequence: Sequence) -> Iterator[Prefill]:
         """Looks again before each run, so that prompts that arrive together share."""
-        decoder, cache = self._decoder, self._decoder.new_cache(sequence.length)
+        decoder = self._decoder
+        cache = self._decoder.new_cache(sequence.length)
         runs = decoder.prefill(sequence.spec.prompt, sequence.output_ids, cache)
         while True:
             self._restore(sequence, cache)

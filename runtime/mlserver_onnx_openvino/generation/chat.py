@@ -32,7 +32,8 @@ class ChatEncoder:
     """
 
     def __init__(self, template: ChatTemplate, vocabulary: FastVocabulary) -> None:
-        self._template, self._vocabulary = template, vocabulary
+        self._template = template
+        self._vocabulary = vocabulary
         # The way that it writes tool calls, or why it cannot be given tools.
         self.tool_format, tool_turns = find_tool_format(template)
         self.may_think = END_THINK in template.source or (

@@ -101,7 +101,8 @@ class ChatTemplate:
         variables: Mapping[str, Any],
         tools: Sequence[Any] | None = None,
     ) -> str:
-        pieces, size = [], 0
+        pieces = []
+        size = 0
         ours = dict(zip(_OURS, (messages, starts_answer, tools, None), strict=True))
         try:
             for piece in self._template.generate(

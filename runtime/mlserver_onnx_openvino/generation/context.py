@@ -18,7 +18,8 @@ class Context:
 
     def room_after(self, prompt: Prompt, beams: int = 1) -> int:
         """How many tokens can be made. Raises `InvalidRequest` if none can."""
-        sent, start = len(prompt.encoder_inputs or prompt.tokens), len(prompt.tokens)
+        sent = len(prompt.encoder_inputs or prompt.tokens)
+        start = len(prompt.tokens)
         if sent > self.longest_prompt:
             raise TextTooLong(
                 f"the prompt has {sent} tokens, and the model's context has "

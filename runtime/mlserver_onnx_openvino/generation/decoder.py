@@ -61,7 +61,9 @@ class Decoder:
     def __init__(
         self, layout: CacheLayout, graphs: Mapping[Stage, StageGraph], chunk_tokens: int
     ) -> None:
-        self.layout, self._graphs, self.chunk_tokens = layout, graphs, chunk_tokens
+        self.layout = layout
+        self._graphs = graphs
+        self.chunk_tokens = chunk_tokens
 
     def new_cache(self, tokens: int) -> Cache:
         """An empty one, for a sequence of about that many tokens."""
@@ -81,7 +83,8 @@ class Decoder:
         Before any run, the caller may extend a `cache` of its own with known entries.
         If it does not, the result depends on nothing else, not even in its rounding.
         """
-        tokens, known = [*prompt.tokens, *output_ids], len(prompt.tokens)
+        tokens = [*prompt.tokens, *output_ids]
+        known = len(prompt.tokens)
         if gives_all_logits:
             # No run may give the logits of more than a chunk.
             known = min(known, self.chunk_tokens)
@@ -90,11 +93,14 @@ class Decoder:
             cache, logits = self._start(first, known if gives_all_logits else 1)
             read = known + len(prompt.encoder_inputs)
         else:
-            cache, logits, read = cache or self.new_cache(len(tokens)), None, 0
+            cache = cache or self.new_cache(len(tokens))
+            logits = None
+            read = 0
         while cache.lengths[0] < len(tokens):
             if read:
                 yield Prefill(read, None, logits)
-            done, takes_chunks = cache.lengths[0], self.layout.takes_chunks
+            done = cache.lengths[0]
+            takes_chunks = self.layout.takes_chunks
             count = self.chunk_tokens if takes_chunks else max(known - done, 1)
             read = len(chunk := tokens[done : done + count])
             wanted = read if gives_all_logits else 1
@@ -137,7 +143,9 @@ class Decoder:
         return self._run(Stage.ENCODER, values)[ENCODED]
 
     def _start(self, prompt: Prompt, wanted: int) -> tuple[Cache, Array]:
-        tokens, tensors, length = np.array([prompt.tokens]), dict[str, Array](), 0
+        tokens = np.array([prompt.tokens])
+        tensors = dict[str, Array]()
+        length = 0
         if self.layout.has_encoder:
             tensors[ENCODED] = self._encode(prompt.encoder_inputs)
             length = tensors[ENCODED].shape[1]
@@ -168,7 +176,8 @@ class Decoder:
 
 def graph_values(tokens: Array, lengths: Sequence[int], width: int) -> Tensors:
     """A value for each input that a decoder may have, given a cache of that width."""
-    new, known = np.arange(tokens.shape[1]), np.array(lengths)[:, None]
+    new = np.arange(tokens.shape[1])
+    known = np.array(lengths)[:, None]
     mask = np.arange(width + len(new)) >= width - known
     return {
         "input_ids": tokens,

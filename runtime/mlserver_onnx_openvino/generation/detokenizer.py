@@ -24,7 +24,9 @@ class Stops:
 
     @classmethod
     def of(cls, texts: Sequence[str], special_tokens: Mapping[int, str]) -> "Stops":
-        joined, marked, marks = "\0".join(texts), texts, {}
+        joined = "\0".join(texts)
+        marked = texts
+        marks = {}
         named = (n for n, token in special_tokens.items() if token in joined)
         for number, code in zip(named, range(0xD800, 0xE000), strict=False):
             marks[number] = chr(code)
@@ -55,13 +57,16 @@ class Detokenizer:
 
         `shown` has the special tokens that are to appear in the text.
         """
-        self._decode, self._stops = decode, stops.texts
+        self._decode = decode
+        self._stops = stops.texts
         self._marks = {**(shown or {}), **stops.marks}
         self._unmark = dict.fromkeys(map(ord, stops.marks.values()))
         self._cleans_up_spaces = cleans_up_spaces
-        self._context, self._new = _context_of(prompt, decode), list[int]()
+        self._context = _context_of(prompt, decode)
+        self._new = list[int]()
         # Text that is held back, because what follows may change it or make it a stop.
-        self._uncleaned = self._unsent = ""
+        self._uncleaned = ""
+        self._unsent = ""
         self.has_stopped = False
 
     def has_stop(self, tokens: Sequence[int]) -> bool:
@@ -78,7 +83,8 @@ class Detokenizer:
         text = self._new_text()
         if not text or text.endswith(_BROKEN):
             return ""
-        self._context, self._new = self._new, []
+        self._context = self._new
+        self._new = []
         return self._until_stop(self._cleaned(text, is_last=False), is_last=False)
 
     def finish(self, is_cut: bool) -> str:
@@ -98,7 +104,8 @@ class Detokenizer:
         text = self._uncleaned + text
         unsure = None if is_last else _MAY_BECOME_SPACED.search(text)
         end = unsure.start() if unsure else len(text)
-        text, self._uncleaned = text[:end], text[end:]
+        self._uncleaned = text[end:]
+        text = text[:end]
         for spaced in _SPACED:
             text = text.replace(spaced, spaced.strip())
         return text

@@ -40,7 +40,9 @@ class GenerationEngine:
         workspace: Workspace,
         chunk_tokens: int,
     ) -> None:
-        self.plan, whole, self._workspace = generation, generation.whole, workspace
+        self.plan = generation
+        whole = generation.whole
+        self._workspace = workspace
         # How many runs a guard has sent to the CPU provider.
         self.diversions = 0
         session = session_config(tuning.session, generation.layout)

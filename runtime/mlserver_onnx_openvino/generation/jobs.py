@@ -11,7 +11,8 @@ from ..core.runs import current_call
 from .sequence import Sequence, SequenceSpec, TokenOutput
 
 # An update has an entry for each sequence of its job, and costs as much as a few more.
-_MOST_UNREAD_ENTRIES, _ENTRIES_AN_UPDATE = 1 << 14, 8
+_MOST_UNREAD_ENTRIES = 1 << 14
+_ENTRIES_AN_UPDATE = 8
 # In one reply or one event, with the alternatives. Each takes about 150 bytes.
 MOST_LOGPROBS = 1 << 20
 
@@ -47,17 +48,21 @@ class GenerationJob:
         is_stream: bool,
         received_at: float,
     ) -> None:
-        self.request_id, self.deadline = request.id, request.deadline
-        self.call, self.received_at = current_call.get(), received_at
+        self.request_id = request.id
+        self.deadline = request.deadline
+        self.call = current_call.get()
+        self.received_at = received_at
         self.updates = asyncio.Queue[Update | RequestError]()
         self.is_over = False
         # While this is set, its caller has fallen behind, and it has no place.
         self.is_paused = False
         self.started_at: float | None = None
-        self.prefill_seconds, self.reasoning_tokens = 0.0, 0
+        self.prefill_seconds = 0.0
+        self.reasoning_tokens = 0
         # The sequences that have no place yet.
         self.waiting = deque(Sequence(self, *pair) for pair in enumerate(specs))
-        self._is_stream, self._count = is_stream, len(specs)
+        self._is_stream = is_stream
+        self._count = len(specs)
         self._unfinished = len(specs)
         # A decoder's start token is no part of what the caller sent.
         self._prompt_tokens = sum(
@@ -65,7 +70,9 @@ class GenerationJob:
             for spec in specs
             if not spec.sampling.choice
         )
-        self._new_tokens, self.cached_tokens, self._has_news = 0, 0, False
+        self._new_tokens = 0
+        self.cached_tokens = 0
+        self._has_news = False
         self.pending = self._empty_update(is_first=True)
 
     @property
@@ -75,7 +82,8 @@ class GenerationJob:
         return self.updates.qsize() >= most
 
     def note(self, index: int, output: TokenOutput) -> None:
-        pending, (token, text, reason, details) = self.pending, output
+        pending = self.pending
+        (token, text, reason, details) = output
         if token is not None:
             pending.tokens[index].append(token)
             self._new_tokens += 1
@@ -93,12 +101,14 @@ class GenerationJob:
         """None while there is nothing that the caller should get yet."""
         if not self._has_news or (self._unfinished and not self._is_stream):
             return None
-        update, self.pending = self.pending, self._empty_update(is_first=False)
+        update = self.pending
+        self.pending = self._empty_update(is_first=False)
         update.progress.completion_tokens = self._new_tokens
         update.progress.prefill_seconds = self.prefill_seconds
         update.progress.reasoning_tokens = self.reasoning_tokens
         update.progress.cached_tokens = self.cached_tokens
-        update.progress.is_last, self._has_news = not self._unfinished, False
+        update.progress.is_last = not self._unfinished
+        self._has_news = False
         return update
 
     def _empty_update(self, is_first: bool) -> Update:

@@ -11,7 +11,8 @@ import numpy as np
 from ..engine.plan import ExecutionPlan
 
 # The names under which the prepared graphs give these results.
-LOGITS, ENCODED = "logits", "encoder_hidden_states"
+LOGITS = "logits"
+ENCODED = "encoder_hidden_states"
 # The input of an encoder that hears sound.
 FEATURES = "input_features"
 # A graph that cannot mask its own cache is given an input of this name.
@@ -19,7 +20,9 @@ DECODER_MASK = "decoder_attention_mask"
 # We add these inputs. The length of the first is the number of last positions to give
 # logits for. The others tell fused attention each row's last position, and the number
 # of entries in the longest row.
-WANTED, LAST_POSITIONS, LONGEST = "wanted_positions", "seqlens_k", "total_length"
+WANTED = "wanted_positions"
+LAST_POSITIONS = "seqlens_k"
+LONGEST = "total_length"
 # The inputs, other than the cache, that `Decoder` knows how to fill.
 KNOWN_INPUTS = frozenset(
     {
@@ -62,7 +65,8 @@ class CacheTensor:
 
     def index(self, rows: slice, start: int, stop: int) -> tuple[slice, ...]:
         parts = [slice(None)] * len(self.shape)
-        parts[self.batch_axis], parts[self.length_axis] = rows, slice(start, stop)
+        parts[self.batch_axis] = rows
+        parts[self.length_axis] = slice(start, stop)
         return tuple(parts)
 
     @property

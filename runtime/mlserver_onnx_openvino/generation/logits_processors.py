@@ -64,7 +64,8 @@ def _repetition_penalty(options: Sampling, start: int) -> LogitsProcessor | None
 
 def _penalties(options: Sampling, start: int) -> LogitsProcessor | None:
     """As in OpenAI's API, these count only the tokens that were generated."""
-    presence, frequency = options.presence_penalty, options.frequency_penalty
+    presence = options.presence_penalty
+    frequency = options.frequency_penalty
 
     def process(tokens: Sequence[int], scores: Array) -> None:
         seen, counts = np.unique(np.array(tokens[start:], int), return_counts=True)
@@ -75,7 +76,8 @@ def _penalties(options: Sampling, start: int) -> LogitsProcessor | None:
 
 def _logit_bias(options: Sampling, start: int) -> LogitsProcessor | None:
     biases = dict(options.logit_bias)
-    ids, values = np.array(list(biases), int), np.array(list(biases.values()))
+    ids = np.array(list(biases), int)
+    values = np.array(list(biases.values()))
 
     def process(tokens: Sequence[int], scores: Array) -> None:
         scores[ids] += values
@@ -141,7 +143,8 @@ def _forced_tokens(options: Sampling, start: int) -> LogitsProcessor | None:
 
     def process(tokens: Sequence[int], scores: Array) -> None:
         if (token := forced.get(len(tokens))) is not None:
-            scores[:], scores[token] = -np.inf, 0
+            scores[:] = -np.inf
+            scores[token] = 0
 
     return process if forced else None
 

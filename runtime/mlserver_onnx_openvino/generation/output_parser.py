@@ -8,7 +8,8 @@ from ..core.details import Details, ToolCall
 from .detokenizer import partial_start
 from .tool_formats import ToolFormat
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 
 
 class Thinking(enum.Enum):
@@ -29,10 +30,13 @@ class OutputParser:
         tools: Collection[str] = (),
         parallel_calls: bool = True,
     ) -> None:
-        self._thinking, self._form, self._tools = thinking, form, tools
+        self._thinking = thinking
+        self._form = form
+        self._tools = tools
         self._parallel_calls = parallel_calls
         self.call_count = 0
-        self._held, self._closing = "", ""
+        self._held = ""
+        self._closing = ""
         # White space after a mark belongs to the mark.
         self._skips_space = thinking == Thinking.HAS_STARTED
 
@@ -57,8 +61,10 @@ class OutputParser:
             if calls is None:
                 self._held = "" if is_last else opening
                 return content + before + opening * is_last
-            content, self._held = content + before, calls[1]
-            self._closing, self._skips_space = form.closing, True
+            content = content + before
+            self._held = calls[1]
+            self._closing = form.closing
+            self._skips_space = True
             for name, arguments in calls[0] if self._parallel_calls else calls[0][:1]:
                 # Mistral's templates take only ids of nine letters and digits.
                 identifier = secrets.token_hex(5)[:9]
@@ -67,7 +73,8 @@ class OutputParser:
                 )
                 self.call_count += 1
         if self._form is None:
-            content, self._held = content + self._held, ""
+            content = content + self._held
+            self._held = ""
         return content
 
     def _read_reasoning(self, is_last: bool, found: Details) -> bool:
@@ -75,7 +82,8 @@ class OutputParser:
         if self._thinking == Thinking.MAY_START:
             start = self._held.lstrip()
             if start.startswith(THINK):
-                self._held, self._skips_space = start.removeprefix(THINK), True
+                self._held = start.removeprefix(THINK)
+                self._skips_space = True
                 self._thinking = Thinking.HAS_STARTED
             elif is_last or not THINK.startswith(start):
                 self._thinking = Thinking.NEVER
@@ -86,7 +94,8 @@ class OutputParser:
             found.reasoning += (reasoning := reasoning.rstrip())
             self._held = rest if mark else self._held[len(reasoning) :]
             if mark:
-                self._thinking, self._skips_space = Thinking.NEVER, True
+                self._thinking = Thinking.NEVER
+                self._skips_space = True
         return self._thinking == Thinking.NEVER
 
     def _skip(self) -> bool:
@@ -95,7 +104,8 @@ class OutputParser:
             start = self._held.lstrip()
             if len(start) < len(self._closing) and self._closing.startswith(start):
                 return False
-            self._held, self._closing = start.removeprefix(self._closing), ""
+            self._held = start.removeprefix(self._closing)
+            self._closing = ""
         if self._skips_space:
             self._held = self._held.lstrip()
             self._skips_space = not self._held

@@ -28,7 +28,8 @@ class PaddedCache(Cache):
         self._layout = layout
         self.past = {tensor.name: tensors[tensor.name] for tensor in layout.past}
         self.source = {tensor.name: tensors[tensor.name] for tensor in layout.source}
-        self.lengths, self.source_lengths = [length], [source_length]
+        self.lengths = [length]
+        self.source_lengths = [source_length]
         self.width = length
         # The memory from the start of each window on.
         self._blocks: dict[str, Array] = {}
@@ -39,7 +40,8 @@ class PaddedCache(Cache):
         return cls(layout, tensors, 0, 0)
 
     def reserve(self, count: int) -> None:
-        layout, longest = self._layout, max(self.lengths)
+        layout = self._layout
+        longest = max(self.lengths)
         if count == 1 and layout.takes_padding and longest == self.width:
             self._resize(layout.width_for(longest))
 
@@ -47,8 +49,10 @@ class PaddedCache(Cache):
         if (needed := max(self.lengths) + count) > self.width:
             self._resize(needed)
         for tensor in self._layout.past:
-            name, axis = tensor.name, tensor.length_axis
-            old, new = self.past[name], outputs[name]
+            name = tensor.name
+            axis = tensor.length_axis
+            old = self.past[name]
+            new = outputs[name]
             shift = count * math.prod(old.shape[axis + 1 :])
             block = self._blocks[name] = self._blocks[name][shift:]
             window = self.past[name] = block[: old.size].reshape(old.shape)
@@ -59,7 +63,8 @@ class PaddedCache(Cache):
         self.lengths = [length + count for length in self.lengths]
 
     def read(self, row: int, start: int, stop: int) -> Block:
-        skipped, rows = self.width - self.lengths[row], slice(row, row + 1)
+        skipped = self.width - self.lengths[row]
+        rows = slice(row, row + 1)
         return [
             self.past[t.name][t.index(rows, skipped + start, skipped + stop)].copy()
             for t in self._layout.past
@@ -118,12 +123,14 @@ class PaddedCache(Cache):
         """Each old tensor is freed as soon as it is copied, so memory never doubles."""
         lengths = [cache.lengths[row] for cache, row in rows]
         for tensor in self._layout.past:
-            name, shape = tensor.name, tensor.shape_for(len(rows), width)
+            name = tensor.name
+            shape = tensor.shape_for(len(rows), width)
             spare = (width - max(lengths)) * math.prod(shape[tensor.length_axis + 1 :])
             block = np.zeros(math.prod(shape) + spare, tensor.dtype)
             window = block[: math.prod(shape)].reshape(shape)
             for place, (cache, row) in enumerate(rows):
-                length, end = lengths[place], cache.width
+                length = lengths[place]
+                end = cache.width
                 window[tensor.index(slice(place, place + 1), width - length, width)] = (
                     cache.past[name][
                         tensor.index(slice(row, row + 1), end - length, end)
@@ -133,5 +140,7 @@ class PaddedCache(Cache):
                 cache.past.pop(name, None)
                 assert isinstance(cache, PaddedCache)
                 cache._blocks.pop(name, None)  # noqa: SLF001 (of this same class)
-            self.past[name], self._blocks[name] = window, block
-        self.lengths, self.width = lengths, width
+            self.past[name] = window
+            self._blocks[name] = block
+        self.lengths = lengths
+        self.width = width

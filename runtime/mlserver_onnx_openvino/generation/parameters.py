@@ -49,9 +49,13 @@ REFUSED: Mapping[str, Any] = {
     **dict.fromkeys(("exclude_input_in_output", "skip_special_tokens"), True),
 }
 _LISTS = ("stop", "bad_words", "end_id")
-_MOST_STOPS, _LONGEST_STOP = 64, 1024
+_MOST_STOPS = 64
+_LONGEST_STOP = 1024
 _LONGEST_NGRAM = 100
-_HIGHEST, _MOST_BIASES, _MOST_CHOICES, MOST_BEAMS = 1000, 1024, 128, 16
+_HIGHEST = 1000
+_MOST_BIASES = 1024
+_MOST_CHOICES = 128
+MOST_BEAMS = 16
 
 
 class GenerationOptions(Options):

@@ -30,7 +30,8 @@ class PrefixCache:
     """
 
     def __init__(self, block_bytes: int) -> None:
-        self._blocks, self._block_bytes = OrderedDict[bytes, Block](), block_bytes
+        self._blocks = OrderedDict[bytes, Block]()
+        self._block_bytes = block_bytes
         self.evictions = 0
 
     @property

@@ -64,7 +64,8 @@ class PromptReader:
         folders: Sequence[Path],
         plan: GenerationPlan | None,
     ) -> None:
-        self._folders, config = folders, read_config(folders)
+        self._folders = folders
+        config = read_config(folders)
         self.setup = read_tokenizer(folders, config)
         if plan is None:
             raise CannotGenerate("it has no KV cache").explained()
@@ -100,8 +101,10 @@ class PromptReader:
     def from_chat(
         self, chat: ChatRequest, given: GenerationParameters, caller: Caller | None
     ) -> Iterator[SequenceSpec]:
-        rules, encoder = self._rules(given, self._chat_config), self._encoder_for(chat)
-        ids, last = self.chat_ids(chat), chat.messages[-1]
+        rules = self._rules(given, self._chat_config)
+        encoder = self._encoder_for(chat)
+        ids = self.chat_ids(chat)
+        last = chat.messages[-1]
         continues = last["role"] == "assistant" and "tool_calls" not in last
         ending = self.setup.vocabulary.decode(ids[-16:], shows_special=True).rstrip()
         thinking = Thinking.NEVER
@@ -130,7 +133,8 @@ class PromptReader:
     ) -> Iterator[SequenceSpec]:
         rules = self._rules(given, self._config, body.echo)
         prompts = body.prompts
-        echoed_logprobs = echoed_characters = 0
+        echoed_logprobs = 0
+        echoed_characters = 0
         _check_count("text_input", len(prompts) * given.n)
         if body.echo and self._layout.has_encoder:
             raise InvalidRequest("parameter 'echo' is for models without an encoder")
@@ -227,7 +231,8 @@ class PromptReader:
         self._chat: ChatEncoder | str = "its tokenizer is one for translations"
         self._tool_chat: ChatEncoder | None = None
         try:
-            template, vocabulary = ChatTemplate(self._folders), self.setup.vocabulary
+            template = ChatTemplate(self._folders)
+            vocabulary = self.setup.vocabulary
         except LoadError as error:
             self._chat = without_paths(str(error), self._folders[::-1])
             if not isinstance(error, NoChatTemplate):
@@ -240,7 +245,8 @@ class PromptReader:
                     self._tool_chat = ChatEncoder(template, vocabulary)
 
     def _tokenise(self, text: str) -> list[int]:
-        text, longest = f"{self._prefix}{text}", self._context.longest_prompt
+        text = f"{self._prefix}{text}"
+        longest = self._context.longest_prompt
         (ids,) = self.setup.vocabulary.encode([text[: most_characters(longest)]])
         if len(text) > most_characters(longest):
             raise too_many_characters("the prompt", len(ids), longest)
@@ -251,7 +257,8 @@ class PromptReader:
         self, ids: Sequence[int], plan: _Plan, echoed: TextOrIds | None = None
     ) -> list[SequenceSpec]:
         """One for each of the choices that the request asks for."""
-        layout, vocabulary = self._layout, self.setup.vocabulary
+        layout = self._layout
+        vocabulary = self.setup.vocabulary
         start = [] if self._start is None else [self._start]
         if not (sent := ids if layout.has_encoder else ids or start):
             raise InvalidRequest("the prompt is empty")

@@ -67,7 +67,8 @@ class SamplingRules:
         )
         self.words = words or Words(Stops(), ())
         usual = () if given.ignore_eos else given.eos_token_id or config.eos_token_id
-        ends, randomness = (*usual, *given.end_id), _randomness(given, config)
+        ends = (*usual, *given.end_id)
+        randomness = _randomness(given, config)
         samples = bool(randomness.get("temperature"))
         self.beams = _beams(given, config, samples)
         _refuse_lacking_defaults(given.model_extra or {}, config, samples, self.beams)
@@ -99,7 +100,8 @@ class SamplingRules:
 
         `default` is the number of tokens if neither request nor model names one.
         """
-        given, config = self.given, self._config
+        given = self.given
+        config = self._config
         if given.forced_bos_token_id is not None and prompt_length > 1:
             raise InvalidRequest(
                 "parameter 'forced_bos_token_id' is for models with an encoder: put "

@@ -22,7 +22,8 @@ class Sampler:
     """Follows one sequence: call `append` with each token that it is to go on from."""
 
     def __init__(self, options: Sampling, prompt: Sequence[int]) -> None:
-        self._options, self._tokens = options, array.array("i", prompt)
+        self._options = options
+        self._tokens = array.array("i", prompt)
         self._random = np.random.default_rng(options.seed)
         if options.choice:
             self._random = self._random.spawn(options.choice)[-1]
@@ -33,7 +34,8 @@ class Sampler:
 
     def choose(self, logits: Array, margin: float = 0.0) -> int | None:
         """None if a change of `margin` in a logit could change a greedy choice."""
-        options, scores = self._options, logits.astype(np.float32)
+        options = self._options
+        scores = logits.astype(np.float32)
         for process in self._processors:
             process(self._tokens, scores)
         best = int(scores.argmax())  # That is a NaN's place, if there is one.
@@ -41,13 +43,15 @@ class Sampler:
             raise no_token_is_possible(logits)
         if options.temperature:
             return self._draw(scores - highest)
-        scores[best], penalty = -np.inf, options.repetition_penalty
+        scores[best] = -np.inf
+        penalty = options.repetition_penalty
         is_close = highest - scores.max() < margin * max(penalty, 1 / penalty)
         return None if is_close else best
 
     def _draw(self, scores: Array) -> int:
         """The highest of the scores is 0."""
-        options, tokens = self._options, None
+        options = self._options
+        tokens = None
         if 0 < options.top_k < len(scores):
             lowest = np.partition(scores, -options.top_k)[-options.top_k]
             tokens = np.flatnonzero(scores >= lowest)

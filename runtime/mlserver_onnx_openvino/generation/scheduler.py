@@ -60,7 +60,9 @@ class GenerationScheduler:
         limits: Limits,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
-        self._decoder, self._limits, self._event_loop = decoder, limits, loop
+        self._decoder = decoder
+        self._limits = limits
+        self._event_loop = loop
         self._caches = KVCacheManager(
             decoder, weight_bytes, limits.cache_bytes, limits.keeps_prefixes
         )
@@ -74,7 +76,8 @@ class GenerationScheduler:
         # Set from a preemption until an older sequence ends. Preempted sequences wait
         # meanwhile, so that no prefill is in vain.
         self._is_full = False
-        self._is_closed, self._closing = False, threading.Lock()
+        self._is_closed = False
+        self._closing = threading.Lock()
         self._counts = Counter[str](batch_reruns=0, preemptions=0)
         self._thread = threading.Thread(target=self._run, name="decoder", daemon=True)
         self._thread.start()
@@ -87,7 +90,8 @@ class GenerationScheduler:
 
     def statistics(self) -> Statistics:
         queued = len(self._waiting) + self._arrivals.qsize()
-        counts, prefixes = self._counts.copy(), self._caches.prefixes
+        counts = self._counts.copy()
+        prefixes = self._caches.prefixes
         counts["prefix_cache_evictions"] = prefixes.evictions
         return Statistics(queued, counts, prefixes.size)
 
@@ -139,7 +143,8 @@ class GenerationScheduler:
                 self._is_full &= sequence.has_overtaken
             elif sequence.job.is_paused or sequence.job.is_far_ahead:
                 self._requeue(sequence)
-                sequence.job.is_paused, self._is_full = True, False
+                sequence.job.is_paused = True
+                self._is_full = False
 
     def _admit(self) -> None:
         """The job with the fewest places goes first, and else the longest waiting.
@@ -246,7 +251,9 @@ class GenerationScheduler:
 
     def _end_prefill(self, sequence: Sequence, logits: Array) -> None:
         """The other choices for its prompt start from the same run."""
-        layout, job, sequence.prefill = self._decoder.layout, sequence.job, None
+        layout = self._decoder.layout
+        job = sequence.job
+        sequence.prefill = None
         if job.started_at and not job.prefill_seconds:
             job.prefill_seconds = time.monotonic() - job.started_at
         choices = [sequence]

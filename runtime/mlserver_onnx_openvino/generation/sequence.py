@@ -64,17 +64,21 @@ class Sequence:
     _search: BeamSearch | None = None
     # It was in a batch that failed, and may have been the cause.
     runs_alone = False
-    is_finished = was_preempted = False
+    is_finished = False
+    was_preempted = False
     # It was admitted before a sequence that had waited longer, and did not fit.
     has_overtaken = False
     # Its last prefill took nothing from the prefix cache.
     is_exact = True
 
     def __init__(self, job: "GenerationJob", index: int, spec: SequenceSpec) -> None:
-        self.job, self._index, self.spec = job, index, spec
+        self.job = job
+        self._index = index
+        self.spec = spec
         self.output_ids: list[int] = []
         self._sampler: Sampler | None = None
-        self._last_token_at, self._echo = job.received_at, spec.echo
+        self._last_token_at = job.received_at
+        self._echo = spec.echo
         self._block_keys: list[bytes] = []
         # The text so far, if it is to be validated.
         self._content: list[str] = []
@@ -82,10 +86,13 @@ class Sequence:
 
     def restart(self) -> None:
         """Drops its cache. A beam search has sent nothing yet, and starts again."""
-        self.cache = self.prefill = self._search = None
+        self.cache = None
+        self.prefill = None
+        self._search = None
         # Its rows in `cache`, one for each beam, and the token that each reads next.
         # Two may be the same row until the cache is regrouped.
-        self.rows, self.next_ids = [0], self.output_ids[-1:]
+        self.rows = [0]
+        self.next_ids = self.output_ids[-1:]
 
     @property
     def length(self) -> int:
@@ -104,7 +111,8 @@ class Sequence:
 
     def block_keys(self) -> list[bytes]:
         """Those of the prefix cache, for the prompt and the tokens made so far."""
-        prompt, made = self.spec.prompt.tokens, self.output_ids
+        prompt = self.spec.prompt.tokens
+        made = self.output_ids
         if len(self._block_keys) < (len(prompt) + len(made)) // BLOCK_TOKENS:
             extend_keys(self._block_keys, [*prompt, *made], self.spec.cache_scope)
         return self._block_keys
@@ -117,7 +125,8 @@ class Sequence:
 
     def scoring(self, runs: abc.Iterator[Prefill]) -> abc.Iterator[Prefill]:
         """Notes the prompt's log-probabilities, and keeps no run's logits."""
-        tokens, top = self.spec.prompt.tokens, self.spec.sampling.top_logprobs or 0
+        tokens = self.spec.prompt.tokens
+        top = self.spec.sampling.top_logprobs or 0
         found = [TokenLogprob(self.spec.bytes_of(tokens[0]), None, [])]
         for read, cache, logits in runs:
             if logits is None or len(logits) != read:
@@ -130,9 +139,11 @@ class Sequence:
 
     def advance(self, logits: Array, margin: float) -> bool:
         """Takes a row for each of `rows`. False if the logits are too close to call."""
-        spec, sampling = self.spec, self.spec.sampling
+        spec = self.spec
+        sampling = self.spec.sampling
         if echo := self._echo:
-            self._echo, self.is_finished = None, not sampling.max_tokens
+            self._echo = None
+            self.is_finished = not sampling.max_tokens
             details = Details(logprobs=list(echo.logprobs or ()))
             reason = "length" if self.is_finished else None
             self.job.note(self._index, TokenOutput(None, echo.text, reason, details))
@@ -145,7 +156,8 @@ class Sequence:
         if (token := self._sampler.choose(logits[0], margin)) is None:
             return False
         self._sampler.append(token)
-        self.next_ids, top = [token], sampling.top_logprobs
+        self.next_ids = [token]
+        top = sampling.top_logprobs
         self._emit(token, None if top is None else scores_of(logits[0], token, top))
         return True
 
@@ -166,7 +178,9 @@ class Sequence:
                 self._emit(token, scores, is_last=index + 1 == len(best.ids))
 
     def _emit(self, token: int, scores: Scores | None, is_last: bool = False) -> None:
-        sampling, stream, parser = self.spec.sampling, self.spec.text, self.spec.parser
+        sampling = self.spec.sampling
+        stream = self.spec.text
+        parser = self.spec.parser
         self._note_time()
         self.output_ids.append(token)
         is_end = token in sampling.end_tokens
@@ -206,7 +220,8 @@ class Sequence:
         return TokenLogprob(bytes_of(token), scores.own, top)
 
     def _note_time(self) -> None:
-        progress, now = self.job.pending.progress, time.monotonic()
+        progress = self.job.pending.progress
+        now = time.monotonic()
         times = progress.token_gaps if self.output_ids else progress.first_token_seconds
         times.append(now - self._last_token_at)
         self._last_token_at = now

@@ -20,8 +20,10 @@ class SlotCache(Cache):
     """
 
     def __init__(self, layout: CacheLayout, tokens: int) -> None:
-        self._layout, self.source = layout, {}
-        self.lengths, self.source_lengths = [0], [0]
+        self._layout = layout
+        self.source = {}
+        self.lengths = [0]
+        self.source_lengths = [0]
         self._allocate(1, layout.width_for(tokens))
 
     def reserve(self, count: int) -> None:
@@ -40,7 +42,8 @@ class SlotCache(Cache):
         free = self._slots[:, 0, :, self.lengths[0] :][:, :, :count]
         for (entries,) in blocks:
             size = min(entries.shape[2], free.shape[2])
-            free[:, :, :size], free = entries[:, :, :size], free[:, :, size:]
+            free[:, :, :size] = entries[:, :, :size]
+            free = free[:, :, size:]
         self.lengths[0] += count
 
     def regroup(self, rows: Sequence[tuple[Cache, int]]) -> list[int]:
@@ -50,7 +53,8 @@ class SlotCache(Cache):
         if count > self._slots.shape[1] or not width <= self.width < 2 * width:
             self._move(own, width)
             return list(range(count))
-        places, lengths = self.places_for(own), [0] * count
+        places = self.places_for(own)
+        lengths = [0] * count
         for (cache, row), place in zip(own, places, strict=True):
             lengths[place] = length = cache.lengths[row]
             if (cache, row) != (self, place):
@@ -91,7 +95,8 @@ class SlotCache(Cache):
     def _show(self, lengths: list[int]) -> None:
         names = (tensor.name for tensor in self._layout.past)
         self.past = dict(zip(names, self._slots[:, : len(lengths)], strict=True))
-        self.lengths, self.source_lengths = lengths, [0] * len(lengths)
+        self.lengths = lengths
+        self.source_lengths = [0] * len(lengths)
 
 
 def _release(slots: Array, part: Array) -> None:

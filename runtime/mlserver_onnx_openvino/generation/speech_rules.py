@@ -39,13 +39,16 @@ class SpeechRules:
     def __init__(
         self, tokens: SpeechTokens, head: Sequence[Sequence[int]], start: int
     ) -> None:
-        self._tokens, self._head, self._start = tokens, head, start
+        self._tokens = tokens
+        self._head = head
+        self._start = start
         self.no_speech = 0.0
         self._logprobs: dict[int, float] = {}
         self._last = np.zeros(0, np.float32)
 
     def __call__(self, tokens: Sequence[int], scores: Array) -> None:
-        own, made = self._tokens, tokens[self._start :]
+        own = self._tokens
+        made = tokens[self._start :]
         if not made:
             self.no_speech = float(np.exp(log_softmax(scores)[own.no_speech]))
         if len(made) < len(self._head):
@@ -72,7 +75,8 @@ class SpeechRules:
 
     def _order_times(self, body: Sequence[int], scores: Array) -> None:
         """Each segment has a timestamp at both ends, and time never goes back."""
-        own, zero = self._tokens, self._tokens.no_times + 1
+        own = self._tokens
+        zero = self._tokens.no_times + 1
         scores[own.no_times] = -np.inf
         if not body:
             scores[:zero] = -np.inf

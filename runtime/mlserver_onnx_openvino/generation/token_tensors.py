@@ -77,7 +77,8 @@ def read_rows(
 
 
 def write_rows(made: Sequence[Sequence[int]], inputs: Tensors) -> Tensors:
-    rows, longest = len(inputs["input_ids"]), inputs["max_output_len"].max()
+    rows = len(inputs["input_ids"])
+    longest = inputs["max_output_len"].max()
     ids = np.zeros((len(made), longest), np.int32)
     for row, tokens in enumerate(made):
         ids[row, : len(tokens)] = tokens

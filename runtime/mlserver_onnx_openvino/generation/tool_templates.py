@@ -16,7 +16,8 @@ _SCHEMA = {
 }
 _TOOL = Tool("sample_tool", "SAMPLE_DESCRIPTION", _SCHEMA)
 _CALL = {"name": _TOOL.name, "arguments": {"x": "y"}}
-_ID, _RESULT = "sample123", "SAMPLE_RESULT"
+_ID = "sample123"
+_RESULT = "SAMPLE_RESULT"
 _CHAT: list[dict[str, Any]] = [
     {"role": "user", "content": "a"},
     {

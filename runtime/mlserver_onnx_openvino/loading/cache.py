@@ -24,7 +24,9 @@ from . import cache_format
 from .cache_key import CacheKey
 from .kinds import chosen_task
 
-_VERDICT, _SUFFIX, _DRAFT = "verdict", ".verified", ".draft"
+_VERDICT = "verdict"
+_SUFFIX = ".verified"
+_DRAFT = ".draft"
 # The folder may hold other things, and nothing else is ever removed.
 _OURS = re.compile(rf"[0-9a-f]{{32}}-\w+({_SUFFIX}|{_DRAFT})")
 # A draft of this age has lost its writer.

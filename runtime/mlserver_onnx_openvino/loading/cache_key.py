@@ -41,7 +41,8 @@ class CacheKey:
     """
 
     def __init__(self, job: Inspection, files: ModelFiles) -> None:
-        self._graph, graphs = files.model, files.parts or (files.model,)
+        self._graph = files.model
+        graphs = files.parts or (files.model,)
         self.pipeline = job.pipeline
         has_task = may_have_task(job.pipeline, files)
         beside: dict[tuple[int, str], Path] = {}
@@ -57,7 +58,8 @@ class CacheKey:
                 if has_task and _may_describe(path, graphs)
             }
         if (report := files.model.parent / REPORT_FILE).exists():
-            beside[0, REPORT_FILE], self._before[report] = report, _status(report)
+            beside[0, REPORT_FILE] = report
+            self._before[report] = _status(report)
         self._read = [*graphs, *beside.values()]
         self.text = _digest(
             environment(),

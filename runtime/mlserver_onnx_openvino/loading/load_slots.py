@@ -11,7 +11,8 @@ _MOST_AT_ONCE = 4
 # A load that has taken this long makes room for the next, so a stuck one blocks none.
 _SLOT_SECONDS = 3
 # About what verifying takes: a Python process, and several copies of the weights.
-_BASE_BYTES, _COPIES = 256 << 20, 4
+_BASE_BYTES = 256 << 20
+_COPIES = 4
 _POLL_SECONDS = 0.05
 
 # For each load in this process: when it began, and the memory that it may come to need.
@@ -21,7 +22,8 @@ _loads: dict[object, tuple[float, int]] = {}
 @contextlib.asynccontextmanager
 async def load_slot(file_bytes: int) -> AsyncIterator[None]:
     """Waits until the machine has the cores and the memory for another load."""
-    needed, key = _BASE_BYTES + _COPIES * file_bytes, object()
+    needed = _BASE_BYTES + _COPIES * file_bytes
+    key = object()
     while _loads and not _has_room(needed):
         await asyncio.sleep(_POLL_SECONDS)
     _loads[key] = time.monotonic(), needed

@@ -24,7 +24,8 @@ from .kinds import has_user_code, may_have_task
 from .load_slots import load_slot
 from .verified import VerifiedModel
 
-_REPORT_SECONDS, _LONGEST_LOAD_SECONDS = 10, 3600
+_REPORT_SECONDS = 10
+_LONGEST_LOAD_SECONDS = 3600
 
 
 async def load_backend(
@@ -63,7 +64,8 @@ async def load_backend(
 async def _timed(name: str) -> AsyncIterator[Callable[[str], None]]:
     """Logs a long load's progress, and ends one that is stuck. It yields a function
     that names the step."""
-    steps, started = ["verifying it"], time.monotonic()
+    steps = ["verifying it"]
+    started = time.monotonic()
 
     async def report() -> None:
         for count in itertools.count(1):
@@ -132,7 +134,8 @@ def _file_bytes(files: ModelFiles) -> int:
 def _log_facts(
     name: str, verified: VerifiedModel, tuning: Tuning, backend: Backend, place: str
 ) -> None:
-    plan, info = verified.plan, backend.info
+    plan = verified.plan
+    info = backend.info
     batch = info.max_sequences or tuning.max_batch_size
     if verified.is_from_cache:
         logger.info("model %r was verified before, and comes from the cache", name)

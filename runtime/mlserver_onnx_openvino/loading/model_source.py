@@ -83,7 +83,8 @@ class ModelSource:
 
     def _only_version(self, filename: str | None) -> str | None:
         """MLServer's own repository makes one model of a folder that has versions."""
-        place, policy = self.location, self.options.versions
+        place = self.location
+        policy = self.options.versions
         if self.version or not place.is_dir() or onnx_files(place, filename):
             return None
         folders = version_folders(place)

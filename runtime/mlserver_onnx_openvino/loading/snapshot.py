@@ -17,10 +17,12 @@ from ..config.files import ModelFiles, onnx_files
 from ..core.stamps import Stamp, stamp_of
 from ..core.versions import is_backup, is_scratch, is_version
 
-_ARCHIVE, _TREE = "files.zip", "files"
+_ARCHIVE = "files.zip"
+_TREE = "files"
 # The smallest files are copied first. What is left over is usually weights for other
 # frameworks, and is found again only while it is unchanged.
-_MOST_BYTES, _MOST_FILES = 64 << 20, 5000
+_MOST_BYTES = 64 << 20
+_MOST_FILES = 5000
 # Folders that hold one of these are other models, or Python environments.
 _FOREIGN = ("model-settings.json", "pyvenv.cfg", "conda-meta")
 
@@ -29,7 +31,8 @@ class Snapshot:
     """Both methods block."""
 
     def __init__(self, files: ModelFiles, workspace: Path) -> None:
-        self._files, self._stamps = files, _stamps(files)
+        self._files = files
+        self._stamps = _stamps(files)
         room = _MOST_BYTES
         with zipfile.ZipFile(
             workspace / _ARCHIVE, "w", strict_timestamps=False
@@ -42,7 +45,8 @@ class Snapshot:
 
     def restore(self, workspace: Path) -> ModelFiles:
         """The user's own folders if they are as they were, and otherwise the copy."""
-        now, tree = _stamps(self._files), workspace / _TREE
+        now = _stamps(self._files)
+        tree = workspace / _TREE
         if now == self._stamps:
             return self._files
 
@@ -61,7 +65,8 @@ class Snapshot:
                 elif not target.exists():
                     with archive.open(name) as source, target.open("wb") as copy:
                         shutil.copyfileobj(source, copy)
-        model, folders = self._files.model, self._files.folders
+        model = self._files.model
+        folders = self._files.folders
         return replace(
             self._files, model=moved(model), folders=tuple(map(moved, folders))
         )

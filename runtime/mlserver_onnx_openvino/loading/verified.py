@@ -24,7 +24,8 @@ from .cache_key import CacheKey
 from .kinds import Inspection, may_have_task
 from .snapshot import Snapshot
 
-_INSPECT, _TIMEOUT_SECONDS = f"{__package__}.inspection:inspect", 30 * 60
+_INSPECT = f"{__package__}.inspection:inspect"
+_TIMEOUT_SECONDS = 30 * 60
 
 
 class VerifiedModel:
@@ -55,8 +56,11 @@ class VerifiedModel:
         cache: VerificationCache | None,
         cancelled: threading.Event,
     ) -> None:
-        self.files, self._is_lent = files, False
-        self.name, self._workspace, self._lock = name, Workspace(), threading.Lock()
+        self.files = files
+        self._is_lent = False
+        self.name = name
+        self._workspace = Workspace()
+        self._lock = threading.Lock()
         folder = self._workspace.path
         try:
             labels = read_labels(files.folders)
@@ -67,7 +71,8 @@ class VerifiedModel:
             verification, self.is_from_cache = _fetch_or_verify(
                 job, files, folder, cache, cancelled
             )
-            self.plan, self.generates = verification.plan, bool(verification.generation)
+            self.plan = verification.plan
+            self.generates = bool(verification.generation)
             self._workspace.hold_files()
         except OSError as error:
             self.close()
@@ -82,7 +87,8 @@ class VerifiedModel:
     def spec(self) -> ModelSpec:
         """Puts back whatever has been lost of the copy, and says where it is now."""
         with self._lock:
-            folder, files = self._workspace.restored(), self._spec.files
+            folder = self._workspace.restored()
+            files = self._spec.files
             try:
                 if self._snapshot:
                     files = self._snapshot.restore(folder)

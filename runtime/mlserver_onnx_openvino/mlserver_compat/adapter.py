@@ -78,8 +78,11 @@ class ServedModel(MLModel):
 
     async def unload(self) -> bool:
         self.cancel_load()
-        handle, backend = self.handle, self.backend
-        self.handle, self.backend, self._is_loaded = None, None, False
+        handle = self.handle
+        backend = self.backend
+        self.handle = None
+        self.backend = None
+        self._is_loaded = False
         if handle:
             await handle.close()
         if backend:
@@ -100,7 +103,8 @@ class ServedModel(MLModel):
         return self.handle
 
     async def predict(self, payload: InferenceRequest) -> InferenceResponse:
-        handle, codec = self._handle(), ObjectCodec(payload)
+        handle = self._handle()
+        codec = ObjectCodec(payload)
         async with _admitted(handle, codec.id) as permit:
             return await respond(handle, codec, permit)
 
@@ -120,9 +124,12 @@ class ServedModel(MLModel):
                     yield part
 
     async def metadata(self, raw: bool = False) -> MetadataModelResponse:
-        handle, settings = self._handle(), self.settings
-        info, chosen = handle.interface.info, handle.interface.content_types
-        task, signature = info.task, info.listed_signature
+        handle = self._handle()
+        settings = self.settings
+        info = handle.interface.info
+        chosen = handle.interface.content_types
+        task = info.task
+        signature = info.listed_signature
         signature = info.graph_signature if raw else signature
         facts: dict[str, Any] = {"content_type": chosen.model}
         facts |= {} if self.is_ensemble else asdict(handle.placement)
@@ -145,7 +152,8 @@ class ServedModel(MLModel):
 @contextlib.asynccontextmanager
 async def _admitted(handle: ModelHandle, identifier: str) -> AsyncIterator[Permit]:
     """A permit for the block, whose failure is reported and raised as MLServer's."""
-    started, earlier_id = time.monotonic(), request_id.get()
+    started = time.monotonic()
+    earlier_id = request_id.get()
     request_id.set(identifier)
     try:
         with handle.acquire() as permit:

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from ..frontends.supervisor import FrontEnds
 
 # The end of the drain time is kept for closing the models and stopping MLServer.
-_CLOSING_SECONDS, _CLOSING_SHARE = 2, 0.25
+_CLOSING_SECONDS = 2
+_CLOSING_SHARE = 0.25
 
 
 class Attachment:
@@ -39,7 +40,8 @@ class Attachment:
             self.settings = server_settings()
         except ValueError as error:
             abort_start(server, str(error))
-        self._server, self.is_stopping = server, False
+        self._server = server
+        self.is_stopping = False
         self.models = ModelRegistry(server._model_registry)
         event_headers = data_plane.event_headers(server._settings)
         self.context = ServerContext(self.models, MetricsBuffer(server), event_headers)
@@ -76,7 +78,8 @@ class Attachment:
             catalogue, self.models, self._server._settings.load_models_at_startup
         )
         handlers.index = rollout.index
-        handlers.load, handlers.unload = rollout.load, rollout.unload
+        handlers.load = rollout.load
+        handlers.unload = rollout.unload
         self._apply_model_control()
         return rollout
 

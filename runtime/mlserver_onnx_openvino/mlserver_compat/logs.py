@@ -53,7 +53,8 @@ def _mark(record: logging.LogRecord, mark: str) -> None:
         message = record.getMessage()
     except (TypeError, ValueError, KeyError):
         return  # The handler reports a faulty call, as it would without us.
-    record.msg, record.args = mark + message.replace("\n", f"\n{mark}"), None
+    record.msg = mark + message.replace("\n", f"\n{mark}")
+    record.args = None
 
 
 def _format(

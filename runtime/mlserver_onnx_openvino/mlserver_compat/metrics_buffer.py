@@ -32,7 +32,8 @@ class MetricsBuffer:
         self._server = server
         self._buffer = defaultdict[RequestKey, list[float]](list)
         self._lock = threading.Lock()
-        self.rest_in_progress = self._rest_in_progress_flushed = 0
+        self.rest_in_progress = 0
+        self._rest_in_progress_flushed = 0
         no_app: Any = None
         prefix = server._settings.metrics_rest_server_prefix
         # All instances of the middleware share their metrics.
@@ -78,7 +79,8 @@ class MetricsBuffer:
     def _flush_model(
         self, name: str, version: str | None, ok: bool, times: list[float]
     ) -> None:
-        plane, labels = self._server._data_plane, (name, version)
+        plane = self._server._data_plane
+        labels = (name, version)
         plane._ModelInferRequestSuccess.labels(*labels).inc(len(times) if ok else 0)
         plane._ModelInferRequestFailure.labels(*labels).inc(0 if ok else len(times))
         _observe(plane._ModelInferRequestDuration.labels(*labels), times)

@@ -26,7 +26,8 @@ async def ask_other(
     plane: DataPlane, models: ModelRegistry, request: Any, context: Any
 ) -> AsyncIterator[Any]:
     """Each response of another runtime's model, and whether it is the last."""
-    name, version = request.model_name, request.model_version
+    name = request.model_name
+    version = request.model_version
     model = models.find(name, version)
     inner = model._model if isinstance(model, ParallelModel) else model
     payload = ModelInferRequestConverter.to_types(request)

@@ -37,7 +37,8 @@ def install_rest_app(
     server: MLServer, context: ServerContext, models: ModelRegistry
 ) -> DispatchMiddleware:
     """Put our dispatcher in front of the application's own middleware."""
-    app, settings = server._rest_server._app, server._settings
+    app = server._rest_server._app
+    settings = server._settings
     _add_routes(app, models, server._data_plane, server._model_repository_handlers)
     # Inference gets MLServer's CORS and tracing. It does its own gzip and metrics.
     inference: ASGIApp = InferenceApp(context, settings.gzip_enabled)
@@ -58,7 +59,8 @@ def install_rest_app(
         )
     # MLServer's `debug` is on by default, and with it FastAPI sends callers tracebacks.
     app.debug &= "debug" in settings.model_fields_set
-    stock, has_cors = app.build_middleware_stack(), settings.cors_settings is not None
+    stock = app.build_middleware_stack()
+    has_cors = settings.cors_settings is not None
     dispatcher = DispatchMiddleware(context, inference, stock, has_cors)
     dispatcher.is_taken = functools.partial(_has_custom_route, app)
     app.middleware_stack = dispatcher

@@ -46,8 +46,11 @@ class Servers:
         dispatcher: DispatchMiddleware,
         ours: ServerSettings,
     ) -> None:
-        self._models, self._dispatcher = models, dispatcher
-        self._server, self._context, self._settings = server, context, server._settings
+        self._models = models
+        self._dispatcher = dispatcher
+        self._server = server
+        self._context = context
+        self._settings = server._settings
         self._is_fast = ours.server == "fast" and self._can_be_fast()
         self._rest: Any = None
         # True if one of our models is loaded into a server that has clients already.
@@ -95,7 +98,8 @@ class Servers:
 
     def start_frontends(self, ours: ServerSettings) -> "FrontEnds | None":
         """None if this process is to be the only one."""
-        settings, count = self._settings, ours.frontend_count()
+        settings = self._settings
+        count = ours.frontend_count()
         if count > 1 and (settings.tracing_server or not self._is_fast):
             cause = "tracing is on" if self._is_fast else "the server is in stock mode"
             log = logger.warning if ours.frontends else logger.info
@@ -107,7 +111,8 @@ class Servers:
         from ..frontends.supervisor import FrontEnds
 
         rest = self._server._rest_server
-        config, middleware = rest._server.config, list[Any](rest._app.user_middleware)
+        config = rest._server.config
+        middleware = list[Any](rest._app.user_middleware)
         setup = Setup(
             config.root_path,
             config.access_log,
@@ -118,7 +123,8 @@ class Servers:
             self._certificate,
         )
         servers = {Port.REST: self._rest, Port.GRPC: self._server._grpc_server._server}
-        addresses, is_taken = self._models.addresses, self._dispatcher.is_taken
+        addresses = self._models.addresses
+        is_taken = self._dispatcher.is_taken
         frontends = FrontEnds(
             count,
             bool(ours.frontends),
@@ -204,8 +210,10 @@ class Servers:
         if not (self.is_late or config.access_log or self._settings.tracing_server):
             # Only logs and traces need what uvicorn and FastAPI add to a request, such
             # as the client's address behind a proxy. So inference can go around them.
-            fastapi, dispatcher = self._server._rest_server._app, self._dispatcher
-            fastapi.middleware_stack, dispatcher.fallback = dispatcher.fallback, app
+            fastapi = self._server._rest_server._app
+            dispatcher = self._dispatcher
+            fastapi.middleware_stack = dispatcher.fallback
+            dispatcher.fallback = app
             app = dispatcher
         self._rest = AsgiServer(
             app,
@@ -226,10 +234,12 @@ class Servers:
         from ..transports.server.server import AsgiServer
 
         settings = self._settings
-        longest, refused = self._longest_message(), services.infer.report_refusal
+        longest = self._longest_message()
+        refused = services.infer.report_refusal
         app = GrpcApp(services.handlers, services.interceptors_for, longest, refused)
         tls = self._certificate.for_grpc() if self._certificate else None
-        server, host = AsgiServer(app, tls=tls), settings.host.strip("[]")
+        server = AsgiServer(app, tls=tls)
+        host = settings.host.strip("[]")
         with binding(self._server, "grpc_port"):
             await server.listen(
                 None if host in _WILDCARDS else host, settings.grpc_port, self.is_late

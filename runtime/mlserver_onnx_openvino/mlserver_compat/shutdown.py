@@ -20,7 +20,8 @@ class ExitTimer:
     """Starts counting when it is made."""
 
     def __init__(self, seconds: float) -> None:
-        self._deadline, self._code = time.monotonic() + seconds, 0
+        self._deadline = time.monotonic() + seconds
+        self._code = 0
         threading.Thread(target=self._wait, name="exit timer", daemon=True).start()
         # The thread needs the GIL. If that is never released, the kernel ends us.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)

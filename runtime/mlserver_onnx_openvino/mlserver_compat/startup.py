@@ -51,7 +51,8 @@ def binding(server: MLServer, port_setting: str) -> Iterator[None]:
 def require_free_port(server: MLServer, port_setting: str) -> None:
     """uvicorn would exit with the workers still running, and gRPC with a traceback."""
     settings = server._settings
-    host, port = settings.host.strip("[]") or None, getattr(settings, port_setting)
+    host = settings.host.strip("[]") or None
+    port = getattr(settings, port_setting)
     with binding(server, port_setting):
         family, *_, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE

@@ -14,7 +14,9 @@ from ..transports.shedding import open_connections
 class TimedH11Protocol(H11Protocol):
     """Closes a connection whose request's head or whose reply does not move on."""
 
-    _waiting_seconds = _unread_seconds = _unread_bytes = 0
+    _waiting_seconds = 0
+    _unread_seconds = 0
+    _unread_bytes = 0
     _is_stopping = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -40,7 +42,8 @@ class TimedH11Protocol(H11Protocol):
             return False
         cycle = self.cycle
         stand_in = HalfClosedTransport(self.transport, lambda: cycle.response_started)
-        cycle.transport, cycle.keep_alive = cast(asyncio.Transport, stand_in), False
+        cycle.transport = cast(asyncio.Transport, stand_in)
+        cycle.keep_alive = False
         return True
 
     def _owes_reply(self) -> bool:
@@ -60,7 +63,8 @@ class TimedH11Protocol(H11Protocol):
         super().shutdown()
 
     def _tick(self) -> None:
-        settings, unread = server_settings(), self.transport.get_write_buffer_size()
+        settings = server_settings()
+        unread = self.transport.get_write_buffer_size()
         is_stalled = 0 < self._unread_bytes <= unread
         self._unread_seconds = self._unread_seconds + 1 if is_stalled else 0
         self._unread_bytes = unread

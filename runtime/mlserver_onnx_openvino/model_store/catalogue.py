@@ -62,7 +62,8 @@ class Catalogue:
             for name, entries in found.items()
         }
         notices += unserved_files(folder_scan.folders, models, folder_scan.left_out)
-        self.notices, self._last = notices + folder_scan.notices, (place, models)
+        self.notices = notices + folder_scan.notices
+        self._last = (place, models)
         return models
 
     def _find_models(self, read: Callable[[Path], Values]) -> tuple[Path, FolderScan]:

@@ -104,7 +104,8 @@ class Entry:
     @cached_property
     def stamps(self) -> dict[Path, Stamp]:
         """Those of the files that decide its answers."""
-        extra, folder = parameter(self.values, "extra") or {}, self._folder
+        extra = parameter(self.values, "extra") or {}
+        folder = self._folder
         files = set(_files(folder, _DEEPEST if folder.name == self.version else 0))
         shared = (
             {self.home, folder.parent}

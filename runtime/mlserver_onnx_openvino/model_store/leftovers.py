@@ -18,7 +18,8 @@ def unserved_files(
     left_out: Mapping[Path, str],
 ) -> Iterator[str]:
     """`left_out` has the reasons that the scan knows, for a file or all of a folder."""
-    served, reasons = set[Path](), dict[Path, str | None](left_out)
+    served = set[Path]()
+    reasons = dict[Path, str | None](left_out)
     for name, entries in models.items():
         allowed, limit = allowed_versions(entries)
         for entry in entries:

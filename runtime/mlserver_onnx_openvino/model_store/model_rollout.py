@@ -15,7 +15,8 @@ from .reconcile import Cancel, Candidate, Desired, Load, Unload, Version, reconc
 from .version_policy import allowed_versions
 
 # A load that failed for a shortage is tried again, after twice as long each time.
-_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1, 30
+_FIRST_RETRY_SECONDS = 1
+_LONGEST_RETRY_SECONDS = 30
 
 
 class Failed(NamedTuple):
@@ -43,7 +44,8 @@ class ModelRollout:
     """Runs on the event loop. Each load is a task, which only `settled` waits for."""
 
     def __init__(self, name: str, registry: Registry) -> None:
-        self._name, self._registry = name, registry
+        self._name = name
+        self._registry = registry
         self._entries: dict[Version, Entry] = {}
         self._desired = Desired([])
         # The outcome of the latest attempt to load each version.
@@ -190,7 +192,8 @@ class ModelRollout:
         if not isinstance(failure, LoadFailure):
             message = f"cannot load model {entry.name!r}: {error!r}"
             failure = LoadFailure(message, folders=[entry.home])
-        pause, last = math.inf, self.failed.get(entry.version)
+        pause = math.inf
+        last = self.failed.get(entry.version)
         is_retry = bool(last and last.failure.is_transient and failure.is_transient)
         if failure.is_transient:
             pause = 2 * last.pause if last and is_retry else _FIRST_RETRY_SECONDS

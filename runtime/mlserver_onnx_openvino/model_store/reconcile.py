@@ -67,7 +67,8 @@ def reconcile(
     for candidate in desired.candidates:
         if len(kept) == desired.limit:
             break
-        version, fingerprint = candidate.version, candidate.fingerprint
+        version = candidate.version
+        fingerprint = candidate.fingerprint
         # An older version that finished first would answer in place of the newest.
         may_start = not awaited or (kept and len({*kept, *awaited}) < desired.limit)
         is_new = fingerprint not in (loaded.get(version), failed.get(version))

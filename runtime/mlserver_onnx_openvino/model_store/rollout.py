@@ -32,7 +32,9 @@ class Rollout:
     def __init__(
         self, catalogue: Catalogue, registry: Registry, load_all: bool
     ) -> None:
-        self._catalogue, self._registry, self._load_all = catalogue, registry, load_all
+        self._catalogue = catalogue
+        self._registry = registry
+        self._load_all = load_all
         self._on_disk: VersionsByName = {}
         self._models: dict[str, ModelRollout] = {}
         # Models that someone has loaded (True) or unloaded (False) by request.
@@ -40,7 +42,8 @@ class Rollout:
         self._notices: set[str] = set()
         self._scanning = asyncio.Lock()
         self._poller: asyncio.Task[None] | None = None
-        self.started = self._is_stopped = False
+        self.started = False
+        self._is_stopped = False
 
     async def start(
         self, given: Sequence[ModelSettings], poll_seconds: float, exit_on_error: bool
@@ -144,12 +147,14 @@ class Rollout:
             elif request.ready:
                 continue
             elif version in model.loading:
-                state, reason = State.LOADING, ""
+                state = State.LOADING
+                reason = ""
             elif present:
                 state = State.UNAVAILABLE
                 reason = self._registry.problem(present) or "not ready"
             else:
-                state, reason = State.UNAVAILABLE, reason or "not loaded"
+                state = State.UNAVAILABLE
+                reason = reason or "not loaded"
             item = RepositoryIndexResponseItem(name=name, state=state, reason=reason)
             item.version = version
             items.append(item)

@@ -35,7 +35,8 @@ class FolderScan:
     def __init__(
         self, root: Path, read: Callable[[Path], Values], is_deep: bool = False
     ) -> None:
-        self._root, self._read = root, read
+        self._root = root
+        self._read = read
         self._model_parents = (root, root / "models")
         self._claimed: set[Path] = set()
         self.entries: list[Entry] = []
@@ -125,7 +126,8 @@ class FolderScan:
 
     def _add_unconverted(self, folder: Path) -> None:
         """It is no reason to end a start, as its ONNX file may be yet to come."""
-        home, served = self._home_of(folder), [e.location for e in self.entries]
+        home = self._home_of(folder)
+        served = [e.location for e in self.entries]
         if is_module(folder.name) or any(
             place.is_relative_to(folder)
             or (folder == home and folder.is_relative_to(place) and place != self._root)
@@ -209,14 +211,16 @@ class FolderScan:
         return kept
 
     def _visit_version(self, model: Entry, folder: Path, is_described: bool) -> None:
-        base, own = model.values, {}
+        base = model.values
+        own = {}
         if parameter(base, "version") not in (None, folder.name):
             self.left_out[folder] = f"the settings in {model.home} name another version"
             return
         entry = replace(model, version=folder.name, location=folder)
         try:
             if (folder / SETTINGS_FILE).exists():
-                own, is_described = self._read(folder / SETTINGS_FILE), True
+                own = self._read(folder / SETTINGS_FILE)
+                is_described = True
             if not is_for_us(merged(base, own)):
                 self._add_foreign(folder, own)
                 return
@@ -234,7 +238,8 @@ class FolderScan:
         self._add(entry, is_described)
 
     def _add(self, entry: Entry, is_described: bool) -> None:
-        place, filename = entry.location, entry.filename
+        place = entry.location
+        filename = entry.filename
         files = onnx_files(place, filename) if place.is_dir() else [place]
         folder = real(files[0].parent if files else place)
         # A version may be a link to another one, but a model is not found twice.

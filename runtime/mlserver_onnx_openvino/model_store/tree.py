@@ -24,7 +24,8 @@ class Folder:
 
 def walk(root: Path) -> list[Folder]:
     """Each once, outer ones first. Hidden ones and environments are left out."""
-    folders, seen = [], set[Path]()
+    folders = []
+    seen = set[Path]()
     pending: list[tuple[Path, Path | None]] = [(root, None)]
     for path, scratch in pending:
         try:

@@ -22,7 +22,8 @@ _TYPES = {"text": b"text/plain", "srt": b"text/plain", "vtt": b"text/vtt"}
 
 
 class AudioBody(Body):
-    passed_on, ignored = ("language", "prompt", "temperature"), ("user",)
+    passed_on = ("language", "prompt", "temperature")
+    ignored = ("user",)
 
     file: bytes = Field(repr=False, description="a sound file")
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
@@ -31,7 +32,8 @@ class AudioBody(Body):
 
 
 class TranscriptionCodec(OpenAiCodec[AudioBody]):
-    tasks, body_type = ("speech_recognition",), AudioBody
+    tasks = ("speech_recognition",)
+    body_type = AudioBody
     body_format = "multipart/form-data"
     job: ClassVar[str] = "transcribe"
 
@@ -61,7 +63,8 @@ class TranscriptionCodec(OpenAiCodec[AudioBody]):
         return TranscriptionRequest(self._body.file, self.job), 1
 
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
-        form, outputs = self._body.response_format, result.outputs
+        form = self._body.response_format
+        outputs = result.outputs
         text, language, duration = (outputs[name].item() for name in _WHOLE)
         fields = {k: v.tolist() for k, v in outputs.items() if k not in _WHOLE}
         segments = [

@@ -103,7 +103,8 @@ class Message(Closed):
         return self
 
     def for_template(self) -> dict[str, Any]:
-        role, parts = self.role.replace("developer", "system"), self.content or ""
+        role = self.role.replace("developer", "system")
+        parts = self.content or ""
         text = parts if isinstance(parts, str) else "\n".join(p.text for p in parts)
         # Templates ask whether a key is there, so an empty one is left out.
         others = {

@@ -61,9 +61,11 @@ class ModelInterface:
         takes_any_parameter: bool = False,
     ) -> None:
         """The flag is for a model that has code of its own before ours."""
-        self.name, self.version = name, version
+        self.name = name
+        self.version = version
         self._takes_any_parameter = takes_any_parameter
-        self.info, self.content_types = info, content_types
+        self.info = info
+        self.content_types = content_types
         # A cell for each form of message, and its bytes without the values.
         self._cell = functools.lru_cache(_LAYOUTS_KEPT)(lambda _: list[RequestLayout]())
         # A shortcut to the layout of the last JSON body with one input, and its action.
@@ -95,7 +97,8 @@ class ModelInterface:
         There, a misspelt input becomes a parameter. Without a required input, the
         request gets the error that lists the inputs instead.
         """
-        known, signature = self.info.parameters_for(raw), self.info.signature_for(raw)
+        known = self.info.parameters_for(raw)
+        signature = self.info.signature_for(raw)
         is_whole = signature.input_names <= {tensor.name for tensor in header.inputs}
         if known is not None and (known or is_flat) and is_whole:
             inputs = [spec.name for spec in signature.all_inputs]

@@ -40,7 +40,8 @@ _AsDocument = BeforeValidator(
 
 
 class RerankBody(Body):
-    passed_on, ignored = ("truncate", "max_tokens_per_doc"), ("priority",)
+    passed_on = ("truncate", "max_tokens_per_doc")
+    ignored = ("priority",)
 
     query: str
     documents: Annotated[
@@ -51,7 +52,8 @@ class RerankBody(Body):
 
 
 class RerankCodec(NumbersCodec[RerankBody]):
-    tasks, body_type = ("rerank",), RerankBody
+    tasks = ("rerank",)
+    body_type = RerankBody
 
     def _read(self) -> tuple[RequestBody, int]:
         documents = [document.text for document in self._body.documents]
@@ -95,7 +97,8 @@ class EmbedBody(Body):
 class EmbedCodec(NumbersCodec[EmbedBody]):
     """That of the second API. The first has plain floats, unless types are named."""
 
-    tasks, body_type = ("text_embedding",), EmbedBody
+    tasks = ("text_embedding",)
+    body_type = EmbedBody
     _default_types: ClassVar[tuple[str, ...]] = ("float",)
 
     def _read(self) -> tuple[RequestBody, int]:

@@ -85,21 +85,22 @@ class _GenerationCodec(OpenAiCodec[_Body]):
 
     def open(self, data: bytes) -> str:
         name = super().open(data)
-        self.is_stream, self._created = self._body.stream, int(time.time())
+        self.is_stream = self._body.stream
+        self._created = int(time.time())
         # Both are by the index of a choice.
         self._offsets = defaultdict[int, TextOffsets](TextOffsets)
         self._begun = set[int]()
         return name
 
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
-        progress, choices = result.progress, []
+        progress = result.progress
+        choices = []
         assert progress
-        self._model, self._progress = model.name, progress
+        self._model = model.name
+        self._progress = progress
         for index, text in enumerate(result.outputs["text_output"]):
-            reason, details = (
-                progress.finish_reasons[index],
-                progress.details.get(index),
-            )
+            reason = progress.finish_reasons[index]
+            details = progress.details.get(index)
             if text or reason or details:
                 own = self._choice(index, text.decode(), details or _NO_DETAILS)
                 choices.append({"index": index, "finish_reason": reason, **own})
@@ -110,7 +111,8 @@ class _GenerationCodec(OpenAiCodec[_Body]):
         return [self._reply([], True), b"[DONE]"] if has_usage else [b"[DONE]"]
 
     def _reply(self, choices: list[dict[str, Any]], has_usage: bool) -> bytes:
-        prompt, made = self._progress.prompt_tokens, self._progress.completion_tokens
+        prompt = self._progress.prompt_tokens
+        made = self._progress.completion_tokens
         usage = {
             "prompt_tokens": prompt,
             "completion_tokens": made,
@@ -138,7 +140,8 @@ _NO_DETAILS = Details()
 
 
 class CompletionsCodec(_GenerationCodec[CompletionsBody]):
-    body_type, _OBJECTS = CompletionsBody, ("text_completion", "text_completion")
+    body_type = CompletionsBody
+    _OBJECTS = ("text_completion", "text_completion")
 
     def _read(self) -> tuple[RequestBody, int]:
         body = self._body
@@ -162,10 +165,12 @@ class CompletionsCodec(_GenerationCodec[CompletionsBody]):
 
 
 class ChatCodec(_GenerationCodec[ChatBody]):
-    body_type, _OBJECTS = ChatBody, ("chat.completion", "chat.completion.chunk")
+    body_type = ChatBody
+    _OBJECTS = ("chat.completion", "chat.completion.chunk")
 
     def _read(self) -> tuple[RequestBody, int]:
-        body, choice = self._body, self._body.tool_choice
+        body = self._body
+        choice = self._body.tool_choice
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequest("parameter 'top_logprobs' needs \"logprobs\": true")
         chat = chat_request(

@@ -7,7 +7,8 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from ..core.errors import InvalidRequest
 
-_MOST_PARTS, _LONGEST_HEAD_BYTES = 64, 8192
+_MOST_PARTS = 64
+_LONGEST_HEAD_BYTES = 8192
 
 
 def parse_form(data: bytes, content_type: bytes) -> list[tuple[str, bytes]]:
@@ -34,11 +35,15 @@ class _Reader:
 
     def __init__(self) -> None:
         self.parts: list[tuple[str, list[memoryview]]] = []
-        self.is_whole, self._head_bytes = False, 0
-        self._name = self._field = self._value = b""
+        self.is_whole = False
+        self._head_bytes = 0
+        self._name = b""
+        self._field = b""
+        self._value = b""
 
     def on_part_begin(self) -> None:
-        self._name, self._head_bytes = b"", 0
+        self._name = b""
+        self._head_bytes = 0
         if len(self.parts) == _MOST_PARTS:
             raise InvalidRequest(f"the form has over {_MOST_PARTS} parts")
 
@@ -51,7 +56,8 @@ class _Reader:
     def on_header_end(self) -> None:
         if self._field.lower() == b"content-disposition":
             self._name = parse_options_header(self._value)[1].get(b"name", b"")
-        self._field = self._value = b""
+        self._field = b""
+        self._value = b""
 
     def on_headers_finished(self) -> None:
         self.parts.append((self._name.decode(errors="replace"), []))

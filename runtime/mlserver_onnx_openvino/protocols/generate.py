@@ -38,7 +38,8 @@ def merge(flat: dict[str, Any]) -> dict[str, Any]:
 
 
 def to_v2(members: dict[str, Any], signature: Signature) -> dict[str, Any]:
-    parameters, inputs = dict(members), []
+    parameters = dict(members)
+    inputs = []
     for spec in signature.all_inputs:
         if spec.name in parameters:
             try:

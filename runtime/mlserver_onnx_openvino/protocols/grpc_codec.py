@@ -19,7 +19,8 @@ class GrpcCodec(V2Codec[bytes]):
         """Read only the id, and the model's name and version, which are returned."""
         head, own_id, self._raws = v2_grpc.split_request(message)
         # A large message of typed contents is parsed in full later, in a thread.
-        self._head, self.is_small = head, len(head) <= INLINE_BYTES
+        self._head = head
+        self.is_small = len(head) <= INLINE_BYTES
         self._parsed = None
         if self._raws and len(head) <= LONGEST_CACHED_HEADER:
             name, version, other_id = _known_address(bytes(head))
@@ -32,7 +33,8 @@ class GrpcCodec(V2Codec[bytes]):
         return name, version
 
     def _read(self, model: ModelInterface) -> tuple[RequestLayout, Sequence[Any]]:
-        raws, self._reply_raw = self._raws, True
+        raws = self._raws
+        self._reply_raw = True
         key = (len(raws), bytes(self._head)) if raws else None
         if key and (layout := model.recall(key)):
             return layout, raws

@@ -22,7 +22,8 @@ _BYTES_PER_VALUE = 64
 # Parsing holds the GIL, for about half a second for each million keys.
 _MOST_KEYS_IN_ALL = 1 << 18
 # Python cannot even print a value that is nested very deeply.
-_DEEPEST, _CONTAINERS = 64, frozenset({dict, list})
+_DEEPEST = 64
+_CONTAINERS = frozenset({dict, list})
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
@@ -79,7 +80,8 @@ def cut_data(body: bytes) -> tuple[bytes, list[Any]]:
     other kind of data stays in the body.
     """
     values: list[Any] = []
-    rest, position = [], 0
+    rest = []
+    position = 0
     match = _DATA.search(body)
     for _ in range(MAX_TENSORS + 1):
         if match is None:
@@ -100,13 +102,15 @@ class Frame:
 
     def __init__(self, rest: bytes) -> None:
         before, _, after = rest.partition(b'"%b0"' % _PLACEHOLDER)
-        self._before, self._after = before + b"[", b"]" + after
+        self._before = before + b"["
+        self._after = b"]" + after
 
     def value_in(self, body: bytes) -> Any:
         """What `cut_data` would take from a body that has this frame too, or None."""
         if not (body.startswith(self._before) and body.endswith(self._after)):
             return None
-        inside, end = len(self._before), len(body) - len(self._after) + 1
+        inside = len(self._before)
+        end = len(body) - len(self._after) + 1
         if body[inside : inside + 1] == b'"':
             value, found_end = _one_string(body, inside - 1, inside + 1)
             return value if found_end == end else None

@@ -62,9 +62,12 @@ class NumberSpan:
             values = _parse(self.body[self.start : self.end], dtype)
             found = len(values)
         else:
-            body, start, end = self.body, self.start + 1, self.end - 1
+            body = self.body
+            start = self.start + 1
+            end = self.end - 1
             # Each value takes two bytes at least, whatever the shape may claim.
-            values, found = np.empty(min(count, (end - start + 1) // 2), dtype), 0
+            values = np.empty(min(count, (end - start + 1) // 2), dtype)
+            found = 0
             for piece in _pieces(body, start, end):
                 flat = piece.translate(_BRACKETS_TO_SPACES) if self.is_nested else piece
                 parsed = _parse(b"[%b]" % flat, dtype)
@@ -79,7 +82,8 @@ class NumberSpan:
 
     def _check_nesting(self, shape: Sequence[int]) -> None:
         """Compare the brackets and commas with those that the shape calls for."""
-        skeleton, last = bytearray(), b""
+        skeleton = bytearray()
+        last = b""
         for at in range(self.start, self.end, _PIECE_BYTES):
             piece = self.body[at : min(at + _PIECE_BYTES, self.end)]
             marks = last + piece.translate(_VALUES_TO_ZEROS, _WHITESPACE)

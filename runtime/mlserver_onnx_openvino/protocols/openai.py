@@ -68,7 +68,8 @@ class OpenAiCodec(MessageCodec[RestBody], Generic[_Body]):
         known = {*kind.model_fields, *kind.passed_on, *kind.ignored}
         if unknown := sorted(given.keys() - known):
             raise InvalidRequest(f"this server does not support {listed(unknown)}")
-        self.is_small, self._size = len(data) <= INLINE_BYTES, len(data)
+        self.is_small = len(data) <= INLINE_BYTES
+        self._size = len(data)
         self._body = kind.parse(given)
         self._parameters = {
             key: value
@@ -106,14 +107,16 @@ class NumbersCodec(OpenAiCodec[_Body]):
 
 
 class EmbeddingsBody(Body):
-    passed_on, ignored = ("dimensions", "truncate", "prompt_name"), ("user",)
+    passed_on = ("dimensions", "truncate", "prompt_name")
+    ignored = ("user",)
 
     input: TextsOrIds
     encoding_format: Literal["float", "base64"] = "float"
 
 
 class EmbeddingsCodec(NumbersCodec[EmbeddingsBody]):
-    tasks, body_type = ("text_embedding",), EmbeddingsBody
+    tasks = ("text_embedding",)
+    body_type = EmbeddingsBody
 
     def _read(self) -> tuple[RequestBody, int]:
         return EmbeddingRequest(self._body.input), len(self._body.input)

@@ -18,7 +18,8 @@ class ResponseWriter:
     """`response` is the reply so far. Each event is encoded at once, as it then is."""
 
     def __init__(self, identifier: str, model: str, settings: dict[str, Any]) -> None:
-        self._id, self._numbers = identifier, itertools.count()
+        self._id = identifier
+        self._numbers = itertools.count()
         self._items: list[dict[str, Any]] = []
         self._logprobs: list[dict[str, Any]] = []
         self._open: dict[str, Any] | None = None
@@ -34,7 +35,8 @@ class ResponseWriter:
         }
 
     def add(self, text: str, progress: Progress) -> list[bytes]:
-        details, events = progress.details.get(0) or Details(), list[bytes]()
+        details = progress.details.get(0) or Details()
+        events = list[bytes]()
         for name in ("created", "in_progress") if progress.is_first else ():
             events.append(self.event(f"response.{name}", response=self.response))
         if details.reasoning:
@@ -96,7 +98,8 @@ class ResponseWriter:
                 whole = {"text": part["text"], "logprobs": part.get("logprobs", [])}
                 yield self._of_part(f"{part['type']}.done", **whole)
                 yield self._of_part("content_part.done", part=part)
-            item["status"], self._open = status, None
+            item["status"] = status
+            self._open = None
             yield self._of_item("output_item.done", item=item)
 
     def _finish(self, progress: Progress) -> Iterator[bytes]:

@@ -126,12 +126,15 @@ class ResponsesBody(Body):
 
 
 class ResponsesCodec(OpenAiCodec[ResponsesBody]):
-    tasks, body_type = ("text_generation",), ResponsesBody
+    tasks = ("text_generation",)
+    body_type = ResponsesBody
     _writer: ResponseWriter | None = None
 
     def open(self, data: bytes) -> str:
-        name, body = super().open(data), self._body
-        self.is_stream, wanted = body.stream, body.text.format
+        name = super().open(data)
+        body = self._body
+        self.is_stream = body.stream
+        wanted = body.text.format
         if wanted.get("type") == "json_schema":
             wanted = {"type": "json_schema", "json_schema": wanted}
         own = {"max_tokens": body.max_output_tokens, "response_format": wanted}
@@ -139,7 +142,8 @@ class ResponsesCodec(OpenAiCodec[ResponsesBody]):
         return name
 
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
-        body, progress = self._body, result.progress
+        body = self._body
+        progress = result.progress
         assert progress
         if self._writer is None:
             keys = {
@@ -164,7 +168,8 @@ class ResponsesCodec(OpenAiCodec[ResponsesBody]):
         return self._writer.event("error", **error["error"], **error)
 
     def _read(self) -> tuple[RequestBody, int]:
-        body, choice = self._body, self._body.tool_choice
+        body = self._body
+        choice = self._body.tool_choice
         messages = list(map(Message.model_validate, _messages(body)))
         if not messages:
             raise InvalidRequest("parameter 'input': expected a message")
@@ -185,7 +190,8 @@ def _messages(body: ResponsesBody) -> Iterator[dict[str, Any]]:
     """The reasoning, the text and the calls of one answer are one chat message."""
     if body.instructions:
         yield {"role": "system", "content": body.instructions}
-    given, answer = body.input, dict[str, Any]()
+    given = body.input
+    answer = dict[str, Any]()
     for item in (
         [_Message(role="user", content=given)] if isinstance(given, str) else given
     ):

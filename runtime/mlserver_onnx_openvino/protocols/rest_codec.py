@@ -36,7 +36,8 @@ class RestCodec(V2Codec[RestBody]):
 
     def __init__(self, action: str, request_id: str | None) -> None:
         super().__init__(request_id)
-        self._action, self._is_raw = action, action == "infer:raw"
+        self._action = action
+        self._is_raw = action == "infer:raw"
         self.is_stream = action.endswith("_stream")
         self._is_flat = action.startswith("generate")
         # Once this is true, `id` is final.
@@ -44,7 +45,8 @@ class RestCodec(V2Codec[RestBody]):
 
     def set_body(self, body: bytes, json_length: int | None) -> None:
         """`json_length` is the value of the binary extension's header, if any."""
-        self._body, self._json_length = body, json_length
+        self._body = body
+        self._json_length = json_length
         json_bytes = len(body) if json_length is None else json_length
         self.is_small = json_bytes <= INLINE_BYTES
 
@@ -58,11 +60,13 @@ class RestCodec(V2Codec[RestBody]):
                 self.id = str(orjson.loads(found[1]))
 
     def _read(self, model: ModelInterface) -> tuple[RequestLayout, Sequence[Any]]:
-        text, binary = self._body, None
+        text = self._body
+        binary = None
         if self._json_length is None and (last := model.last_frame):
             action, frame, known = last
             if action == self._action and (value := frame.value_in(text)) is not None:
-                self.is_parsed, self._is_flat = True, False
+                self.is_parsed = True
+                self._is_flat = False
                 return known, [value]
         if self._json_length == 0 or (self._json_length is None and input_for(text)):
             return model.read(self._bare_input(model), self._is_raw)
@@ -78,13 +82,15 @@ class RestCodec(V2Codec[RestBody]):
         )
         layout = model.recall(key)
         if layout and (found := _values_for(layout, values, binary)):
-            self.id, self.is_parsed = leading_id or self.id, True
+            self.id = leading_id or self.id
+            self.is_parsed = True
             self._is_flat = False
             if len(values) == 1 and not leading:
                 model.last_frame = self._action, Frame(rest), layout
             return layout, found
         message = parse_v2(text, rest, values)
-        self.id, self.is_parsed = given_id(message) or self.id, True
+        self.id = given_id(message) or self.id
+        self.is_parsed = True
         signature = model.info.signature_for(self._is_raw)
         self._is_flat = self._is_flat and not generate.is_v2(message, signature)
         if self._is_flat:
@@ -109,7 +115,8 @@ class RestCodec(V2Codec[RestBody]):
         is_tensor = self._json_length == 0 and _fills_graph(self._body, model.info)
         kind = None if is_tensor else input_for(self._body)
         raw = self._is_raw or model.info.is_for_graph([kind] if kind else [])
-        signature, self.is_parsed = model.info.signature_for(raw), True
+        signature = model.info.signature_for(raw)
+        self.is_parsed = True
         if self._json_length == 0:
             self._is_flat = False
             is_batched = bool(model.info.declared_batch_size)
@@ -162,10 +169,12 @@ def _values_for(
     """Each input's values, if they are all in the JSON or all binary. Else nothing."""
     if binary is None:
         return cut
-    views, end = [], 0
+    views = []
+    end = 0
     for tensor in layout.header.inputs:
         if (size := tensor.parameters.get("binary_data_size")) is None:
             return []
-        start, end = end, end + size
+        start = end
+        end = end + size
         views.append(binary[start:end])
     return views if end == len(binary) and not cut else []

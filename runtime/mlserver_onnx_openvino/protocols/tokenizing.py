@@ -30,7 +30,8 @@ class TokenizeBody(Body):
 
 
 class TokenizeCodec(OpenAiCodec[TokenizeBody]):
-    tasks, body_type = _TASKS, TokenizeBody
+    tasks = _TASKS
+    body_type = TokenizeBody
 
     def _read(self) -> tuple[RequestBody, int]:
         body = self._body
@@ -41,15 +42,14 @@ class TokenizeCodec(OpenAiCodec[TokenizeBody]):
                 "expected either `prompt` with any `add_special_tokens`, or `messages` "
                 "with any `tools`"
             )
-        functions, variables = (
-            [t.function for t in body.tools],
-            body.chat_template_kwargs,
-        )
+        functions = [t.function for t in body.tools]
+        variables = body.chat_template_kwargs
         chat = chat_request(body.messages, functions, "auto", variables=variables)
         return TokenizeRequest(chat, body.add_generation_prompt), len(body.messages)
 
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
-        tokens, task = result.outputs["tokens"], model.info.task
+        tokens = result.outputs["tokens"]
+        task = model.info.task
         pieces = (piece.decode() for piece in result.outputs["pieces"])
         reply = {
             "count": len(tokens),
@@ -65,7 +65,8 @@ class DetokenizeBody(Body):
 
 
 class DetokenizeCodec(OpenAiCodec[DetokenizeBody]):
-    tasks, body_type = _TASKS, DetokenizeBody
+    tasks = _TASKS
+    body_type = DetokenizeBody
 
     def _read(self) -> tuple[RequestBody, int]:
         return TokenizeRequest(self._body.tokens), len(self._body.tokens)

@@ -39,13 +39,16 @@ _DTYPE_OF = {
     "fp32_contents": "<f4",
     "fp64_contents": "<f8",
 }
-_LENGTH_DELIMITED, _VARINT, _FIXED64 = 2, 0, 1
+_LENGTH_DELIMITED = 2
+_VARINT = 0
+_FIXED64 = 1
 _MOST_FIELDS = 4 * MAX_TENSORS
 _ID_TAG = 3 << 3 | _LENGTH_DELIMITED
 _INPUT_TAG = 5 << 3 | _LENGTH_DELIMITED
 _RAW_INPUT_TAG = 7 << 3 | _LENGTH_DELIMITED
 # Kinds of parameter that Triton's clients send and MLServer's messages lack.
-_DOUBLE_PARAM, _UINT64_PARAM = 4, 5
+_DOUBLE_PARAM = 4
+_UINT64_PARAM = 5
 
 # Name, datatype, shape and content type.
 _OutputHeader = tuple[str, str, tuple[int, ...], str | None]
@@ -63,11 +66,13 @@ def split_request(wire: Buffer) -> tuple[Buffer, str, list[memoryview]]:
 
     protobuf would copy the contents.
     """
-    view, known = memoryview(wire), _recent(len(wire))
+    view = memoryview(wire)
+    known = _recent(len(wire))
     if known and view[: len(known[0])] == known[0]:
         return known[1], "", [view[len(known[0]) :]]
     head, taken = _without(view, (_ID_TAG, _RAW_INPUT_TAG))
-    ids, raws = taken[_ID_TAG], taken[_RAW_INPUT_TAG]
+    ids = taken[_ID_TAG]
+    raws = taken[_RAW_INPUT_TAG]
     if len(raws) == 1 and not ids and len(head) <= LONGEST_CACHED_HEADER:
         prefix = bytes(view[: len(view) - len(raws[0])])
         if prefix.startswith(head) and prefix[len(head)] == _RAW_INPUT_TAG:
@@ -90,12 +95,16 @@ def _without(
 
     An unusual message is left whole, for protobuf to read or refuse.
     """
-    kept, at, length = [], 0, len(view)
+    kept = []
+    at = 0
+    length = len(view)
     taken: dict[int, list[memoryview]] = {tags[0]: [], tags[1]: []}
     for _ in range(_MOST_FIELDS):
         if at + 1 >= length:
             break
-        tag, size, start = view[at], view[at + 1], at + 2
+        tag = view[at]
+        size = view[at + 1]
+        start = at + 2
         if size >= 0x80:
             size, start = _varint(view, at + 1)
         if tag & 0x87 != _LENGTH_DELIMITED:
@@ -116,7 +125,8 @@ def _without(
 
 def _varint(wire: Buffer, at: int) -> tuple[int, int]:
     """A length and the index after it. An invalid one is longer than the message."""
-    value = shift = 0
+    value = 0
+    shift = 0
     for byte in wire[at : at + 5]:
         at += 1
         value |= (byte & 0x7F) << shift
@@ -211,7 +221,8 @@ def _data(tensor: Any, raw: memoryview | None) -> Any:
 
 
 def _typed(contents: Any, field: str) -> Array:
-    values, dtype = getattr(contents, field), np.dtype(_DTYPE_OF[field])
+    values = getattr(contents, field)
+    dtype = np.dtype(_DTYPE_OF[field])
     if dtype.kind != "f":
         return np.fromiter(values, dtype, len(values))
     # Floats are packed as numpy holds them, at the end of the one field that is set.
@@ -228,7 +239,8 @@ def write_response(response: V2Response, raw: bool) -> bytes:
     if raw or any(
         o.array.dtype == np.float16 and o.content_type != NP_GZIP for o in outputs
     ):
-        tensors, contents = [], []
+        tensors = []
+        contents = []
         for output in outputs:
             tensors.append(_describe(output))
             contents.append(bytes(output.as_bytes()))

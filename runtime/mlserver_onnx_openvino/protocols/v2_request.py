@@ -20,9 +20,12 @@ MAX_TENSORS = 1024
 MAX_NESTING = 32
 # Of one object. A flat request has one for each input and for each parameter.
 _MOST_KEYS = 1 << 14
-BASE64, NP_GZIP = "base64", CONTENT_TYPE
+BASE64 = "base64"
+NP_GZIP = CONTENT_TYPE
 # MLServer's clients mark plain data with these. The two tabular ones allow conversions.
-NUMPY, PLAIN, PANDAS = "np", "str", "pd"
+NUMPY = "np"
+PLAIN = "str"
+PANDAS = "pd"
 TABULAR = (NUMPY, PANDAS)
 CONTENT_TYPES = (NUMPY, PLAIN, PANDAS, BASE64, NP_GZIP)
 # Decoding or encoding up to this much costs less than a hand-over to a thread.
@@ -76,7 +79,8 @@ def read_header(message: Mapping[str, Any], defaults: ContentTypes) -> RequestHe
     if type(message.get("id")) not in (str, int, type(None)):
         raise InvalidRequest("expected a string as the request's id")
     parameters = parameters_of(message)
-    allowance, inputs = Allowance(), dict[str, InputHeader]()
+    allowance = Allowance()
+    inputs = dict[str, InputHeader]()
     if message.get("inputs") is None:
         raise InvalidRequest('expected a list "inputs" in the request')
     for entry in named_entries(message, "inputs"):

@@ -79,7 +79,8 @@ def read_requested_outputs(
     defaults: ContentTypes,
     model: str,
 ) -> list[RequestedOutput]:
-    signature, labels = info.signature_for(raw), info.labels_for(raw)
+    signature = info.signature_for(raw)
+    labels = info.labels_for(raw)
     declared = info.declared_outputs(raw)
     all_binary = flag(request.parameters, "binary_data_output")
     chosen = request.parameters.get("content_type")
@@ -116,7 +117,8 @@ def read_requested_outputs(
 def select_outputs(requested: list[RequestedOutput], tensors: Tensors) -> list[Output]:
     outputs = []
     for wanted in requested:
-        array, content_type = tensors[wanted.source], wanted.content_type
+        array = tensors[wanted.source]
+        content_type = wanted.content_type
         if wanted.classes:
             array = _classify(wanted, array)
         if content_type == BASE64:

@@ -39,7 +39,8 @@ def attach_binary(message: dict[str, Any], binary: memoryview) -> None:
             raise InvalidRequest(
                 f"{place}: expected data or a binary_data_size, got both"
             )
-        start, end = end, end + size
+        start = end
+        end = end + size
         if end > len(binary):
             raise InvalidRequest(
                 f"{place}: expected {size} bytes after the JSON (see {HEADER_LENGTH}), "
@@ -74,7 +75,8 @@ def bare_tensor(
                 f"the shape of {declared}"
             )
         row = abs(math.prod(declared)) * spec.dtype.itemsize
-        data, free = memoryview(body), max(1, len(body) // max(row, 1))
+        data = memoryview(body)
+        free = max(1, len(body) // max(row, 1))
     shape = [free if size == -1 else size for size in declared]
     entry = {"name": spec.name, "datatype": spec.datatype, "shape": shape, "data": data}
     return {"inputs": [entry], "parameters": {"binary_data_output": True}}
@@ -82,7 +84,8 @@ def bare_tensor(
 
 def write_response(response: V2Response) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if binary tensors follow that."""
-    message, binaries = response.header(), []
+    message = response.header()
+    binaries = []
     message["outputs"] = entries = []
     for output in response.outputs:
         entries.append(entry := output.header())

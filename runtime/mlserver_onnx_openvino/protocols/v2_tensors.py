@@ -39,7 +39,8 @@ def read_tensors(
     `values` has each input's `data`. Besides what JSON can hold, that may be a
     `NumberSpan`, an array of a wider type, or a memoryview of the tensor's own bytes.
     """
-    allowance, inputs = Allowance(header.declared_bytes), {}
+    allowance = Allowance(header.declared_bytes)
+    inputs = {}
     for index, tensor in enumerate(header.inputs):
         try:
             inputs[tensor.name] = _read_tensor(tensor, values[index], allowance, inline)
@@ -51,7 +52,8 @@ def read_tensors(
 def _read_tensor(
     tensor: InputHeader, data: Any, allowance: Allowance, inline: bool
 ) -> Array:
-    dtype, shape = tensor.dtype, tensor.shape
+    dtype = tensor.dtype
+    shape = tensor.shape
     if data is None:
         raise InvalidRequest(
             'expected "data", or binary data and an Inference-Header-Content-Length'

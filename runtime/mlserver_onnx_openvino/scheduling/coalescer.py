@@ -13,7 +13,8 @@ from typing import Generic, TypeVar
 _Job = TypeVar("_Job")
 _LONGEST_WAIT_SECONDS = 0.005
 # The event loop counts as idle after this many iterations in a row that are this short.
-_IDLE_ITERATIONS, _IDLE_ITERATION_SECONDS = 2, 0.00005
+_IDLE_ITERATIONS = 2
+_IDLE_ITERATION_SECONDS = 0.00005
 # Jobs wait only if two of them have overlapped within this many seconds.
 _CONCURRENCY_MEMORY_SECONDS = 0.05
 
@@ -27,9 +28,12 @@ class Coalescer(Generic[_Job]):
         submit: Callable[[list[_Job]], None],
         loop: asyncio.AbstractEventLoop,
     ) -> None:
-        self._limit, self._submit, self._loop = limit, submit, loop
+        self._limit = limit
+        self._submit = submit
+        self._loop = loop
         self._jobs: list[_Job] = []
-        self._concurrent_until = self._first_added = 0.0
+        self._concurrent_until = 0.0
+        self._first_added = 0.0
 
     def add(self, job: _Job, now: float, others_pending: bool) -> None:
         jobs = self._jobs
@@ -54,5 +58,6 @@ class Coalescer(Generic[_Job]):
             self._flush()
 
     def _flush(self) -> None:
-        jobs, self._jobs = self._jobs, []
+        jobs = self._jobs
+        self._jobs = []
         self._submit(jobs)

@@ -35,7 +35,9 @@ async def in_turns(
     caller has left. Only the first piece has to start by `deadline`. The result sums up
     the runs, and has no outputs.
     """
-    numbered, started, runs = enumerate(pieces), time.monotonic(), list[InferResult]()
+    numbered = enumerate(pieces)
+    started = time.monotonic()
+    runs = list[InferResult]()
 
     async def work() -> None:
         for number, piece in numbered:
@@ -44,7 +46,8 @@ async def in_turns(
 
     await all_or_none([asyncio.create_task(work()) for _ in range(instances)])
     queued = runs[0].queued_seconds
-    took, rows = time.monotonic() - started - queued, (r.batch_rows for r in runs)
+    took = time.monotonic() - started - queued
+    rows = (r.batch_rows for r in runs)
     diverted = any(each.diverted for each in runs)
     return InferResult({}, queued, took, runs[-1].placement, sum(rows, ()), diverted)
 
@@ -62,7 +65,8 @@ async def run_in_pieces(
     max_output_bytes: float,
 ) -> InferResult:
     """One request, whose rows must be independent."""
-    total, outputs = len(next(iter(inputs.values()))), dict[str, Array]()
+    total = len(next(iter(inputs.values())))
+    outputs = dict[str, Array]()
 
     def slices() -> Iterator[slice]:
         start = 0

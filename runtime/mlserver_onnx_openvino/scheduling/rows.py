@@ -25,7 +25,8 @@ class RowBatching:
 
     def key(self, inputs: Tensors) -> Hashable | None:
         """Requests with equal keys may share a run. None: this one runs alone."""
-        shapes, rows = [], 0
+        shapes = []
+        rows = 0
         for name, array in inputs.items():
             shape = array.shape
             if name in self._optional_inputs:
@@ -49,7 +50,8 @@ class RowBatching:
 
     def take(self, queue: deque[Job], load: Occupancy) -> list[Batch]:
         """The oldest job, and as many with its key as fit. Others keep their order."""
-        capacity, backlog = self.capacity, len(queue) * queue[0].cost
+        capacity = self.capacity
+        backlog = len(queue) * queue[0].cost
         first = queue.popleft()
         if load.times.estimate(first.key, backlog) > WORTH_A_THREAD_SECONDS:
             # Take an even share of all the work, both queued and running. Otherwise one
@@ -58,7 +60,9 @@ class RowBatching:
             capacity = min(
                 capacity, -(-work // load.instances), -(-backlog // load.idle)
             )
-        jobs, skipped, room = [first], [], capacity - first.cost
+        jobs = [first]
+        skipped = []
+        room = capacity - first.cost
         while queue and room > 0 and first.key is not None:
             job = queue.popleft()
             if job.key == first.key and job.cost <= room:
@@ -88,8 +92,10 @@ class RowBatching:
         for name, array in outputs.items():
             if array.shape[:1] != (rows,):
                 raise ValueError(f"expected {rows} rows in output {name!r}")
-        parts, end = [], 0
+        parts = []
+        end = 0
         for cost in costs:
-            start, end = end, end + cost
+            start = end
+            end = end + cost
             parts.append({name: array[start:end] for name, array in outputs.items()})
         return parts

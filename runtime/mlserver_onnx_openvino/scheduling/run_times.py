@@ -21,5 +21,6 @@ class RunTimes:
         return float(self._cell(key)[0] * cost)
 
     def observe(self, key: Hashable, cost: int, seconds: float) -> None:
-        cell, seen = self._cell(key), seconds / cost
+        cell = self._cell(key)
+        seen = seconds / cost
         cell[0] = (seen + (cell[0] or seen)) / 2

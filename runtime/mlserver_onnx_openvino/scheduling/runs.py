@@ -51,7 +51,8 @@ def run_batch(
 
 
 def _run(runner: Runner, instance: int, batch: Batch) -> Outcome:
-    policy, items = batch[0][0].policy, [job.items[index] for job, index in batch]
+    policy = batch[0][0].policy
+    items = [job.items[index] for job, index in batch]
     active_runs.begin([job.call for job, _ in batch])
     try:
         run = runner.run(instance, policy.collate(items), batched=len(batch) > 1)
@@ -72,8 +73,10 @@ def complete(outcomes: Sequence[Outcome], placement: Placement) -> None:
         sizes: tuple[int, ...] = (rows,)
         for at, (job, index) in enumerate(batch):
             started = job.started_at or job.queued_at
-            queued, took = started - job.queued_at, ended_at - started
-            run, sizes = InferResult({}, queued, took, placement, sizes, diverted), ()
+            queued = started - job.queued_at
+            took = ended_at - started
+            run = InferResult({}, queued, took, placement, sizes, diverted)
+            sizes = ()
             if len(job.items) > 1:
                 _collect(job, index, results[at], run)
             elif not job.future.done():

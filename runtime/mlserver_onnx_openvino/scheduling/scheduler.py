@@ -23,7 +23,8 @@ _EXPIRY_SECONDS = 0.05
 # Handing a batch to a thread costs a wake-up and a wait for the GIL, and moves its
 # inputs to another core's cache. A batch runs on the event loop itself if it takes less
 # than that, plus about what the event loop spends on each of its requests anyway.
-_HANDOVER_SECONDS, _HANDOVER_SECONDS_A_BYTE = 0.0002, 0.5e-9
+_HANDOVER_SECONDS = 0.0002
+_HANDOVER_SECONDS_A_BYTE = 0.5e-9
 _INLINE_SECONDS_A_JOB = 0.0001
 
 # For each busy instance in this process, of any model: how many threads it uses.
@@ -48,7 +49,8 @@ class Scheduler:
         cpus: int,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
-        self._runner, self._policy = runner, policy
+        self._runner = runner
+        self._policy = policy
         self._cpus = max(cpus, runner.instances * runner.instance_threads)
         self._times = RunTimes()
         self._counts = Counter(batch_reruns=0)
@@ -119,7 +121,8 @@ class Scheduler:
     def _new_job(
         self, id: str, policy: BatchPolicy, items: Sequence[Any], deadline: float
     ) -> Job:
-        future, call = self._loop.create_future(), current_call.get()
+        future = self._loop.create_future()
+        call = current_call.get()
         job = Job(id, policy, items, time.monotonic(), deadline, future, call)
         policy.weigh(job)
         return job
@@ -144,7 +147,8 @@ class Scheduler:
 
     def _is_quick(self, jobs: list[Job]) -> bool:
         """Whether the jobs are one batch that is cheaper to run than to hand over."""
-        first, cost = jobs[0], 0
+        first = jobs[0]
+        cost = 0
         if first.key is None or not self._runner.time_follows_shapes:
             return False
         for job in jobs:
@@ -163,7 +167,8 @@ class Scheduler:
     def _expire(self) -> None:
         """OpenVINO cannot be interrupted, so only a queued job can time out."""
         with self._lock:
-            now, jobs = time.monotonic(), list(self._queue)
+            now = time.monotonic()
+            jobs = list(self._queue)
         for job in jobs:
             if job.deadline <= now and not job.started_at and self._withdraw(job):
                 fail(job, TimedOut.in_queue())

@@ -58,15 +58,19 @@ class TokenBatching:
         collate: Callable[[Sequence[Text]], Tensors],
         split: Callable[[Tensors, Sequence[Text]], Sequence[Any]],
     ) -> None:
-        self._limits, self.collate, self.split = limits, collate, split
+        self._limits = limits
+        self.collate = collate
+        self.split = split
 
     def weigh(self, job: Job) -> None:
         least = max(self._limits.width, 1)
         lengths = [max(len(text.ids), least) for text in job.items]
-        job.waiting, job.cost = sorted(zip(lengths, itertools.count())), sum(lengths)
+        job.waiting = sorted(zip(lengths, itertools.count()))
+        job.cost = sum(lengths)
 
     def take(self, queue: deque[Job], load: Occupancy) -> list[Batch]:
-        limits, backlog = self._limits, sum(job.cost for job in self._next(queue))
+        limits = self._limits
+        backlog = sum(job.cost for job in self._next(queue))
         if limits.rows > 1:
             share = max(backlog // load.idle, _LEAST_SHARE)
             return [self._take_batch(queue, min(limits.tokens, share))]
@@ -84,9 +88,11 @@ class TokenBatching:
         return len(batch)
 
     def _take_batch(self, queue: deque[Job], capacity: int) -> Batch:
-        limits, (wanted, _) = self._limits, queue[0].waiting[-1]
+        limits = self._limits
+        (wanted, _) = queue[0].waiting[-1]
         chosen: list[tuple[Job, tuple[int, int]]] = []
-        longest = total = 0
+        longest = 0
+        total = 0
         for job, entry in self._nearest(queue, wanted, max(capacity // wanted, 1)):
             width = max(longest, entry[0])
             padded = width * (len(chosen) + 1)
@@ -96,7 +102,8 @@ class TokenBatching:
             if chosen and self._count(job, entry) != self._count(*chosen[0]):
                 continue
             chosen.append((job, entry))
-            longest, total = width, total + entry[0]
+            longest = width
+            total = total + entry[0]
             if len(chosen) == limits.rows:
                 break
         queue.rotate(-1)

@@ -40,7 +40,8 @@ class AdmissionController:
     def __init__(
         self, max_queue: int, instances: int, usage: Usage | None = None
     ) -> None:
-        self._max_queue, self.max_requests = max_queue, max_queue + instances
+        self._max_queue = max_queue
+        self.max_requests = max_queue + instances
         self.budget = memory_budget()
         self._next_refusal = 0.0
         self.emptied: asyncio.Event | None = None
@@ -59,7 +60,8 @@ class AdmissionController:
         budget = self.budget
 
         def fits() -> bool:
-            own, used = self.used_bytes.total() + size, budget.used.total() + size
+            own = self.used_bytes.total() + size
+            used = budget.used.total() + size
             return own <= budget.capacity * _RESERVED_SHARE or (
                 own <= budget.capacity / 2 and used <= budget.capacity
             )
@@ -109,8 +111,10 @@ class Permit:
         if controller.in_flight.total() >= controller.max_requests:
             raise controller.queue_full()
         controller.unanswered += 1
-        self._controller, self._size = controller, 0
-        self._is_queued = self._is_answered = False
+        self._controller = controller
+        self._size = 0
+        self._is_queued = False
+        self._is_answered = False
         self.acquired_at = time.monotonic()
 
     def enter_queue(self) -> None:

@@ -36,8 +36,11 @@ class EnsembleBackend(Backend):
     """
 
     def __init__(self, name: str, config: TritonConfig, find: FindHandle) -> None:
-        self._name, self._steps, self._find = name, config.steps, find
-        self._is_batched, self._is_asking = config.max_batch_size > 0, False
+        self._name = name
+        self._steps = config.steps
+        self._find = find
+        self._is_batched = config.max_batch_size > 0
+        self._is_asking = False
         inputs = config.inputs.items()
         signature = Signature(
             _specs({name: t for name, t in inputs if not t.is_optional}),
@@ -61,11 +64,13 @@ class EnsembleBackend(Backend):
         """It holds nothing: the steps' models stay loaded."""
 
     async def infer(self, request: InferRequest) -> InferResult:
-        signature, started = self.info.signature, time.monotonic()
+        signature = self.info.signature
+        started = time.monotonic()
         signature.check(request.inputs, self._name)
         if request.parameters:
             self._refuse_unknown(request.parameters)
-        tensors, tasks = dict(request.inputs), list[asyncio.Task[None]]()
+        tensors = dict(request.inputs)
+        tasks = list[asyncio.Task[None]]()
         makers: dict[str, asyncio.Task[None]] = {}
         with contextlib.ExitStack() as permits:
             # A permit keeps its version open, even if that is replaced meanwhile.
@@ -82,7 +87,8 @@ class EnsembleBackend(Backend):
 
     def _refuse_unknown(self, parameters: Mapping[str, Any]) -> None:
         """A parameter has to be one of some step, if it could be meant for any."""
-        known, signature = set[str](), self.info.signature
+        known = set[str]()
+        signature = self.info.signature
         for step, handle in zip(self._steps, self._handles(), strict=True):
             info = handle.interface.info
             if (own := info.parameters_for(info.is_for_graph(step.inputs))) is None:
@@ -102,7 +108,8 @@ class EnsembleBackend(Backend):
     ) -> None:
         for task in awaited:
             await task
-        info, started = handle.interface.info, time.monotonic()
+        info = handle.interface.info
+        started = time.monotonic()
         raw = info.is_for_graph(step.inputs)
         inputs = {
             spec.name: _fitted(tensors[step.inputs[spec.name]], spec)

@@ -53,13 +53,15 @@ class ModelHandle:
         shared: tuple[Usage, VersionMetrics] | None = None,
     ) -> None:
         """A further front end gives `shared`, to count with the supervisor's handle."""
-        self.interface, self.backend = interface, backend
+        self.interface = interface
+        self.backend = backend
         self.watcher: HandleWatcher | None = None
         usage, series = shared or (
             None,
             metrics().of(interface.name, interface.version),
         )
-        self.options, self.timeout = options, options.timeout
+        self.options = options
+        self.timeout = options.timeout
         self.placement = backend.info.placement
         # How log lines name this version.
         self.label = f"model={interface.name!r} version={interface.version or '-'}"
@@ -142,7 +144,8 @@ class ModelHandle:
         self.threads.close()
 
     def _record(self, request: InferRequest, result: InferResult) -> None:
-        series, progress = self.metrics, result.progress
+        series = self.metrics
+        progress = result.progress
         if progress is None or progress.is_last:
             series.queue.observe(result.queued_seconds)
             series.inference.observe(result.run_seconds)

@@ -15,7 +15,8 @@ from .tallies import Fixed, Tally
 BUDGET_IN_SIZE_LIMITS = 8
 _TICK_SECONDS = 0.25
 # A transfer is slow once it is this many seconds behind this rate.
-_SLACK_SECONDS, _SLOW_BYTES_A_SECOND = 2.0, 64 * 1024
+_SLACK_SECONDS = 2.0
+_SLOW_BYTES_A_SECOND = 64 * 1024
 
 
 class MemoryBudget:
@@ -23,7 +24,8 @@ class MemoryBudget:
 
     def __init__(self) -> None:
         self.capacity = BUDGET_IN_SIZE_LIMITS * max_request_bytes()
-        self.used, self._shortages = Tally(Fixed.HELD_BYTES), Tally(Fixed.SHORTAGES)
+        self.used = Tally(Fixed.HELD_BYTES)
+        self._shortages = Tally(Fixed.SHORTAGES)
         self._known_shortages = 0
         self.transfers: set[Transfer] = set()
         self.ticking_loop: asyncio.AbstractEventLoop | None = None
@@ -41,7 +43,8 @@ class MemoryBudget:
         self._known_shortages += 1
 
     def start_ticking(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.ticking_loop, self._known_shortages = loop, self._shortages.total()
+        self.ticking_loop = loop
+        self._known_shortages = self._shortages.total()
         loop.call_later(_TICK_SECONDS, self._tick, loop)
 
     def _tick(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -74,11 +77,14 @@ class Transfer:
     __slots__ = ("_cause", "_release", "_task", "silence", "slack")
 
     def __init__(self, release: Callable[[], None]) -> None:
-        self._release, self._cause = release, ""
-        self.slack, self.silence = _SLACK_SECONDS, 0.0
+        self._release = release
+        self._cause = ""
+        self.slack = _SLACK_SECONDS
+        self.silence = 0.0
 
     def __enter__(self) -> "Transfer":
-        self._task, budget = asyncio.current_task(), memory_budget()
+        self._task = asyncio.current_task()
+        budget = memory_budget()
         budget.transfers.add(self)
         if budget.ticking_loop is not (loop := asyncio.get_running_loop()):
             budget.start_ticking(loop)
@@ -88,7 +94,8 @@ class Transfer:
         self, kind: type[BaseException] | None, _: object, __: TracebackType | None
     ) -> None:
         memory_budget().transfers.discard(self)
-        task, self._task = self._task, None
+        task = self._task
+        self._task = None
         was_dropped = task and self._cause and not task.uncancel()
         if was_dropped and kind is asyncio.CancelledError:
             raise Abandoned(self._cause) from None

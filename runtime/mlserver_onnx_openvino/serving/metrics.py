@@ -70,8 +70,10 @@ class Histogram:
     """`observe` only appends to a list, from any thread. `fold` does the counting."""
 
     def __init__(self, bounds: Sequence[float]) -> None:
-        self._bounds, self._lock = bounds, threading.Lock()
-        self._counts, self._sum = np.zeros(len(bounds) + 1, int), 0.0
+        self._bounds = bounds
+        self._lock = threading.Lock()
+        self._counts = np.zeros(len(bounds) + 1, int)
+        self._sum = 0.0
         self._values: list[float] = []
         self.observe = self._values.append
 
@@ -87,7 +89,8 @@ class Histogram:
         self.fold()
         with self._lock:
             taken = self._counts, self._sum
-            self._counts, self._sum = np.zeros_like(self._counts), 0.0
+            self._counts = np.zeros_like(self._counts)
+            self._sum = 0.0
         return taken
 
     def merge(self, counts: Array, total: float) -> None:
@@ -137,12 +140,15 @@ class VersionMetrics:
     """
 
     def __init__(self, queued_at_copies: Tally | None = None) -> None:
-        self.queue, self.inference = Histogram(_SECONDS), Histogram(_SECONDS)
-        self.decode, self.encode = Histogram(_SECONDS), Histogram(_SECONDS)
+        self.queue = Histogram(_SECONDS)
+        self.inference = Histogram(_SECONDS)
+        self.decode = Histogram(_SECONDS)
+        self.encode = Histogram(_SECONDS)
         self.batch = Histogram(_ROWS)
         # Only a model that generates text has the next three.
         self.generates = False
-        self.first_token, self.token_gap = Histogram(_SECONDS), Histogram(_SECONDS)
+        self.first_token = Histogram(_SECONDS)
+        self.token_gap = Histogram(_SECONDS)
         self.tokens = Counter[str](prompt=0, cached=0, completion=0)
         # There are two while a replaced handle finishes its requests.
         self.admissions = weakref.WeakSet[AdmissionController]()
@@ -152,11 +158,13 @@ class VersionMetrics:
         # The next four are for Triton's statistics. `runs` has the count and the
         # seconds of the runs of each number of rows.
         self.success = Histogram(())
-        self.failure_seconds = self.last_request_at = 0.0
+        self.failure_seconds = 0.0
+        self.last_request_at = 0.0
         self.runs = defaultdict[int, list[float]](lambda: [0, 0.0])
         self.fallbacks = Counter[str](request=0, model=0)
         # As in `Statistics`, for the copies of the model in further front ends.
-        self.counts, self.queued_at_copies = Counter[str](), queued_at_copies or Tally()
+        self.counts = Counter[str]()
+        self.queued_at_copies = queued_at_copies or Tally()
 
     def take(self) -> Increase:
         """What has been recorded since the last time, for the supervisor's `merge`."""
@@ -250,7 +258,8 @@ class Metrics(Collector):
         self.unrouted_refusals = _no_refusals()
         # By model and outcome.
         self.reloads = Counter[tuple[str, str]]()
-        self.frontends, self.frontend_restarts = 1, 0
+        self.frontends = 1
+        self.frontend_restarts = 0
         # Adds what the further front ends have recorded. Await it before reading.
         self.refresh: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(0)
 
@@ -271,7 +280,8 @@ class Metrics(Collector):
                     families[name].add_metric([*version, *labels], value)
         for reason, count in list(self.unrouted_refusals.items()):
             families["refusals"].add_metric(["", "", reason], count)
-        meaning, labels = "Attempts to load a version", ["model", "outcome"]
+        meaning = "Attempts to load a version"
+        labels = ["model", "outcome"]
         reloads = CounterMetricFamily("openvino_reloads", meaning, labels=labels)
         for key, count in list(self.reloads.items()):
             reloads.add_metric(key, count)
@@ -281,7 +291,8 @@ class Metrics(Collector):
         yield GaugeMetricFamily("openvino_held_bytes", meaning, held)
         meaning = "Processes that take requests"
         yield GaugeMetricFamily("openvino_frontends", meaning, self.frontends)
-        meaning, lost = "Times that a front end was lost", self.frontend_restarts
+        meaning = "Times that a front end was lost"
+        lost = self.frontend_restarts
         yield CounterMetricFamily("openvino_frontend_restarts", meaning, lost)
 
 

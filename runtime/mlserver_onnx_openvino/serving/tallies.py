@@ -43,7 +43,9 @@ class Table:
         size = _ROWS * width * 8
         if descriptor < 0 and width > 1:
             os.ftruncate(descriptor := os.memfd_create("tallies"), size)
-        self.width, self.own, self.descriptor = width, own, descriptor
+        self.width = width
+        self.own = own
+        self.descriptor = descriptor
         self.cells = memoryview(mmap.mmap(descriptor, size)).cast("q")
         self.free: list[int] = []
         self._used = len(Fixed)
@@ -73,7 +75,8 @@ class Tally:
         shared = table()
         if row is None:
             weakref.finalize(self, shared.free.append, row := shared.new_row())
-        self._row, self._own = row, shared.own
+        self._row = row
+        self._own = shared.own
         self._cells = shared.cells[row * shared.width : (row + 1) * shared.width]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -28,8 +28,11 @@ class _Parameters(Parameters):
 
 
 class ImageClassification(PictureTask):
-    name, options_type, parameters_type = "image_classification", _Options, _Parameters
-    measure, outputs = SAME_LABEL, OUTPUTS
+    name = "image_classification"
+    options_type = _Options
+    parameters_type = _Parameters
+    measure = SAME_LABEL
+    outputs = OUTPUTS
     exports = {"ForImageClassification": "image-classification"}
 
     @staticmethod
@@ -44,7 +47,8 @@ class ImageClassification(PictureTask):
     def __init__(self, options: _Options, model: TaskModel) -> None:
         super().__init__(options, model)
         output = choose_output(model, options.output, "logits")
-        self._output, self._top_k = output.name, options.top_k
+        self._output = output.name
+        self._top_k = options.top_k
         self._classes = Classes(model, output, self.config, options.activation)
 
     def split(self, outputs: Tensors, items: Sequence[Pictures]) -> list[Array]:

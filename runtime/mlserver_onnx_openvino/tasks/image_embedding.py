@@ -15,7 +15,9 @@ from .support.agreement import COSINE
 from .support.detection import Clues
 from .support.picture_task import PictureOptions, Pictures, PictureTask
 
-_PROJECTED, _POOLED, _TOKENS = "image_embeds", "pooler_output", "last_hidden_state"
+_PROJECTED = "image_embeds"
+_POOLED = "pooler_output"
+_TOKENS = "last_hidden_state"
 # Their vector is the first token's, as the graph gives it. CLIP's has one more norm.
 _BY_FIRST_TOKEN = ("dinov2", "dinov2_with_registers", "dinov3_vit", "vit", "deit")
 
@@ -27,7 +29,9 @@ class _Options(PictureOptions):
 
 
 class ImageEmbedding(PictureTask):
-    name, options_type, measure = "image_embedding", _Options, COSINE
+    name = "image_embedding"
+    options_type = _Options
+    measure = COSINE
 
     @staticmethod
     def detect(clues: Clues) -> bool:
@@ -54,10 +58,12 @@ class ImageEmbedding(PictureTask):
                 "Optimum leaves that out: use a conversion that has it"
             )
         shape = list(output.shape or ())
-        self._output, self._normalizes = output.name, options.normalize
+        self._output = output.name
+        self._normalizes = options.normalize
         self._pooling = options.pooling or ("cls" if by_first_token else None)
         if len(shape) == 2 or output.name == _POOLED:
-            self._pooling, sizes = None, shape[1:]
+            self._pooling = None
+            sizes = shape[1:]
         elif len(shape) == 3 and self._pooling:
             sizes = shape[2:]
         else:

@@ -54,7 +54,8 @@ class _Candidates(NamedTuple):
 
 
 def _same_objects(wanted: Tensors, got: Tensors) -> Array:
-    a, b = wanted["box"][:, None], got["box"][None]
+    a = wanted["box"][:, None]
+    b = got["box"][None]
     shared = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
     overlap = shared.clip(0).prod(-1)
     joint = sum((box[..., 2:] - box[..., :2]).prod(-1) for box in (a, b)) - overlap
@@ -68,7 +69,9 @@ def _same_objects(wanted: Tensors, got: Tensors) -> Array:
 class ObjectDetection(PictureTask):
     """For DETR's family, which gives a fixed number of boxes and their classes."""
 
-    name, options_type, parameters_type = "object_detection", _Options, _Parameters
+    name = "object_detection"
+    options_type = _Options
+    parameters_type = _Parameters
     measure = Measure("same objects", _same_objects, takes_any_shapes=True)
     has_variable_results = True
     exports = {"ForObjectDetection": "object-detection"}
@@ -93,7 +96,8 @@ class ObjectDetection(PictureTask):
         }
         if not shapes.keys() >= {"logits", "pred_boxes"}:
             raise LoadError(f"{self.name} needs the outputs logits and pred_boxes")
-        self._kind, known = self.config.model_type, [*_BY_SOFTMAX, *_BY_SIGMOID]
+        self._kind = self.config.model_type
+        known = [*_BY_SOFTMAX, *_BY_SIGMOID]
         if self._kind not in known:
             raise LoadError(
                 f"we cannot read the scores of model_type {self._kind!r} in config.json"
@@ -112,7 +116,8 @@ class ObjectDetection(PictureTask):
     def fitted(self, picture: "Image.Image") -> "Image.Image":
         from .support import pictures
 
-        options, resample = self.options, self.options.resample
+        options = self.options
+        resample = self.options.resample
         if self.has_one_size:
             # The whole picture is squeezed in, so that its boxes scale back.
             return pictures.resize_and_crop(
@@ -139,10 +144,12 @@ class ObjectDetection(PictureTask):
             rows = np.argsort(-scores.max(1), kind="stable")
             classes = scores.argmax(1)[rows]
         else:
-            scores, count = activate(logits, "sigmoid"), _BY_SIGMOID[self._kind]
+            scores = activate(logits, "sigmoid")
+            count = _BY_SIGMOID[self._kind]
             best = np.argsort(-logits.ravel(), kind="stable")[: count or len(logits)]
             rows, classes = np.divmod(best, logits.shape[1])
-        centres, halves = boxes[rows, :2], boxes[rows, 2:] / 2
+        centres = boxes[rows, :2]
+        halves = boxes[rows, 2:] / 2
         corners = np.hstack([centres - halves, centres + halves]) * np.array(
             size * 2, np.float32
         )

@@ -53,11 +53,9 @@ def _same_answer(wanted: Tensors, got: Tensors) -> Array:
 class QuestionAnswering(WindowTask):
     """It picks and scores a span as the pipeline of transformers does."""
 
-    name, options_type, parameters_type = (
-        "question_answering",
-        WindowOptions,
-        _Parameters,
-    )
+    name = "question_answering"
+    options_type = WindowOptions
+    parameters_type = _Parameters
     measure = Measure("same answer", _same_answer, takes_any_shapes=True)
     exports = {"ForQuestionAnswering": "question-answering"}
     example = {"question": "Who sleeps?", "context": "A cat sleeps in the sun."}
@@ -135,12 +133,14 @@ class QuestionAnswering(WindowTask):
         """The scores of the spans that have the same text add up."""
         answers: dict[str, _Answer] = {}
         # The first special token stands for no answer, in the models that know of that.
-        skipped, none = min(self.tokens.places([0, 0])[0], 1), 1.0
+        skipped = min(self.tokens.places([0, 0])[0], 1)
+        none = 1.0
         for window, logits in results:
             rows = np.concatenate([logits[:skipped], logits[window.place]])
             starts, ends = activate(rows.T, "softmax")
             none = min(none, float(starts[0] * ends[0]) * skipped)
-            words, document = window.document.word_spans[window.part], window.document
+            words = window.document.word_spans[window.part]
+            document = window.document
             longest = parameters.max_answer_len
             for first, last, score in _spans(starts[skipped:], ends[skipped:], longest):
                 start, end = document.span(int(words[first, 0]), int(words[last, 1]))

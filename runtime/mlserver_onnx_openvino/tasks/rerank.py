@@ -61,7 +61,9 @@ def _same_order(wanted: Tensors, got: Tensors) -> Array:
 
 
 class Rerank(TextTask):
-    name, options_type, parameters_type = "rerank", _Options, _Parameters
+    name = "rerank"
+    options_type = _Options
+    parameters_type = _Parameters
     measure = Measure("same rank order", _same_order)
     inputs = (
         TensorSpec("query", "BYTES", (1,)),
@@ -73,14 +75,16 @@ class Rerank(TextTask):
     def detect(clues: Clues) -> bool:
         if not clues.scores_texts:
             return False
-        width, config = clues.outputs["logits"][1], clues.config
+        width = clues.outputs["logits"][1]
+        config = clues.config
         is_one_score = width == 1 or (width == -1 and len(config.id2label) == 1)
         return is_one_score and (
             clues.model_type == "CrossEncoder" or _looks_like_reranker(config)
         )
 
     def __init__(self, options: _Options, model: TaskModel) -> None:
-        wrapper, modules = read_wrapper(model.folders), read_modules(model.folders)
+        wrapper = read_wrapper(model.folders)
+        modules = read_modules(model.folders)
         if modules.lacked or modules.pooling or wrapper.default_prompt_name:
             raise LoadError(
                 "rerank cannot apply a default prompt, or a module after the model"

@@ -36,7 +36,8 @@ _MOST_FILES = 64
 _MULTILINGUAL_SIZE = 51865
 # By default, the caches may take a quarter of the container's memory.
 _MEMORY_SHARE = 4
-_CHARACTERS_A_TOKEN, _USUAL_POSITIONS = 32, 448
+_CHARACTERS_A_TOKEN = 32
+_USUAL_POSITIONS = 448
 _Job = Literal["transcribe", "translate"]
 
 
@@ -67,8 +68,11 @@ def _same_words(wanted: Tensors, got: Tensors) -> Array:
 
 
 class SpeechRecognition(RoundsTask):
-    name, options_type, parameters_type = "speech_recognition", _Options, _Parameters
-    extra, measure = "audio", Measure("same words", _same_words, takes_any_shapes=True)
+    name = "speech_recognition"
+    options_type = _Options
+    parameters_type = _Parameters
+    extra = "audio"
+    measure = Measure("same words", _same_words, takes_any_shapes=True)
     exports = {
         "WhisperForConditionalGeneration": "automatic-speech-recognition-with-past"
     }

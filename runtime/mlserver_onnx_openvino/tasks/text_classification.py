@@ -52,7 +52,8 @@ class TextClassification(TextTask):
                 f"text_classification: expected output {output.name!r} to have a score "
                 "for each text and class"
             )
-        self.output, self._top_k = output.name, options.top_k
+        self.output = output.name
+        self._top_k = options.top_k
         self.classes = Classes(model, output, self.config, options.activation)
 
     def preprocess(

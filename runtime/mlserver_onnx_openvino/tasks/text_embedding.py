@@ -53,13 +53,16 @@ class _Parameters(TextParameters):
 
 
 class TextEmbedding(TextTask):
-    name, options_type, parameters_type = "text_embedding", _Options, _Parameters
+    name = "text_embedding"
+    options_type = _Options
+    parameters_type = _Parameters
     measure = COSINE
     inputs = (TensorSpec("text_input", "BYTES", (-1,)),)
 
     @staticmethod
     def detect(clues: Clues) -> bool:
-        outputs, has_modules = clues.outputs, find(clues.folders, "modules.json")
+        outputs = clues.outputs
+        has_modules = find(clues.folders, "modules.json")
         is_part = clues.config.is_encoder_decoder and not has_modules
         has_vectors = not (EMBEDDING_OUTPUTS.isdisjoint(outputs) or "logits" in outputs)
         return clues.takes_only_text and (
@@ -67,8 +70,10 @@ class TextEmbedding(TextTask):
         )
 
     def __init__(self, options: _Options, model: TaskModel) -> None:
-        self._options, self._model = options, model
-        modules, wrapper = read_modules(model.folders), read_wrapper(model.folders)
+        self._options = options
+        self._model = model
+        modules = read_modules(model.folders)
+        wrapper = read_wrapper(model.folders)
         if wrapper.model_type not in ("", "SentenceTransformer"):
             raise LoadError(f"text_embedding cannot serve a {wrapper.model_type}")
         super().__init__(options, model)
@@ -77,7 +82,8 @@ class TextEmbedding(TextTask):
         self._prefix = default if options.prefix is None else options.prefix
         self._skips_prefix = not modules.include_prompt
         output = self._choose_output(modules)
-        self._output, shape = output.name, list(output.shape or ())
+        self._output = output.name
+        shape = list(output.shape or ())
         self._pooling = self._choose_pooling(modules) if len(shape) == 3 else ()
         is_finished = output.name == _OWN_VECTOR and not options.output
         choices = (options.normalize, modules.normalize, not is_finished)
@@ -145,7 +151,8 @@ class TextEmbedding(TextTask):
     def preprocess(
         self, request: InferRequest, parameters: _Parameters
     ) -> Iterator[Text]:
-        body, tokens = request.body, self.tokens
+        body = request.body
+        tokens = self.tokens
         texts: Any = (
             body.texts
             if isinstance(body, EmbeddingRequest)
@@ -182,7 +189,8 @@ class TextEmbedding(TextTask):
     def postprocess(
         self, results: Sequence[Array], request: InferRequest, parameters: _Parameters
     ) -> Tensors:
-        rows, count = np.array(results), parameters.dimensions
+        rows = np.array(results)
+        count = parameters.dimensions
         vectors = (_unit(rows) if self._normalizes else rows)[:, : self._cut]
         _check_dimensions(count, vectors.shape[1])
         if count and count < vectors.shape[1]:

@@ -18,11 +18,13 @@ from .support.tokenizing import tokenized
 
 # How many tokens are made if neither the request nor the model says. OpenAI's chat has
 # no such limit.
-_DEFAULT_TOKENS, _COMPLETION_TOKENS = 256, 16
+_DEFAULT_TOKENS = 256
+_COMPLETION_TOKENS = 16
 
 
 class TextGeneration(GeneratorTask):
-    name, options_type = "text_generation", GenerationOptions
+    name = "text_generation"
+    options_type = GenerationOptions
     parameters_type = GenerationParameters
     exports = dict.fromkeys(("ForCausalLM", "LMHeadModel"), "text-generation-with-past")
     example = {"text_input": "Once upon a time", "max_tokens": 30}
@@ -49,7 +51,8 @@ class TextGeneration(GeneratorTask):
         from ..generation.prompts import PromptReader
 
         self.prompts = PromptReader(options, model.folders, model.generation)
-        self.max_length, self.warnings = self.prompts.max_length, self.prompts.warnings
+        self.max_length = self.prompts.max_length
+        self.warnings = self.prompts.warnings
         self.cache_bytes = self.prompts.cache_bytes
         self.keeps_prefixes = bool(options.prefix_cache)
 

@@ -59,7 +59,9 @@ class _Group(NamedTuple):
 
 
 class TextToText(GraphTask):
-    name, options_type, parameters_type = "text_to_text", _Options, _Parameters
+    name = "text_to_text"
+    options_type = _Options
+    parameters_type = _Parameters
     measure = SAME_TEXT
     inputs = (TensorSpec("text_input", "BYTES", (-1,)),)
     outputs = (TensorSpec("text_output", "BYTES", (-1,)),)
@@ -112,7 +114,8 @@ class TextToText(GraphTask):
         self, request: InferRequest, parameters: _Parameters
     ) -> Iterator[_Group]:
         """Nothing says on which side a graph wants padding, so texts get none."""
-        given, rows = request.inputs["text_input"], self._tokens.rows
+        given = request.inputs["text_input"]
+        rows = self._tokens.rows
         fewest, most = (1, _MOST_TEXTS) if rows < 0 else (rows, rows)
         if not fewest <= len(given) <= most:
             raise InvalidRequest(
@@ -153,7 +156,8 @@ class TextToText(GraphTask):
 
     def collate(self, items: Sequence[_Group]) -> Tensors:
         ((_, texts, parameters),) = items
-        tensors, length = self._tokens.collate(texts), len(texts[0].ids)
+        tensors = self._tokens.collate(texts)
+        length = len(texts[0].ids)
         for spec in self._controls:
             shape = [max(size, 1) for size in spec.shape or ()]
             if spec.shape and spec.shape[0] == -1:
@@ -184,7 +188,8 @@ class TextToText(GraphTask):
     def split(
         self, outputs: Tensors, items: Sequence[_Group]
     ) -> list[dict[int, bytes]]:
-        ((rows, _, parameters),), written = items, self._rows(outputs)
+        ((rows, _, parameters),) = items
+        written = self._rows(outputs)
         if len(written) < len(rows):
             raise RequestError(
                 f"the graph gave {len(written)} rows for {len(rows)} texts"

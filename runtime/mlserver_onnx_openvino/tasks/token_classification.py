@@ -69,7 +69,8 @@ class TokenClassification(WindowTask):
     parameters_type = _Parameters
     has_variable_results = True
 
-    name, options_type = "token_classification", _Options
+    name = "token_classification"
+    options_type = _Options
     measure = Measure("same entities", _same_entities, takes_any_shapes=True)
     exports = {"ForTokenClassification": "token-classification"}
     example = {"text_input": "Ada Lovelace lived in London."}

@@ -20,7 +20,8 @@ from .text_classification import (
     TextClassification,
 )
 
-_LABELS, _PLACE = "candidate_labels", "{}"
+_LABELS = "candidate_labels"
+_PLACE = "{}"
 # This bounds a template before it is copied for each label.
 _CHARACTERS_A_TOKEN = 16
 # The reply repeats each label for each text. A long word may be a single unknown token.
@@ -46,7 +47,8 @@ class ZeroShotClassification(TextClassification):
     """Asks whether the text entails each label. Without labels, it only classifies."""
 
     name = "zero_shot_classification"
-    options_type, parameters_type = _Options, _Parameters
+    options_type = _Options
+    parameters_type = _Parameters
     example = {"text_input": "The kettle is broken.", _LABELS: ["repair", "billing"]}
     optional_inputs = (
         *TextClassification.optional_inputs,
@@ -69,7 +71,8 @@ class ZeroShotClassification(TextClassification):
 
     def __init__(self, options: _Options, model: TaskModel) -> None:
         super().__init__(options, model)
-        self._defaults, names = options, self.classes.names.stated
+        self._defaults = options
+        names = self.classes.names.stated
         if (entailment := _index(names, "entail")) is None or len(names) < 2:
             raise LoadError(
                 f"{self.name} needs a label `entailment` and another, but the model "
@@ -91,7 +94,8 @@ class ZeroShotClassification(TextClassification):
             return super().preprocess(request, parameters)
         if "text_pair" in inputs:
             raise InvalidRequest(f"expected either 'text_pair' or {_LABELS!r}")
-        texts, width = inputs["text_input"], len(inputs[_LABELS])
+        texts = inputs["text_input"]
+        width = len(inputs[_LABELS])
         if not 1 <= len(texts) * width <= MOST_TEXTS:
             raise InvalidRequest(
                 f"expected 1 to {MOST_TEXTS} pairs of a text and a label, got "

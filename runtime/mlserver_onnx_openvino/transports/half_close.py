@@ -31,7 +31,8 @@ class HalfClosedTransport:
     def __init__(
         self, transport: asyncio.Transport, has_reply_begun: Callable[[], bool]
     ) -> None:
-        self._transport, self._has_reply_begun = transport, has_reply_begun
+        self._transport = transport
+        self._has_reply_begun = has_reply_begun
         self._is_ahead = False
         asyncio.get_running_loop().call_later(_POLL_SECONDS, self._poll)
 
@@ -40,7 +41,8 @@ class HalfClosedTransport:
 
     def write(self, data: bytes) -> None:
         if self._is_ahead and data:
-            self._is_ahead, data = False, data[len(_FIRST_BYTE) :]
+            self._is_ahead = False
+            data = data[len(_FIRST_BYTE) :]
         self._transport.write(data)
 
     def writelines(self, parts: Iterable[bytes]) -> None:

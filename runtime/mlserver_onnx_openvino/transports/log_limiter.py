@@ -8,7 +8,8 @@ from ..core.logs import logger, printable
 
 # These say nothing about the request itself, so one line is much like the next.
 _REASONS = {"queue_full", "timeout", "unavailable", "abandoned", "unauthenticated"}
-_WINDOW_SECONDS, _LINES_A_WINDOW = 5, 50
+_WINDOW_SECONDS = 5
+_LINES_A_WINDOW = 50
 
 
 @dataclass

@@ -53,7 +53,8 @@ async def respond_in_parts(
     handle: ModelHandle, codec: MessageCodec[Encoded], permit: Permit
 ) -> AsyncGenerator[Encoded, None]:
     """As `respond`, for each part of a stream."""
-    deadline, part = time.monotonic() + handle.timeout, None
+    deadline = time.monotonic() + handle.timeout
+    part = None
     request = _decode_inline(handle, codec, deadline) or await handle.threads.start_by(
         deadline, _decode, handle, codec, deadline, False
     )

@@ -13,7 +13,8 @@ class Certificate:
     """Raises a `ValueError` that names the variables, if the files are of no use."""
 
     def __init__(self, chain: Path, key: Path) -> None:
-        self._chain, self._key = chain, key
+        self._chain = chain
+        self._key = key
         try:
             self._pair = key.read_bytes(), chain.read_bytes()
             self.for_grpc()

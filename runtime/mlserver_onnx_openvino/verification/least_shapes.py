@@ -30,7 +30,8 @@ class LeastShapes:
         runs: tuple[Run, Tracer],
     ) -> None:
         """`watched` are the tensors that must not be empty."""
-        self._dimensions, self._generator = dimensions, generator
+        self._dimensions = dimensions
+        self._generator = generator
         self._watched = watched
         self._cpu, self._tracer = runs
         self._saw_empty = False
@@ -80,7 +81,8 @@ class LeastShapes:
         sizes = dict(sizes)
         for entry in sizes:
             # A binary search, which tries 1 first as that is by far the likeliest.
-            unsound, size = 0, 1
+            unsound = 0
+            size = 1
             while unsound + 1 < sizes[entry]:
                 if self._is_sound(sizes | {entry: size}):
                     sizes[entry] = size

@@ -23,9 +23,11 @@ _SIZES = (7, 12, 32, 64, 224, 256, 1, 2, 3, 4)
 _MOST_ELEMENTS = 1 << 24
 # A graph may refuse every probe only at its last node, as BART does without an end
 # token. The search for shapes is therefore bounded, in rows and in time.
-_MOST_TEXT_ROWS, _MOST_SECONDS_REFUSED = 12, 20
+_MOST_TEXT_ROWS = 12
+_MOST_SECONDS_REFUSED = 20
 # Up to these sizes, a probe costs too little to leave any out.
-_FEW_ELEMENTS, _FEW_WEIGHT_BYTES = 1 << 12, 1 << 24
+_FEW_ELEMENTS = 1 << 12
+_FEW_WEIGHT_BYTES = 1 << 24
 _WORDS = np.array(["a", "the cat", "Été", "1", "2.5"], object)
 
 
@@ -76,7 +78,9 @@ class ProbeGenerator:
         weight_bytes: int,
     ) -> None:
         self._few_elements = _FEW_ELEMENTS if weight_bytes <= _FEW_WEIGHT_BYTES else 0
-        self._specs, self._findings, self._shapes = signature.inputs, findings, shapes
+        self._specs = signature.inputs
+        self._findings = findings
+        self._shapes = shapes
         self._optional = signature.optional_inputs
         self.styles = [
             style
@@ -109,7 +113,8 @@ class ProbeGenerator:
     def accepted_by(self, run: Run) -> list[Probe]:
         """Requests of every style that the model takes, in up to two sets of shapes."""
         probes: list[Probe] = []
-        tried, accepted = list[list[tuple[int, ...]]](), 0
+        tried = list[list[tuple[int, ...]]]()
+        accepted = 0
         most_rows = _MOST_TEXT_ROWS if self._tables else max(_SIZES)
         for size in _SIZES:
             # The second set differs in its rows too, unless the model takes only one.
@@ -143,7 +148,8 @@ class ProbeGenerator:
         for style in self.styles if in_all else (Style.POSITIVE, Style.SIGNED):
             if not probes and self._seconds_refused > _MOST_SECONDS_REFUSED:
                 break
-            inputs, started = self.inputs(shapes, style), time.monotonic()
+            inputs = self.inputs(shapes, style)
+            started = time.monotonic()
             try:
                 probes.append(Probe(inputs, run(inputs), style, style >= Style.ZERO))
             except RunFailure:
@@ -208,7 +214,8 @@ class ProbeGenerator:
         return np.asarray(self._values(spec, shape, style)).astype(spec.dtype)
 
     def _values(self, spec: TensorSpec, shape: tuple[int, ...], style: Style) -> Array:
-        random, kind = self._random, spec.dtype.kind
+        random = self._random
+        kind = spec.dtype.kind
         if kind == "O":
             return _WORDS[random.integers(len(_WORDS), size=shape)]
         if spec.name in self._findings.guards.control_inputs:

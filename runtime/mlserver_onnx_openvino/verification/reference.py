@@ -128,14 +128,16 @@ class Original:
                 outputs[name] = _as_columns(outputs[name], labels)
             return {name: outputs[name] for name in sample.outputs}
 
-        tolerance, expected = plan.tolerance, run(sample.inputs)
+        tolerance = plan.tolerance
+        expected = run(sample.inputs)
         difference = tolerance.disagreement(expected, sample.outputs)
         if not difference:
             return None
         # Where the file leaves memory unwritten, our graph has the right value.
         if tolerance.disagreement(expected, run(sample.inputs, FILLS[0])):
             return None
-        outputs, floats = (expected, sample.outputs), plan.guards.data_floats
+        outputs = (expected, sample.outputs)
+        floats = plan.guards.data_floats
         if is_due_to_rounding(tolerance, run, sample.inputs, floats, outputs):
             return None
         return difference

@@ -29,10 +29,13 @@ class Tracer:
     """Its session is opened at the first call, as many graphs need none."""
 
     def __init__(self, graph: Graph, folder: Path, threads: int) -> None:
-        self._graph, self._folder, self._threads = graph, folder, threads
+        self._graph = graph
+        self._folder = folder
+        self._threads = threads
 
     def __call__(self, inputs: Tensors) -> Trace:
-        shapes, values = {}, {}
+        shapes = {}
+        values = {}
         for name, array in self._session.run(inputs).items():
             if name.startswith(_SHAPE):
                 shapes[name.removeprefix(_SHAPE)] = tuple(array.tolist())
@@ -43,7 +46,8 @@ class Tracer:
     @functools.cached_property
     def _session(self) -> Session:
         # This graph has the traps, without which a run could kill the process.
-        graph, model = self._graph, storage.read(self._folder / CPU_GRAPH)
+        graph = self._graph
+        model = storage.read(self._folder / CPU_GRAPH)
         del model.graph.output[:], model.graph.value_info[:]
         results = [name for node in model.graph.node for name in node.output]
         for name in [*graph.inputs, *results]:

@@ -55,7 +55,8 @@ def open_guarded(prepared: Prepared, folder: Path, tuning: Tuning, threads: int)
     session = open_openvino(path, tuning.session, threads)
     plan.compile_seconds = max(plan.compile_seconds, session.compile_seconds)
     nodes = session.assignment()
-    plan.on_openvino, plan.off_openvino = nodes.on, nodes.off
+    plan.on_openvino = nodes.on
+    plan.off_openvino = nodes.off
     if not prepared.findings.untrapped_nodes.isdisjoint(nodes.refused):
         plan.guards.screened = True
     if nodes.on and (tuning.fallback or not nodes.refused):
@@ -163,7 +164,8 @@ def _is_excused(plan: ExecutionPlan, probe: Probe, outputs: Tensors, cpu: Run) -
     # Halves are there to show how a provider rounds, and a nudge would hide that.
     if probe.style == Style.TIED and not plan.tolerance.ranked_outputs:
         return False
-    floats, both = plan.guards.data_floats, (probe.outputs, outputs)
+    floats = plan.guards.data_floats
+    both = (probe.outputs, outputs)
     return is_due_to_rounding(plan.tolerance, cpu, probe.inputs, floats, both)
 
 

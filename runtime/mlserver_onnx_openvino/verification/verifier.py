@@ -59,10 +59,13 @@ class GraphVerifier:
     def __init__(
         self, request: VerifyRequest, folder: Path, stored: storage.StoredModel
     ) -> None:
-        self._path, self._tuning, self._folder = request.model, request.tuning, folder
+        self._path = request.model
+        self._tuning = request.tuning
+        self._folder = folder
         self._request = request
         self._prepared = prepare(stored, folder, request.tuning.session)
-        self._plan, findings = self._prepared.plan, self._prepared.findings
+        self._plan = self._prepared.plan
+        findings = self._prepared.findings
         self._generator = ProbeGenerator(
             self._plan.signature, findings, request.shapes, self._plan.weight_bytes
         )
@@ -74,7 +77,8 @@ class GraphVerifier:
         self._probes: list[Probe] = []
 
     def run(self) -> ExecutionPlan:
-        plan, tuning = self._plan, self._tuning
+        plan = self._plan
+        tuning = self._tuning
         tries_openvino = tuning.use_openvino and not plan.fallback_reason
         serving: Run | None = None
         if tuning.verify:
@@ -95,7 +99,8 @@ class GraphVerifier:
 
     def _find_bounds(self) -> None:
         """Note in the plan how long a request may be, and how much memory it takes."""
-        plan, graph = self._plan, self._prepared.graph
+        plan = self._plan
+        graph = self._prepared.graph
         expect_cpu_crash(self._request, self._folder)
         if self._generator.size and not plan.guards.control_inputs:
             plan.guards.length_limits = find_length_limits(
@@ -156,7 +161,8 @@ class GraphVerifier:
 
     def _explore_shapes(self) -> list[Tensors]:
         """Add probes of the least shapes. Returns some requests of invalid shapes."""
-        plan, graph = self._plan, self._prepared.graph
+        plan = self._plan
+        graph = self._prepared.graph
         if not self._cpu:
             return []
         if not self._probes:
@@ -170,7 +176,8 @@ class GraphVerifier:
         return list(shapes.invalid_neighbours())
 
     def _allow_only_rounding(self) -> None:
-        plan, rounding = self._plan, rounding_of(self._prepared.graph)
+        plan = self._plan
+        rounding = rounding_of(self._prepared.graph)
         if plan.largest_difference <= rounding:
             plan.tolerance = replace(plan.tolerance, relative=rounding)
         else:
@@ -180,7 +187,8 @@ class GraphVerifier:
 
     def _try_openvino(self, invalid: list[Tensors]) -> Run | None:
         """Returns how to run the model on OpenVINO, or notes in the plan why not."""
-        plan, tuning = self._plan, self._tuning
+        plan = self._plan
+        tuning = self._tuning
         threads = tuning.threads // tuning.instances(plan.weight_bytes)
         try:
             openvino = open_guarded(self._prepared, self._folder, tuning, threads)

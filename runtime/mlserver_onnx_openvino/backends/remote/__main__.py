@@ -5,7 +5,8 @@ import time
 from ...core.processes import become_child
 
 if __name__ == "__main__":
-    started, parent = time.monotonic(), become_child()
+    started = time.monotonic()
+    parent = become_child()
 
     from .process import enter_child
 

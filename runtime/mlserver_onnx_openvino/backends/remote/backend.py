@@ -38,8 +38,11 @@ class RemoteBackend(LinkedBackend):
     def __init__(
         self, model: SpecSource, count: int, new_process: Callable[[], ChildProcess]
     ) -> None:
-        self._model, self._changed, self._is_closed = model, asyncio.Event(), False
-        self.process_count, self.weight_bytes = count, model.plan.weight_bytes
+        self._model = model
+        self._changed = asyncio.Event()
+        self._is_closed = False
+        self.process_count = count
+        self.weight_bytes = model.plan.weight_bytes
         self._links: list[Link] = []
         self._supervisors = [
             Supervisor(model, new_process, self._on_change) for _ in range(count)

@@ -16,7 +16,8 @@ from .packets import pack_now
 
 # A message's kind, the number of its call, and the length of its body.
 _HEADER = struct.Struct("<BQQ")
-_PART, _SOCKET_BYTES = 1 << 20, 4 << 20
+_PART = 1 << 20
+_SOCKET_BYTES = 4 << 20
 
 
 class Kind(enum.IntEnum):
@@ -44,7 +45,8 @@ class Channel:
     """Calls `on_message` with each message's kind, call and body, on the event loop."""
 
     def __init__(self, on_message: Callable[[int, int, memoryview], None]) -> None:
-        self._on_message, self.closed = on_message, asyncio.Event()
+        self._on_message = on_message
+        self.closed = asyncio.Event()
         self._writer: asyncio.StreamWriter | None = None
 
     async def open(self, end: socket.socket) -> None:

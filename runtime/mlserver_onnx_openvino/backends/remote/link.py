@@ -129,7 +129,8 @@ class Link:
 
     async def _next(self, inbox: _Inbox, request: InferRequest | None) -> Any:
         while not isinstance(message := await inbox.get(), RequestError):
-            kind, value = message[0], await unpack(message[1])
+            kind = message[0]
+            value = await unpack(message[1])
             if kind == Kind.ERROR:
                 raise value
             if kind == Kind.RESULT:

@@ -20,9 +20,11 @@ class RelayHandler(logging.Handler):
         try:
             # The access log's formatter builds its line from the arguments.
             if record.name == "uvicorn.access" and isinstance(record.args, tuple):
-                message, arguments = record.msg, record.args
+                message = record.msg
+                arguments = record.args
             else:
-                message, arguments = "%s", (self.format(record),)
+                message = "%s"
+                arguments = (self.format(record),)
             self._send(
                 (record.name, record.levelno, message, arguments, request_id.get())
             )

@@ -43,7 +43,8 @@ async def serve(
         exit_after_parent(parent, remove_workspaces)
         return backend
 
-    server, loop = RpcServer(), asyncio.get_running_loop()
+    server = RpcServer()
+    loop = asyncio.get_running_loop()
     send = functools.partial(server.channel.send_value, Kind.LOG, 0)
     logging.root.addHandler(
         RelayHandler(functools.partial(loop.call_soon_threadsafe, send))

@@ -39,7 +39,9 @@ class _File(io.BytesIO):
 
 def pack_now(value: Any, limit: float = math.inf) -> list[Buffer]:
     """The parts of a body. They refer to the value's arrays, which must not change."""
-    file, arrays, parts = _File(), list[pickle.PickleBuffer](), list[Buffer]()
+    file = _File()
+    arrays = list[pickle.PickleBuffer]()
+    parts = list[Buffer]()
     file.limit = limit
     pickle.dump(value, file, protocol=5, buffer_callback=arrays.append)
     for section in (memoryview(file.getvalue()), *(array.raw() for array in arrays)):
@@ -52,7 +54,8 @@ def unpack_now(body: memoryview) -> Any:
     """The arrays are views of `body`, and may be read-only."""
     sections = []
     while body:
-        (size,), body = _LENGTH.unpack_from(body), body[_LENGTH.size :]
+        (size,) = _LENGTH.unpack_from(body)
+        body = body[_LENGTH.size :]
         sections.append(body[:size])
         body = body[size + -size % _ALIGNMENT :]
     return pickle.load(_File(sections[0]), buffers=sections[1:])

@@ -19,7 +19,8 @@ Opener = Callable[[ModelSpec], Awaitable[Backend]]
 # How many parts of a stream may be on their way to a caller who is slow to take them.
 _STREAM_WINDOW = 8
 # The status is sent when it has changed, and also after this many looks at it.
-_STATUS_SECONDS, _LOOKS_A_HEARTBEAT = 0.2, 5
+_STATUS_SECONDS = 0.2
+_LOOKS_A_HEARTBEAT = 5
 
 
 class RpcServer:
@@ -77,10 +78,8 @@ class RpcServer:
         if kind in (Kind.INFER, Kind.STREAM):
             self.on_call()
             answer = self._answer(channel, number, body, kind == Kind.STREAM)
-            self.calls[number], self._callers[number] = (
-                asyncio.create_task(answer),
-                channel,
-            )
+            self.calls[number] = asyncio.create_task(answer)
+            self._callers[number] = channel
         elif kind == Kind.WITHDRAW:
             self._withdraw(number)
         elif kind == Kind.MORE:
@@ -101,12 +100,14 @@ class RpcServer:
             self.channel.send_value(Kind.ERROR, number, LoadError(repr(error)))
 
     async def _report_status(self) -> None:
-        last, looks = None, 0
+        last = None
+        looks = 0
         while True:
             status = self.backends[0].statistics()
             if status != last or (looks := looks + 1) >= _LOOKS_A_HEARTBEAT:
                 self.channel.send_value(Kind.STATUS, 0, status)
-                last, looks = status, 0
+                last = status
+                looks = 0
             await asyncio.sleep(_STATUS_SECONDS)
 
     async def _answer(

@@ -19,7 +19,8 @@ from .process import ChildProcess
 _POLL_SECONDS = 0.25
 # A process reports every second, unless it is stopped or some code keeps its GIL. After
 # the first of these times it is not ready, and after the second it is killed.
-_UNREADY_SECONDS, _HUNG_SECONDS = 5, 30
+_UNREADY_SECONDS = 5
+_HUNG_SECONDS = 30
 _LONGEST_RETRY_SECONDS = 30
 
 
@@ -32,7 +33,9 @@ class Supervisor:
         new_process: Callable[[], ChildProcess],
         on_change: Callable[[], None],
     ) -> None:
-        self._model, self._new_process, self._on_change = model, new_process, on_change
+        self._model = model
+        self._new_process = new_process
+        self._on_change = on_change
         # None while the model is not loaded.
         self.link: Link | None = None
         # Why the last attempt to bring the model back failed.
@@ -73,15 +76,19 @@ class Supervisor:
                 await asyncio.sleep(pause)
 
     async def _one_life(self) -> None:
-        process, link = self._new_process(), Link()
-        link.handover, self._hung_seconds = process.handover, math.inf
+        process = self._new_process()
+        link = Link()
+        link.handover = process.handover
+        self._hung_seconds = math.inf
         watching = asyncio.create_task(self._watch(process, link))
         try:
-            spec, started = await run_detached(self._model.spec), time.monotonic()
+            spec = await run_detached(self._model.spec)
+            started = time.monotonic()
             info = await link.open(process.socket, spec)
             longest = min(spec.options.max_run_seconds or _HUNG_SECONDS, _HUNG_SECONDS)
             # It may have to compile again, and cannot report meanwhile.
-            compiling, link.silent_seconds = 2 * (time.monotonic() - started), 0
+            compiling = 2 * (time.monotonic() - started)
+            link.silent_seconds = 0
             self._hung_seconds = max(longest, _UNREADY_SECONDS) + compiling
             self._publish(link, info)
             cause = printable(await watching)
@@ -97,7 +104,8 @@ class Supervisor:
         self.past_counts["restarts"] += 1
 
     def _publish(self, link: Link, info: ModelInfo) -> None:
-        self.link, self.problem = link, None
+        self.link = link
+        self.problem = None
         if self.first_load.done():
             logger.info("model %r is back", self._model.name)
         else:

@@ -36,7 +36,8 @@ class Watchdog:
         load_seconds: float,
         end: Callable[[Collection[int], RequestError], None],
     ) -> None:
-        self._server, self._end = server, end
+        self._server = server
+        self._end = end
         self._max_seconds = spec.options.max_run_seconds
         self._max_bytes = spec.tuning.max_memory_bytes
         self._last_bytes = memory_limit() * _LAST_SHARE
@@ -58,13 +59,17 @@ class Watchdog:
         return own_memory() - self._server.input_bytes
 
     def _tick(self) -> None:
-        runs, now, memory = active_runs.all(), time.monotonic(), self._own_memory()
+        runs = active_runs.all()
+        now = time.monotonic()
+        memory = self._own_memory()
         if active_runs.compiled_at > self._looked_at:
-            self._memory_before, self._memory = {}, memory
+            self._memory_before = {}
+            self._memory = memory
         self._memory_before = {
             r: self._memory_before.get(r, self._memory) for r in runs
         }
-        self._looked_at, self._memory = now, memory
+        self._looked_at = now
+        self._memory = memory
         verdict = runs and (
             self._too_long(runs, now)
             or self._too_large(runs)
@@ -80,7 +85,8 @@ class Watchdog:
     def _too_long(self, runs: list[ActiveRun], now: float) -> _Verdict | None:
         if self._max_seconds is None:
             return None
-        due, compiled_at = now - self._max_seconds, active_runs.compiled_at
+        due = now - self._max_seconds
+        compiled_at = active_runs.compiled_at
         if late := [run for run in runs if max(run.started, compiled_at) < due]:
             return late, RunTooLong(
                 f"a run took more than {self._max_seconds:g} s "

@@ -38,8 +38,10 @@ async def check_model(
     with contextlib.closing(verified):
         say("compiling")
         async with verified.opened(Settings()) as backend:
-            plan, task = verified.plan, verified.task()
-            findings, advice = _describe(subject, plan, backend.info), Settings()
+            plan = verified.plan
+            task = verified.task()
+            findings = _describe(subject, plan, backend.info)
+            advice = Settings()
             if isinstance(task, GeneratorTask):
                 findings["warnings"] += task.warnings
             if samples := await stand_ins(backend, plan, keeps_shapes=bool(shapes)):
@@ -66,7 +68,8 @@ async def _time(
     async def time(settings: Settings) -> tuple[float, Settings, ModelInfo]:
         opening = verified.opened(settings) if settings != Settings() else None
         async with opening or contextlib.nullcontext(given) as backend:
-            provider, size = backend.info.placement.provider, settings.max_batch_size
+            provider = backend.info.placement.provider
+            size = settings.max_batch_size
             say(f"timing {provider}" + f", batches of {size}" * bool(size))
             speed = await stopwatch.time(backend)
         figures = {k: getattr(speed, k) for k in ("latency_ms", "requests_a_second")}
@@ -103,7 +106,8 @@ def _describe(subject: Subject, plan: ExecutionPlan, info: ModelInfo) -> Finding
             {"name": s.name, "datatype": s.datatype, "shape": s.shape} for s in specs
         ]
 
-    difference, task = plan.largest_difference, info.task
+    difference = plan.largest_difference
+    task = info.task
     signature = info.signature if info.max_sequences else info.graph_signature
     return {
         "servable": True,

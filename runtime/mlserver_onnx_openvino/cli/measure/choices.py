@@ -12,7 +12,8 @@ from ...tasks.support.text_task import TextTask
 from .serving import ON_CPU, ON_OPENVINO, Settings, options_with
 from .subject import Subject
 
-_BATCH_SIZES, _BATCH_TOKENS = (0, 8, 32), (128, 512, 2048)
+_BATCH_SIZES = (0, 8, 32)
+_BATCH_TOKENS = (128, 512, 2048)
 
 
 def provider_choices(subject: Subject, generates: bool = False) -> list[Settings]:

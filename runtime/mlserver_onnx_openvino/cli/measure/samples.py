@@ -27,7 +27,8 @@ class SampleRequest:
 
 def as_request(sample: SampleRequest) -> InferRequest:
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    inputs, parameters = dict(sample.inputs), dict(sample.parameters)
+    inputs = dict(sample.inputs)
+    parameters = dict(sample.parameters)
     return InferRequest("-", inputs, parameters, sample.raw, deadline)
 
 

@@ -41,8 +41,11 @@ class Verified:
     """One form of a model, which was verified once for all settings, until `close`."""
 
     def __init__(self, subject: Subject, model: VerifiedModel) -> None:
-        self._subject, self._model = subject, model
-        self.plan, self.generates, self.spec = model.plan, model.generates, model.spec
+        self._subject = subject
+        self._model = model
+        self.plan = model.plan
+        self.generates = model.generates
+        self.spec = model.spec
 
     @classmethod
     async def make(
@@ -70,7 +73,8 @@ class Verified:
     @contextlib.asynccontextmanager
     async def opened(self, settings: Settings) -> AsyncIterator[Backend]:
         """In a process of its own, if a server would give it one."""
-        subject, config = self._subject, self._subject.source.config
+        subject = self._subject
+        config = self._subject.source.config
         options, tuning = _tuned(subject, self._model.files, settings)
         backend, _ = await open_verified(self._model.lent(options, tuning), options)
         try:
@@ -96,6 +100,7 @@ def options_with(subject: Subject, settings: Settings) -> ModelOptions:
 def _tuned(
     subject: Subject, files: ModelFiles, settings: Settings
 ) -> tuple[ModelOptions, Tuning]:
-    options, size = options_with(subject, settings), settings.max_batch_size
+    options = options_with(subject, settings)
+    size = settings.max_batch_size
     size = subject.source.max_batch_size if size is None else size
     return options, tuning_for(options, files, available_cpus(), size)

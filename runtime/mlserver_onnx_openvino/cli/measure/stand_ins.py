@@ -13,7 +13,8 @@ from ...tasks.registry import TASKS
 from ...tasks.support.samples import SAMPLE_TEXTS, filled, sample_picture
 from .samples import SampleRequest, ask
 
-PICTURE_SIDE, TOKENS = 224, 128
+PICTURE_SIDE = 224
+TOKENS = 128
 
 
 async def stand_ins(
@@ -23,7 +24,8 @@ async def stand_ins(
 
     `keeps_shapes` says that the user has chosen the shapes of the plan's samples.
     """
-    info, choices = backend.info, list[list[SampleRequest]]()
+    info = backend.info
+    choices = list[list[SampleRequest]]()
     has_pipeline = bool(info.task and not info.task.problem)
     if has_pipeline and (info.max_sequences or not keeps_shapes):
         choices += _for_pipeline(info)

@@ -15,10 +15,13 @@ from .samples import SampleRequest, ask
 LEAST_GAIN = 1.1
 # How many callers a model is timed with, unless the user says otherwise.
 CONCURRENCY = 16
-_ROUNDS, _ROUND_SECONDS, _MOST_REQUESTS = 5, 0.25, 4096
+_ROUNDS = 5
+_ROUND_SECONDS = 0.25
+_MOST_REQUESTS = 4096
 # On a noisy machine, rounds are added until the gain's standard error is this small, or
 # the rounds have taken this long.
-_STANDARD_ERROR, _MOST_SECONDS = 0.025, 12
+_STANDARD_ERROR = 0.025
+_MOST_SECONDS = 12
 # After two rounds, a model this far behind the one to beat is timed no further.
 _HOPELESS = 0.7
 _LATENCY_REQUESTS = 8
@@ -48,7 +51,9 @@ class Stopwatch:
     def __init__(
         self, baseline: Backend, samples: Sequence[SampleRequest], concurrency: int
     ) -> None:
-        self._baseline, self._samples, self._callers = baseline, samples, concurrency
+        self._baseline = baseline
+        self._samples = samples
+        self._callers = concurrency
         self._turns = itertools.cycle(samples)
         self._count = 0
 
@@ -57,7 +62,8 @@ class Stopwatch:
             await self._choose_count()
         both = list(dict.fromkeys([backend, self._baseline]))
         await self._seconds(backend, self._next(self._callers))  # Shapes warm up.
-        rates, gains = list[float](), list[float]()
+        rates = list[float]()
+        gains = list[float]()
         until = time.monotonic() + _MOST_SECONDS
         while needs_another_round(gains, to_beat, time.monotonic() < until):
             work = self._next(self._count)
@@ -81,7 +87,8 @@ class Stopwatch:
         return list(itertools.islice(self._turns, count))
 
     async def _seconds(self, backend: Backend, work: Sequence[SampleRequest]) -> float:
-        left, started = iter(work), time.perf_counter()
+        left = iter(work)
+        started = time.perf_counter()
 
         async def call() -> None:
             for sample in left:

@@ -47,7 +47,9 @@ def judge(
     found: Sequence[Tensors | RequestError],
 ) -> Agreement:
     """A refusal does not agree at all. Nor, for most tasks, does another shape."""
-    names, scores, floor = [], [], 1.0
+    names = []
+    scores = []
+    floor = 1.0
     for sample, wanted, got in zip(samples, expected, found, strict=True):
         name, measure, is_continuous, takes_any_shapes = _measure_for(
             info, sample, wanted
@@ -56,7 +58,8 @@ def judge(
         if not isinstance(got, RequestError) and (
             takes_any_shapes or _shapes(got) == _shapes(wanted)
         ):
-            own, least = measure(wanted, got), np.ones(1)
+            own = measure(wanted, got)
+            least = np.ones(1)
             if is_continuous:
                 floats = {n: a for n, a in wanted.items() if a.dtype.kind == "f"}
                 least = measure(floats, got)
@@ -80,10 +83,8 @@ def _measure_for(info: ModelInfo, sample: SampleRequest, wanted: Tensors) -> Mea
     task = info.task.name if info.task and not info.task.problem else ""
     if task in TASKS and not sample.raw:
         # A lone class or a lone document leaves nothing to decide.
-        own, is_lone = (
-            TASKS[task].measure,
-            np.shape(wanted.get("score", 0))[-1:] == (1,),
-        )
+        own = TASKS[task].measure
+        is_lone = np.shape(wanted.get("score", 0))[-1:] == (1,)
         return RELATIVE_ERROR if is_lone and not own.takes_any_shapes else own
     has_labels = any(info.labels_for(sample.raw).values())
     classifies = task in TASKS and TASKS[task].measure is SAME_LABEL

@@ -46,7 +46,9 @@ class Optimization:
     def __init__(
         self, subject: Subject, options: OptimizeOptions, say: Callable[[str], None]
     ) -> None:
-        self._subject, self._options, self._say = subject, options, say
+        self._subject = subject
+        self._options = options
+        self._say = say
         self._output = VersionFolder(subject, options.output)
         self._original = Form("as given", subject.files)
         self._warnings: list[str] = []
@@ -64,7 +66,9 @@ class Optimization:
             ) from None
 
     async def _run(self, deadline: float) -> Report:
-        subject, options, started = self._subject, self._options, time.monotonic()
+        subject = self._subject
+        options = self._options
+        started = time.monotonic()
         for warning in self._output.warnings():
             self._warn(warning)
         self._say("verifying the model as given")
@@ -96,7 +100,8 @@ class Optimization:
         return await self._finish(trials, split, trials.best)
 
     async def _verify_original(self) -> Verified:
-        subject, shapes = self._subject, self._options.shapes
+        subject = self._subject
+        shapes = self._options.shapes
         on_openvino = provider_choices(subject)[0]
         verified = await Verified.make(subject, subject.files, on_openvino, shapes)
         self._stack.callback(verified.close)
@@ -131,7 +136,9 @@ class Optimization:
     async def _prepare_samples(
         self, backend: Backend, verified: Verified
     ) -> tuple[DataSplit, Runs]:
-        subject, options, plan = self._subject, self._options, verified.plan
+        subject = self._subject
+        options = self._options
+        plan = verified.plan
         if options.samples:
             types = replace(
                 subject.content_types, columns=subject.source.options.columns

@@ -42,7 +42,8 @@ async def divide(
         ]
     distinct = list({_content(sample): sample for sample in samples}.values())
     random.Random(0).shuffle(distinct)
-    answered, refused = [], []
+    answered = []
+    refused = []
     for sample, answer in zip(distinct, await answers(original, distinct), strict=True):
         if isinstance(answer, RequestError):
             refused.append(f"{sample.origin}: {answer}")

@@ -31,7 +31,8 @@ class FormMaker:
     """Each form's files go in a new folder within `scratch`."""
 
     def __init__(self, original: Form, scratch: Path, for_openvino: bool) -> None:
-        self._original, self._for_openvino = original, for_openvino
+        self._original = original
+        self._for_openvino = for_openvino
         self._folders = (scratch / str(number) for number in itertools.count())
 
     def request(
@@ -41,7 +42,8 @@ class FormMaker:
         return ConvertRequest(change, files, calibration, (), self._for_openvino)
 
     async def make(self, name: str, request: ConvertRequest) -> Form:
-        folder, files = next(self._folders), self._original.files
+        folder = next(self._folders)
+        files = self._original.files
         await _convert(request, folder)
         graphs = tuple(folder / GRAPHS / file.name for file in request.files)
         files = replace(files, model=graphs[0], parts=graphs if files.parts else ())

@@ -17,7 +17,9 @@ from ..measure.serving import Verified
 from .agreement import Agreement
 
 # The original's distributions are held in memory, at 4 bytes for each possible token.
-_MOST_POSITIONS, _PROMPT_TOKENS, _ANSWER_TOKENS = 768, 128, 16
+_MOST_POSITIONS = 768
+_PROMPT_TOKENS = 128
+_ANSWER_TOKENS = 16
 # What is judged if the user gives no samples.
 TEXTS = (
     "The harbour froze in the second week of January, which nobody alive could "
@@ -57,7 +59,8 @@ class NextTokenJudge:
                 parameters = task.parameters_type.parse(request.parameters)
                 spec = next(iter(task.preprocess(request, parameters)))
                 source, tokens = spec.prompt
-                prompt, answer = Prompt(source, tokens[:_PROMPT_TOKENS]), list[int]()
+                prompt = Prompt(source, tokens[:_PROMPT_TOKENS])
+                answer = list[int]()
                 count = min(_ANSWER_TOKENS, spec.sampling.max_tokens - 1)
                 self._expected.append(_distributions(decoder, prompt, answer, count))
                 self._texts.append((prompt, answer))
@@ -65,7 +68,8 @@ class NextTokenJudge:
                     break
 
     def judge(self, form: Verified) -> Agreement:
-        divergences, are_same = [], []
+        divergences = []
+        are_same = []
         with decoder_of(form) as decoder:
             for (prompt, answer), wanted in zip(
                 self._texts, self._expected, strict=True
@@ -104,7 +108,8 @@ def _distributions(
 ) -> Array:
     """A row for each position. `answer` is filled up to `count` greedy tokens."""
     runs = list(decoder.prefill(prompt, gives_all_logits=True))
-    rows, cache = [run.logits for run in runs if run.logits is not None], runs[-1].cache
+    rows = [run.logits for run in runs if run.logits is not None]
+    cache = runs[-1].cache
     assert cache
     for index in range(count):
         if index == len(answer):

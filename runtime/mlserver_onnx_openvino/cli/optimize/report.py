@@ -78,7 +78,8 @@ def make_report(
 
 
 def render(report: Report) -> str:
-    candidates, machine = report["candidates"], report["measured_on"]
+    candidates = report["candidates"]
+    machine = report["measured_on"]
     width = max(len(candidate["name"]) for candidate in candidates)
     lines = [f"{'Trial':<{width}}  {'  '.join(_TITLES)}"]
     lines += [f"{each['name']:<{width}}  {_figures(each)}" for each in candidates]

@@ -44,14 +44,19 @@ class Search:
         stack: contextlib.AsyncExitStack,
         say: Callable[[str], None],
     ) -> None:
-        self._subject, self._trials, self._maker = subject, trials, maker
-        self._runs, self._stack, self._say = runs, stack, say
+        self._subject = subject
+        self._trials = trials
+        self._maker = maker
+        self._runs = runs
+        self._stack = stack
+        self._say = say
         self._providers = provider_choices(subject, runs.generates)
         self._verified: dict[str, Verified] = {}
         self._sensitive: list[str] | None = None
 
     async def run(self, original: Form, verified: Verified) -> None:
-        self._verified[original.name], plan = verified, verified.plan
+        self._verified[original.name] = verified
+        plan = verified.plan
         others = [each for each in self._usable(verified) if each != Settings()]
         await self._trials.run(original, verified, others)
         for change in WEIGHTS.values() if verified.generates else ():
@@ -118,10 +123,12 @@ class Search:
         for knob in ("instances", "batches"):
             best = self._trials.best
             assert best.form and best.info
-            verified, subject = self._verified[best.form.name], self._subject
+            verified = self._verified[best.form.name]
+            subject = self._subject
             if knob == "instances":
                 choices = instance_choices(subject, best.settings, best.info)
             else:
-                plan, raw = verified.plan, self._runs.are_raw
+                plan = verified.plan
+                raw = self._runs.are_raw
                 choices = batch_choices(subject, best.settings, best.info, plan, raw)
             await self._trials.run(best.form, verified, choices, best.agreement)

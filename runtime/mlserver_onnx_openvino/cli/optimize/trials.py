@@ -54,8 +54,12 @@ class Trials:
         next_tokens: NextTokenJudge | None,
     ) -> None:
         self._next_tokens = next_tokens
-        self._subject, self._original, self._split = subject, original, split
-        self._stopwatch, self._min_agreement, self._say = stopwatch, min_agreement, say
+        self._subject = subject
+        self._original = original
+        self._split = split
+        self._stopwatch = stopwatch
+        self._min_agreement = min_agreement
+        self._say = say
         self.candidates: list[Trial] = []
 
     @property
@@ -106,7 +110,8 @@ class Trials:
         backend: Backend,
         agreement: Agreement | None = None,
     ) -> Trial:
-        info, split = backend.info, self._split
+        info = backend.info
+        split = self._split
         if _inputs(info) != _inputs(self._original.info):
             raise LoadError("it does not take every input that the original takes")
         title = f"{form.name}, {self._describe(settings, info)}"

@@ -37,7 +37,8 @@ class VersionFolder:
     """The constructor raises `LoadError` if `path` is no place for a new version."""
 
     def __init__(self, subject: Subject, path: Path) -> None:
-        self._subject, self.path = subject, path
+        self._subject = subject
+        self.path = path
         source = subject.source
         own = source.location if source.location.is_dir() else source.location.parent
         # The folder that has the original's versions, or would have.
@@ -52,7 +53,8 @@ class VersionFolder:
             raise LoadError(f"--output: cannot write to {parent}")
 
     def warnings(self) -> Iterator[str]:
-        source, name = self._subject.source, self.path.name
+        source = self._subject.source
+        name = self.path.name
         if not self._is_sibling:
             return
         if source.location.is_file() and (self._subject.home / SETTINGS_FILE).exists():
@@ -94,7 +96,8 @@ class VersionFolder:
 
     def _graph_mode(self) -> int:
         """The permissions that all of the original's graphs and weights have."""
-        mode, files = 0o777, self._subject.files
+        mode = 0o777
+        files = self._subject.files
         for graph in files.parts or (files.model,):
             for file in files_of(graph):
                 mode &= file.stat().st_mode

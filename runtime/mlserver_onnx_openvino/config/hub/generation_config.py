@@ -106,7 +106,8 @@ def is_off(value: Any, neutral: Any) -> bool:
 
 def read_generation_config(folders: Sequence[Path]) -> GenerationConfig:
     # Older models have these options among the others of config.json.
-    path, of_model = find(folders, FILE), find(folders, "config.json")
+    path = find(folders, FILE)
+    of_model = find(folders, "config.json")
     if not (path or of_model):
         return parse(GenerationConfig, *read_genai(folders))
     config = parse(GenerationConfig, path or of_model)

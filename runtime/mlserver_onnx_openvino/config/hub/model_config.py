@@ -100,7 +100,8 @@ class Config(WithTextSection):
     @property
     def positions(self) -> int | None:
         """How many tokens the model has positions for."""
-        count, rope = self.stated_positions, self.rope
+        count = self.stated_positions
+        rope = self.rope
         if rope and rope.rope_type in ("longrope", "su"):
             # Past this length the model changes to a second table of frequencies, and
             # an export holds only the one that was traced.

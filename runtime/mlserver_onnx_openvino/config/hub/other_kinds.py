@@ -26,7 +26,8 @@ _OF_PICTURES = frozenset({"pixel_values", "flattened_patches"})
 
 def other_kind(config: Config, inputs: Collection[str] = ()) -> str | None:
     """For a model that no task has claimed. `inputs` are those of all its graphs."""
-    names, has_decoder = set(inputs), "encoder_hidden_states" in inputs
+    names = set(inputs)
+    has_decoder = "encoder_hidden_states" in inputs
     for head, kind in _BY_ARCHITECTURE.items():
         if config.is_for(head):
             return kind

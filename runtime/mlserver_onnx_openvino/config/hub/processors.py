@@ -148,7 +148,8 @@ def _unusable(path: Path, error: LoadError) -> LoadError:
 
 
 def _geometry(name: str, file: _Processor) -> dict[str, Any]:
-    kind, crop = _KINDS[name], None
+    kind = _KINDS[name]
+    crop = None
     size = _size(file.size, isinstance(kind.size, tuple)) if file.size else kind.size
     crops = (
         kind.crops_by_default if file.do_center_crop is None else file.do_center_crop
@@ -196,7 +197,8 @@ def _values(
     mean = np.ravel(usual[0] if file.image_mean is None else file.image_mean)
     std = divisor = np.ravel(usual[1] if file.image_std is None else file.image_std)
     if not file.do_normalize:
-        mean, divisor = np.zeros(1), np.ones(1)
+        mean = np.zeros(1)
+        divisor = np.ones(1)
     if name == "EfficientNet":
         mean = mean + (file.do_rescale and file.rescale_offset)
         divisor = divisor * std if file.include_top else divisor

@@ -84,7 +84,8 @@ class FastVocabulary:
     """The `Vocabulary` of a tokenizer.json."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self.size = tokenizer, int(tokenizer.get_vocab_size())
+        self.tokenizer = tokenizer
+        self.size = int(tokenizer.get_vocab_size())
         added = tokenizer.get_added_tokens_decoder().items()
         self.special_tokens = {n: token.content for n, token in added if token.special}
         self.continues_words = tokenizer.decoder is not None
@@ -138,7 +139,8 @@ class TokenizerSetup:
 
 def read_tokenizer(folders: Sequence[Path], config: Config) -> TokenizerSetup:
     given = parse(_TokenizerConfig, find(folders, "tokenizer_config.json"))
-    encoder, declared = read_encoder(folders), read_declared_tokens(folders)
+    encoder = read_encoder(folders)
+    declared = read_declared_tokens(folders)
     limits = [int(given.model_max_length), config.positions or _NO_LIMIT]
     length = min((n for n in limits if 0 < n < _NO_LIMIT), default=None)
     length = encoder.max_seq_length or length
@@ -151,7 +153,8 @@ def read_tokenizer(folders: Sequence[Path], config: Config) -> TokenizerSetup:
         steps = [normalizers.Lowercase(), tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
     ids = {role: tokenizer.token_to_id(text) for role, text in declared.texts.items()}
-    stored, pad_id = tokenizer.truncation or {}, _pad_id(tokenizer, ids, config)
+    stored = tokenizer.truncation or {}
+    pad_id = _pad_id(tokenizer, ids, config)
     tokenizer.no_padding()
     tokenizer.no_truncation()
     # The clean-up undoes WordPiece's spaces. In BPE, they are the text's own.
@@ -175,7 +178,9 @@ def _marian(
     source: Path, given: _TokenizerConfig, declared: DeclaredTokens, length: int | None
 ) -> TokenizerSetup:
     found = MarianVocabulary(source, declared.texts, given.separate_vocabs)
-    first, second, end = (0, 0, 0), (0, 0, 1), (found.end_id, 0, None)
+    first = (0, 0, 0)
+    second = (0, 0, 1)
+    end = (found.end_id, 0, None)
     return TokenizerSetup(
         found,
         length,
@@ -267,7 +272,8 @@ def _templates(
     tokenizer: Any, given: _TokenizerConfig, ids: dict[str, int | None]
 ) -> dict[int, Template]:
     templates = {count: _template(tokenizer, count) for count in (1, 2)}
-    kind, single = given.tokenizer_class, templates[1]
+    kind = given.tokenizer_class
+    single = templates[1]
     if kind and not kind.startswith(_FLAGGED_CLASSES):
         return templates
     present = single[0][2] is None, single[-1][2] is None

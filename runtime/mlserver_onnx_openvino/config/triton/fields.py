@@ -39,7 +39,8 @@ def sort_fields(config: Any) -> tuple[list[str], list[str]]:
 
     A field of a later Triton is among the second until it is listed here.
     """
-    ignored, lacking = [], []
+    ignored = []
+    lacking = []
     for path in dict.fromkeys(_paths(config, "")):
         if path in _TUNING or path.partition(".")[0] in _TUNING:
             ignored += [path] * (path not in _HONOURED)

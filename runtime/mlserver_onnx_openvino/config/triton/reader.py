@@ -119,7 +119,8 @@ def _scheduling_options(config: Any) -> dict[str, Any]:
 
 
 def _tensors(path: Path, config: Any, side: str) -> dict[str, DeclaredTensor]:
-    batch, found = (-1,) * (config.max_batch_size > 0), {}
+    batch = (-1,) * (config.max_batch_size > 0)
+    found = {}
     for given in getattr(config, side):
         try:
             if given.name in found:
@@ -156,7 +157,8 @@ def _datatype(tensor: Any) -> str | None:
 
 
 def _shapes(tensor: Any) -> tuple[Shape | None, Shape | None]:
-    shape, inner = tuple(tensor.dims), tuple(tensor.reshape.shape)
+    shape = tuple(tensor.dims)
+    inner = tuple(tensor.reshape.shape)
     if min(shape + inner, default=0) < -1:
         raise LoadError("expected sizes of -1 or more")
     if not tensor.HasField("reshape"):

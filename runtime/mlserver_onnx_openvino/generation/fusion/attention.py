@@ -12,7 +12,9 @@ from .probing import Part, Positions
 
 ATTENTION = "GroupQueryAttention"
 # Among that operator's inputs and outputs.
-_PAST, _LENGTHS, _PRESENT = slice(3, 5), slice(5, 7), slice(1, 3)
+_PAST = slice(3, 5)
+_LENGTHS = slice(5, 7)
+_PRESENT = slice(1, 3)
 
 
 def fuse_attention(editor: Editor, layout: CacheLayout) -> None:
@@ -31,7 +33,8 @@ def fuse_attention(editor: Editor, layout: CacheLayout) -> None:
     for layer in layers:
         _, cached_heads, _, width = shapes[layer.past[0]]
         parts = layer.queries, layer.keys, layer.values
-        rotary, scale = layer.keys.rotary, 1.0
+        rotary = layer.keys.rotary
+        scale = 1.0
         for (name, power), of_first in zip(layer.factors, names, strict=True):
             scale *= (editor.scalar(name) or float(known[of_first].item())) ** power
         editor.op(
@@ -60,7 +63,8 @@ def write_in_place(editor: Editor, layout: CacheLayout) -> None:
     """
     for node in editor.nodes:
         if node.op_type == ATTENTION:
-            inputs, outputs = list(node.input), list(node.output)
+            inputs = list(node.input)
+            outputs = list(node.output)
             inputs[_LENGTHS] = LAST_POSITIONS, LONGEST
             outputs[_PRESENT] = [ALIAS + name for name in inputs[_PAST]]
             form = attributes(node)

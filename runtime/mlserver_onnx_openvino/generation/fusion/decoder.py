@@ -72,9 +72,11 @@ def _require_plain(editor: Editor) -> None:
 
 def _keep_wanted_positions(editor: Editor) -> None:
     """After the last attention, only the positions whose logits are wanted matter."""
-    activations, tail = editor.downstream(["input_ids"]), {}
+    activations = editor.downstream(["input_ids"])
+    tail = {}
     *_, last = (node for node in editor.nodes if node.op_type == ATTENTION)
-    after, pending = editor.downstream(last.output[:1]), [ALIAS + LOGITS]
+    after = editor.downstream(last.output[:1])
+    pending = [ALIAS + LOGITS]
     while pending:
         node = editor.producers.get(name := pending.pop())
         if node and name in after and _is_by_position(editor, node):

@@ -36,7 +36,8 @@ class Editor:
     """
 
     def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
-        self.model, self.folder = model, folder
+        self.model = model
+        self.folder = folder
         self._added: list[NodeProto] = []
         self._index()
 
@@ -92,7 +93,8 @@ class Editor:
 
     def commit(self) -> None:
         """This also removes the nodes and the weights that nothing needs any more."""
-        model, graph = self.model, self.model.graph
+        model = self.model
+        graph = self.model.graph
         taken = {name for node in self._added for name in node.output} - {""}
         kept = [node for node in self.nodes if taken.isdisjoint(node.output)]
         if any(node.domain == MICROSOFT for node in self._added):

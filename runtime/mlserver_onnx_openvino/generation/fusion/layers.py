@@ -17,7 +17,8 @@ _JOINED = ("Concat", "past", "new")
 _CACHED = (_JOINED, ("Reshape", ("Expand", ("Unsqueeze", _JOINED))))
 _HALVES_SWAPPED = ("Concat", ("Neg", ("Slice", "x")), ("Slice", "x"))
 _ROTATED = ("Add", ("Mul", "x", "cos"), ("Mul", _HALVES_SWAPPED, "sin"))
-_SPLIT_HEADS, _SWAP_LAST = [0, 2, 1, 3], [0, 1, 3, 2]
+_SPLIT_HEADS = [0, 2, 1, 3]
+_SWAP_LAST = [0, 1, 3, 2]
 
 
 class Heads(NamedTuple):
@@ -45,7 +46,8 @@ class Layer(NamedTuple):
 
 class LayerFinder:
     def __init__(self, editor: Editor, cache_inputs: Collection[str]) -> None:
-        self._editor, self._cache_inputs = editor, cache_inputs
+        self._editor = editor
+        self._cache_inputs = cache_inputs
         # What depends on the tokens themselves, and not only on their number.
         self._activations = {"input_ids", *cache_inputs}
         for node in editor.nodes:
@@ -59,15 +61,19 @@ class LayerFinder:
                 node.output[0], _CONTEXT
             )
             if context and (softmax := editor.match(context["weights"], *_WEIGHTS)):
-                scores, mask = softmax["a"], softmax["b"]
+                scores = softmax["a"]
+                mask = softmax["b"]
                 if mask in self._activations:
                     scores, mask = mask, scores
                 yield self._layer(scores, mask, context["values"], node.output[0])
 
     def _layer(self, scores: str, mask: str, values: str, result: str) -> Layer:
-        editor, factors, cap = self._editor, list[tuple[str, int]](), 0.0
+        editor = self._editor
+        factors = list[tuple[str, int]]()
+        cap = 0.0
         if capped := editor.match(scores, _SOFT_CAP):
-            scores, cap = capped["scores"], editor.scalar(capped["#cap"]) or 0.0
+            scores = capped["scores"]
+            cap = editor.scalar(capped["#cap"]) or 0.0
             factors += [(capped["#divisor"], -1), (capped["#cap"], 1)]
         product = editor.match(self._unscaled(scores, factors), ("MatMul", "q", "k"))
         turned = product and editor.match(
@@ -89,7 +95,8 @@ class LayerFinder:
 
     def _unscaled(self, name: str, factors: list[tuple[str, int]]) -> str:
         while found := self._editor.match(name, ("Mul", "a", "b"), ("Div", "a", "b")):
-            name, factor = found["a"], found["b"]
+            name = found["a"]
+            factor = found["b"]
             if factor in self._activations and "Mul" in found:
                 name, factor = factor, name
             if factor in self._activations:
@@ -104,14 +111,18 @@ class LayerFinder:
         return found["past"], self._heads(found["new"])
 
     def _heads(self, split: str) -> Heads:
-        editor, name, rotary, norm = self._editor, split, None, None
+        editor = self._editor
+        name = split
+        rotary = None
+        norm = None
         partly = ("Concat", _ROTATED, ("Slice", "whole"))
         if found := editor.match(name, _ROTATED, partly):
             name = found.get("whole", found["x"])
             rotary = self._table(found["cos"]), self._table(found["sin"])
         for steps in (("Transpose", "x"), ("Reshape", "x")):
             if normed := editor.match(name, (RMS_NORM, "x")):
-                name, norm = normed["x"], editor.producers[normed[RMS_NORM]]
+                name = normed["x"]
+                norm = editor.producers[normed[RMS_NORM]]
             found = editor.match(name, steps)
             if not found or (
                 "Transpose" in found and self._order(found) != _SPLIT_HEADS

@@ -19,7 +19,8 @@ from ..layout import CacheLayout
 from .editor import Editor, NoMatch
 from .projections import is_projection
 
-_TOKENS_A_RUN, _MASK_ROWS = 2048, 4
+_TOKENS_A_RUN = 2048
+_MASK_ROWS = 4
 # A score with this added has no weight after the softmax.
 _HIDDEN = -1e4
 
@@ -30,11 +31,13 @@ class Part:
     def __init__(
         self, editor: Editor, layout: CacheLayout, names: Sequence[str]
     ) -> None:
-        model, path = copy.deepcopy(editor.model), editor.folder / "part.onnx"
+        model = copy.deepcopy(editor.model)
+        path = editor.folder / "part.onnx"
         assign(model.graph.output, [onnx.ValueInfoProto(name=n) for n in set(names)])
         interface.strip_unused(model)
         storage.save(model, path)
-        self._session, self._layout = open_for_inspection(path), layout
+        self._session = open_for_inspection(path)
+        self._layout = layout
         self._types = {
             value.name: onnx.helper.tensor_dtype_to_np_dtype(
                 value.type.tensor_type.elem_type
@@ -61,7 +64,9 @@ class Positions:
     def __init__(self, editor: Editor, layout: CacheLayout) -> None:
         if not layout.positions:
             raise NoMatch("its config.json does not say how many positions it has")
-        self._editor, self._layout, self._count = editor, layout, layout.positions
+        self._editor = editor
+        self._layout = layout
+        self._count = layout.positions
         products = (node for node in editor.nodes if is_projection(editor, node))
         # To compute one of these, whole layers would have to run.
         self._costly = editor.downstream(node.output[0] for node in products)
@@ -71,7 +76,8 @@ class Positions:
     def rotary_tables(self, names: tuple[str, str]) -> list[str]:
         """Constants with the cosines and the sines of all positions."""
         if names not in self._tables:
-            part, halves = self._part(names), {name: list[Array]() for name in names}
+            part = self._part(names)
+            halves = {name: list[Array]() for name in names}
             for start in range(0, self._count, _TOKENS_A_RUN):
                 count = min(_TOKENS_A_RUN, self._count - start)
                 for name, rows in part.run(start, count).items():
@@ -102,7 +108,9 @@ class Positions:
         return self._windows[mask]
 
     def _measure_window(self, mask: str) -> int:
-        part, window, rows = self._part([mask]), 0, min(_MASK_ROWS, self._count)
+        part = self._part([mask])
+        window = 0
+        rows = min(_MASK_ROWS, self._count)
         for cached in (self._count - rows, (self._count - rows) // 2, 0):
             total = cached + rows
             values = part.run(cached, rows)[mask][..., :total]

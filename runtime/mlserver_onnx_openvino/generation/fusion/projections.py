@@ -13,7 +13,8 @@ from ...core.tensors import Array
 from ...verification.graph.protos import attribute, attributes, operand
 from .editor import MICROSOFT, Editor
 
-QUANTISED, IN_INTEGERS = "MatMulNBits", "MatMulIntegerToFloat"
+QUANTISED = "MatMulNBits"
+IN_INTEGERS = "MatMulIntegerToFloat"
 
 
 class _Projection(NamedTuple):
@@ -124,7 +125,8 @@ def _read(editor: Editor, node: NodeProto) -> _Projection | None:
 
 
 def _pack(editor: Editor, group: list[_Projection]) -> None:
-    first, widths = group[0].node, [len(each.arrays[0]) for each in group]
+    first = group[0].node
+    widths = [len(each.arrays[0]) for each in group]
     parts = list(zip(*(each.arrays for each in group), strict=True))
     if first.op_type == QUANTISED:
         joined = [editor.store(np.concatenate(arrays)) for arrays in parts]

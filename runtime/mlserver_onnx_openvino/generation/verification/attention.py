@@ -20,7 +20,8 @@ from ..layout import DECODER_MASK, CacheLayout, CacheTensor
 
 _SWAP_LAST = [0, 1, 3, 2]
 # The axes are those of the batch, the heads, the tokens and a head's width.
-_LENGTH_AXIS, _LAST_AXIS = 2, 3
+_LENGTH_AXIS = 2
+_LAST_AXIS = 3
 # Between the Unsqueeze and the Reshape that repeat the heads.
 _GROUPED_RANK = 5
 
@@ -77,7 +78,9 @@ class AttentionRewriter:
         become(node, "Identity", product(left, view))
 
     def _follow(self, node: NodeProto) -> _View | None:
-        graph, op, first = self._graph, node.op_type, node.input[0]
+        graph = self._graph
+        op = node.op_type
+        first = node.input[0]
         if op == "Concat" and first in self._past and len(node.input) == 2:
             is_on_length = attribute(node, "axis") % 4 == _LENGTH_AXIS
             return _View(self._past[first], node.input[1]) if is_on_length else None
@@ -132,7 +135,8 @@ class AttentionRewriter:
         become(node, "Identity", self._once("Concat", *wanted, axis=0))
 
     def _scores(self, queries: str, view: _View) -> str:
-        add, width = self._add, self._ints(view.tensor.shape[_LAST_AXIS])
+        add = self._add
+        width = self._ints(view.tensor.shape[_LAST_AXIS])
         queries = self._grouped(queries, view, width)
         parts = [
             add.op("MatMul", queries, add.op("Transpose", keys, perm=_SWAP_LAST))
@@ -144,7 +148,8 @@ class AttentionRewriter:
         return self._ungrouped(scores, view, self._total())
 
     def _weighted_values(self, weights: str, view: _View) -> str:
-        add, total = self._add, self._total()
+        add = self._add
+        total = self._total()
         weights = self._grouped(weights, view, total)
         bounds = self._ints(0), self._cached(), total
         parts = [
@@ -174,7 +179,8 @@ class AttentionRewriter:
     def _padding_bias(self, tensor: CacheTensor) -> str:
         """T5's decoder has no mask, and without one no sequence could join another."""
         if not self.added_inputs:
-            add, kind = self._add, helper.np_dtype_to_tensor_dtype(tensor.dtype)
+            add = self._add
+            kind = helper.np_dtype_to_tensor_dtype(tensor.dtype)
             mask = helper.make_tensor_value_info(DECODER_MASK, kind, [None, None])
             self.added_inputs.append(mask)
             hidden = add.op("Sub", DECODER_MASK, add.constant(1, kind))

@@ -14,7 +14,8 @@ from .forms import Graphs
 from .trials import CHUNK_TOKENS, TrialPrompts, quantisation_error, rounding_error
 
 # The trials show only a sample of the rounding errors, and long texts have larger ones.
-_MARGIN_FACTOR, _LEAST_MARGIN = 16, 1e-5
+_MARGIN_FACTOR = 16
+_LEAST_MARGIN = 1e-5
 
 
 def with_batching(
@@ -29,7 +30,8 @@ def with_batching(
     `rounds_rows` says that the graph quantises each token's activations by themselves.
     A last bit that differs can then grow to the size of the quantisation's own error.
     """
-    plain, errors = Decoder(layout, graphs, CHUNK_TOKENS), [0.0]
+    plain = Decoder(layout, graphs, CHUNK_TOKENS)
+    errors = [0.0]
     measure = quantisation_error if rounds_rows else rounding_error
 
     def allow(expected: Array, run: Callable[[Decoder], Array], **changes: Any) -> None:

@@ -94,7 +94,8 @@ def _trim_outputs(
     past = {ALIAS + t.name: t for t in layout.past if t.name in graph.inputs}
     nodes = []
     for node in model.graph.node:
-        add, result = Additions(graph.opset), node.output[0]
+        add = Additions(graph.opset)
+        result = node.output[0]
         if result in past:
             node.input[0] = _new_entries(graph, node.input[0], past[result], add)
         elif result == ALIAS + LOGITS and not has_head and graph.rank(result) == 3:

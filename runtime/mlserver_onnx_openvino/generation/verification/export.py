@@ -77,7 +77,8 @@ def is_cached_embedder(model: onnx.ModelProto) -> bool:
 
 def files_to_read(parts: tuple[Path, ...]) -> list[Path]:
     """A merged decoder is a second copy of the two others, so it is the last resort."""
-    roles, unused = set(map(role_of, parts)), set[str]()
+    roles = set(map(role_of, parts))
+    unused = set[str]()
     if roles >= {DECODER, CACHED_DECODER}:
         unused = {MERGED_DECODER}
     elif MERGED_DECODER in roles:
@@ -186,7 +187,8 @@ def _by_stage(files: dict[str, StoredModel]) -> dict[Stage, StoredModel]:
 
 
 def _take_branch(stored: StoredModel, key: str) -> StoredModel:
-    graph, nodes = stored.model.graph, []
+    graph = stored.model.graph
+    nodes = []
     for node in graph.node:
         if node.op_type != "If" or node.input[0] != _SWITCH:
             nodes.append(node)
@@ -242,7 +244,8 @@ def _keep_outputs(model: onnx.ModelProto, names: list[str]) -> None:
         if (value := given.get(_key(name))) is None:
             wanted = repr(name) if name == LOGITS else f"for the cache's {name!r}"
             raise CannotGenerate(f"it has no output {wanted}")
-        alias, kind = ALIAS + name, value.type.tensor_type.elem_type
+        alias = ALIAS + name
+        kind = value.type.tensor_type.elem_type
         copied = helper.make_node("Identity", [value.name], [alias], unique_name())
         graph.node.append(copied)
         outputs.append(helper.make_tensor_value_info(alias, kind, None))

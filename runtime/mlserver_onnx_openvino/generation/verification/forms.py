@@ -42,7 +42,8 @@ class Remembering:
     """Runs an encoder of sound only once for each input, as the trials repeat those."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self._known = run, dict[bytes, Tensors]()
+        self.run = run
+        self._known = dict[bytes, Tensors]()
 
     def __call__(self, inputs: Tensors) -> Tensors:
         if (key := inputs[FEATURES].tobytes()) not in self._known:
@@ -58,8 +59,10 @@ class Forms:
     def __init__(
         self, request: VerifyRequest, folder: Path, export: Export, layout: CacheLayout
     ) -> None:
-        self._request, self._folder = request, folder
-        self._export, self._layout = export, layout
+        self._request = request
+        self._folder = folder
+        self._export = export
+        self._layout = layout
         self._prepared: dict[tuple[Stage, Form], Prepared | NoMatch] = {}
 
     def stages(self, form: Form) -> Stages:
@@ -73,7 +76,8 @@ class Forms:
         }
 
     def open(self, form: Form, on_openvino: bool, only: Stage | None = None) -> Graphs:
-        graphs, tuning = {}, self._request.tuning
+        graphs = {}
+        tuning = self._request.tuning
         for stage, prepared in self.stages(form).items():
             if only not in (None, stage):
                 continue
@@ -108,7 +112,8 @@ class Forms:
         return prepared
 
     def _prepare(self, stage: Stage, form: Form) -> Prepared:
-        stored, layout = copy.deepcopy(self._export.models[stage]), self._layout
+        stored = copy.deepcopy(self._export.models[stage])
+        layout = self._layout
         if form == Form.FUSED:
             fuse(stored.model, self._folder, layout)
         elif stage != Stage.ENCODER:
@@ -117,12 +122,14 @@ class Forms:
             sign_weights(Editor(stored.model, self._folder))
         config = self._request.tuning.session
         prepared = prepare(stored, self._folder, config, f"{stage}-{form}.")
-        plan, guards = prepared.plan, prepared.plan.guards
+        plan = prepared.plan
+        guards = prepared.plan.guards
         # The guards saw each entry of the cache when it was an output. And we make the
         # inputs ourselves, so their shapes always fit together.
         for name in (WANTED, *(t.name for t in (*layout.past, *layout.source))):
             guards.float_limits.pop(name, None)
-        guards.resizable_inputs, guards.screened = [], False
+        guards.resizable_inputs = []
+        guards.screened = False
         inputs = tuple(replace(s, dimension_names=()) for s in plan.signature.inputs)
         plan.signature = replace(plan.signature, inputs=inputs)
         return prepared

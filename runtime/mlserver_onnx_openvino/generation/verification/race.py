@@ -9,12 +9,14 @@ from .trials import TrialPrompts, prefilled
 
 # A usual request, whose time is worked out from a prefill and a few steps.
 _ANSWER_TOKENS = 32
-_ROUNDS, _STEPS = 2, 4
+_ROUNDS = 2
+_STEPS = 4
 
 
 def seconds_a_request(decoder: Decoder, trials: TrialPrompts) -> float:
     """The quickest of several tries counts, since other work only ever adds time."""
-    prefills, steps = [], []
+    prefills = []
+    steps = []
     for _ in range(_ROUNDS):
         started = time.perf_counter()
         cache, _ = prefilled(decoder, trials.timed)

@@ -14,12 +14,15 @@ _STEPS = 3
 # Small enough for the short prompts to take several runs.
 CHUNK_TOKENS = 4
 # The long prompt passes the distance at which T5 stops telling positions apart.
-_SHORT_LENGTHS, _LONG_LENGTH, _TIMED_LENGTH = (3, 9, 6), 140, 32
+_SHORT_LENGTHS = (3, 9, 6)
+_LONG_LENGTH = 140
+_TIMED_LENGTH = 32
 # Late ids are often rare or unused, and an encoder may have fewer than its decoder.
 _MOST_IDS = 1000
 # Rounding moves a logit by less than the sum of these shares: of the spread of the
 # logits, and of the largest.
-_SHARE_OF_SPREAD, _SHARE_OF_LARGEST = 1e-3, 1e-5
+_SHARE_OF_SPREAD = 1e-3
+_SHARE_OF_LARGEST = 1e-5
 # Quantising the activations moves the logits by less than this share of their spread.
 _QUANTISED_SHARE = 0.1
 
@@ -31,7 +34,8 @@ class TrialPrompts:
     """
 
     def __init__(self, layout: CacheLayout) -> None:
-        self._random, self._has_encoder = np.random.default_rng(0), layout.has_encoder
+        self._random = np.random.default_rng(0)
+        self._has_encoder = layout.has_encoder
         self._ids = min(layout.vocabulary, _MOST_IDS)
         # An encoder of sound takes long, so two inputs take turns.
         sounds = (self._random.uniform(-1, 1, layout.features) for _ in range(2))
@@ -62,7 +66,8 @@ class TrialPrompts:
             for number, prompt in enumerate(prompts):
                 if step == number * delay:
                     cache, logits = prefilled(decoder, prompt)
-                    rows[number], found[number] = (cache, 0), [logits[0]]
+                    rows[number] = (cache, 0)
+                    found[number] = [logits[0]]
                 elif len(found[number]) > _STEPS:
                     rows.pop(number, None)
             if set(rows) != before:
@@ -100,7 +105,8 @@ def rounding_error(expected: Array, got: Array) -> float | None:
     is_finite = np.isfinite(expected)
     if expected.shape != got.shape or not np.array_equal(is_finite, np.isfinite(got)):
         return None
-    wanted, found = expected[is_finite].astype(float), got[is_finite]
+    wanted = expected[is_finite].astype(float)
+    found = got[is_finite]
     # A graph may rule tokens out with a huge negative logit.
     usual = wanted[np.abs(wanted) < 1e6]
     if not usual.size:

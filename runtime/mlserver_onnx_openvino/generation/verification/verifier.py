@@ -42,7 +42,8 @@ from .trials import (
 
 _SAMPLES_KEPT = 2
 # OpenVINO takes twice the memory, so it has to be clearly faster.
-_LEAST_LEAD, _REMATCHES = 1.1, 3
+_LEAST_LEAD = 1.1
+_REMATCHES = 3
 _ALONE = (
     "each sequence is run alone, as a batch changes its logits by more than rounding"
 )
@@ -72,7 +73,9 @@ class GenerationVerifier:
         files: Mapping[str, StoredModel],
         config: Config,
     ) -> None:
-        self._request, self._tuning, self._folder = request, request.tuning, folder
+        self._request = request
+        self._tuning = request.tuning
+        self._folder = folder
         self._weight_bytes = sum(stored.weight_bytes for stored in files.values())
         self._export = read_export(files, config)
         self._layout = self._export.layout
@@ -114,7 +117,8 @@ class GenerationVerifier:
                 remembering(session.run, stage, self._layout), inputs
             )
             path.unlink()
-        layout, decoder = self._layout, Decoder(self._layout, graphs, CHUNK_TOKENS)
+        layout = self._layout
+        decoder = Decoder(self._layout, graphs, CHUNK_TOKENS)
         silence = Features(np.zeros(layout.features, np.float32), 0)
         source = silence if layout.features else [0, 0] * layout.has_encoder
         cache, logits = prefilled(decoder, Prompt(source, [0]))
@@ -123,7 +127,8 @@ class GenerationVerifier:
             layout, vocabulary=logits.shape[1], encoded_length=length
         )
         trials = TrialPrompts(self._layout)
-        self._trials, self._prompts = trials, list(trials.unequal)
+        self._trials = trials
+        self._prompts = list(trials.unequal)
         self._expected = trials.alone(decoder, self._prompts)
         with contextlib.suppress(RunFailure):
             whole = trials.in_one_run(decoder, self._prompts[0])
@@ -315,7 +320,8 @@ def _sampling(run: Run, plan: ExecutionPlan) -> Run:
         return [array.shape for array in inputs.values()]
 
     def run_and_keep(inputs: Tensors) -> Tensors:
-        outputs, kept = run(inputs), [shapes(s.inputs) for s in plan.samples]
+        outputs = run(inputs)
+        kept = [shapes(s.inputs) for s in plan.samples]
         if len(kept) < _SAMPLES_KEPT and shapes(inputs) not in kept:
             plan.samples.append(copy.deepcopy(Sample(inputs, outputs)))
         return outputs

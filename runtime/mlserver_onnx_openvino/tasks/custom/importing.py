@@ -60,7 +60,8 @@ def _import_privately(module: str, folder: Path) -> ModuleType:
     shadowed = pop_modules(
         {name for name in list(sys.modules) if name.partition(".")[0] == top}
     )
-    before, bytecode = set(sys.modules), sys.dont_write_bytecode
+    before = set(sys.modules)
+    bytecode = sys.dont_write_bytecode
     # Cached bytecode would hide an edit made within the same second.
     sys.dont_write_bytecode = True
     sys.path.insert(0, str(folder))

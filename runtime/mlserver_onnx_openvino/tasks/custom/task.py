@@ -25,9 +25,12 @@ class CustomTask(GraphTask):
 
     def __init__(self, pipeline: Pipeline, model: TaskModel) -> None:
         graph = model.plan.signature
-        self._pipeline, self._model, self._graph = pipeline, model.name, graph
+        self._pipeline = pipeline
+        self._model = model.name
+        self._graph = graph
         self._name = type(pipeline).__name__
-        pipeline.graph_inputs, pipeline.graph_outputs = graph.inputs, graph.outputs
+        pipeline.graph_inputs = graph.inputs
+        pipeline.graph_outputs = graph.outputs
         pipeline.folders = model.folders
         pipeline.load()
         self._signature = Signature(
@@ -83,7 +86,8 @@ class CustomTask(GraphTask):
         return prepared
 
     def split(self, outputs: Tensors, items: Sequence[_Item]) -> list[Tensors]:
-        (item,), step = items, self._pipeline.postprocess
+        (item,) = items
+        step = self._pipeline.postprocess
         finished = self._step(step, outputs, item.inputs, item.parameters)
         for spec in self.signature.outputs:
             array = finished.get(spec.name)

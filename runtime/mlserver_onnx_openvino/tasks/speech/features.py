@@ -41,7 +41,9 @@ def _mel_filters(bands: int, size: int, rate: int) -> Array:
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(_HIGHEST_HERTZ / 1000) / step, bands + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * step))
-    low, middle, high = edges[:-2, None], edges[1:-1, None], edges[2:, None]
+    low = edges[:-2, None]
+    middle = edges[1:-1, None]
+    high = edges[2:, None]
     hertz = np.fft.rfftfreq(size, 1 / rate)
     slopes = np.minimum(
         (hertz - low) / (middle - low), (high - hertz) / (high - middle)

@@ -44,7 +44,8 @@ def _by_error(wanted: Tensors, got: Tensors) -> Array:
         if a.dtype.kind != "f":
             scores.append(np.mean(a == got[name]) if a.size else 1.0)
             continue
-        a, b = a.astype(float), got[name].astype(float)
+        a = a.astype(float)
+        b = got[name].astype(float)
         differs = ~((a == b) | (np.isnan(a) & np.isnan(b)))
         size = np.linalg.norm(a[np.isfinite(a)]) + 1e-30
         error = np.linalg.norm(a[differs] - b[differs]) / size

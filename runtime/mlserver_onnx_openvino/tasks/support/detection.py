@@ -23,7 +23,8 @@ class Clues:
     @classmethod
     def read(cls, folders: Sequence[Path], graph: Signature) -> "Clues":
         try:
-            config, wrapper = read_config(folders), read_wrapper(folders)
+            config = read_config(folders)
+            wrapper = read_wrapper(folders)
         except LoadError:
             return cls(folders, graph, Config(), is_readable=False)
         return cls(folders, graph, config, model_type=wrapper.model_type)
@@ -35,7 +36,8 @@ class Clues:
 
     @property
     def takes_only_text(self) -> bool:
-        names, others = self.graph.input_names, ("decoder_", "encoder_", "pixel_")
+        names = self.graph.input_names
+        others = ("decoder_", "encoder_", "pixel_")
         return "input_ids" in names and not any(n.startswith(others) for n in names)
 
     @property

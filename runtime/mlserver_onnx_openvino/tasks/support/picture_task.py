@@ -62,7 +62,8 @@ class PictureTask(GraphTask):
     inputs = (TensorSpec("image", "BYTES", (-1,)),)
     # False if each picture keeps a size of its own, and so runs alone.
     has_one_size = True
-    _keeps_hidden_colours = _is_from_timm = False
+    _keeps_hidden_colours = False
+    _is_from_timm = False
     _rows_a_run = 1
 
     @classmethod
@@ -72,7 +73,8 @@ class PictureTask(GraphTask):
     def __init__(self, options: PictureOptions, model: TaskModel) -> None:
         from . import pictures
 
-        self._pictures, self.config = pictures, read_config(model.folders)
+        self._pictures = pictures
+        self.config = read_config(model.folders)
         options = self.options = self._with_files(options, model, self.config)
         specs = model.plan.signature.inputs
         self._masks = [spec for spec in specs[1:] if spec.name == _MASK]
@@ -87,12 +89,14 @@ class PictureTask(GraphTask):
         self._mode = "L" if channels == 1 else "RGB"
         self.graph_size = shape[1], shape[2]
         self.size = self._final_size(self.graph_size)
-        mean, std = self._per_channel("mean", 0), self._per_channel("std", 1)
+        mean = self._per_channel("mean", 0)
+        std = self._per_channel("std", 1)
         # Means and deviations up to 1 are those of pixels in 0..1.
         is_given = options.mean is not None or options.std is not None
         in_unit_range = is_given and max(*mean, *std) <= 1
         scale = options.scale or (1 / 255 if in_unit_range else 1)
-        self._gain, self._offset = np.float32(scale) / std, -mean / std
+        self._gain = np.float32(scale) / std
+        self._offset = -mean / std
         changes_pixels = np.any(self._gain != 1) or np.any(self._offset)
         if self._input.dtype.kind != "f" and changes_pixels:
             raise LoadError(
@@ -174,7 +178,8 @@ class PictureTask(GraphTask):
         self, request: InferRequest, parameters: Parameters
     ) -> list[Pictures]:
         """A few kilobytes become megabytes of pixels, so `collate` decodes them."""
-        files, rows = request.inputs["image"], (self._input.shape or (-1,))[0]
+        files = request.inputs["image"]
+        rows = (self._input.shape or (-1,))[0]
         count = len(files)
         if not 1 <= count <= _MOST_IMAGES or count % max(rows, 1):
             multiple = f", in multiples of {rows}" * (rows > 1)
@@ -194,7 +199,8 @@ class PictureTask(GraphTask):
         )
 
     def collate(self, items: Sequence[Pictures]) -> Tensors:
-        (item,), rows = items, []
+        (item,) = items
+        rows = []
         for row, data in enumerate(item.files, item.first):
             try:
                 picture = self._pictures.open_picture(

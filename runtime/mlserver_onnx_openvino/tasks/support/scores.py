@@ -28,8 +28,10 @@ class Classes:
         config: Config,
         chosen: Activation | None,
     ) -> None:
-        self._config, self._chosen = config, chosen
-        plan, is_declared = model.plan, config.architectures or config.problem_type
+        self._config = config
+        self._chosen = chosen
+        plan = model.plan
+        is_declared = config.architectures or config.problem_type
         if not chosen and (
             output.name in plan.probability_outputs
             or (not is_declared and _gives_probabilities(plan, output.name))

@@ -26,7 +26,8 @@ MOST_TEXTS = 16384
 # Texts are tokenised in groups of this many.
 _GROUP = 64
 # Less than this takes about as long as the trip to a thread would.
-_QUICK_BYTES, _QUICK_TEXTS = 1024, 8
+_QUICK_BYTES = 1024
+_QUICK_TEXTS = 8
 # A padded text's row may differ by this share of its largest value.
 _PADDING_TOLERANCE = 2e-3
 _SAMPLE = "The old bridge over the river was rebuilt in 2 years."
@@ -55,7 +56,8 @@ class TextTask(GraphTask):
     def __init__(self, options: LengthOptions, model: TaskModel) -> None:
         from .tokens import Tokens, other_inputs
 
-        self.config, inputs = read_config(model.folders), model.plan.signature.inputs
+        self.config = read_config(model.folders)
+        inputs = model.plan.signature.inputs
         self.tokens = Tokens(model, self.config, options.max_length)
         self.max_length = self.tokens.max_length
         self._truncates = isinstance(options, TextOptions) and options.truncate
@@ -84,7 +86,8 @@ class TextTask(GraphTask):
 
     def policy(self, engine: Engine, max_batch_tokens: int) -> TokenBatching:
         """Texts share runs only as far as that leaves their results alone."""
-        name, width = self._model_name, self.tokens.width
+        name = self._model_name
+        width = self.tokens.width
         rows = engine.max_batch_size or sys.maxsize
         reason = engine.plan.unbatched_reason
         end = self._pooled_token(engine) if reason else None

@@ -21,11 +21,9 @@ def tokenized(
     chat_ids: Callable[[ChatRequest, bool], list[int]] | None = None,
 ) -> Tensors:
     """A text may pass the model's length, as counting is what callers come for."""
-    source, vocabulary, longest = (
-        body.source,
-        setup.vocabulary,
-        most_characters(max_length),
-    )
+    source = body.source
+    vocabulary = setup.vocabulary
+    longest = most_characters(max_length)
     if isinstance(source, ChatRequest):
         if chat_ids is None:
             raise InvalidRequest("the model cannot chat: send `prompt`")

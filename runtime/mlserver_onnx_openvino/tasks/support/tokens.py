@@ -17,7 +17,8 @@ from ..base import TaskModel
 FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 # Only the part of a long text that can be kept is tokenised. It is cut in the middle of
 # a word, so it has to give this many tokens more than are kept.
-_CHARACTERS_A_TOKEN, _SPARE_TOKENS = 12, 128
+_CHARACTERS_A_TOKEN = 12
+_SPARE_TOKENS = 128
 # The longest text if neither a file nor the graph has a limit. Attention's memory grows
 # with the square of the length, so there has to be one.
 _USUAL_LENGTH = 512
@@ -39,10 +40,13 @@ class Tokens:
                 "the pipeline needs a graph whose input 'input_ids' has rank 2"
             )
         self.setup = setup = read_tokenizer(model.folders, config)
-        self._vocabulary, self._cuts_left = setup.vocabulary, setup.cuts_left
-        self._frame, self.decode = setup.frame, setup.vocabulary.decode
+        self._vocabulary = setup.vocabulary
+        self._cuts_left = setup.cuts_left
+        self._frame = setup.frame
+        self.decode = setup.vocabulary.decode
         self._caches = [s for s in model.plan.signature.inputs if is_cache(s.name)]
-        self._pad_id, self._first_position = setup.pad_id, config.first_position
+        self._pad_id = setup.pad_id
+        self._first_position = config.first_position
         # Each is -1 unless the graph fixes it.
         self.rows, self.width = ids.shape or (-1, -1)
         of_graph = [limit.longest for limit in model.plan.guards.length_limits]
@@ -119,7 +123,8 @@ class Tokens:
 
     def places(self, lengths: Sequence[int]) -> list[int]:
         """Where `assemble` puts the first token of parts of these lengths."""
-        at, found = 0, []
+        at = 0
+        found = []
         for _, _, part in self._templates[len(lengths)]:
             found += [at] * (part is not None)
             at += 1 if part is None else lengths[part]

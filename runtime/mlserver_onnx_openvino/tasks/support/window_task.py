@@ -18,7 +18,8 @@ from .words import word_starts
 
 # In all texts of one request. Their tokens take about 30 bytes for each.
 MOST_CHARACTERS = 1_000_000
-_USUAL_STRIDE, _SHORTEST_WINDOW = 128, 12
+_USUAL_STRIDE = 128
+_SHORTEST_WINDOW = 12
 
 
 class WindowOptions(LengthOptions):
@@ -65,7 +66,8 @@ class WindowTask(TextTask):
         self._tokenizer = getattr(self.tokens.setup.vocabulary, "tokenizer", None)
         if self._tokenizer is None:
             raise LoadError(f"{self.name} needs the offsets of a tokenizer.json")
-        self._chosen_stride, self.length = options.stride, self.tokens.max_length
+        self._chosen_stride = options.stride
+        self.length = self.tokens.max_length
         if self.length < _SHORTEST_WINDOW:
             raise LoadError(f"a max_length of {self.length} is too short for windows")
 
@@ -115,10 +117,8 @@ class WindowTask(TextTask):
         usual = min(_USUAL_STRIDE, self.length // 2)
         stride = usual if self._chosen_stride is None else self._chosen_stride
         # With more than this, a short text could take any number of windows.
-        stride, first = (
-            min(stride, room * 3 // 4),
-            self.tokens.places([*lengths, 0])[-1],
-        )
+        stride = min(stride, room * 3 // 4)
+        first = self.tokens.places([*lengths, 0])[-1]
         for start in range(0, max(len(document.ids) - stride, 1), room - stride):
             ids = document.ids[start : start + room]
             text = self.tokens.assemble([*before, ids])

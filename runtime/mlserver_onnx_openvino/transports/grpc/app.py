@@ -43,14 +43,16 @@ class GrpcApp:
         max_message_bytes: int | None,
         on_refusal: Callable[[Call, RequestError], None],
     ) -> None:
-        self._handlers, self._interceptors_for = list(handlers), interceptors_for
+        self._handlers = list(handlers)
+        self._interceptors_for = interceptors_for
         self._max_message_bytes = max_message_bytes or _LONGEST_MESSAGE_BYTES
         self._on_refusal = on_refusal
         # The handlers of methods that have no interceptors, by method.
         self._direct: dict[str, Any] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call, scope[CANCELS] = Call(scope, receive, send, self._max_message_bytes), True
+        call = Call(scope, receive, send, self._max_message_bytes)
+        scope[CANCELS] = True
         try:
             headers = wire.read_headers(tuple(scope["headers"]))
             if not headers or scope["method"] != "POST" or scope["http_version"] != "2":

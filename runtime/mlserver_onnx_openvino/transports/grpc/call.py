@@ -46,8 +46,11 @@ class Call:
     _headers = wire.CallHeaders((), b"identity", None)
     _deadline: float | None = None  # On `time.monotonic`.
     _reader: wire.MessageReader | None = None
-    _is_request_complete = _is_head_sent = _is_body_sent = False
-    _is_unary = _is_cut_short = False
+    _is_request_complete = False
+    _is_head_sent = False
+    _is_body_sent = False
+    _is_unary = False
+    _is_cut_short = False
     # A method leaves this here, for the memory of a large reply.
     reply_permit: Permit | None = None
     _code: grpc.StatusCode | None = None
@@ -57,7 +60,9 @@ class Call:
     def __init__(
         self, scope: Scope, receive: Receive, send: Send, max_message_bytes: int
     ) -> None:
-        self._scope, self._receive, self._send = scope, receive, send
+        self._scope = scope
+        self._receive = receive
+        self._send = send
         self.method: str = scope["path"]
         self._max_message_bytes = max_message_bytes
         self._limit = min(max_request_bytes(), max_message_bytes)
@@ -128,7 +133,8 @@ class Call:
             self._is_head_sent = True
             await self._send(_HEAD)
         if len(message) <= PART_BYTES and is_last:
-            self._is_body_sent, body = True, wire.with_prefix(message)
+            self._is_body_sent = True
+            body = wire.with_prefix(message)
             await self._send({"type": "http.response.body", "body": body})
             return
         self._is_cut_short = True
@@ -224,7 +230,8 @@ class Call:
     def set_status(self, code: grpc.StatusCode, details: str) -> None:
         """The first status stands: it is the cause, and any later one a consequence."""
         if self._code is None:
-            self._code, self._details = code, details
+            self._code = code
+            self._details = details
 
     async def abort(
         self,

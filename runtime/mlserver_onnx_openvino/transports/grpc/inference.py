@@ -44,12 +44,16 @@ class ModelInfer:
         server: ServerContext,
         fallback: Callable[[Any, Any], Awaitable[Any]] | None = None,
     ) -> None:
-        self._server, self._fallback = server, fallback
+        self._server = server
+        self._fallback = fallback
 
     async def call(self, message: Buffer, context: Any) -> bytes:
-        server, started = self._server, time.monotonic()
-        codec, code = GrpcCodec(_request_id(context)), "CANCELLED"
-        handle = error = None
+        server = self._server
+        started = time.monotonic()
+        codec = GrpcCodec(_request_id(context))
+        code = "CANCELLED"
+        handle = None
+        error = None
         try:
             try:
                 name, version = codec.open(message)

@@ -57,7 +57,9 @@ class _Health:
         services: Sequence[str],
         is_ready: Callable[[], Awaitable[bool]],
     ) -> None:
-        self._context, self._names, self._is_ready = context, {"", *services}, is_ready
+        self._context = context
+        self._names = {"", *services}
+        self._is_ready = is_ready
 
     async def check(self, request: Any, call: Any) -> Any:
         status = await self._status(request.service)

@@ -38,7 +38,9 @@ class ModelStreamInfer:
     def __init__(
         self, server: ServerContext, stock: StockStream, ask_other: AskOther
     ) -> None:
-        self._server, self._stock, self._ask_other = server, stock, ask_other
+        self._server = server
+        self._stock = stock
+        self._ask_other = ask_other
 
     async def call(
         self, messages: AsyncIterator[Buffer], context: Any
@@ -77,7 +79,9 @@ class _TritonStream:
     def __init__(
         self, server: ServerContext, ask_other: AskOther, context: Any
     ) -> None:
-        self._server, self._ask_other, self._context = server, ask_other, context
+        self._server = server
+        self._ask_other = ask_other
+        self._context = context
         self._given_id = dict(context.invocation_metadata()).get(REQUEST_ID.decode())
         # None ends the stream, and so does an exception.
         self._replies = asyncio.Queue[bytes | Exception | None](1)
@@ -124,8 +128,11 @@ class _TritonStream:
         await self._replies.put(error)
 
     async def _answer(self, message: Buffer) -> None:
-        codec, started = StreamCodec(self._given_id), time.monotonic()
-        handle, before, code = None, self._last, "CANCELLED"
+        codec = StreamCodec(self._given_id)
+        started = time.monotonic()
+        handle = None
+        before = self._last
+        code = "CANCELLED"
         self._last = asyncio.current_task()
         try:
             name, version = codec.open(message)
@@ -134,10 +141,12 @@ class _TritonStream:
             self._server.refuse_if_draining()
             if handle := self._server.models.handle_for(name, version):
                 if handle.generates:
-                    self._last, before = before, None
+                    self._last = before
+                    before = None
                 await self._answer_ours(handle, codec, len(message), before)
             else:
-                self._last, before = before, None
+                self._last = before
+                before = None
                 await self._answer_other(v2_grpc.parse(message))
             code = "OK"
         except asyncio.CancelledError:

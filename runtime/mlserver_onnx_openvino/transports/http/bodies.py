@@ -35,7 +35,8 @@ async def read_body(
     receive: Receive, headers: Headers, chunks: list[bytes], permit: Permit
 ) -> bytes:
     """`chunks` collects the pieces, so that the caller has them even after an error."""
-    limit, size = max_request_bytes(), 0
+    limit = max_request_bytes()
+    size = 0
     if (announced := int(headers.get(b"content-length", 0))) > limit:
         raise TooLarge(over_limit("the request's body"))
     permit.expect(announced)

@@ -45,8 +45,11 @@ class DispatchMiddleware:
         fallback: ASGIApp,
         has_cors: bool,
     ) -> None:
-        self._context, self._inference, self.fallback = context, inference, fallback
-        self._has_cors, self._passed_on = has_cors, 0
+        self._context = context
+        self._inference = inference
+        self.fallback = fallback
+        self._has_cors = has_cors
+        self._passed_on = 0
         # Whether some model has a route of its own at a path, which then goes first.
         self.is_taken: Callable[[str], bool] = lambda _: False
 
@@ -56,7 +59,9 @@ class DispatchMiddleware:
             if scope["type"] == "websocket" and self._context.api_key:
                 return send({"type": "websocket.close"})
             return self.fallback(scope, receive, send)
-        is_post, route, handle = scope["method"] == "POST", None, None
+        is_post = scope["method"] == "POST"
+        route = None
+        handle = None
         try:
             if is_post:
                 route = match(scope["path"], scope.get("root_path", ""))
@@ -71,7 +76,8 @@ class DispatchMiddleware:
             return self._refuse(route, error, scope, receive, send)
         if handle is None:
             return self._pass_on(route, scope, receive, send)
-        scope[ROUTE], scope[TARGET] = route, handle
+        scope[ROUTE] = route
+        scope[TARGET] = handle
         return self._inference(scope, receive, send)
 
     async def wait_until_idle(self) -> None:
@@ -83,11 +89,13 @@ class DispatchMiddleware:
     ) -> Awaitable[None]:
         if self.is_taken(route.template):
             return self._pass_on(None, scope, receive, send)
-        scope[ROUTE], scope[TARGET] = route, None
+        scope[ROUTE] = route
+        scope[TARGET] = None
         return self._inference(scope, receive, send)
 
     def _authenticate(self, key: ApiKey, scope: Scope) -> None:
-        method, headers = scope["method"], dict(scope["headers"])
+        method = scope["method"]
+        headers = dict(scope["headers"])
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         # A browser sends no credentials with this, and no route of a model gets it.
         is_preflight = method == "OPTIONS" and headers.keys() >= _PREFLIGHT_HEADERS
@@ -127,7 +135,8 @@ class DispatchMiddleware:
     ) -> None:
         error = as_request_error(error)
         if route:
-            scope[ROUTE], scope[TARGET] = route, error
+            scope[ROUTE] = route
+            scope[TARGET] = error
             await self._inference(scope, receive, send)
             return
         report_failure(None, None, error, time.monotonic(), scope["path"][:200])

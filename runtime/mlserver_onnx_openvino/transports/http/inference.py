@@ -19,28 +19,33 @@ from .routes import Route
 # Keys of the scope: the request's `Route`, and its `ModelHandle` or the error that the
 # look-up gave. An error comes this way too, to get an id and CORS headers. None
 # means that the body names the model.
-ROUTE, TARGET = "openvino.route", "openvino.target"
+ROUTE = "openvino.route"
+TARGET = "openvino.target"
 
 
 class InferenceApp:
     """Answers the requests that `DispatchMiddleware` sends it, on the event loop."""
 
     def __init__(self, context: ServerContext, compress_replies: bool) -> None:
-        self._context, self._compress_replies = context, compress_replies
+        self._context = context
+        self._compress_replies = compress_replies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route: Route = scope[ROUTE]
         target: ModelHandle | RequestError | None = scope[TARGET]
-        started, metrics = time.monotonic(), self._context.metrics
+        started = time.monotonic()
+        metrics = self._context.metrics
         kind = OpenAiRequest if route.is_openai else V2Request
         request: HttpRequest[Any] = kind(scope, receive, send, route.action)
-        name = version = None
+        name = None
+        version = None
         metrics.rest_in_progress += 1
         try:
             if target is None:
                 target = await self._find_model(cast(OpenAiRequest, request))
             if isinstance(target, ModelHandle):
-                name, version = target.interface.name, route.version
+                name = target.interface.name
+                version = route.version
                 await self._answer(target, request, started)
             else:
                 await _fail(None, request, target, started)

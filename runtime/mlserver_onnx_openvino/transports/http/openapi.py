@@ -37,7 +37,8 @@ _OF_A_MODEL: dict[str, tuple[str, Json | None]] = {
 
 def with_our_routes(stock: Json) -> Json:
     document = copy.deepcopy(stock)
-    paths, schemas = document["paths"], document["components"]["schemas"]
+    paths = document["paths"]
+    schemas = document["components"]["schemas"]
 
     def add(
         path: str,
@@ -59,7 +60,8 @@ def with_our_routes(stock: Json) -> Json:
             content = {form: {"schema": body}} | (_FILE if takes_files else {})
             operation["requestBody"] = {"required": True, "content": content}
         # MLServer's own description of the reply still holds.
-        method, own = "post" if body else "get", paths.setdefault(path, {})
+        method = "post" if body else "get"
+        own = paths.setdefault(path, {})
         operation["responses"] |= own.get(method, {}).get("responses", {})
         operation["responses"].pop("422", None)
         own[method] = operation

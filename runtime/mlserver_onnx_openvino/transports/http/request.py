@@ -49,8 +49,10 @@ class HttpRequest(abc.ABC, Generic[Codec]):
         send: Send,
         new_codec: Callable[[str | None], Codec],
     ) -> None:
-        self._scope, self._receive = scope, receive
-        self._headers, self._send = dict(scope["headers"]), send
+        self._scope = scope
+        self._receive = receive
+        self._headers = dict(scope["headers"])
+        self._send = send
         self._chunks: list[bytes] = []
         self._has_whole_body = HAS_WHOLE_BODY in scope
         given_id = self._headers.get(REQUEST_ID)
@@ -118,7 +120,8 @@ class HttpRequest(abc.ABC, Generic[Codec]):
             headers += [_BINARY, (_HEADER_LENGTH, b"%d" % json_length)]
         if coding:
             headers += [(b"content-encoding", coding), (b"vary", b"Accept-Encoding")]
-        self.status, self._has_reply_started = 200, True
+        self.status = 200
+        self._has_reply_started = True
         if len(body) <= bodies.PART_BYTES:
             permit.release()
             return bodies.send_body(self._send, 200, headers, body)

@@ -45,11 +45,16 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
     """One client's socket. Everything here runs on the event loop."""
 
     def __init__(self, state: ServerState) -> None:
-        self.state, self.loop = state, asyncio.get_running_loop()
-        self.is_write_paused = self.is_closing = self.writes_at_once = False
+        self.state = state
+        self.loop = asyncio.get_running_loop()
+        self.is_write_paused = False
+        self.is_closing = False
+        self.writes_at_once = False
         # The client has shut its sending side.
         self.has_eof = False
-        self._idle_seconds = self._stalled_seconds = self._unsent_bytes = 0
+        self._idle_seconds = 0
+        self._stalled_seconds = 0
+        self._unsent_bytes = 0
 
     @abc.abstractmethod
     def feed(self, data: bytes | memoryview) -> None:
@@ -101,7 +106,8 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
 
     def resume_writing(self) -> None:
         self.is_write_paused = False
-        self._stalled_seconds = self._unsent_bytes = 0
+        self._stalled_seconds = 0
+        self._unsent_bytes = 0
 
     def write_at_once(self, at_once: bool) -> None:
         """Otherwise uvloop does all writes together, at the end of its iteration.
@@ -144,7 +150,8 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
         """
         if self.is_closing or self.transport.is_closing():
             return
-        self.is_closing, self._idle_seconds = True, 0
+        self.is_closing = True
+        self._idle_seconds = 0
         if self.transport.can_write_eof() and not self.has_eof:
             self.transport.resume_reading()
             self.transport.write_eof()

@@ -19,7 +19,8 @@ class Dealer:
     def __init__(
         self, listeners: Iterable[asyncio.Server], deal: Callable[[socket.socket], None]
     ) -> None:
-        self._loop, self._deal = asyncio.get_running_loop(), deal
+        self._loop = asyncio.get_running_loop()
+        self._deal = deal
         self._sockets: list[socket.socket] = []
         for listener in listeners:
             own = (os.dup(each.fileno()) for each in listener.sockets)

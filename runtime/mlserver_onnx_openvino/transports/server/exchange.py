@@ -25,7 +25,9 @@ class Exchange(abc.ABC):
     """
 
     buffered_bytes = 0
-    has_whole_body = _is_body_delivered = is_head_sent = False
+    has_whole_body = False
+    _is_body_delivered = False
+    is_head_sent = False
     # The response is complete, or the client has left.
     is_finished = False
     # The "http.response.start" message is held until the first part of the body.
@@ -33,7 +35,9 @@ class Exchange(abc.ABC):
     _changed: asyncio.Event | None = None
 
     def __init__(self, connection: Connection, scope: Scope) -> None:
-        self.scope, self._connection, self._state = scope, connection, connection.state
+        self.scope = scope
+        self._connection = connection
+        self._state = connection.state
         self._chunks: list[bytes] = []
 
     @abc.abstractmethod
@@ -87,7 +91,8 @@ class Exchange(abc.ABC):
         while not self.is_finished:
             if self._chunks or (self.has_whole_body and not self._is_body_delivered):
                 body = b"".join(self._chunks)
-                self._chunks, self.buffered_bytes = [], 0
+                self._chunks = []
+                self.buffered_bytes = 0
                 self._is_body_delivered = is_last = self.has_whole_body
                 if is_last:
                     self._on_body_read()
@@ -101,7 +106,8 @@ class Exchange(abc.ABC):
         await self._changed.wait()
 
     def _finish(self) -> None:
-        self.is_finished, self._chunks = True, []
+        self.is_finished = True
+        self._chunks = []
         if self._changed:
             self.wake()
 

@@ -44,8 +44,11 @@ class Http1Connection(Connection):
         # The one whose body is arriving. It may have been answered already.
         self._incoming: Http1Exchange | None = None
         # Received since the parser last completed a head or a piece of a body.
-        self._unparsed_bytes = self._head_seconds = 0
-        self._is_read_paused = self._is_broken = self._reads_to_end = False
+        self._unparsed_bytes = 0
+        self._head_seconds = 0
+        self._is_read_paused = False
+        self._is_broken = False
+        self._reads_to_end = False
 
     def feed(self, data: bytes | memoryview) -> None:
         self._unparsed_bytes += len(data)
@@ -70,8 +73,10 @@ class Http1Connection(Connection):
         self._headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
-        parser, target = self._parser, self._target
-        self._unparsed_bytes = self._head_seconds = 0
+        parser = self._parser
+        target = self._target
+        self._unparsed_bytes = 0
+        self._head_seconds = 0
         if parser.should_upgrade():
             return
         if target[:1] == b"h":  # The absolute form, which clients send to proxies.
@@ -94,7 +99,8 @@ class Http1Connection(Connection):
             self.update_reading()
 
     def on_body(self, data: bytes) -> None:
-        self._unparsed_bytes, exchange = 0, self._incoming
+        self._unparsed_bytes = 0
+        exchange = self._incoming
         if exchange and not exchange.is_finished:
             exchange.add_body(data)
             if exchange.buffered_bytes > _UNREAD_BYTES:
@@ -104,7 +110,9 @@ class Http1Connection(Connection):
         self._unparsed_bytes = 0
         if self._incoming:
             self._incoming.end_body()
-            self._incoming, self._target, self._headers = None, b"", []
+            self._incoming = None
+            self._target = b""
+            self._headers = []
 
     def update_reading(self) -> None:
         """Pause reading while what has been read has to wait, and resume after."""
@@ -157,7 +165,8 @@ class Http1Connection(Connection):
             exchanges.pop().disconnect()
         if self.is_closing or not (exchanges and self.transport.can_write_eof()):
             return False
-        exchanges[-1].keep_alive, self.has_eof = False, True
+        exchanges[-1].keep_alive = False
+        self.has_eof = True
         stand_in = HalfClosedTransport(
             self.transport, lambda: not exchanges or exchanges[0].is_head_sent
         )
@@ -188,7 +197,8 @@ class Http1Connection(Connection):
         A server may ignore that header. But the parser takes the upgrade for granted,
         and stops before the body.
         """
-        method, version = self._parser.get_method(), self._parser.get_http_version()
+        method = self._parser.get_method()
+        version = self._parser.get_http_version()
         if method == b"CONNECT":
             self._reject(405, "CONNECT is not supported")
         self._parser = httptools.HttpRequestParser(self)
@@ -196,12 +206,14 @@ class Http1Connection(Connection):
             b"%b: %b\r\n" % pair for pair in self._headers if pair[0] != b"upgrade"
         ]
         line = b"%b %b HTTP/%b" % (method, self._target, version.encode())
-        self._target, self._headers = b"", []
+        self._target = b""
+        self._headers = []
         return b"%b\r\n%b\r\n" % (line, b"".join(fields))
 
     def _reject(self, status: int, message: str) -> None:
         """Give up on input that cannot be parsed. Earlier requests are served."""
-        self._is_broken, partial = True, self._incoming
+        self._is_broken = True
+        partial = self._incoming
         if partial and not partial.is_finished:
             self._exchanges.pop().disconnect()
         if self._exchanges:
@@ -232,7 +244,8 @@ class Http1Exchange(Exchange):
             await self._wait()
         if self.is_finished or connection.transport.is_closing():
             return
-        body, is_last = message.get("body", b""), not message.get("more_body")
+        body = message.get("body", b"")
+        is_last = not message.get("more_body")
         head = b"" if self.is_head_sent else self._make_head()
         if self._bytes_left is not None:
             self._bytes_left -= len(body)
@@ -254,7 +267,8 @@ class Http1Exchange(Exchange):
 
     def _make_head(self) -> bytes:
         """Choose how the end of the body is marked, and return the head."""
-        status, headers = self._start["status"], self._start.get("headers", ())
+        status = self._start["status"]
+        headers = self._start.get("headers", ())
         fields = dict(headers)
         self._has_body = status not in _WITHOUT_BODY and self.scope["method"] != "HEAD"
         if self._has_body and b"content-length" in fields:
@@ -269,7 +283,8 @@ class Http1Exchange(Exchange):
             not self.has_whole_body and self._awaits_continue()
         ):
             # A client that was never told to continue may or may not send its body.
-            self.keep_alive, headers = False, [*headers, (b"connection", b"close")]
+            self.keep_alive = False
+            headers = [*headers, (b"connection", b"close")]
         if self._state.access_log:
             self._log_access()
         return _head(status, headers, self._state.date)

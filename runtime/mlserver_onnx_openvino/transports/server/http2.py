@@ -48,7 +48,8 @@ class Http2Connection(Connection):
         self._streams: dict[int, Http2Exchange] = {}
         # Those whose `send` waits for the client to read.
         self.blocked: set[Http2Exchange] = set()
-        self._is_flush_due = self._is_going_away = False
+        self._is_flush_due = False
+        self._is_going_away = False
         self._last_headers: object = None
         # How long the client's preface has been awaited, or None once it has come.
         self._preface_seconds: int | None = 0
@@ -202,7 +203,8 @@ class Http2Connection(Connection):
 
     def _scope_of(self, event: ngh2.RequestReceived) -> Scope:
         # The library has checked that the pseudo-headers are valid.
-        pseudo, headers = {}, []
+        pseudo = {}
+        headers = []
         for pair in event.headers:
             if pair[0][:1] == b":":
                 pseudo[pair[0]] = pair[1]
@@ -210,7 +212,8 @@ class Http2Connection(Connection):
                 headers.append(pair)
         if authority := pseudo.get(b":authority"):
             headers.append((b"host", authority))
-        method, target = pseudo[b":method"], pseudo.get(b":path", b"")
+        method = pseudo[b":method"]
+        target = pseudo.get(b":path", b"")
         return {
             **self.make_scope("2", method, target, headers),
             "extensions": _EXTENSIONS,
@@ -242,7 +245,8 @@ class Http2Exchange(Exchange):
             self._connection.set_window(self._id, 0)
 
     async def send(self, message: Message) -> None:
-        kind, connection = message["type"], self._connection
+        kind = message["type"]
+        connection = self._connection
         if kind == "http.response.start":
             self._start = message
             return
@@ -272,7 +276,8 @@ class Http2Exchange(Exchange):
     def _send_body(self, message: Message) -> None:
         if self.is_finished:
             return
-        h2, start = self._connection.h2, self._start
+        h2 = self._connection.h2
+        start = self._start
         body = b"" if self.scope["method"] == "HEAD" else message.get("body", b"")
         is_last = not (message.get("more_body") or start.get("trailers"))
         # A response without a body is a single frame. gRPC requires that of its errors.

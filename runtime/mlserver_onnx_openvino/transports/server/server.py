@@ -35,7 +35,8 @@ class AsgiServer:
         access_log: bool = False,
         tls: ssl.SSLContext | None = None,
     ) -> None:
-        self.app, self._tls = app, tls
+        self.app = app
+        self._tls = tls
         self._state = ServerState(app, root_path, access_log)
         # Those that call `new_connection`, also if they are another's.
         self.listeners: list[asyncio.Server] = []
@@ -84,7 +85,8 @@ class AsgiServer:
 
     async def stop(self, grace: float) -> None:
         """Let the requests in flight finish, for up to `grace` seconds."""
-        self._state.is_stopping, connections = True, self._state.connections
+        self._state.is_stopping = True
+        connections = self._state.connections
         for close in self._closers:
             close()
         for connection in list(connections):

@@ -10,8 +10,10 @@ from ...serving.handle import ModelHandle
 
 
 def describe_config(handle: ModelHandle) -> Any:
-    info, options = handle.interface.info, handle.options
-    kind, signature = message_class("ModelConfig"), info.listed_signature
+    info = handle.interface.info
+    options = handle.options
+    kind = message_class("ModelConfig")
+    signature = info.listed_signature
     file = kind.FromString(info.config.message if info.config else b"")
     config = kind(
         name=handle.interface.name,
@@ -30,7 +32,8 @@ def describe_config(handle: ModelHandle) -> Any:
         for step in config.ensemble_scheduling.step:
             step.model_version = step.model_version or -1
         return config
-    config.platform, config.backend = "onnxruntime_onnx", "onnxruntime"
+    config.platform = "onnxruntime_onnx"
+    config.backend = "onnxruntime"
     is_on_gpu = info.placement.device.startswith("GPU")
     config.instance_group.add(
         name=config.name,
@@ -56,7 +59,8 @@ def _version_policy(versions: str | Latest | list[str]) -> dict[str, Any]:
 
 def _describe(spec: TensorSpec, tensor: Any, of_file: Any, config: Any) -> None:
     shape = [-1] if spec.shape is None else spec.shape
-    tensor.name, tensor.data_type = spec.name, TYPE_NAMES[spec.datatype]
+    tensor.name = spec.name
+    tensor.data_type = TYPE_NAMES[spec.datatype]
     tensor.dims.extend(shape[1:] if config.max_batch_size else shape)
     for declared in of_file:
         if declared.name == spec.name:

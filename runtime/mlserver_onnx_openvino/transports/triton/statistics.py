@@ -14,7 +14,8 @@ def describe_statistics(handles: Iterable[ModelHandle]) -> Any:
 
 
 def _of_version(handle: ModelHandle) -> dict[str, Any]:
-    series, is_batched = handle.metrics, handle.interface.info.declared_batch_size
+    series = handle.metrics
+    is_batched = handle.interface.info.declared_batch_size
     runs = {rows: tuple(found) for rows, found in sorted(series.runs.items())}
     executions = sum(count for count, _ in runs.values())
     if runs and not is_batched:

@@ -81,7 +81,8 @@ def _differs_in_batch(
     tolerance = replace(plan.tolerance, relative=min(plan.tolerance.relative, 2e-3))
     end = 0
     for rows, _, alone in requests:
-        start, end = end, end + rows
+        start = end
+        end = end + rows
         own = {name: array[start:end] for name, array in together.items()}
         if disagreement := tolerance.disagreement(alone, own):
             return f"its rows depend on each other: in a batch, {disagreement}"

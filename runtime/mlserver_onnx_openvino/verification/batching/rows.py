@@ -50,7 +50,8 @@ def reason_rows_mix(
 
 class _RowFollower:
     def __init__(self, graph: Graph, traces: Sequence[Trace]) -> None:
-        self._graph, self._traces = graph, traces
+        self._graph = graph
+        self._traces = traces
         self._rows = dict.fromkeys(graph.inputs, _Rows(0))
 
     def follow(self, nodes: Collection[NodeProto]) -> None:
@@ -74,7 +75,8 @@ class _RowFollower:
 
     def _rows_of_result(self, node: NodeProto, name: str) -> _Rows:
         mixing = RowsMix(f"its rows depend on each other at {describe(node)}")
-        few, many = self._shape(name, 0), self._shape(name, 1)
+        few = self._shape(name, 0)
+        many = self._shape(name, 1)
         if len(few) != len(many) or name in self._graph.containers:
             raise mixing
         axes = [axis for axis, size in enumerate(few) if size != many[axis]]

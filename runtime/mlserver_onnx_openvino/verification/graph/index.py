@@ -116,11 +116,14 @@ class Graph:
         if name not in self.types and (kind := evident_type(node, self.types)):
             self.types[name] = kind
         if name not in self.shapes and (rank := evident_rank(node, self.shapes)):
-            self.shapes[name], self.dimensions[name] = (None,) * rank, ("",) * rank
+            self.shapes[name] = (None,) * rank
+            self.dimensions[name] = ("",) * rank
 
     def _note_constant(self, name: str, tensor: TensorProto) -> None:
-        self.types[name], self._constants[name] = tensor.data_type, tensor
-        self.shapes[name], self.dimensions[name] = (*tensor.dims,), (*tensor.dims,)
+        self.types[name] = tensor.data_type
+        self._constants[name] = tensor
+        self.shapes[name] = (*tensor.dims,)
+        self.dimensions[name] = (*tensor.dims,)
 
     def _is_stored(self, name: str) -> bool:
         return self._constants[name].data_location == TensorProto.EXTERNAL

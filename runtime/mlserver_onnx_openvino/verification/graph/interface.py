@@ -62,7 +62,8 @@ def read_signature(model: onnx.ModelProto) -> tuple[Signature, list[str]]:
             if value.name not in defaults or (can_replace and _is_carried(value))
         ],
     )
-    required, optional = [], []
+    required = []
+    optional = []
     for value in graph.input:
         if value.name in defaults or value.type.HasField("optional_type"):
             if tensor_type(value).elem_type in _CARRIED:
@@ -112,7 +113,8 @@ def use_defaults(model: onnx.ModelProto) -> None:
     """Remove the optional inputs, so that the graph is as if a request omitted them."""
     graph = model.graph
     defaults = {tensor.name for tensor in graph.initializer}
-    required, absent = [], []
+    required = []
+    absent = []
     for value in graph.input:
         if value.type.HasField("optional_type"):
             held = value.type.optional_type.elem_type
@@ -130,7 +132,8 @@ def strip_unused(model: onnx.ModelProto) -> None:
     """OpenVINO drops an input that it does not need, and binds the rest by position."""
     graph = model.graph
     shapes = {value.name: shape_of(value) for value in graph.input}
-    needed, kept = {value.name for value in graph.output}, []
+    needed = {value.name for value in graph.output}
+    kept = []
     for node in reversed(graph.node):
         if needed.isdisjoint(node.output):
             continue
@@ -176,7 +179,8 @@ def _describe(value: onnx.ValueInfoProto) -> str:
 
 
 def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
-    tensor, shape = tensor_type(value), shape_of(value)
+    tensor = tensor_type(value)
+    shape = shape_of(value)
     return TensorSpec(
         value.name,
         datatype_name(helper.tensor_dtype_to_np_dtype(tensor.elem_type)),

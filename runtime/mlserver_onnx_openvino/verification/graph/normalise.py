@@ -31,7 +31,8 @@ from .protos import (
 # The opset for our own nodes, in a model that uses none of ONNX's main operators.
 _DEFAULT_OPSET = 13
 _DEEPEST_CALL = 100
-_DEFAULT_LOCALE, _NEUTRAL_LOCALE = "en_US.UTF-8", "C.UTF-8"
+_DEFAULT_LOCALE = "en_US.UTF-8"
+_NEUTRAL_LOCALE = "C.UTF-8"
 # These languages have their own upper and lower case of the letter i.
 _OWN_CASE_RULES = ("tr_", "az_", "crh_", "ku_", "tt_", "lt_")
 
@@ -198,7 +199,8 @@ def _sort(graph: GraphProto) -> None:
     """Put each node after those that it reads, and otherwise keep their order."""
     nodes = list(graph.node)
     made_by = {name: i for i, node in enumerate(nodes) for name in node.output}
-    waiting_for, readers = [], defaultdict(list)
+    waiting_for = []
+    readers = defaultdict(list)
     for index, node in enumerate(nodes):
         sources = {made_by[name] for name in names_read(node) if name in made_by}
         waiting_for.append(len(sources))

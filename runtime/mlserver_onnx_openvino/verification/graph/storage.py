@@ -19,7 +19,8 @@ from ...engine.sessions import CANARY
 from .operators import WIDE_INTEGERS
 from .protos import all_nodes, assign, graphs
 
-_WEIGHTS_FILE, _ADDED_FILE = "weights.bin", "added-weights.bin"
+_WEIGHTS_FILE = "weights.bin"
+_ADDED_FILE = "added-weights.bin"
 _COMPACT_FILE = "used.bin"
 # Smaller tensors stay in the graph, where shape inference can read them.
 _SMALLEST_MOVED = 64 * 1024
@@ -58,7 +59,8 @@ def files_of(path: Path) -> list[Path]:
 
 def load(path: Path, folder: Path, prefix: str = "") -> StoredModel:
     """`prefix` keeps the weights apart from those of other models in the folder."""
-    model, external_files = read(path), set[str]()
+    model = read(path)
+    external_files = set[str]()
 
     def data_of(tensor: TensorProto) -> bytes:
         if tensor.data_location != TensorProto.EXTERNAL:
@@ -101,7 +103,8 @@ def values_of(tensor: TensorProto, folder: Path) -> Array | None:
         return None
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
     entries = _entries(tensor)
-    path, offset = folder / entries["location"], int(entries["offset"])
+    path = folder / entries["location"]
+    offset = int(entries["offset"])
     return np.memmap(path, dtype, "r", offset, tuple(tensor.dims))
 
 

@@ -84,7 +84,8 @@ def _find_control_inputs(graph: Graph, findings: Findings) -> None:
 
 
 def _controlled_node(graph: Graph, source: str) -> NodeProto | None:
-    seen, pending = {source}, [source]
+    seen = {source}
+    pending = [source]
     while pending:
         name = pending.pop()
         for node, slot in graph.consumers.get(name, []):
@@ -101,7 +102,8 @@ def _controlled_node(graph: Graph, source: str) -> NodeProto | None:
 
 def _is_size_sensitive(graph: Graph, node: NodeProto) -> bool:
     """Whether OpenVINO is known to get the node wrong at some sizes only."""
-    op, shape = node.op_type, graph.shapes.get(node.input[0]) if node.input else ()
+    op = node.op_type
+    shape = graph.shapes.get(node.input[0]) if node.input else ()
     if shape is not None and None not in shape:
         return False
     is_padded_to_fit = attribute(node, "auto_pad", b"").startswith(b"SAME")
@@ -139,7 +141,8 @@ class _NodeGuards:
     """Gives each node that has a hazard a check, a substitute or a trap."""
 
     def __init__(self, graph: Graph, findings: Findings) -> None:
-        self._graph, self._findings = graph, findings
+        self._graph = graph
+        self._findings = findings
         self._float_limits = floats.limits_to_check(graph)
         # The first request with each shape and each value of a control input can run on
         # both providers. That says nothing about these tensors' values and shapes.
@@ -154,7 +157,8 @@ class _NodeGuards:
         self._selected: dict[str, list[tuple[int, str, str]]] = defaultdict(list)
 
     def apply(self, model: onnx.ModelProto) -> None:
-        graph, guards = self._graph, self._findings.guards
+        graph = self._graph
+        guards = self._findings.guards
         for index, body in reversed(list(enumerate(graphs(model.graph)))):
             self._nested = index > 0
             rewrite(body, graph.opset, self._edit)
@@ -203,7 +207,8 @@ class _NodeGuards:
         self._note(add.op("Or", is_discarded, is_finite), _NOT_FINITE, place)
 
     def _needs_cpu_provider(self, node: NodeProto) -> bool:
-        graph, findings = self._graph, self._findings
+        graph = self._graph
+        findings = self._findings
         # Such a tensor is often empty, and OpenVINO crashes on many of those.
         if findings.sized_by_data.intersection(node.input):
             return True
@@ -222,7 +227,8 @@ class _NodeGuards:
         return False
 
     def _check_indices(self, node: NodeProto, add: Additions) -> None:
-        graph, bounds = self._graph, self._findings.guards.index_bounds
+        graph = self._graph
+        bounds = self._findings.guards.index_bounds
         # What is the same in every run is covered by the comparison at load.
         fixed = node.input[1] not in graph.varying and indices.table_sizes(graph, node)
         if fixed or indices.always_in_range(graph, node):

@@ -10,7 +10,8 @@ from ..graph.index import Graph
 from ..graph.operators import INTEGERS, WIDE_INTEGERS
 from ..graph.protos import attribute
 
-_FLOAT, _INT64 = TensorProto.FLOAT, TensorProto.INT64
+_FLOAT = TensorProto.FLOAT
+_INT64 = TensorProto.INT64
 
 
 def _by_coordinates(node: NodeProto) -> bool:
@@ -19,13 +20,16 @@ def _by_coordinates(node: NodeProto) -> bool:
 
 def table_sizes(graph: Graph, node: NodeProto) -> tuple[int, ...] | None:
     """The sizes of the indexed axes, if they are fixed."""
-    table, indices = graph.shapes.get(node.input[0]), graph.shapes.get(node.input[1])
+    table = graph.shapes.get(node.input[0])
+    indices = graph.shapes.get(node.input[1])
     if not table:
         return None
     if not _by_coordinates(node):
-        first, count = attribute(node, "axis", 0) % len(table), 1
+        first = attribute(node, "axis", 0) % len(table)
+        count = 1
     elif indices and indices[-1]:
-        first, count = attribute(node, "batch_dims", 0), indices[-1]
+        first = attribute(node, "batch_dims", 0)
+        count = indices[-1]
     else:
         return None
     sizes = tuple(size for size in table[first : first + count] if size is not None)
@@ -60,7 +64,8 @@ def always_in_range(graph: Graph, node: NodeProto) -> bool:
 def bound_on_input(graph: Graph, node: NodeProto) -> IndexBound | None:
     """A check that needs no run, if the indices come straight from the request."""
     through = frozenset() if _by_coordinates(node) else operators.RESHAPING
-    source, sizes = _source(graph, node.input[1], through), table_sizes(graph, node)
+    source = _source(graph, node.input[1], through)
+    sizes = table_sizes(graph, node)
     if sizes and source in graph.inputs and graph.types.get(source) in INTEGERS:
         return IndexBound(source, sizes)
     return None
@@ -88,7 +93,8 @@ def _bounds(graph: Graph, node: NodeProto, add: Additions) -> tuple[str, str]:
 
 def add_range_check(graph: Graph, node: NodeProto, add: Additions) -> str:
     """Use 0 for each index out of range. The tensor returned is false there."""
-    indices, (sizes, lowest) = node.input[1], _bounds(graph, node, add)
+    indices = node.input[1]
+    (sizes, lowest) = _bounds(graph, node, add)
     values = add.cast(indices, _FLOAT)
     too_low = add.op("Less", values, lowest)
     valid = add.op("And", add.op("Less", values, sizes), add.op("Not", too_low))

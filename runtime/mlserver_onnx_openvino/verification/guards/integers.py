@@ -18,7 +18,9 @@ _FLOAT = TensorProto.FLOAT
 
 def exact_up_to(graph: Graph, source: str) -> float:
     """The magnitude up to which OpenVINO keeps this tensor exact in all its uses."""
-    limit, seen, pending = math.inf, {source}, [source]
+    limit = math.inf
+    seen = {source}
+    pending = [source]
     while pending:
         name = pending.pop()
         if name in graph.outputs or not graph.consumers.get(name):
@@ -65,7 +67,8 @@ def may_overflow(graph: Graph, node: NodeProto) -> bool:
             return False
         if source not in INTEGERS:
             return True
-        (low, high), (own_low, own_high) = _exact_range(source), _exact_range(kind)
+        (low, high) = _exact_range(source)
+        (own_low, own_high) = _exact_range(kind)
         return low < own_low or high > own_high
     return node.op_type in operators.GROWING or node.op_type == "BitShift"
 

@@ -23,7 +23,9 @@ class Operands:
     """A node's inputs as terms. It notes those whose values a precondition reads."""
 
     def __init__(self, graph: Graph, node: NodeProto, add: Additions) -> None:
-        self.graph, self.node, self.add = graph, node, add
+        self.graph = graph
+        self.node = node
+        self.add = add
         self.values_read: set[str] = set()
 
     def name(self, slot: int) -> str:

@@ -42,7 +42,8 @@ def _with_attribute(name: str, precondition: Precondition) -> Precondition:
 
 
 def _division(given: Operands) -> Iterator[Fault]:
-    graph, node = given.graph, given.node
+    graph = given.graph
+    node = given.node
     kinds = {graph.types[n] for n in [*node.input, *node.output] if n in graph.types}
     if not kinds:
         raise LoadError(
@@ -57,7 +58,8 @@ def _division(given: Operands) -> Iterator[Fault]:
     yield Fault(given.values(1).equals(0), "integer division by zero")
     for kind in kinds & {TensorProto.INT32, TensorProto.INT64}:
         # The smallest integer divided by -1 raises the same signal.
-        add, dtype = given.add, helper.tensor_dtype_to_np_dtype(kind)
+        add = given.add
+        dtype = helper.tensor_dtype_to_np_dtype(kind)
         overflows = add.op(
             "And",
             add.op("Equal", given.name(0), add.constant(np.iinfo(dtype).min, kind)),
@@ -82,8 +84,10 @@ def _pad(given: Operands) -> Iterator[Fault]:
 
 def _concat(given: Operands) -> Iterator[Fault]:
     """The provider compares the shapes of operands only if they hold something."""
-    graph, node = given.graph, given.node
-    axis, slots = attribute(node, "axis"), range(len(node.input))
+    graph = given.graph
+    node = given.node
+    axis = attribute(node, "axis")
+    slots = range(len(node.input))
     others = set()
     for name in node.input:
         dimensions = list(graph.dimensions.get(name, ()))
@@ -107,7 +111,8 @@ def _concat(given: Operands) -> Iterator[Fault]:
 
 def _matmul(left: int, right: int) -> Precondition:
     def faults(given: Operands) -> Iterator[Fault]:
-        graph, names = given.graph, (given.name(left), given.name(right))
+        graph = given.graph
+        names = (given.name(left), given.name(right))
         is_matrix = [(graph.rank(name) or 0) > 1 for name in names]
         is_float = given.node.op_type == "MatMul"
         # The provider fuses a Transpose into the product, which then has the fault too.
@@ -118,8 +123,10 @@ def _matmul(left: int, right: int) -> Precondition:
             for matrix, slot in zip(is_matrix, (left, right), strict=True)
         ):
             return
-        a, b = given.shape(left), given.shape(right)
-        a_is_vector, b_is_vector = a.length().equals(1), b.length().equals(1)
+        a = given.shape(left)
+        b = given.shape(right)
+        a_is_vector = a.length().equals(1)
+        b_is_vector = b.length().equals(1)
         yield Fault(
             a_is_vector & b_is_vector & a[-1].differs(b[-1]),
             "the vectors differ in length",
@@ -141,7 +148,8 @@ def _conv_transpose(given: Operands) -> Iterator[Fault]:
     if np.any(np.greater_equal(extra, strides)):
         yield Fault(Term.of(given.add, 1) > 0, "output_padding is not below the stride")
     if wanted := attribute(node, "output_shape"):
-        sizes, kernel = given.shape(0)[2:], given.shape(1)[2:]
+        sizes = given.shape(0)[2:]
+        kernel = given.shape(1)[2:]
         reached = (sizes - 1) * strides + (kernel - 1) * dilations + 1
         # Some exporters list the batch and the channels too.
         spatial = len(attribute(node, "kernel_shape", ())) or (
@@ -212,7 +220,8 @@ def _roi_align(given: Operands) -> Iterator[Fault]:
 
 
 def _max_unpool(given: Operands) -> Iterator[Fault]:
-    node, shape = given.node, given.shape(0)
+    node = given.node
+    shape = given.shape(0)
     if given.name(2):
         size = given.values(2).product()
     else:
@@ -225,13 +234,16 @@ def _max_unpool(given: Operands) -> Iterator[Fault]:
 
 
 def _col2im(given: Operands) -> Iterator[Fault]:
-    node, image, block = given.node, given.values(1), given.values(2)
+    node = given.node
+    image = given.values(1)
+    block = given.values(2)
     sizes = image.joined(block)
     yield Fault((sizes < 1) | (sizes > sizes.LARGE), "a size is out of range")
     pads = np.reshape(attribute(node, "pads", [0, 0]), (2, -1)).sum(0).tolist()
     room = image + pads - (block - 1) * attribute(node, "dilations", [1]) - 1
     places = (room // attribute(node, "strides", [1]) + 1).product()
-    shape, area = given.shape(0), block.product().at_least(1)
+    shape = given.shape(0)
+    area = block.product().at_least(1)
     yield Fault(
         (room < 0).any()
         | image.length().differs(block.length())
@@ -255,7 +267,8 @@ def _affine_grid(given: Operands) -> Iterator[Fault]:
 def _rotary_embedding(given: Operands) -> Iterator[Fault]:
     node = given.node
     if node.domain == "com.microsoft":
-        cache, positions = 2, given.values(1)
+        cache = 2
+        positions = given.values(1)
         # A single position is that of the first token.
         is_offset = positions.length().equals(1).as_number()
         last = positions + is_offset * (given.shape(0)[-2] - 1)
@@ -301,7 +314,8 @@ def _attention(given: Operands) -> Iterator[Fault]:
 def _dft(given: Operands) -> Iterator[Fault]:
     yield from _not_empty(0)(given)
     if given.name(2):
-        axis, rank = given.values(2), given.shape(0).length()
+        axis = given.values(2)
+        rank = given.shape(0).length()
         yield Fault(
             axis.equals(-1) | (axis >= rank - 1) | (axis + rank < 0),
             "the axis is out of range",
@@ -309,7 +323,8 @@ def _dft(given: Operands) -> Iterator[Fault]:
 
 
 def _resize(given: Operands) -> Iterator[Fault]:
-    graph, node = given.graph, given.node
+    graph = given.graph
+    node = given.node
     scales = 2 if len(node.input) > 2 else 1
     axes = attribute(node, "axes")
     count = len(axes) if axes else graph.rank(given.name(0))

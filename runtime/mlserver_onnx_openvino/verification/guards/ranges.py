@@ -68,7 +68,8 @@ class Ranges:
     def _of_values(self, name: str, values: np.ndarray | None) -> Range:
         if values is None or not values.size or values.dtype.kind not in "fiub":
             return Range()
-        low, high = float(values.min()), float(values.max())
+        low = float(values.min())
+        high = float(values.max())
         largest = max(-low, high)
         if not math.isfinite(largest):
             self.not_finite.add(name)
@@ -84,7 +85,8 @@ class Ranges:
         return self[name].least > 0 if values is None else bool(np.all(values))
 
     def _least(self, node: NodeProto, operands: list[Range]) -> float:
-        op, lows = node.op_type, [operand.least for operand in operands]
+        op = node.op_type
+        lows = [operand.least for operand in operands]
         is_square = (op == "Mul" and node.input[0] == node.input[1]) or (
             op == "Pow" and self._graph.exponent(node) in (2, 4)
         )
@@ -116,7 +118,8 @@ class Ranges:
         return min(moved) if moved and op != "Trilu" else -math.inf
 
     def _digits(self, node: NodeProto, operands: list[Range]) -> float:
-        op, digits = node.op_type, [operand.digits for operand in operands]
+        op = node.op_type
+        digits = [operand.digits for operand in operands]
         if op == "ConstantOfShape":
             return self._of_values(node.output[0], self._graph.fill_of(node)).digits
         if op in _OF_ORDER_ONE | operators.MEASURING | operators.COMPARING:

@@ -55,7 +55,8 @@ def time_follows_shapes(graph: Graph) -> bool:
 
 def sized_by(graph: Graph, values: Collection[str]) -> set[str]:
     """The tensors whose shapes may depend on the values of the given ones."""
-    found, values = set[str](), set(values)
+    found = set[str]()
+    values = set(values)
     # A result that has only dimensions of earlier tensors is sized as those are.
     settled = {d for name in graph.inputs for d in graph.dimensions.get(name, ())}
     for node in graph.nodes:

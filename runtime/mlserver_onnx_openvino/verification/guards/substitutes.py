@@ -19,7 +19,8 @@ from ..graph.index import Graph
 from ..graph.operators import INTEGERS, NARROW_FLOATS, names
 from ..graph.protos import all_nodes, attribute, attributes, graphs, operand
 
-_WHERE_FROM_OPSET, _EQUAL_FLOATS_FROM_OPSET = 9, 11
+_WHERE_FROM_OPSET = 9
+_EQUAL_FLOATS_FROM_OPSET = 11
 # The last bit of an operand can change the result of these by a whole step.
 _STEPS = operators.COMPARING | names("Floor Ceil Round Sign Mod Range NonZero")
 _KEEPING_WHOLE_NUMBERS = names(
@@ -32,7 +33,8 @@ _SOFTPLUS_TAIL = -3
 
 def differs_on_rare_values(graph: Graph, node: NodeProto) -> bool:
     """Whether the node must be kept on the CPU provider."""
-    op, result = node.op_type, node.output[0] if node.output else ""
+    op = node.op_type
+    result = node.output[0] if node.output else ""
     # OpenVINO orders equal values differently, and it drops a box whose overlap is just
     # at the threshold.
     if op in ("TopK", "NonMaxSuppression"):
@@ -105,7 +107,8 @@ def _typed_as(graph: Graph, source: str, name: str) -> onnx.ValueInfoProto:
     """OpenVINO must know the rank, and ONNX Runtime works out less inside a branch."""
     if source not in graph.types or source in graph.containers:
         return onnx.ValueInfoProto(name=name)
-    kind, shape = graph.types[source], graph.shapes.get(source)
+    kind = graph.types[source]
+    shape = graph.shapes.get(source)
     return helper.make_tensor_value_info(name, kind, shape)
 
 

@@ -9,7 +9,8 @@ from ..graph.editing import Additions
 
 _INT64 = TensorProto.INT64
 _END = 2**63 - 1
-_INTEGER_COMPARISONS_FROM, _SLICE_INPUTS_FROM = 9, 10
+_INTEGER_COMPARISONS_FROM = 9
+_SLICE_INPUTS_FROM = 10
 
 Operand = Union["Term", int, Sequence[int]]
 
@@ -24,7 +25,8 @@ class Term:
     LARGE = 2**24
 
     def __init__(self, add: Additions, name: str) -> None:
-        self._add, self.name = add, name
+        self._add = add
+        self.name = name
 
     @classmethod
     def shape(cls, add: Additions, tensor: str) -> "Term":
@@ -91,7 +93,8 @@ class Term:
     def __getitem__(self, where: Operand | slice) -> "Term":
         if not isinstance(where, slice):
             return self.apply("Gather", where)
-        start, stop = where.start or 0, _END if where.stop is None else where.stop
+        start = where.start or 0
+        stop = _END if where.stop is None else where.stop
         if self._add.opset < _SLICE_INPUTS_FROM:
             return self.apply("Slice", starts=[start], ends=[stop])
         return self.apply("Slice", start, stop)
