@@ -5,7 +5,7 @@ from ..core.processes import become_child
 if __name__ == "__main__":
     become_child()
 
-    from ..backends.remote.process import enter_child
+    from ..ipc.process import enter_child
 
     ends = enter_child()
 

@@ -6,13 +6,13 @@ import socket
 from collections.abc import Awaitable, Callable
 
 from ..backends.opening import open_here
-from ..backends.remote.link import Link
-from ..backends.remote.linked import LinkedBackend
+from ..backends.remote.client import ModelClient
+from ..backends.remote.client_backend import ClientBackend
 from ..backends.spec import InProcessBackend, ModelSpec
 from ..core.errors import LoadError, RequestError
 from ..core.logs import logger, printable
 from ..core.messages import InferRequest, InferResult, ModelInfo, Statistics
-from .peer import Peer
+from ..ipc.peer import Peer
 
 # What a front end's copies may take together, and about what one does take.
 _BYTES_OF_COPIES = 30 << 20
@@ -30,7 +30,10 @@ class Connections:
     """What a front end's backends share."""
 
     def __init__(
-        self, supervisor: Peer, link: Link, take_socket: Callable[[int], socket.socket]
+        self,
+        supervisor: Peer,
+        link: ModelClient,
+        take_socket: Callable[[int], socket.socket],
     ) -> None:
         self.supervisor = supervisor
         self.link = link
@@ -38,7 +41,7 @@ class Connections:
         self.room_for_copies = _BYTES_OF_COPIES
 
 
-class SupervisorBackend(LinkedBackend):
+class SupervisorBackend(ClientBackend):
     """Has the supervisor run each request. The other two fall back on that."""
 
     def __init__(self, number: int, info: ModelInfo, connections: Connections) -> None:
@@ -47,7 +50,7 @@ class SupervisorBackend(LinkedBackend):
         self._connections = connections
         self._task: asyncio.Task[None] | None = None
 
-    async def route(self, deadline: float) -> tuple[Link, int]:
+    async def route(self, deadline: float) -> tuple[ModelClient, int]:
         return self._connections.link, self._number
 
     def statistics(self) -> Statistics:
@@ -64,10 +67,10 @@ class DirectBackend(SupervisorBackend):
 
     def __init__(self, number: int, info: ModelInfo, connections: Connections) -> None:
         super().__init__(number, info, connections)
-        self._link: Link | None = None
+        self._link: ModelClient | None = None
         self._task = asyncio.create_task(self._keep_linked())
 
-    async def route(self, deadline: float) -> tuple[Link, int]:
+    async def route(self, deadline: float) -> tuple[ModelClient, int]:
         if self._link and not self._link.closed.is_set():
             return self._link, 0
         return await super().route(deadline)
@@ -75,14 +78,14 @@ class DirectBackend(SupervisorBackend):
     async def _keep_linked(self) -> None:
         supervisor = self._connections.supervisor
         while True:
-            link = Link()
+            link = ModelClient()
             cause = "the model was unloaded"
             try:
                 tag = await supervisor.call("connect", self._number)
                 end = self._connections.take_socket(tag)
                 await link.join(end, self.info.max_batch_size)
                 self._link = link
-                cause, link.ending = await supervisor.call("await_loss", tag)
+                cause, link.blame = await supervisor.call("await_loss", tag)
             except (RequestError, LookupError):
                 await asyncio.sleep(_RETRY_SECONDS)
             finally:

@@ -15,12 +15,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from np_gzip_core.streams import Buffer
 
-from ..backends.remote.handover import Handover
-from ..backends.remote.link import Link
-from ..backends.remote.log_relay import RelayHandler
+from ..backends.remote.client import ModelClient
 from ..config.server_settings import server_settings
 from ..core.errors import RequestError
 from ..core.runtime_tuning import tune_process
+from ..ipc.handover import Handover
+from ..ipc.log_relay import RelayHandler
+from ..ipc.peer import Peer
 from ..protocols.grpc_codec import GrpcCodec
 from ..serving.metrics import Increase, metrics
 from ..serving.tallies import Fixed, Table, Tally
@@ -37,7 +38,6 @@ from ..transports.server.server import AsgiServer
 from .backends import Connections, is_copying
 from .messages import Port, Report, Setup
 from .mirror import Mirror
-from .peer import Peer
 from .relay import Relay
 
 
@@ -45,7 +45,7 @@ async def serve(end: socket.socket, handover: Handover) -> None:
     """Never returns. The supervisor kills this process when it has no use for it."""
     supervisor = FrontEnd(handover).supervisor
     loop = asyncio.get_running_loop()
-    tell = functools.partial(loop.call_soon_threadsafe, supervisor.tell, "log")
+    tell = functools.partial(loop.call_soon_threadsafe, supervisor.notify, "log")
     logging.root.addHandler(handler := RelayHandler(tell))
     handler.addFilter(lambda _: not is_copying.get())
     await supervisor.open(end)
@@ -82,7 +82,7 @@ class FrontEnd:
         """`tag` is that of the link to the supervisor's models."""
         Table.inherited = Table(*table)
         self._handover.listen(self._on_socket)
-        await (link := Link()).join(self._take_socket(tag))
+        await (link := ModelClient()).join(self._take_socket(tag))
         self._mirror = mirror = Mirror(
             Connections(self.supervisor, link, self._take_socket)
         )

@@ -8,19 +8,19 @@ from collections.abc import Mapping
 from starlette.types import ASGIApp, Message, Scope
 
 from ..backends.remote.backend import RemoteBackend
-from ..backends.remote.link import Ending, Link
-from ..backends.remote.log_relay import write_record
-from ..backends.remote.process import ChildProcess
-from ..backends.remote.server import RpcServer
+from ..backends.remote.client import Blame, ModelClient
+from ..backends.remote.server import ModelServer
 from ..backends.spec import ModelSpec
-from ..core.errors import LoadError, Unavailable
+from ..core.errors import Unavailable
 from ..core.messages import Placement
 from ..core.processes import describe_exit
+from ..ipc.log_relay import write_record
+from ..ipc.peer import Peer
+from ..ipc.process import ChildProcess
 from ..serving.tallies import table
 from . import relay
 from .messages import Port, Routes, Setup
 from .offers import Offered
-from .peer import Peer
 
 # A front end that waits this long for a model's process asks again.
 _CONNECT_SECONDS = 60
@@ -40,13 +40,13 @@ class Member:
         # The numbers of the offers that it has a handle for.
         self.known: set[int] = set()
         # The supervisor's own link to each process that the front end has one to.
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, ModelClient] = {}
         self.is_responsive = True
 
-    async def start(self, index: int, setup: Setup, models: RpcServer) -> None:
+    async def start(self, index: int, setup: Setup, models: ModelServer) -> None:
         await self.peer.open(self._process.socket)
         near, tag = self._new_link()
-        models.join(near)
+        models.accept(near)
         shared = table().width, index, table().descriptor
         await self.peer.call("start", setup, shared, tag)
 
@@ -56,7 +56,7 @@ class Member:
     def update(self, routes: Routes) -> None:
         numbers = {n for n in routes.found.values() if isinstance(n, int)} - self.known
         self.known |= numbers
-        self.peer.tell("update", routes, [self._offered[n].offer for n in numbers])
+        self.peer.notify("update", routes, [self._offered[n].offer for n in numbers])
 
     async def wait_for_loss(self) -> str:
         await self.peer.closed.wait()
@@ -64,7 +64,7 @@ class Member:
         return "closed its connection" if code is None else describe_exit(code)
 
     async def kill(self) -> None:
-        self.peer.close()
+        self.peer.close(Unavailable("a front end was lost"))
         await self._process.kill()
 
     def _new_link(self) -> tuple[socket.socket, int]:
@@ -84,10 +84,7 @@ class Member:
         await relay.answer(self._apps[port], self.peer, number, scope, unread)
 
     async def spec_of(self, number: int) -> ModelSpec:
-        try:
-            return await self._offered[number].spec_of_a_copy()
-        except LoadError as error:
-            raise Unavailable(str(error)) from None
+        return await self._offered[number].spec_of_a_copy()
 
     async def connect(self, number: int) -> int:
         """Links the front end to the model's process, once that is up."""
@@ -101,8 +98,8 @@ class Member:
         self._links[tag] = link
         return tag
 
-    async def await_loss(self, tag: int) -> tuple[str, Ending | None]:
-        return await self._links.pop(tag).loss()
+    async def await_loss(self, tag: int) -> tuple[str, Blame | None]:
+        return await self._links.pop(tag).wait_for_failure()
 
     def note_fallback(self, number: int, placement: Placement) -> None:
         self._offered[number].handle.note_fallback(placement)

@@ -38,7 +38,7 @@ class _Version:
         self._reported = Counter[str]()
 
     def on_fallback(self, placement: Placement) -> None:
-        self._supervisor.tell("note_fallback", self._number, placement)
+        self._supervisor.notify("note_fallback", self._number, placement)
 
     async def on_close(self) -> None:
         """It is the supervisor that has asked for this."""

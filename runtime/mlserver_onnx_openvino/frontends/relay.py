@@ -9,9 +9,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..core.errors import Unavailable
 from ..core.logs import logger
+from ..ipc.peer import Peer
 from ..transports.context import CANCELS, HAS_WHOLE_BODY
 from .messages import Port
-from .peer import Peer
 
 # The event loop keeps only weak references to tasks.
 _running: set[asyncio.Task[None]] = set()

@@ -10,10 +10,11 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Mapping
 
-from ..backends.remote.server import RpcServer
+from ..backends.remote.server import ModelServer
 from ..core.errors import LoadError, RequestError, Unavailable
 from ..core.logs import logger, printable
 from ..core.messages import Placement
+from ..ipc.restart import LONGEST_DELAY_SECONDS, keep_running
 from ..serving.metrics import metrics
 from ..serving.tallies import Fixed, Tally, table
 from ..transports.context import ServerContext
@@ -31,7 +32,6 @@ _REPORT_SECONDS = 1
 _SILENT_SECONDS = 2
 _HUNG_SECONDS = 30
 _START_SECONDS = 120
-_LONGEST_RETRY_SECONDS = 30
 
 
 class FrontEnds:
@@ -57,7 +57,7 @@ class FrontEnds:
         self._addresses = addresses
         self._is_taken = is_taken
         self._apps = {port: server.app for port, server in servers.items()}
-        self._models = RpcServer()
+        self._models = ModelServer()
         self._changes = Tally(Fixed.CHANGES)
         self._offered: dict[int, Offered] = {}
         self._numbers = itertools.count()
@@ -92,7 +92,7 @@ class FrontEnds:
 
     def announce_fallback(self, number: int, placement: Placement) -> None:
         for member in self._members.values():
-            member.peer.tell("note_fallback", number, placement)
+            member.peer.notify("note_fallback", number, placement)
 
     async def withdraw(self, offered: Offered) -> None:
         """Returns once no front end has a request for the version."""
@@ -118,7 +118,10 @@ class FrontEnds:
         for port, server in self._servers.items() if not started else ():
             server.share(functools.partial(self._give_away, port))
         for index in range(1 + started, count):
-            keeping = self._keep(index)
+            keeping = keep_running(
+                functools.partial(self._run_and_report, index),
+                lambda: not self._context.draining,
+            )
             self._keepers.append(
                 asyncio.create_task(keeping, context=contextvars.Context())
             )
@@ -162,21 +165,18 @@ class FrontEnds:
             self._models.backends[number] = offered.backend
         return offered.number
 
-    async def _keep(self, index: int) -> None:
-        pause = 0.0
-        while not self._context.draining:
-            started = time.monotonic()
-            try:
-                cause = await self._one_life(index)
-            except LoadError as error:
-                cause = f"did not start: {error}"
-            logger.error("front end %d %s. It is restarted", index, printable(cause))
-            metrics().frontend_restarts += 1
-            is_early = time.monotonic() - started < _LONGEST_RETRY_SECONDS
-            await asyncio.sleep(pause * is_early)
-            pause = min(2 * pause or 0.5, _LONGEST_RETRY_SECONDS) * is_early
+    async def _run_and_report(self, index: int) -> bool:
+        """Returns whether the front end had run for a good while before its loss."""
+        started = time.monotonic()
+        try:
+            cause = await self._run_process(index)
+        except LoadError as error:
+            cause = f"did not start: {error}"
+        logger.error("front end %d %s. It is restarted", index, printable(cause))
+        metrics().frontend_restarts += 1
+        return time.monotonic() - started >= LONGEST_DELAY_SECONDS
 
-    async def _one_life(self, index: int) -> str:
+    async def _run_process(self, index: int) -> str:
         """Returns how the front end was lost."""
         member = Member(self._apps, self._offered)
         ends = [

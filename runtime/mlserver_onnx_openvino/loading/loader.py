@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ..backends.opening import open_here
 from ..backends.remote.backend import RemoteBackend
-from ..backends.remote.process import ChildProcess, head_start
+from ..backends.remote.spawning import prestarted, start_model_process
 from ..config.files import ModelFiles
 from ..config.settings import ModelOptions
 from ..core.errors import LoadError
@@ -17,6 +17,7 @@ from ..core.logs import logger, printable
 from ..core.messages import Backend, ModelInfo
 from ..core.threads import run_detached
 from ..engine.tuning import Tuning, tune
+from ..ipc.process import ChildProcess
 from ..tasks.custom.importing import ImportBusy
 from .cache import VerificationCache
 from .isolation import check_isolation, is_likely_isolated, isolation_reason
@@ -46,7 +47,7 @@ async def load_backend(
     tuning = tuning_for(options, files, max(cpus // copies, 1), max_batch_size)
     size = _file_bytes(files)
     early = copies if copies > 1 or is_likely_isolated(options, size) else 0
-    async with load_slot(size), head_start(early) as new_process, _timed(name) as say:
+    async with load_slot(size), prestarted(early) as new_process, _timed(name) as say:
         cache = VerificationCache.configured()
         verified = await VerifiedModel.make(name, files, options, tuning, cache=cache)
         say("opening its sessions and any pipeline")
@@ -101,7 +102,7 @@ async def open_verified(
     verified: VerifiedModel,
     options: ModelOptions,
     copies: int = 1,
-    new_process: Callable[[], ChildProcess] = ChildProcess,
+    new_process: Callable[[], ChildProcess] = start_model_process,
 ) -> tuple[Backend, str]:
     """The backend, which owns `verified` from then on, and where it runs in words."""
     reason = isolation_reason(options, verified.plan)

@@ -23,7 +23,7 @@ async def rig(monkeypatch):
     monkeypatch.setattr(watchdog, "memory_limit", lambda: 1000)
     monkeypatch.setattr(watchdog, "own_memory", look)
     monkeypatch.setattr(watchdog, "free_memory", lambda: made.free)
-    made.server = SimpleNamespace(calls={CALL: None}, input_bytes=0)
+    made.server = SimpleNamespace(calls={CALL}, input_bytes=0)
     spec = SimpleNamespace(options=ModelOptions(), tuning=Tuning(max_memory_bytes=500))
     watchdog.Watchdog(
         made.server, spec, 0, lambda *v: made.verdict.set_result(v)

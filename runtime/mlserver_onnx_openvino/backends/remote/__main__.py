@@ -8,7 +8,7 @@ if __name__ == "__main__":
     started = time.monotonic()
     parent = become_child()
 
-    from .process import enter_child
+    from ...ipc.process import enter_child
 
     ends = enter_child()
 

@@ -9,14 +9,14 @@ from ...core.errors import TimedOut, Unavailable
 from ...core.messages import Statistics
 from ...core.paths import without_paths
 from ...core.threads import run_detached
+from ...ipc.process import ChildProcess
 from ..spec import SpecSource
-from .link import Link
-from .linked import LinkedBackend
-from .process import ChildProcess
-from .supervisor import Supervisor
+from .client import ModelClient
+from .client_backend import ClientBackend
+from .supervisor import ProcessSupervisor
 
 
-class RemoteBackend(LinkedBackend):
+class RemoteBackend(ClientBackend):
     """Sends each request to the process that has the fewest.
 
     While no process has the model, requests wait for one to come back.
@@ -43,9 +43,9 @@ class RemoteBackend(LinkedBackend):
         self._is_closed = False
         self.process_count = count
         self.weight_bytes = model.plan.weight_bytes
-        self._links: list[Link] = []
+        self._links: list[ModelClient] = []
         self._supervisors = [
-            Supervisor(model, new_process, self._on_change) for _ in range(count)
+            ProcessSupervisor(model, new_process, self._on_change) for _ in range(count)
         ]
 
     def problem(self) -> str | None:
@@ -80,10 +80,10 @@ class RemoteBackend(LinkedBackend):
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def _least_busy(self) -> Link | None:
-        return min(self._links, key=lambda link: len(link.calls), default=None)
+    def _least_busy(self) -> ModelClient | None:
+        return min(self._links, key=lambda link: link.request_count, default=None)
 
-    async def route(self, deadline: float) -> tuple[Link, int]:
+    async def route(self, deadline: float) -> tuple[ModelClient, int]:
         while not (link := self._least_busy()):
             if self._is_closed:
                 raise Unavailable("the model was unloaded")

@@ -12,19 +12,19 @@ from ...core.logs import logger, printable
 from ...core.messages import ModelInfo
 from ...core.processes import describe_exit
 from ...core.threads import run_detached
+from ...ipc.process import ChildProcess
+from ...ipc.restart import keep_running
 from ..spec import SpecSource
-from .link import Link
-from .process import ChildProcess
+from .client import ModelClient
 
 _POLL_SECONDS = 0.25
 # A process reports every second, unless it is stopped or some code keeps its GIL. After
 # the first of these times it is not ready, and after the second it is killed.
 _UNREADY_SECONDS = 5
 _HUNG_SECONDS = 30
-_LONGEST_RETRY_SECONDS = 30
 
 
-class Supervisor:
+class ProcessSupervisor:
     """Runs on the event loop. It calls `on_change` when `link` or `problem` changes."""
 
     def __init__(
@@ -37,14 +37,17 @@ class Supervisor:
         self._new_process = new_process
         self._on_change = on_change
         # None while the model is not loaded.
-        self.link: Link | None = None
+        self.link: ModelClient | None = None
         # Why the last attempt to bring the model back failed.
         self.problem: str | None = None
         # Those of the processes that are gone, and the restarts.
         self.past_counts = Counter[str]()
         # If the first load fails, there is no second.
         self.first_load = asyncio.Future[ModelInfo]()
-        self._task = asyncio.create_task(self._keep())
+        self._first_load_failed = False
+        self._task = asyncio.create_task(
+            keep_running(self._run_or_report, self._is_needed)
+        )
 
     @property
     def is_ready(self) -> bool:
@@ -56,28 +59,29 @@ class Supervisor:
         self._task.cancel()
         await asyncio.wait([self._task])
 
-    async def _keep(self) -> None:
-        pause = 0.0
-        while True:
-            try:
-                await self._one_life()
-                pause = 0
-            except Exception as error:
-                if not self.first_load.done():
-                    self.first_load.set_exception(error)
-                    return
-                pause = min(2 * pause or 0.5, _LONGEST_RETRY_SECONDS)
-                if (problem := printable(str(error))) != self.problem:
-                    logger.error(
-                        "model %r cannot restart: %s", self._model.name, problem
-                    )
-                self.problem = problem
-                self._on_change()
-                await asyncio.sleep(pause)
+    def _is_needed(self) -> bool:
+        return not self._first_load_failed
 
-    async def _one_life(self) -> None:
+    async def _run_or_report(self) -> bool:
+        """Returns whether the process loaded the model."""
+        try:
+            await self._run_process()
+            return True
+        except Exception as error:
+            if not self.first_load.done():
+                self._first_load_failed = True
+                self.first_load.set_exception(error)
+                return False
+            problem = printable(str(error))
+            if problem != self.problem:
+                logger.error("model %r cannot restart: %s", self._model.name, problem)
+            self.problem = problem
+            self._on_change()
+            return False
+
+    async def _run_process(self) -> None:
         process = self._new_process()
-        link = Link()
+        link = ModelClient()
         link.handover = process.handover
         self._hung_seconds = math.inf
         watching = asyncio.create_task(self._watch(process, link))
@@ -103,7 +107,7 @@ class Supervisor:
         self.past_counts += link.statistics.counts
         self.past_counts["restarts"] += 1
 
-    def _publish(self, link: Link, info: ModelInfo) -> None:
+    def _publish(self, link: ModelClient, info: ModelInfo) -> None:
         self.link = link
         self.problem = None
         if self.first_load.done():
@@ -112,12 +116,12 @@ class Supervisor:
             self.first_load.set_result(info)
         self._on_change()
 
-    def _withdraw(self, link: Link) -> None:
+    def _withdraw(self, link: ModelClient) -> None:
         if self.link is link:
             self.link = None
             self._on_change()
 
-    async def _watch(self, process: ChildProcess, link: Link) -> str:
+    async def _watch(self, process: ChildProcess, link: ModelClient) -> str:
         """Waits until the process is lost, and fails its calls. Returns the cause."""
         while (
             not link.closed.is_set()
@@ -134,8 +138,8 @@ class Supervisor:
             # Its last words may still be in the socket.
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(link.closed.wait(), _POLL_SECONDS)
-            if link.ending:
-                how = f"was ended: {link.ending[1].message}"
+            if link.blame:
+                how = f"was ended: {link.blame[1].message}"
             elif (code := await process.exit_code()) is not None:
                 how = describe_exit(code)
             else:

@@ -11,7 +11,7 @@ from ...core.errors import Abandoned, OutOfMemory, RequestError, RunTooLong
 from ...core.resources import free_memory, memory_limit, own_memory
 from ...core.runs import ActiveRun, active_runs
 from ..spec import ModelSpec
-from .server import RpcServer
+from .server import ModelServer
 
 _TICK_SECONDS = 0.05
 # A run that nobody waits for gets this long to finish, or as long as a restart takes.
@@ -31,7 +31,7 @@ class Watchdog:
 
     def __init__(
         self,
-        server: RpcServer,
+        server: ModelServer,
         spec: ModelSpec,
         load_seconds: float,
         end: Callable[[Collection[int], RequestError], None],
@@ -110,7 +110,7 @@ class Watchdog:
         return None
 
     def _unwanted(self, runs: list[ActiveRun], now: float) -> _Verdict | None:
-        waiting = self._server.calls.keys()
+        waiting = self._server.calls
         self._abandoned_at = {
             run: self._abandoned_at.get(run, now)
             for run in runs

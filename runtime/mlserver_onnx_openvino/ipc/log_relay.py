@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from ...core.logs import request_id
+from ..core.logs import request_id
 
 # The logger's name, the level, the message, its arguments, and the request's id.
 Record = tuple[str, int, str, tuple[object, ...], str | None]

@@ -21,32 +21,35 @@ _SOCKET_BYTES = 4 << 20
 
 
 class Kind(enum.IntEnum):
-    """Each comment says what the message's value is."""
+    """The kinds of message. Each comment says what the body holds."""
 
-    # From the server to the model's process.
-    OPEN = enum.auto()  # A `ModelSpec`.
-    INFER = enum.auto()  # The number of a model in that process, and a request.
-    STREAM = enum.auto()  # The same.
-    MORE = enum.auto()  # Nothing. A part of a stream has been passed on.
-    WITHDRAW = enum.auto()  # Nothing. The caller has left.
-    # From the model's process, about one call. A stream's last result is None.
-    RESULT = enum.auto()  # A result, or the `ModelInfo` in reply to OPEN.
-    ERROR = enum.auto()  # The exception.
-    HOLD = enum.auto()  # How many more bytes the request now holds.
-    # From the model's process, about itself.
-    STATUS = enum.auto()  # Its `Statistics`.
-    LOG = enum.auto()  # The fields of a log record.
-    ENDING = enum.auto()  # The calls that are to blame, and their error.
-    # Between the supervisor and a front end, with RESULT, ERROR and WITHDRAW.
-    CALL = enum.auto()  # A method's name and its arguments.
+    # From the caller.
+    NOTIFY = enum.auto()  # A method's name and its arguments. It gets no reply.
+    CALL = enum.auto()  # The same, for a method with one result.
+    STREAM = enum.auto()  # The same, for a method that yields results.
+    ACK = enum.auto()  # Nothing. The caller has consumed one result of a stream.
+    CANCEL = enum.auto()  # Nothing. The caller no longer waits.
+    # From the process that was called.
+    RESULT = enum.auto()  # A result.
+    PROGRESS = enum.auto()  # A value that the method reports before its result.
+    ERROR = enum.auto()  # The exception that ended the call.
+    END = enum.auto()  # Nothing. The stream has no more results.
 
 
 class Channel:
-    """Calls `on_message` with each message's kind, call and body, on the event loop."""
+    """Sends and receives messages, on the event loop.
 
-    def __init__(self, on_message: Callable[[int, int, memoryview], None]) -> None:
+    `on_message` gets each message's kind, call number and body. `on_close` is called
+    once, when the connection has ended.
+    """
+
+    def __init__(
+        self,
+        on_message: Callable[[int, int, memoryview], None],
+        on_close: Callable[[], None],
+    ) -> None:
         self._on_message = on_message
-        self.closed = asyncio.Event()
+        self._on_close = on_close
         self._writer: asyncio.StreamWriter | None = None
 
     async def open(self, end: socket.socket) -> None:
@@ -63,8 +66,13 @@ class Channel:
         self.send(kind, call, pack_now(value))
 
     def close(self, flush: bool = False) -> None:
-        if self._writer:
-            (self._writer.close if flush else self._writer.transport.abort)()
+        """With `flush`, the messages that wait to be written are sent first."""
+        if self._writer is None:
+            return
+        if flush:
+            self._writer.close()
+        else:
+            self._writer.transport.abort()
 
     async def _read(self, reader: asyncio.StreamReader) -> None:
         read = reader.readexactly
@@ -77,4 +85,4 @@ class Channel:
                     body[at : at + _PART] = await read(min(_PART, size - at))
                 self._on_message(kind, call, body)
         self.close()
-        self.closed.set()
+        self._on_close()

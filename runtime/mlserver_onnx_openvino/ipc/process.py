@@ -1,17 +1,15 @@
 """Starts and ends the process of a model or of a front end, from the server."""
 
 import asyncio
-import contextlib
 import json
 import logging
 import signal
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator, Callable
 
-from ...core.errors import LoadError
-from ...core.processes import start_child
+from ..core.errors import LoadError
+from ..core.processes import start_child
 from .handover import Handover
 from .log_relay import levels
 
@@ -22,7 +20,7 @@ _EXIT_SECONDS = 2
 class ChildProcess:
     """Starts `module` when it is made. That gets the other ends from `enter_child`."""
 
-    def __init__(self, module: str = str(__package__), *descriptors: int) -> None:
+    def __init__(self, module: str, *descriptors: int) -> None:
         try:
             self.socket, far = socket.socketpair()
             near, door = socket.socketpair()
@@ -61,14 +59,3 @@ def enter_child() -> tuple[socket.socket, Handover]:
     end.set_inheritable(False)
     door.set_inheritable(False)
     return end, Handover(door)
-
-
-@contextlib.asynccontextmanager
-async def head_start(count: int) -> AsyncIterator[Callable[[], ChildProcess]]:
-    """A source of processes, of which `count` start now and so are ready sooner."""
-    spares = [ChildProcess() for _ in range(count)]
-    try:
-        yield lambda: spares.pop() if spares else ChildProcess()
-    finally:
-        while spares:
-            await spares.pop().kill()

@@ -6,14 +6,14 @@ import time
 from collections.abc import AsyncGenerator
 
 from ...core.messages import Backend, InferRequest, InferResult
-from .link import Interrupted, Link
+from .client import Interrupted, ModelClient
 
 
-class LinkedBackend(Backend):
+class ClientBackend(Backend):
     """A request that another one has interrupted is sent again."""
 
     @abc.abstractmethod
-    async def route(self, deadline: float) -> tuple[Link, int]:
+    async def route(self, deadline: float) -> tuple[ModelClient, int]:
         """A link, and the model's number at its other end."""
 
     async def infer(self, request: InferRequest) -> InferResult:

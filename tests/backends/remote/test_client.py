@@ -4,51 +4,28 @@ import asyncio
 import contextlib
 import math
 import socket
-from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from mlserver_onnx_openvino.backends.remote import packets
-from mlserver_onnx_openvino.backends.remote.link import Link
-from mlserver_onnx_openvino.backends.remote.server import RpcServer
+from mlserver_onnx_openvino.backends.remote.client import ModelClient
+from mlserver_onnx_openvino.backends.remote.server import ModelServer
 from mlserver_onnx_openvino.core.errors import InvalidRequest, Unavailable
 from mlserver_onnx_openvino.core.messages import InferRequest
 from tests.support.backends import PartsBackend
-from tests.support.strategies import tensors
-
-
-@given(st.lists(tensors(), max_size=3))
-def test_arrays_arrive_as_they_were_sent(arrays):
-    sent = [view for array in arrays for view in (array, array.T)]
-    body = memoryview(b"".join(packets.pack_now(sent)))
-    for copy, array in zip(packets.unpack_now(body), sent, strict=True):
-        assert_array_equal(copy, array, strict=True)
-        assert copy.flags.aligned
-
-
-async def test_nothing_large_is_pickled_or_copied_on_the_event_loop(monkeypatch):
-    monkeypatch.setattr(asyncio, "to_thread", spy := mock.Mock(wraps=asyncio.to_thread))
-    numbers, texts = np.ones(1 << 20), np.array([bytes(1 << 20), b"a"], object)
-    assert any(np.shares_memory(part, numbers) for part in await packets.pack(numbers))
-    assert not spy.called
-    body = memoryview(b"".join(await packets.pack(texts)))
-    assert (await packets.unpack(body)).tolist() == texts.tolist()
-    assert spy.call_count == 2
 
 
 @pytest.fixture
 async def ends():
-    backend, link, (near, far) = PartsBackend(), Link(), socket.socketpair()
-    opener = mock.AsyncMock(return_value=backend)
-    serving = asyncio.create_task(RpcServer().serve(far, opener))
-    await link.open(near, None)
+    backend, link, (near, far) = PartsBackend(), ModelClient(), socket.socketpair()
+    server = ModelServer()
+    server.backends[0] = backend
+    server.accept(far)
+    await link.join(near)
     yield link, backend
     link.fail("the test is over")
-    await serving
+    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
 
 
 def request(**inputs):

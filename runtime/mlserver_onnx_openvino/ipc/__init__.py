@@ -1,0 +1,1 @@
+"""Child processes, and calls between processes. It knows nothing of models."""
