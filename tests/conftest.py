@@ -17,6 +17,7 @@ from mlserver_onnx_openvino.engine.workspace import Workspace
 from mlserver_onnx_openvino.loading.kinds import Inspection
 from mlserver_onnx_openvino.loading.loader import load_backend
 from mlserver_onnx_openvino.loading.verified import verify
+from mlserver_onnx_openvino.protocols.v2.replies import output_tensors
 from mlserver_onnx_openvino.verification.request import VerifyRequest
 from tests.support import graphs
 from tests.support.hub import texts
@@ -75,9 +76,15 @@ class Loaded:
 
     async def result(self, inputs, deadline=math.inf, **parameters):
         deadline = min(deadline, 1e9)
-        return await self.backend.infer(
+        return await self.infer(
             InferRequest("test", inputs, parameters, False, deadline)
         )
+
+    async def infer(self, request):
+        """The result also gets its outputs as V2's callers see them."""
+        result = await self.backend.infer(request)
+        result.outputs = output_tensors(result)
+        return result
 
     async def __call__(self, **inputs):
         return (await self.result(inputs)).outputs

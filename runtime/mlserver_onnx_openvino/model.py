@@ -2,10 +2,10 @@
 
 from mlserver import ModelSettings
 
+from .backends.base import Backend
 from .backends.configured import ConfiguredBackend
 from .config.settings_files import SETTINGS_FILE, names_our_runtime, read_settings
 from .core.errors import LoadError
-from .core.messages import Backend
 from .loading.loader import load_backend
 from .loading.model_source import ModelSource, folders_of
 from .loading.settings_keys import refuse_misplaced_keys

@@ -3,7 +3,7 @@
 import pytest
 
 from mlserver_onnx_openvino.core.runs import active_runs
-from mlserver_onnx_openvino.generation.prompts import PromptReader
+from mlserver_onnx_openvino.generation.text.input_processor import InputProcessor
 from mlserver_onnx_openvino.tasks.token_classification import TokenClassification
 from tests.support import generators, hub
 from tests.support.hub import texts
@@ -12,7 +12,7 @@ from tests.support.hub import texts
 @pytest.mark.parametrize(
     ("save", "owner", "method"),
     [
-        (generators.save_decoder_only, PromptReader, "_tokenise"),
+        (generators.save_decoder_only, InputProcessor, "_tokenise"),
         (hub.save_tagger, TokenClassification, "read"),
     ],
 )

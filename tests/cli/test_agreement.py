@@ -3,8 +3,8 @@ import pytest
 
 from mlserver_onnx_openvino.cli.measure.samples import SampleRequest
 from mlserver_onnx_openvino.cli.optimize.agreement import Agreement, judge
+from mlserver_onnx_openvino.config.model_info import ModelInfo, ModelKind, TaskInfo
 from mlserver_onnx_openvino.core.errors import InvalidRequest
-from mlserver_onnx_openvino.core.messages import ModelInfo, TaskInfo
 from tests.support.backends import PLACEMENT, SIGNATURE
 from tests.support.graphs import floats, longs
 from tests.support.hub import texts
@@ -63,7 +63,14 @@ def classes(*labels):
     ],
 )
 def test_each_task_is_judged_by_its_decisions(task, wanted, got, measure, score):
-    info = ModelInfo(SIGNATURE, SIGNATURE, PLACEMENT, 1, task=task and TaskInfo(task))
+    info = ModelInfo(
+        ModelKind.GRAPH,
+        SIGNATURE,
+        SIGNATURE,
+        PLACEMENT,
+        1,
+        task=task and TaskInfo(task),
+    )
     found = judge(info, [SampleRequest({})] * 2, [wanted] * 2, [wanted, got])
     mean, worst = pytest.approx((1 + score) / 2), pytest.approx(score)
     assert (found.measure, found.mean, found.worst) == (measure, mean, worst)
@@ -71,7 +78,7 @@ def test_each_task_is_judged_by_its_decisions(task, wanted, got, measure, score)
 
 def test_a_graph_with_labels_is_judged_by_its_best_class():
     labels = {"y": ("cat", "dog")}
-    info = ModelInfo(SIGNATURE, SIGNATURE, PLACEMENT, 1, labels=labels)
+    info = ModelInfo(ModelKind.GRAPH, SIGNATURE, SIGNATURE, PLACEMENT, 1, labels=labels)
     wanted, got = {"y": floats([1, 2], [2, 1])}, {"y": floats([0, 9], [1, 1.1])}
     assert judge(info, [SampleRequest({})], [wanted], [got]) == Agreement(
         "same label", 0.5, 0.5, 1
@@ -88,7 +95,7 @@ def test_a_graph_with_labels_is_judged_by_its_best_class():
     ],
 )
 def test_a_good_mean_does_not_excuse_a_sample_that_is_far_off(odd_one, agrees):
-    info = ModelInfo(SIGNATURE, SIGNATURE, PLACEMENT, 1)
+    info = ModelInfo(ModelKind.GRAPH, SIGNATURE, SIGNATURE, PLACEMENT, 1)
     wanted = [{"y": floats(1), "label": longs(1)}] * 200
     found = judge(info, [SampleRequest({})] * 200, wanted, [*wanted[1:], odd_one])
     assert (found.mean >= 0.995, found.reaches(0.99)) == (True, agrees)

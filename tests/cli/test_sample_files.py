@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlserver_onnx_openvino.cli.optimize.sample_files import MOST_SAMPLES, read_samples
+from mlserver_onnx_openvino.config.model_info import ModelInfo, ModelKind
 from mlserver_onnx_openvino.core.errors import LoadError
-from mlserver_onnx_openvino.core.messages import ModelInfo
 from mlserver_onnx_openvino.core.tensors import Signature, TensorSpec
-from mlserver_onnx_openvino.protocols.v2_request import ContentTypes
+from mlserver_onnx_openvino.protocols.interface import ContentTypes
 from tests.support import v2
 from tests.support.backends import PLACEMENT
 from tests.support.graphs import floats
@@ -25,7 +25,7 @@ REQUESTS = (
 
 def read(path, *specs):
     signature = Signature(specs, specs)
-    info = ModelInfo(signature, signature, PLACEMENT, 1)
+    info = ModelInfo(ModelKind.GRAPH, signature, signature, PLACEMENT, 1)
     return read_samples(path, info, ContentTypes())
 
 

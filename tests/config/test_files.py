@@ -4,8 +4,8 @@ import pytest
 
 from mlserver_onnx_openvino.config.files import ModelFiles, choose_files
 from mlserver_onnx_openvino.config.triton.reader import read_pbtxt
+from mlserver_onnx_openvino.config.versions import is_version, version_key
 from mlserver_onnx_openvino.core.errors import LoadError
-from mlserver_onnx_openvino.core.versions import is_version, version_key
 from tests.support import graphs
 
 PAIR = ["encoder_model", "decoder_model_merged"]

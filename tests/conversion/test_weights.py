@@ -25,7 +25,7 @@ async def test_a_quantised_decoder_is_close_fused_and_batched(
     )
     assert 0 < (wanted - got).std() / wanted.std() < most
     model = await load_here(None, llamas.save(tmp_path / "m", graph), providers=[CPU])
-    layout = model.backend._engine.plan.layout  # noqa: SLF001
+    layout = model.backend._runner.plan.layout  # noqa: SLF001
     assert layout.is_in_place and layout.takes_mixed_batches and layout.takes_chunks
     assert llamas.is_greedy(graph, "hello", await model.generate("hello", max_tokens=5))
     if for_openvino:

@@ -1,7 +1,7 @@
 import pytest
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
-from mlserver_onnx_openvino.generation.chat_template import ChatTemplate
+from mlserver_onnx_openvino.generation.chat.template import ChatTemplate
 from tests.support import hub
 
 MESSAGES = [{"role": "user", "content": "<é> {{ 1 + 1 }}"}]

@@ -10,11 +10,11 @@ from numpy.testing import assert_allclose
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest
 from mlserver_onnx_openvino.core.messages import CPU, OPENVINO, InferRequest
-from mlserver_onnx_openvino.core.requests import CompletionRequest
 from mlserver_onnx_openvino.generation.beams import BeamSearch
 from mlserver_onnx_openvino.generation.decoder import Decoder
-from mlserver_onnx_openvino.generation.logits_processors import Sampling
 from mlserver_onnx_openvino.generation.sampler import log_softmax
+from mlserver_onnx_openvino.generation.sampling_params import SamplingParams
+from mlserver_onnx_openvino.generation.text.requests import CompletionRequest
 from tests.support import generators, llamas
 from tests.support.hub import texts
 
@@ -29,21 +29,19 @@ async def model(request, load_here, tmp_path):
 @pytest.fixture
 def runs(monkeypatch):
     """For each run of a prefill, its tokens and the rows of logits that it gave."""
-    seen, original = [], Decoder.extend
+    seen, original = [], Decoder.read
 
-    def extend(decoder, cache, tokens, *rest):
-        logits = original(decoder, cache, tokens, *rest)
-        seen.extend([(tokens.shape[1], logits.shape[1])] * len(rest))
-        return logits
+    def read(decoder, prompt, cache, tokens, logits_to_keep):
+        cache, logits = original(decoder, prompt, cache, tokens, logits_to_keep)
+        seen.append((len(tokens), len(logits)))
+        return cache, logits
 
-    monkeypatch.setattr(Decoder, "extend", extend)
+    monkeypatch.setattr(Decoder, "read", read)
     return seen
 
 
 def complete(model, body, **parameters):
-    return model.backend.infer(
-        InferRequest("id", {}, parameters, False, 1e9, body=body)
-    )
+    return model.infer(InferRequest("id", {}, parameters, False, 1e9, body=body))
 
 
 def best_beams(prompt, width, count):
@@ -70,12 +68,12 @@ async def test_log_probabilities_are_the_model_s_own_and_choices_share_a_prefill
     result = await complete(model, body, n=3, max_tokens=6, seed=0, **changed)
     assert runs == [(128, 128), (128, 128), (44, 44)]
     assert len(set(result.outputs["text_output"])) == 3
-    assert (result.progress.prompt_tokens, result.progress.completion_tokens) == (
+    assert (result.generation.prompt_tokens, result.generation.completion_tokens) == (
         300,
         18,
     )
     for index, text in enumerate(result.outputs["text_output"]):
-        first, *entries = result.progress.details[index].logprobs
+        first, *entries = result.reply.deltas[index].logprobs
         assert (
             first == (b"l", None, [])
             and b"l" + b"".join(e.token for e in entries) == text
@@ -89,11 +87,14 @@ async def test_log_probabilities_are_the_model_s_own_and_choices_share_a_prefill
     scored = await complete(
         model, CompletionRequest([[104, 105]], 0, True), max_tokens=0
     )
-    assert (scored.outputs["text_output"], scored.progress.finish_reasons) == (
+    assert (
+        scored.outputs["text_output"],
+        [delta.finish_reason for delta in scored.reply.all_deltas()],
+    ) == (
         b"hi",
         ["length"],
     )
-    assert len(scored.progress.details[0].logprobs) == 2
+    assert len(scored.reply.deltas[0].logprobs) == 2
     with pytest.raises(InvalidRequest, match="over 1048576 log-probabilities"):
         await complete(model, CompletionRequest(["a" * 2000] * 30, 20, True))
 
@@ -140,7 +141,7 @@ async def test_penalties_biases_and_bad_words_change_the_choice_as_defined(
             max_tokens=5,
             ignore_eos=ignores,
         )
-        assert result.progress.completion_tokens == count
+        assert result.generation.completion_tokens == count
 
 
 @pytest.mark.parametrize("penalty", [0.0, 1.0, 2.0])
@@ -148,7 +149,7 @@ async def test_penalties_biases_and_bad_words_change_the_choice_as_defined(
 def test_a_search_that_is_wide_enough_finds_the_best_of_all_texts(seed, penalty):
     """Token 0 ends a text, and the next token depends on the last."""
     table = log_softmax(np.random.default_rng(seed).normal(size=(3, 3)) * 2)
-    options = Sampling(3, end_tokens=(0,), beams=16, length_penalty=penalty)
+    options = SamplingParams(3, end_tokens=(0,), beams=16, length_penalty=penalty)
     search, best = BeamSearch(options, [1], lambda _: False), None
     while best is None:
         best = search.advance(table[[(1, *beam.ids)[-1] for beam in search.running]])

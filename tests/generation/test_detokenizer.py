@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from mlserver_onnx_openvino.generation.detokenizer import Detokenizer, Stops
+from mlserver_onnx_openvino.generation.text.detokenizer import Detokenizer, Stops
 from tests.support import generators
 
 BYTE_FALLBACK = generators.tokenizer()

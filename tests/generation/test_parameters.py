@@ -10,9 +10,9 @@ from mlserver_onnx_openvino.config.hub.generation_config import (
     read_generation_config,
 )
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
-from mlserver_onnx_openvino.generation.parameters import GenerationParameters
-from mlserver_onnx_openvino.generation.rules import SamplingRules
 from mlserver_onnx_openvino.generation.sampler import Sampler
+from mlserver_onnx_openvino.generation.text.parameters import GenerationParameters
+from mlserver_onnx_openvino.generation.text.rules import SamplingRules
 from tests.support import hub
 from tests.support.strategies import json_values
 

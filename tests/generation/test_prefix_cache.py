@@ -33,13 +33,13 @@ def open_llama(load_here, tmp_path):
 @pytest.fixture
 def prefilled(monkeypatch):
     """The number of tokens in each run that is no step."""
-    seen, original = [], Decoder.extend
+    seen, original = [], Decoder.read
 
-    def extend(decoder, cache, tokens, *rest):
-        seen.extend([tokens.shape[1]] * len(rest))
-        return original(decoder, cache, tokens, *rest)
+    def read(decoder, prompt, cache, tokens, logits_to_keep):
+        seen.append(len(tokens))
+        return original(decoder, prompt, cache, tokens, logits_to_keep)
 
-    monkeypatch.setattr(Decoder, "extend", extend)
+    monkeypatch.setattr(Decoder, "read", read)
     return seen
 
 
@@ -49,7 +49,7 @@ async def ask(model, prompt, max_tokens=20, **parameters):
     result = await model.result(inputs, max_tokens=max_tokens, **parameters)
     text = result.outputs["text_output"][0].decode()
     assert llamas.is_greedy(GRAPH, prompt, text)
-    return text, result.progress.cached_tokens
+    return text, result.generation.cached_tokens
 
 
 @pytest.mark.parametrize("provider", [CPU, OPENVINO])
@@ -127,7 +127,7 @@ async def test_a_preempted_sequence_goes_on_from_its_entries(
         GRAPH, "b" + SYSTEM, result.outputs["text_output"][1].decode()
     )
     assert prefilled[6] == 5 and prefilled[7] <= 16
-    assert result.progress.cached_tokens == 0
+    assert result.generation.cached_tokens == 0
 
 
 async def test_rounding_in_cached_entries_decides_no_token(open_llama, monkeypatch):
@@ -140,7 +140,7 @@ async def test_rounding_in_cached_entries_decides_no_token(open_llama, monkeypat
     monkeypatch.setattr(PrefixCache, "match", match)
     with pytest.raises(AssertionError):
         await ask(model, SYSTEM + "x", 100)
-    layout = model.backend._engine.plan.layout  # noqa: SLF001
+    layout = model.backend._runner.plan.layout  # noqa: SLF001
     object.__setattr__(layout, "tie_margin", 2.0)
     await ask(model, SYSTEM + "y", 30)
 

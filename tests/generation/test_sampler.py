@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 from mlserver_onnx_openvino.core.errors import RequestError
-from mlserver_onnx_openvino.generation.logits_processors import Sampling
 from mlserver_onnx_openvino.generation.sampler import Sampler
+from mlserver_onnx_openvino.generation.sampling_params import SamplingParams
 from tests.support.graphs import floats
 
 LOGITS = np.log(floats(0.1, 0.4, 0.3, 0.2))
 
 
 def run(count, logits=LOGITS, prompt=(), **options):
-    sampler, made = Sampler(Sampling(count, **options), prompt), []
+    sampler, made = Sampler(SamplingParams(count, **options), prompt), []
     for _ in range(count):
         made.append(sampler.choose(logits))
         sampler.append(made[-1])
@@ -63,7 +63,7 @@ def test_greedy_decoding_follows_the_rules(options, tokens):
 
 
 def test_a_near_tie_is_left_open():
-    sampler = Sampler(Sampling(9), [])
+    sampler = Sampler(SamplingParams(9), [])
     choices = [sampler.choose(floats(1, 1.001, 0), margin) for margin in (0.01, 1e-4)]
     assert choices == [None, 1]
 
@@ -76,6 +76,6 @@ def test_no_token_comes_of_broken_logits(logits, temperature):
 
 
 def test_min_p_keeps_the_tokens_that_are_nearly_as_likely_as_the_best():
-    sampler = Sampler(Sampling(999, temperature=1, min_p=0.4, seed=0), [0])
+    sampler = Sampler(SamplingParams(999, temperature=1, min_p=0.4, seed=0), [0])
     logits = np.log([0.1, 0.5, 0.15, 0.25])
     assert {sampler.choose(logits) for _ in range(200)} == {1, 3}

@@ -10,8 +10,9 @@ from onnx import numpy_helper
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, TimedOut, Unavailable
 from mlserver_onnx_openvino.core.messages import OPENVINO, InferRequest
-from mlserver_onnx_openvino.core.requests import ChatRequest
+from mlserver_onnx_openvino.generation.chat.requests import ChatRequest
 from mlserver_onnx_openvino.generation.decoder import Decoder
+from mlserver_onnx_openvino.protocols.v2.replies import output_tensors
 from tests.support import generators, graphs, hub
 from tests.support.generators import POSITIONS, expected
 from tests.support.hub import texts
@@ -26,6 +27,18 @@ FORMS = {
 }
 # The keys and values of one token.
 TOKEN_BYTES = 2 * generators.KV_HEADS * generators.HEAD * 4
+EXTEND = Decoder.extend
+
+
+def replace_steps(monkeypatch, step):
+    """`step` takes the place of each run that adds one token to rows that have some."""
+
+    def extend(decoder, cache, tokens, logits_to_keep=1):
+        if tokens.shape[1] == 1 and min(cache.lengths) > 0:
+            return step(decoder, cache, tokens)
+        return EXTEND(decoder, cache, tokens, logits_to_keep)
+
+    monkeypatch.setattr(Decoder, "extend", extend)
 
 
 @pytest.fixture
@@ -40,14 +53,14 @@ def open_decoder(load_here, tmp_path):
 @pytest.fixture
 def steps(monkeypatch):
     """The lengths of the rows, and the bytes of the cache, after each step."""
-    seen, original = [], Decoder.step
+    seen, original = [], EXTEND
 
     def step(decoder, cache, tokens):
         logits = original(decoder, cache, tokens)
         seen.append((cache.lengths, sum(a.nbytes for a in cache.past.values())))
         return logits
 
-    monkeypatch.setattr(Decoder, "step", step)
+    replace_steps(monkeypatch, step)
     return seen
 
 
@@ -98,18 +111,18 @@ async def test_a_cache_of_another_layout_has_a_prefix_cache_too(open_decoder):
     for cached in (0, 32):
         result = await model.result({"text_input": texts(prompt)}, max_tokens=40)
         assert result.outputs["text_output"] == expected(prompt, 40).encode()
-        assert result.progress.cached_tokens == cached
+        assert result.generation.cached_tokens == cached
 
 
 async def test_rounding_in_a_batch_decides_no_token(open_decoder, monkeypatch):
-    original, noise = Decoder.step, np.random.default_rng(0)
+    original, noise = EXTEND, np.random.default_rng(0)
 
     def step(decoder, cache, tokens):
         logits = original(decoder, cache, tokens)
         return logits + noise.uniform(-0.4, 0.4, logits.shape) * (len(tokens) > 1)
 
     model = await open_decoder()
-    monkeypatch.setattr(Decoder, "step", step)
+    replace_steps(monkeypatch, step)
     inputs, wanted = {"text_input": texts("a", "bc")}, answers({"a": 60, "bc": 60})
 
     async def is_right():
@@ -117,7 +130,7 @@ async def test_rounding_in_a_batch_decides_no_token(open_decoder, monkeypatch):
         return [text.decode() for text in result.outputs["text_output"]] == wanted
 
     assert not await is_right()
-    layout = model.backend._engine.plan.layout  # noqa: SLF001
+    layout = model.backend._runner.plan.layout  # noqa: SLF001
     object.__setattr__(layout, "tie_margin", 0.8)
     assert await is_right()
 
@@ -181,11 +194,13 @@ async def test_a_request_that_has_every_place_gives_one_up(open_decoder, cache_t
 
     reading = asyncio.create_task(read_on())
     assert await model.generate("hello", max_tokens=2) == expected("hello", 2)
-    assert not any(any(part.progress.finish_reasons) for part in parts)
+    assert not any(
+        any(delta.finish_reason for delta in part.reply.all_deltas()) for part in parts
+    )
     await reading
     whole = sum(
-        (part.outputs["text_output"] for part in parts[1:]),
-        parts[0].outputs["text_output"],
+        (output_tensors(part)["text_output"] for part in parts[1:]),
+        output_tensors(parts[0])["text_output"],
     )
     assert set(whole) == {expected("a", 150).encode()}
 
@@ -205,7 +220,7 @@ async def test_a_stream_that_is_not_read_is_paused(open_decoder, steps):
 
 
 async def test_a_sequence_that_breaks_its_batch_fails_alone(open_decoder, monkeypatch):
-    original, has_met = Decoder.step, False
+    original, has_met = EXTEND, False
 
     def step(decoder, cache, tokens):
         nonlocal has_met
@@ -216,7 +231,7 @@ async def test_a_sequence_that_breaks_its_batch_fails_alone(open_decoder, monkey
         return original(decoder, cache, tokens)
 
     model = await open_decoder()
-    monkeypatch.setattr(Decoder, "step", step)
+    replace_steps(monkeypatch, step)
     bad = model.stream("b" * 1000, max_tokens=POSITIONS)
     await anext(bad)
     assert await model.generate("hello", max_tokens=30) == expected("hello", 30)
@@ -229,7 +244,7 @@ async def test_the_context_ends_a_text_and_refuses_a_longer_prompt(open_decoder)
     model = await open_decoder()
     result = await model.result({"text_input": texts("a" * 2040)}, max_tokens=99)
     assert result.outputs["text_output"][0].decode() == expected("a" * 2040, 8)
-    assert result.progress.finish_reasons == ["length"]
+    assert [delta.finish_reason for delta in result.reply.all_deltas()] == ["length"]
     with pytest.raises(InvalidRequest, match=r"has 2049 tokens, .* context has 2048"):
         await model.generate("a" * 2049)
 
@@ -273,7 +288,7 @@ async def test_the_tokenizer_s_end_token_ends_a_chat_and_a_stop_may_name_it(
     model = await load_here(None, hub.write(folder, tokenizer_config=own))
     chat = ChatRequest([{"role": "user", "content": "X"}])
     request = InferRequest("id", {}, {"max_tokens": 9}, False, 1e9, body=chat)
-    assert (await model.backend.infer(request)).outputs["text_output"] == b".Y"
+    assert (await model.infer(request)).outputs["text_output"] == b".Y"
     assert await model.generate("X", max_tokens=9, stop="</s>") == ".Y"
     assert await model.generate("X", max_tokens=9) != ".Y"
 
@@ -293,14 +308,14 @@ async def test_short_prompts_pass_a_long_one_that_waits_and_do_not_starve_it(
     """The budget holds the long prompt alone, and not beside any other sequence."""
     pipeline = {"type": "text_generation", "max_cache_bytes": 1980 * TOKEN_BYTES}
     model = await open_decoder(pipeline=pipeline)
-    original = Decoder.step
+    original = EXTEND
     slows_down = True
 
     def step(decoder, cache, tokens):
         time.sleep(0.05 * slows_down)
         return original(decoder, cache, tokens)
 
-    monkeypatch.setattr(Decoder, "step", step)
+    replace_steps(monkeypatch, step)
     finished = []
 
     async def ask(prompt, count):
@@ -320,5 +335,5 @@ async def test_short_prompts_pass_a_long_one_that_waits_and_do_not_starve_it(
         slows_down = False
         rest = [part async for part in overtaker]
     assert finished == ["a", "l"]
-    assert rest[-1].progress.completion_tokens == 1500
+    assert rest[-1].generation.completion_tokens == 1500
     assert model.backend.statistics().counts["preemptions"] == 1

@@ -36,5 +36,11 @@ def test_the_contract_lists_exactly_the_private_names_in_use():
                 used.add(node.attr)
             elif isinstance(node, ast.Call) and ast.unparse(node.func) == "around":
                 used.add(ast.literal_eval(node.args[1]))
-    private = {name for name in used if name[0] == "_" and name[1] != "_"}
+    # MLServer reads some private names from the keys of a dict.
+    for path in Path(contract.__file__).parents[1].rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            for key in node.keys if isinstance(node, ast.Dict) else ():
+                if isinstance(key, ast.Constant) and str(key.value).isidentifier():
+                    used.add(str(key.value))
+    private = {name for name in used if name[0] == "_" and name[1:2] != "_"}
     assert private == {name for _, name in NAMES}

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlserver_onnx_openvino.config.versions import version_key
 from mlserver_onnx_openvino.core.errors import LoadError
-from mlserver_onnx_openvino.core.versions import version_key
 from mlserver_onnx_openvino.model_store.catalogue import Catalogue
 from tests.support.graphs import RUNTIME
 from tests.support.strategies import with_bytes_changed, with_one_value_changed

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest
-from mlserver_onnx_openvino.protocols.audio import cues
 from mlserver_onnx_openvino.protocols.forms import parse_form
+from mlserver_onnx_openvino.protocols.openai.subtitles import subtitles
+from mlserver_onnx_openvino.tasks.speech.transcript import Segment
 
 # The contents hold the start of the boundary.
 PIECES = st.lists(
@@ -45,9 +46,7 @@ def test_too_many_parts_are_refused():
 
 
 def test_a_cue_keeps_its_text_as_text():
-    segments = [{"start": 3661.5, "end": 3662.0, "text": " <b>\n\n1 ---> 2"}]
-    assert (
-        "".join(cues(segments, "srt"))
-        == "1\n01:01:01,500 --> 01:01:02,000\n<b> 1 -> 2\n\n"
-    )
-    assert "".join(cues(segments, "vtt")).endswith("02.000\n&lt;b&gt; 1 ---&gt; 2\n\n")
+    segments = [Segment(0, 3661.5, 3662.0, " <b>\n\n1 ---> 2", [], 0, 0, 0, 0)]
+    srt = "1\n01:01:01,500 --> 01:01:02,000\n<b> 1 -> 2\n\n"
+    assert subtitles(segments, "srt") == srt
+    assert subtitles(segments, "vtt").endswith("02.000\n&lt;b&gt; 1 ---&gt; 2\n\n")

@@ -10,17 +10,15 @@ from hypothesis import strategies as st
 from mlserver.grpc import dataplane_pb2 as pb
 from numpy.testing import assert_array_equal
 
+from mlserver_onnx_openvino.config.model_info import ModelInfo, ModelKind
 from mlserver_onnx_openvino.core.errors import InvalidRequest, TooLarge
-from mlserver_onnx_openvino.core.messages import CPU, InferResult, ModelInfo, Placement
+from mlserver_onnx_openvino.core.messages import CPU, InferResult, Placement
 from mlserver_onnx_openvino.core.tensors import Signature, TensorSpec
-from mlserver_onnx_openvino.protocols import generate
-from mlserver_onnx_openvino.protocols import v2_grpc as grpc
-from mlserver_onnx_openvino.protocols import v2_rest as rest
-from mlserver_onnx_openvino.protocols.codec import ModelInterface
-from mlserver_onnx_openvino.protocols.grpc_codec import GrpcCodec
-from mlserver_onnx_openvino.protocols.rest_codec import RestCodec
-from mlserver_onnx_openvino.protocols.v2_request import ContentTypes
-from mlserver_onnx_openvino.protocols.v2_response import Output, V2Response
+from mlserver_onnx_openvino.protocols.interface import ContentTypes, ModelInterface
+from mlserver_onnx_openvino.protocols.v2 import generate, grpc, layouts, rest
+from mlserver_onnx_openvino.protocols.v2.grpc_codec import GrpcCodec
+from mlserver_onnx_openvino.protocols.v2.response import Output, V2Response
+from mlserver_onnx_openvino.protocols.v2.rest_codec import RestCodec
 from tests.support import v2
 from tests.support.strategies import (
     json_values,
@@ -39,7 +37,7 @@ REFUSALS = (InvalidRequest, TooLarge)
 
 def interface(signature=SIGNATURE):
     placement = Placement(CPU, "CPU", "f32", 0, 1)
-    info = ModelInfo(signature, signature, placement, 1)
+    info = ModelInfo(ModelKind.GRAPH, signature, signature, placement, 1)
     return ModelInterface("m", None, info, ContentTypes())
 
 
@@ -238,7 +236,9 @@ def test_generate_shapes(declared, value, shape):
 
 
 @pytest.mark.parametrize("identifier", [None, "4f1c-9e"])
-def test_a_repeated_header_is_read_once_and_the_values_each_time(identifier):
+def test_a_repeated_header_is_read_once_and_the_values_each_time(
+    monkeypatch, identifier
+):
     model, head = interface(), {"id": identifier} if identifier else {}
 
     def codecs(x):
@@ -250,13 +250,15 @@ def test_a_repeated_header_is_read_once_and_the_values_each_time(identifier):
         if not identifier:
             yield rest_codec(framed["data"], int(framed["headers"][v2.HEADER_LENGTH]))
 
-    model.read, counts = mock.Mock(wraps=model.read), []
+    read_header = mock.Mock(wraps=layouts.read_header)
+    monkeypatch.setattr(layouts, "read_header", read_header)
+    counts = []
     for x in (X, X + 1):
         for codec in codecs(x):
             request = codec.decode(model, 0, inline=True)
             assert_array_equal(request.inputs["x"], x, strict=True)
             assert request.id == (identifier or "header id")
-        counts.append(model.read.call_count)
+        counts.append(read_header.call_count)
     assert counts == [3 if identifier else 4] * 2
 
 

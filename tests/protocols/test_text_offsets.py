@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlserver_onnx_openvino.core.details import TokenLogprob
-from mlserver_onnx_openvino.protocols.text_offsets import TextOffsets
+from mlserver_onnx_openvino.generation.outputs import TokenLogprob
+from mlserver_onnx_openvino.protocols.openai.text_offsets import TextOffsets
 
 
 def entries(*tokens):

@@ -6,15 +6,14 @@ import time
 import pytest
 
 from mlserver_onnx_openvino.config.settings import ModelOptions
-from mlserver_onnx_openvino.core.errors import InvalidRequest, Overloaded
-from mlserver_onnx_openvino.core.messages import InferRequest, InferResult
-from mlserver_onnx_openvino.core.triton_config import (
+from mlserver_onnx_openvino.config.triton.model_config import (
     DeclaredTensor,
     EnsembleStep,
     TritonConfig,
 )
-from mlserver_onnx_openvino.protocols.codec import ModelInterface
-from mlserver_onnx_openvino.protocols.v2_request import ContentTypes
+from mlserver_onnx_openvino.core.errors import InvalidRequest, Overloaded
+from mlserver_onnx_openvino.core.messages import InferRequest, InferResult
+from mlserver_onnx_openvino.protocols.interface import ContentTypes, ModelInterface
 from mlserver_onnx_openvino.serving.ensemble import EnsembleBackend
 from mlserver_onnx_openvino.serving.handle import ModelHandle
 from tests.support.backends import PLACEMENT, SIGNATURE, PartsBackend

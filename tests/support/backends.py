@@ -4,14 +4,9 @@ import asyncio
 
 import numpy as np
 
-from mlserver_onnx_openvino.core.messages import (
-    CPU,
-    Backend,
-    InferResult,
-    ModelInfo,
-    Placement,
-    Statistics,
-)
+from mlserver_onnx_openvino.backends.base import Backend
+from mlserver_onnx_openvino.config.model_info import ModelInfo, ModelKind
+from mlserver_onnx_openvino.core.messages import CPU, InferResult, Placement, Statistics
 from mlserver_onnx_openvino.core.tensors import Signature, TensorSpec
 
 SPEC = TensorSpec("x", "INT64", (1,))
@@ -21,7 +16,7 @@ SIGNATURE, PLACEMENT = Signature((SPEC,), (SPEC,)), Placement(CPU, "CPU", "f32",
 class PartsBackend(Backend):
     """Echoes a request, or streams what is put in `parts` up to a None or an error."""
 
-    info = ModelInfo(SIGNATURE, SIGNATURE, PLACEMENT, 1)
+    info = ModelInfo(ModelKind.GRAPH, SIGNATURE, SIGNATURE, PLACEMENT, 1)
 
     def __init__(self):
         self.parts, self.is_stream_open = asyncio.Queue(), False

@@ -18,7 +18,7 @@ class Steps:
             opened.plan, chosen_task(options.pipeline) if pipeline else found
         )
         spec = ModelSpec("m", options, Tuning(), result, folder, files, ())
-        self._opened, (self.task, self.facts) = opened, open_task(spec)
+        self._opened, (self.task, self.detection) = opened, open_task(spec)
 
     def __call__(self, parameters=None, **inputs):
         inputs = {name: texts(*given) for name, given in inputs.items()}

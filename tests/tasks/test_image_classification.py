@@ -180,7 +180,7 @@ async def test_pictures_are_refused_if_nothing_says_how_to_scale_them(
     served = await load_here(export(), hub.write(tmp_path / "m", config={}))
     assert (
         "Add the original model's preprocessor_config"
-        in served.backend.info.task.problem
+        in served.backend.info.task_problem
     )
 
 

@@ -86,7 +86,7 @@ async def test_tokens_of_an_unknown_model_are_not_pooled_by_a_guess(
         tmp_path / "m", "last_hidden_state", model_type="clip_vision_model"
     )
     assert (
-        '"pooling": "cls"' in (await load_here(None, folder)).backend.info.task.problem
+        '"pooling": "cls"' in (await load_here(None, folder)).backend.info.task_problem
     )
 
 
@@ -97,7 +97,7 @@ async def test_a_vector_without_its_projection_is_not_served(load_here, tmp_path
         model_type="clip_vision_model",
         architectures=["CLIPVisionModelWithProjection"],
     )
-    assert "projection" in (await load_here(None, folder)).backend.info.task.problem
+    assert "projection" in (await load_here(None, folder)).backend.info.task_problem
 
 
 def detector(folder, model_type, classes, size, has_mask=False):
@@ -174,7 +174,7 @@ async def test_a_detector_that_we_do_not_know_serves_only_its_graph(
     load_here, tmp_path
 ):
     served = await load_here(None, detector(tmp_path / "m", "other", "rg", 64))
-    assert "model_type 'other'" in served.backend.info.task.problem
+    assert "model_type 'other'" in served.backend.info.task_problem
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_the_graph_s_own_vector_is_used_and_may_hold_a_dense_module(task):
     assert_allclose(task(hub.encoder(True), **files).embed("a a")[0], CLS + 2 * A + SEP)
     assert (
         "module Dense, which is not in the graph"
-        in task(hub.encoder(), **files).facts.problem
+        in task(hub.encoder(), **files).detection.problem
     )
     with pytest.raises(LoadError, match="module Dense"):
         task(hub.encoder(), {"type": "text_embedding"}, **files)
@@ -90,7 +90,7 @@ def test_the_graph_s_own_vector_is_used_and_may_hold_a_dense_module(task):
 )
 def test_a_long_text_is_refused_or_cut_where_the_libraries_would(task, files, length):
     served, full = task(hub.encoder(True), **files), "a " * (length - 2)
-    assert served.facts.max_length == length
+    assert served.task.max_length == length
     wanted = [CLS + (length - 2) * A + SEP]
     assert_allclose(served.embed(full), wanted)
     assert_allclose(served.embed(full + "b", truncate=True), wanted)
@@ -123,7 +123,7 @@ def test_only_the_start_of_an_endless_word_is_read(task):
     ],
 )
 def test_the_pooling_is_never_guessed(task, files):
-    problem = task(hub.encoder(), config=BERT, **files).facts.problem
+    problem = task(hub.encoder(), config=BERT, **files).detection.problem
     assert "1_Pooling/config.json" in problem and '"pooling": "mean"' in problem
 
 
@@ -204,7 +204,7 @@ def test_a_classifier_scores_texts_and_pairs(task, problem, scores):
     served = task(
         hub.classifier(), config=CLASSIFIER | LABELS | {"problem_type": problem}
     )
-    assert served.facts.name == "text_classification"
+    assert served.detection.name == "text_classification"
     for reply in (
         served(text_input=["c b c"]),
         served(text_input=["b"], text_pair=["c"]),
@@ -226,9 +226,9 @@ def test_a_reranker_gives_what_sentence_transformers_would(task):
     plain = CLASSIFIER | {key: "torch.nn.modules.linear.Identity"}
     assert task(hub.classifier(1), config=plain)(**request)["score"].tolist() == [2, 0]
     unknown = task(hub.classifier(1), config=CLASSIFIER | {key: "torch.nn.Tanh"})
-    assert "torch.nn.Tanh" in unknown.facts.problem
+    assert "torch.nn.Tanh" in unknown.detection.problem
     named = task(hub.classifier(1), config=CLASSIFIER | {"id2label": {"0": "spam"}})
-    assert named.facts.name == "text_classification"
+    assert named.detection.name == "text_classification"
     with pytest.raises(LoadError, match="holds scores, not vectors"):
         task(hub.classifier(1), {"type": "text_embedding"})
 
@@ -238,7 +238,7 @@ def test_one_label_of_a_regression_is_no_reranker(task):
     served = task(hub.classifier(1), config=config)
     assert served(text_input=["a a a"])["score"].tolist() == [[3]]
     config["sentence_transformers"] = {"version": "5"}
-    assert task(hub.classifier(1), config=config).facts.name == "rerank"
+    assert task(hub.classifier(1), config=config).detection.name == "rerank"
 
 
 def test_logits_that_look_like_probabilities_get_a_softmax_too(task):
@@ -313,6 +313,6 @@ def test_whatever_the_files_hold_a_found_task_works_or_says_why_not(
         files = {key: {} for key in KEYS} | {"modules": modules("Pooling")}
         files[name] = data.draw(members | st.lists(members, max_size=2) | json_values)
         served = Steps(opened, hub.write(tmp_path, **files), None)
-        assert served.facts.problem or np.isfinite(served.embed("a b")).all()
+        assert served.detection.problem or np.isfinite(served.embed("a b")).all()
 
     check()

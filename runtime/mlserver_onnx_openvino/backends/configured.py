@@ -5,11 +5,13 @@ from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator, Mappi
 from dataclasses import replace
 
 from ..config.labels import width_of
+from ..config.model_info import ModelKind
+from ..config.triton.model_config import DeclaredTensor, Shape, TritonConfig
 from ..core.errors import InvalidRequest, LoadError, RequestError
 from ..core.logs import logger, printable
-from ..core.messages import Backend, InferRequest, InferResult, Statistics
+from ..core.messages import InferRequest, InferResult, Statistics
 from ..core.tensors import Array, Signature, Tensors, TensorSpec, fits, listed
-from ..core.triton_config import DeclaredTensor, Shape, TritonConfig
+from .base import Backend
 
 # By a tensor's name: the shape that callers see, and the graph's.
 _Reshapes = dict[str, tuple[Shape, Shape]]
@@ -41,7 +43,7 @@ class ConfiguredBackend(Backend):
             optional_inputs=tuple(self._outer("input", graph.optional_inputs)),
             outputs=tuple(self._outer("output", self._listed(graph.outputs))),
         )
-        self._has_pipeline = bool(info.task and not info.task.problem)
+        self._has_pipeline = info.task is not None
         labels = self._labels(outer) or info.graph_labels
         signature = info.signature if self._has_pipeline else outer
         if signature.outputs == graph.outputs:  # A pipeline may pass them on.
@@ -115,7 +117,7 @@ class ConfiguredBackend(Backend):
         """As in Triton, a file that lists outputs keeps the others from callers."""
         declared = self._config.outputs
         found = tuple(spec for spec in outputs if spec.name in declared or not declared)
-        if not found and self.inner.info.max_sequences:
+        if not found and self.inner.info.kind is ModelKind.GENERATOR:
             return outputs  # The file describes the export, which a generator hides.
         if not found:
             raise LoadError(

@@ -4,32 +4,29 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator
-from dataclasses import replace
 
-import numpy as np
-
-from ..core.errors import InvalidRequest, RequestError
+from ..config.model_info import ModelInfo, ModelKind
+from ..core.errors import InvalidRequest
 from ..core.logs import logger, printable
 from ..core.messages import (
     SMALL_BYTES,
     InferRequest,
     InferResult,
-    ModelInfo,
+    Placement,
     Statistics,
-    TaskInfo,
 )
-from ..core.requests import ChatRequest, TokenizeRequest
-from ..core.tensors import Tensors
 from ..core.threads import WorkerThreads
-from ..generation import token_tensors
 from ..generation.engine import GenerationEngine
 from ..generation.jobs import GenerationJob, Update
 from ..generation.layout import Stage
-from ..generation.scheduler import GenerationScheduler, Limits
-from ..generation.sequence import SequenceSpec
-from ..tasks.base import GeneratorTask, RoundsTask
+from ..generation.model_runner import ModelRunner
+from ..generation.scheduler import Limits
+from ..generation.spec import SequenceSpec
+from ..generation.text import token_tensors
+from ..tasks.base import GeneratorTask, MultiStepTask
+from ..tasks.requests import TokenizeRequest
+from .multi_step import MultiStepRunner
 from .preprocessing import make_items, tokenize
-from .rounds import RoundsRunner
 from .slots import Slots
 from .spec import InProcessBackend, ModelSpec
 
@@ -51,7 +48,6 @@ class GenerationBackend(InProcessBackend):
         self,
         spec: ModelSpec,
         task: GeneratorTask,
-        info: TaskInfo | None,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         self._name = spec.name
@@ -63,7 +59,7 @@ class GenerationBackend(InProcessBackend):
         if reason := plan.unfused_reason:
             logger.info("model %r is not fused, as %s", spec.name, printable(reason))
         chunk = min(_CHUNK_TOKENS, spec.options.max_batch_tokens)
-        self._engine = engine = GenerationEngine(
+        self._runner = ModelRunner(
             spec.name, plan, spec.tuning, spec.open_workspace(), chunk
         )
         sequences = spec.tuning.max_batch_size or _DEFAULT_SEQUENCES
@@ -74,132 +70,120 @@ class GenerationBackend(InProcessBackend):
             task.keeps_prefixes,
         )
         weights = plan.stages[Stage.STEP].weight_bytes
-        self._scheduler = GenerationScheduler(engine.decoder, weights, limits, loop)
+        self._engine = GenerationEngine(self._runner.decoder, weights, limits, loop)
         self._threads = WorkerThreads(_TOKENISING_THREADS)
         # Schemas are compiled apart, so that a slow one holds up no plain request.
         self._schema_threads = WorkerThreads(_SCHEMA_THREADS)
         # A request with a schema has a process of its own for as long as it lasts.
         self._grammar_slots = Slots(2 * sequences)
-        self._rounds = (
-            RoundsRunner(task, self._scheduler, self._threads, sequences)
-            if isinstance(task, RoundsTask)
-            else None
-        )
+        self._multi_step = None
+        if isinstance(task, MultiStepTask):
+            self._multi_step = MultiStepRunner(
+                task, self._engine, self._threads, sequences
+            )
         self.info = ModelInfo(
+            ModelKind.GENERATOR,
             task.signature,
             task.raw_signature,
-            engine.placement,
+            self._runner.placement,
             instances=1,
-            task=info,
-            max_sequences=limits.sequences,
+            task=spec.describe(task),
+            max_sequences=sequences,
         )
 
     async def infer(self, request: InferRequest) -> InferResult:
-        if isinstance(body := request.body, TokenizeRequest):
-            threads = self._threads
-            placement = self.info.placement
+        body = request.body
+        if isinstance(body, TokenizeRequest):
             return await tokenize(
-                self._task, body, request.deadline, threads, placement
+                self._task, body, request.deadline, self._threads, self.info.placement
             )
-        (result,) = [part async for part in self._generate(request, False)]
+        (result,) = [part async for part in self._generate(request, is_stream=False)]
         return result
 
     def stream(self, request: InferRequest) -> AsyncGenerator[InferResult, None]:
-        return self._generate(request, not request.raw)
+        return self._generate(request, is_stream=not request.raw)
 
     def statistics(self) -> Statistics:
-        return self._scheduler.statistics()
+        return self._engine.statistics()
 
     def shut_down(self) -> None:
         self._threads.close()
         self._schema_threads.close()
-        self._scheduler.close()
         self._engine.close()
+        self._runner.close()
 
     async def _generate(
         self, request: InferRequest, is_stream: bool
     ) -> AsyncGenerator[InferResult, None]:
-        engine = self._engine
+        self._check_inputs(request)
+        parameters = self._task.parameters_of(request)
+        runner = self._runner
+        diversions_before = runner.diversions
+        if self._multi_step:
+            result = await self._multi_step.run(request, parameters, runner.placement)
+            result.placement = runner.placement
+            result.diverted = runner.diversions > diversions_before
+            yield result
+            return
+        received_at = time.monotonic()
+        async with contextlib.AsyncExitStack() as stack:
+            threads = self._threads
+            if self._task.compiles_grammar(request, parameters):
+                slot = self._grammar_slots.take(request.deadline)
+                await stack.enter_async_context(slot)
+                threads = self._schema_threads
+            specs = await make_items(
+                self._task, request, parameters, threads, _PROMPTS_A_TURN
+            )
+            _hold_prompts(request, specs)
+            job = GenerationJob(request, specs, is_stream, received_at)
+            stack.callback(job.end)
+            self._engine.submit(job)
+            is_last = False
+            while not is_last:
+                update = await job.next_update()
+                is_last = update.stats.is_last
+                result = _as_result(request, job, update, runner.placement)
+                result.diverted = is_last and runner.diversions > diversions_before
+                yield result
+
+    def _check_inputs(self, request: InferRequest) -> None:
+        if request.body:
+            return
+        # This is most likely a client of the export's own graph.
         if "attention_mask" in request.inputs:
             raise InvalidRequest(
                 f"model {self._name!r} generates text. To serve its graph instead, set "
                 '"pipeline": {"type": "none"} in parameters.extra'
             )
-        if not request.body:
-            self.info.signature_for(request.raw).check(request.inputs, self._name)
-        if self._rounds:
-            diversions = engine.diversions
-            result = await self._rounds.run(request, engine.placement)
-            yield replace(
-                result,
-                placement=engine.placement,
-                diverted=engine.diversions > diversions,
-            )
-            return
-        received_at = time.monotonic()
-        async with contextlib.AsyncExitStack() as stack:
-            threads = self._threads
-            if _has_grammar(request):
-                await stack.enter_async_context(
-                    self._grammar_slots.take(request.deadline)
-                )
-                threads = self._schema_threads
-            specs, _ = await make_items(self._task, request, threads, _PROMPTS_A_TURN)
-            if grammar := specs[0].grammar:
-                stack.callback(grammar.close)
-            results = self._run_job(request, specs, is_stream, received_at)
-            async with contextlib.aclosing(results):
-                async for result in results:
-                    yield result
-
-    async def _run_job(
-        self,
-        request: InferRequest,
-        specs: list[SequenceSpec],
-        is_stream: bool,
-        received_at: float,
-    ) -> AsyncGenerator[InferResult, None]:
-        engine = self._engine
-        tokens = sum(
-            len(spec.prompt.encoder_inputs) + len(spec.prompt.tokens) for spec in specs
-        )
-        if request.hold and (size := tokens * _BYTES_A_TOKEN) > SMALL_BYTES:
-            request.hold(size)
-        job = GenerationJob(request, specs, is_stream, received_at)
-        diversions = engine.diversions
-        is_last = False
-        self._scheduler.submit(job)
-        try:
-            while not is_last:
-                update = await job.updates.get()
-                if isinstance(update, RequestError):
-                    raise update
-                started_at = job.started_at or received_at
-                is_last = update.progress.is_last
-                yield InferResult(
-                    _outputs(request, update),
-                    started_at - received_at,
-                    time.monotonic() - started_at,
-                    engine.placement,
-                    tuple(update.batch_rows),
-                    diverted=is_last and engine.diversions > diversions,
-                    progress=update.progress,
-                )
-        finally:
-            job.is_over = True
+        self.info.signature_for(request.raw).check(request.inputs, self._name)
 
 
-def _has_grammar(request: InferRequest) -> bool:
-    if isinstance(request.body, ChatRequest) and request.body.holds_calls:
-        return True
-    return request.parameters.get("response_format") not in (None, {"type": "text"})
+def _hold_prompts(request: InferRequest, specs: list[SequenceSpec]) -> None:
+    """Counts the prompts' tokens against the server's memory budget."""
+    tokens = sum(
+        len(spec.prompt.encoder_inputs) + len(spec.prompt.tokens) for spec in specs
+    )
+    size = tokens * _BYTES_A_TOKEN
+    if request.hold and size > SMALL_BYTES:
+        request.hold(size)
 
 
-def _outputs(request: InferRequest, update: Update) -> Tensors:
+def _as_result(
+    request: InferRequest, job: GenerationJob, update: Update, placement: Placement
+) -> InferResult:
+    started_at = job.started_at or job.received_at
+    result = InferResult(
+        {},
+        started_at - job.received_at,
+        time.monotonic() - started_at,
+        placement,
+        tuple(update.batch_rows),
+        generation=update.stats,
+    )
     if request.raw:
-        return token_tensors.write_rows(update.tokens, request.inputs)
-    reasons = [reason or "" for reason in update.progress.finish_reasons]
-    return {
-        name: np.array([text.encode() for text in texts], object)
-        for name, texts in (("text_output", update.texts), ("finish_reason", reasons))
-    }
+        token_ids = [delta.token_ids for delta in update.output.all_deltas()]
+        result.outputs = token_tensors.write_rows(token_ids, request.inputs)
+    else:
+        result.reply = update.output
+    return result

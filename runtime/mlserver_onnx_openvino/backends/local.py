@@ -5,17 +5,11 @@ import functools
 from collections.abc import Awaitable, Callable, Hashable
 
 from ..config.labels import labels_by_output, width_of
+from ..config.model_info import ModelInfo, ModelKind, TaskDetection
 from ..core import strings
 from ..core.errors import InvalidRequest
 from ..core.logs import logger
-from ..core.messages import (
-    InferRequest,
-    InferResult,
-    ModelInfo,
-    Statistics,
-    TaskInfo,
-)
-from ..core.requests import TokenizeRequest
+from ..core.messages import InferRequest, InferResult, Statistics
 from ..core.tensors import Labels, Tensors, listed
 from ..core.threads import WorkerThreads
 from ..engine.engine import Engine
@@ -24,6 +18,7 @@ from ..scheduling.rows import RowBatching
 from ..scheduling.scheduler import Scheduler
 from ..tasks.base import GraphTask
 from ..tasks.custom.task import CustomTask
+from ..tasks.requests import TokenizeRequest
 from ..tasks.support.text_task import TextTask
 from .preprocessing import tokenize
 from .spec import InProcessBackend, ModelSpec
@@ -40,7 +35,7 @@ class LocalBackend(InProcessBackend):
         self,
         spec: ModelSpec,
         task: GraphTask | None,
-        info: TaskInfo | None,
+        detection: TaskDetection | None,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         plan = spec.verification.plan
@@ -77,12 +72,14 @@ class LocalBackend(InProcessBackend):
         )
         labels, graph_labels = self._assign_labels(task, spec.labels)
         self.info = ModelInfo(
+            ModelKind.PIPELINE if task else ModelKind.GRAPH,
             task.signature if task else graph,
             graph,
             runner.placement,
             runner.instances,
             engine.max_batch_size,
-            info,
+            spec.describe(task) if task else None,
+            detection,
             labels=labels,
             graph_labels=graph_labels,
         )

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 
+from ..config.model_info import ModelKind, TaskDetection
 from ..core.errors import LoadError
 from ..core.logs import logger, printable
-from ..core.messages import TaskInfo
 from ..core.paths import without_paths
 from ..core.resources import shortage_in
 from ..core.threads import run_detached
@@ -19,53 +19,53 @@ from .spec import InProcessBackend, ModelSpec
 async def open_here(
     spec: ModelSpec, waits_for_imports: bool = True
 ) -> InProcessBackend:
-    """`import_pipeline` explains the flag."""
+    """`import_pipeline` explains `waits_for_imports`."""
     loop = asyncio.get_running_loop()
 
-    def open_all() -> InProcessBackend:
-        task, info = open_task(spec, waits_for_imports)
+    def open_backend() -> InProcessBackend:
+        task, detection = open_task(spec, waits_for_imports)
         if isinstance(task, GeneratorTask):
-            return GenerationBackend(spec, task, info, loop)
+            return GenerationBackend(spec, task, loop)
         assert task is None or isinstance(task, GraphTask)
-        return LocalBackend(spec, task, info, loop)
+        return LocalBackend(spec, task, detection, loop)
 
-    return await run_detached(open_all, discard=lambda backend: backend.shut_down())
+    return await run_detached(open_backend, discard=lambda backend: backend.shut_down())
 
 
 def open_task(
     spec: ModelSpec, waits_for_imports: bool = True
-) -> tuple[Task | None, TaskInfo | None]:
-    """This blocks. A task that was only detected fails no graph that can be served."""
+) -> tuple[Task | None, TaskDetection | None]:
+    """Loads the model's task. This blocks.
+
+    If a task that was only detected cannot be loaded, the graph is served without it.
+    """
     verification = spec.verification
-    folders = spec.files.folders
-    if (chosen := verification.task) is None:
+    task_spec = verification.task
+    if task_spec is None:
         return None, None
-    name = chosen.name
-    problem = chosen.problem
-    is_optional = chosen.is_detected and not verification.generation
-    kinds = [TASKS[name]] if name in TASKS else TASKS.values()
-    names = frozenset(spec.name for kind in kinds for spec in kind.inputs)
-    claimed = names if is_optional else None
+    name = task_spec.name
+    folders = spec.files.folders
+    is_optional = task_spec.is_detected and verification.kind is not ModelKind.GENERATOR
     model = TaskModel(
         spec.name, folders, verification.plan, verification.generation, is_optional
     )
-    try:
-        if not problem:
-            task = load_task(name, chosen.options, model, waits_for_imports)
-            return task, TaskInfo(
-                name,
-                task.max_length,
-                task.parameter_names,
-                claimed,
-                has_variable_results=task.has_variable_results,
-            )
-    except LoadError as error:
-        if not is_optional or shortage_in(problem := str(error)):
-            raise
+    if not is_optional:
+        return load_task(name, task_spec.options, model, waits_for_imports), None
+
+    # For a task that we lack, a request for any of our tasks gets the explanation.
+    task_types = [TASKS[name]] if name in TASKS else TASKS.values()
+    inputs = frozenset(tensor.name for each in task_types for tensor in each.inputs)
+    problem = task_spec.problem
+    if not problem:
+        try:
+            return load_task(name, {}, model), TaskDetection(name, inputs)
+        except LoadError as error:
+            problem = str(error)
+            if shortage_in(problem):
+                raise
     problem = printable(
         f"model {spec.name!r} serves only its graph, not {name}: {problem}"
     )
-    # For a task that we lack, there is nothing to mend.
+    # If we lack the task, the user has nothing to fix.
     logger.log(logging.WARNING if name in TASKS else logging.INFO, "%s", problem)
-    problem = without_paths(problem, folders[::-1])
-    return None, TaskInfo(name, claimed_inputs=claimed, problem=problem)
+    return None, TaskDetection(name, inputs, without_paths(problem, folders[::-1]))

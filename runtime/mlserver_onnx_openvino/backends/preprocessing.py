@@ -15,30 +15,33 @@ from np_gzip_core.limits import max_request_bytes
 from ..core.errors import TimedOut
 from ..core.messages import InferRequest, InferResult, Placement
 from ..core.parameters import Parameters
-from ..core.requests import TokenizeRequest
 from ..core.tensors import Tensors
 from ..core.threads import WorkerThreads
 from ..tasks.base import GraphTask, Task
+from ..tasks.requests import TokenizeRequest
 
 
 async def make_items(
-    task: Task, request: InferRequest, threads: WorkerThreads, items_a_turn: int
-) -> tuple[list[Any], Parameters]:
-    """A request's items and parameters. Requests take turns at the threads."""
-    parameters = task.parameters_type.parse(request.parameters)
-    items = list[Any]()
+    task: Task,
+    request: InferRequest,
+    parameters: Parameters,
+    threads: WorkerThreads,
+    items_per_turn: int,
+) -> list[Any]:
+    """Preprocesses a request, a few items at a time, so that requests take turns."""
 
     def lazily() -> Iterator[Any]:
         yield from task.preprocess(request, parameters)
 
-    found = lazily()
+    source = lazily()
+    items = list[Any]()
     while True:
-        some: list[Any] = await threads.start_by(
-            request.deadline, list, itertools.islice(found, items_a_turn)
+        new_items: list[Any] = await threads.start_by(
+            request.deadline, list, itertools.islice(source, items_per_turn)
         )
-        items += some
-        if len(some) < items_a_turn:
-            return items, parameters
+        items += new_items
+        if len(new_items) < items_per_turn:
+            return items
 
 
 async def tokenize(
@@ -49,8 +52,8 @@ async def tokenize(
     placement: Placement,
 ) -> InferResult:
     started = time.monotonic()
-    outputs = await threads.start_by(deadline, task.tokenize, body)
-    return InferResult(outputs, 0, time.monotonic() - started, placement)
+    reply = await threads.start_by(deadline, task.tokenize, body)
+    return InferResult({}, 0, time.monotonic() - started, placement, reply=reply)
 
 
 class Collator:

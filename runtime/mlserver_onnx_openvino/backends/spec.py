@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..config.files import ModelFiles
+from ..config.model_info import ModelKind, TaskInfo
 from ..config.settings import ModelOptions
 from ..core.errors import LoadError
-from ..core.messages import Backend
 from ..core.tensors import Labels
 from ..core.threads import run_detached
 from ..engine.plan import ExecutionPlan
 from ..engine.tuning import Tuning
 from ..engine.workspace import Workspace
 from ..generation.layout import GenerationPlan
+from ..tasks.base import Task
+from .base import Backend
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,15 @@ class Verification:
     # It may have been an accident, and the next verification may find otherwise.
     is_transient: bool = False
 
+    @property
+    def kind(self) -> ModelKind:
+        """A pipeline whose task was only detected may still fail to load it."""
+        if self.generation:
+            return ModelKind.GENERATOR
+        if self.task and not self.task.problem:
+            return ModelKind.PIPELINE
+        return ModelKind.GRAPH
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -54,6 +65,17 @@ class ModelSpec:
     workspace: Path
     files: ModelFiles
     labels: Labels
+
+    def describe(self, task: Task) -> TaskInfo:
+        """What callers may know about the model's loaded task."""
+        assert self.verification.task
+        return TaskInfo(
+            self.verification.task.name,
+            task.max_length,
+            task.parameter_names,
+            task.has_variable_results,
+            task.operation,
+        )
 
     def open_workspace(self) -> Workspace:
         try:

@@ -43,12 +43,12 @@ class TaskRunner:
     async def run(self, request: InferRequest) -> InferResult:
         task = self.task
         threads = self._threads
+        parameters = task.parameters_of(request)
         if task.is_quick(request):
-            parameters = task.parameters_type.parse(request.parameters)
             with panics_as_errors():
                 items = list(task.preprocess(request, parameters))
         else:
-            items, parameters = await make_items(task, request, threads, _ITEMS_A_TURN)
+            items = await make_items(task, request, parameters, threads, _ITEMS_A_TURN)
         if self._policy:
             size = sum(text.ids.nbytes + text.types.nbytes for text in items)
             if request.hold and size > SMALL_BYTES:

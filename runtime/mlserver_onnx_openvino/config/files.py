@@ -14,8 +14,8 @@ from pathlib import Path
 from ..core.errors import LoadError
 from ..core.paths import refuse_outside_link
 from ..core.tensors import listed
-from ..core.versions import version_folders
 from .exports import export_parts, plain_variant
+from .versions import version_folders
 
 _LFS_POINTER = b"version https://git-lfs"
 _HUB_FOLDER = "onnx"

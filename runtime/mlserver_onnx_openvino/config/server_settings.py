@@ -22,6 +22,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from np_gzip_core.limits import SETTING, max_request_bytes
 
 from ..core.resources import available_cpus, memory_limit
+from ..core.validation import first_violation
 
 PREFIX = "MLSERVER_OPENVINO_"
 # A blank is far likelier to be a secret that failed to mount than a wish to do without.
@@ -128,13 +129,12 @@ def read_server_settings() -> ServerSettings:
     try:
         return ServerSettings()
     except ValidationError as error:
-        first = error.errors()[0]
-        problem = first["msg"].removeprefix("Value error, ")
-        if not first["loc"]:
+        name, _, problem, got = first_violation(error)
+        if not name:
             raise ValueError(problem) from None
-        name = str(first["loc"][0])
-        got = "" if name in _NEVER_BLANK else f", got {first['input']!r}"
-        raise ValueError(f"{PREFIX}{name.upper()}: {problem}{got}") from None
+        if got and name not in _NEVER_BLANK:
+            problem += f", {got}"
+        raise ValueError(f"{PREFIX}{name.upper()}: {problem}") from None
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from ..core.errors import LoadError, unknown_key
+from ..core.validation import describe_invalid
 
 
 def no_boolean(value: object) -> object:
@@ -125,12 +126,3 @@ def parse_options(
         return kind.model_validate(given)
     except ValidationError as error:
         raise LoadError(describe_invalid(error, place)) from None
-
-
-def describe_invalid(error: ValidationError, place: str) -> str:
-    # A union reports one error for each alternative. The deepest is the relevant one.
-    first = max(error.errors(), key=lambda found: len(found["loc"]))
-    path = [str(part) for part in first["loc"] if str(part).replace("_", "").islower()]
-    problem = first["msg"].removeprefix("Value error, ")
-    key = ".".join(filter(None, [place, *path]))
-    return f"{key}: {problem}, got {first['input']!r:.80}"

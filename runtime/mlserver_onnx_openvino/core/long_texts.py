@@ -3,14 +3,14 @@
 from .errors import TextTooLong
 
 # Few texts average over 6 characters a token, but a run of spaces or of letters can.
-_CHARACTERS_A_TOKEN = 32
+MAX_CHARACTERS_PER_TOKEN = 32
 _LEAST_CHARACTERS = 1 << 17
 _MOST_CHARACTERS = 1 << 22
 
 
 def most_characters(max_length: int) -> int:
     """How much of a text is ever read, for a model that takes this many tokens."""
-    enough = max(max_length * _CHARACTERS_A_TOKEN, _LEAST_CHARACTERS)
+    enough = max(max_length * MAX_CHARACTERS_PER_TOKEN, _LEAST_CHARACTERS)
     return min(enough, _MOST_CHARACTERS)
 
 

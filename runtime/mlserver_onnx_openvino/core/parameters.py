@@ -1,12 +1,12 @@
 """Reads the parameters of a request. A `null` means the default."""
 
-import re
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from .errors import InvalidRequest, unknown_key
+from .validation import first_violation
 
 # These are for the protocol or say who asks, and never change an answer.
 _HARMLESS = frozenset(
@@ -24,8 +24,6 @@ _WITH_ANY_TEXT = frozenset(
         *("end_id", "pad_id", "pad_token_id"),
     }
 )
-# pydantic puts the name of an alternative into the path of its error.
-_UNION_BRANCH = re.compile(r"\.(str|int|list\[\w+\]|[a-z]+-[^.]*)(?=[.\[]|$)")
 
 
 class Parameters(BaseModel):
@@ -34,21 +32,18 @@ class Parameters(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Raises `InvalidRequest` with the name of the parameter that is wrong."""
+        present = {key: value for key, value in values.items() if value is not None}
         try:
-            return cls.model_validate({k: v for k, v in given.items() if v is not None})
+            return cls.model_validate(present)
         except ValidationError as error:
-            # Of the errors of a union's alternatives, the deepest is the relevant one.
-            first = max(error.errors(), key=lambda found: len(found["loc"]))
-            key, *inner = first["loc"]
-            problem = first["msg"].replace("Input should be", "expected")
-            if expected := getattr(cls.model_fields.get(str(key)), "description", None):
-                problem = f"expected {expected}"
-                inner = []
-            path = "".join(f"[{x}]" if type(x) is int else f".{x}" for x in inner)
-            place = _UNION_BRANCH.sub("", f"{key}{path}")
-            got = "" if first["type"] == "missing" else f"got {first['input']!r:.40}"
-            raise InvalidRequest(f"parameter {place!r:.80}: {problem}", got) from None
+            key, subpath, problem, got = first_violation(error)
+        field = cls.model_fields.get(key)
+        if field and field.description:
+            problem = f"expected {field.description}"
+            subpath = ""
+        raise InvalidRequest(f"parameter {key + subpath!r:.80}: {problem}", got)
 
 
 def refuse_unknown(

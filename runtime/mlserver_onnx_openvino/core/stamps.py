@@ -7,6 +7,8 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
+import cachetools
+
 _BLOCKS = 64
 _BLOCK_BYTES = 16 * 1024
 _FILES_KEPT = 100_000
@@ -28,8 +30,8 @@ class _Seen(NamedTuple):
     checksum: int
 
 
-# By device and inode, oldest first.
-_seen: dict[tuple[int, int], _Seen] = {}
+# The key is a file's device and inode.
+_seen = cachetools.FIFOCache[tuple[int, int], _Seen](_FILES_KEPT)
 _lock = threading.Lock()
 
 
@@ -42,7 +44,8 @@ def stamp_of(path: Path, status: os.stat_result) -> Stamp:
     key = (status.st_dev, status.st_ino)
     ctime = status.st_ctime_ns
     stamp = Stamp(status.st_size, status.st_mtime_ns, ctime)
-    last = _seen.get(key)
+    with _lock:
+        last = _seen.get(key)
     is_alike = last is not None and last.stamp[:2] == stamp[:2]
     if last and is_alike and last.ctime == ctime:
         return last.stamp
@@ -55,8 +58,6 @@ def stamp_of(path: Path, status: os.stat_result) -> Stamp:
         stamp = last.stamp
     with _lock:
         _seen[key] = _Seen(stamp, ctime, metadata, checksum)
-        if len(_seen) > _FILES_KEPT:
-            del _seen[next(iter(_seen))]
     return stamp
 
 

@@ -47,3 +47,12 @@ def decoded(texts: Array | Sequence[str], name: str) -> Sequence[str]:
         return [text.decode() for text in texts]
     except UnicodeDecodeError:
         raise InvalidRequest(f"input {name!r}: expected UTF-8 text") from None
+
+
+def partial_start(text: str, stop: str) -> int:
+    """Where the text's end could be the start of `stop`, or else the text's length."""
+    at = max(len(text) - len(stop), -1)
+    while (at := text.find(stop[0], at + 1)) >= 0:
+        if stop.startswith(text[at:]):
+            return at
+    return len(text)

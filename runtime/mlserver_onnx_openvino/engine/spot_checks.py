@@ -5,6 +5,7 @@ import enum
 import threading
 from collections.abc import Hashable
 
+import cachetools
 import numpy as np
 
 from ..core.tensors import Tensors
@@ -45,7 +46,7 @@ class SpotChecks:
         )
         self._floats = plan.guards.data_floats
         self._lock = threading.Lock()
-        self._verified: dict[Hashable, None] = {}
+        self._verified = cachetools.FIFOCache[Hashable, None](_VERIFIED_KEYS_KEPT)
         self._comparisons_left = _FIRST_REQUESTS if verify and not plan.compared else 0
 
     def due(self, inputs: Tensors) -> Hashable | None:
@@ -82,8 +83,6 @@ class SpotChecks:
             with self._lock:
                 self._comparisons_left -= 1
                 self._verified[key] = None
-                if len(self._verified) > _VERIFIED_KEYS_KEPT:
-                    del self._verified[next(iter(self._verified))]
         return verdict, difference
 
     def _compare(

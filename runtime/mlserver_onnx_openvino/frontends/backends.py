@@ -9,9 +9,10 @@ from ..backends.opening import open_here
 from ..backends.remote.client import ModelClient
 from ..backends.remote.client_backend import ClientBackend
 from ..backends.spec import InProcessBackend, ModelSpec
+from ..config.model_info import ModelInfo
 from ..core.errors import LoadError, RequestError
 from ..core.logs import logger, printable
-from ..core.messages import InferRequest, InferResult, ModelInfo, Statistics
+from ..core.messages import InferRequest, InferResult, Statistics
 from ..ipc.peer import Peer
 
 # What a front end's copies may take together, and about what one does take.

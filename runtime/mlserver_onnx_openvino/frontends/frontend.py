@@ -22,7 +22,7 @@ from ..core.runtime_tuning import tune_process
 from ..ipc.handover import Handover
 from ..ipc.log_relay import RelayHandler
 from ..ipc.peer import Peer
-from ..protocols.grpc_codec import GrpcCodec
+from ..protocols.v2.grpc_codec import GrpcCodec
 from ..serving.metrics import Increase, metrics
 from ..serving.tallies import Fixed, Table, Tally
 from ..transports.auth import ApiKey

@@ -9,7 +9,7 @@ from typing import Any
 from ..backends.configured import ConfiguredBackend
 from ..config.settings import ModelOptions
 from ..core.errors import RequestError
-from ..protocols.codec import ModelInterface
+from ..protocols.interface import ModelInterface
 from ..serving.admission import Usage
 from ..serving.metrics import Increase
 from ..serving.tallies import Tally

@@ -3,19 +3,14 @@
 from dataclasses import replace
 from typing import Protocol
 
+from ..backends.base import Backend
 from ..backends.configured import ConfiguredBackend
 from ..backends.local import LocalBackend
 from ..backends.remote.backend import RemoteBackend
 from ..backends.spec import ModelSpec
+from ..config.model_info import ModelInfo, ModelKind
 from ..core.errors import Unavailable
-from ..core.messages import (
-    Backend,
-    InferRequest,
-    InferResult,
-    ModelInfo,
-    Placement,
-    Statistics,
-)
+from ..core.messages import InferRequest, InferResult, Placement, Statistics
 from ..core.threads import run_detached
 from ..engine.plan import LARGE_WEIGHT_BYTES
 from ..serving.handle import ModelHandle
@@ -104,7 +99,11 @@ class Offered:
             return Way.DIRECT
         # A pipeline may have state, and these settings bound what runs at a time.
         is_bounded = options.instances or options.threads or options.provider_options
-        is_single = is_bounded or options.optimize_for == "latency" or backend.info.task
+        is_single = (
+            is_bounded
+            or options.optimize_for == "latency"
+            or backend.info.kind is not ModelKind.GRAPH
+        )
         is_on_cpu = backend.info.placement.device == "CPU"
         if isinstance(backend, LocalBackend) and is_on_cpu and not is_single:
             return Way.COPY

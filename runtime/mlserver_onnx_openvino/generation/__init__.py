@@ -1,1 +1,4 @@
-"""Generates text: prompts, the scheduler, the KV cache, the decoder and sampling."""
+"""The generation engine, which takes token ids and gives token ids.
+
+`text` and `chat` build on it, and `export` prepares its graphs during a load.
+"""

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.tensors import Array
-from .logits_processors import Sampling, processors_for
+from .logits_processors import processors_for
 from .sampler import Scores, log_softmax, no_token_is_possible, scores_of
+from .sampling_params import SamplingParams
 
 
 class Beam(NamedTuple):
@@ -24,7 +25,7 @@ class BeamSearch:
 
     def __init__(
         self,
-        options: Sampling,
+        options: SamplingParams,
         prompt: Sequence[int],
         has_stop_string: Callable[[Sequence[int]], bool],
     ) -> None:

@@ -29,6 +29,10 @@ class Cache(abc.ABC):
         """Takes in the result of a run on `count` tokens for each row."""
 
     @abc.abstractmethod
+    def truncate(self, lengths: list[int]) -> None:
+        """Drops each row's last entries, such as those of wrong guesses."""
+
+    @abc.abstractmethod
     def read(self, row: int, start: int, stop: int) -> Block: ...
 
     @abc.abstractmethod

@@ -1,19 +1,31 @@
 """Owns the KV caches of a model's sequences, and decides which share their steps."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+import weakref
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 from ..core.resources import free_memory, memory_limit
 from .cache import Block, Cache
-from .decoder import Decoder, Prefill
+from .decoder import Decoder
 from .prefix_cache import BLOCK_TOKENS, PrefixCache
-from .sequence import Sequence
+from .sequence import Sequence, Status
 
 Batch = list[Sequence]
 
 # Even without weights, a step takes about as long as reading this much does.
 _LEAST_STEP_BYTES = 4 << 20
 _SHARE_KEPT_FREE = 8
+
+
+class CachedPrefix(NamedTuple):
+    """Blocks of the prefix cache that continue a sequence's own cache."""
+
+    blocks: list[Block]
+    token_count: int
+
+
+NO_PREFIX = CachedPrefix([], 0)
 
 
 class KVCacheManager:
@@ -30,7 +42,11 @@ class KVCacheManager:
         layout = decoder.layout
         # The sequences that have been allocated, oldest first.
         self.sequences: list[Sequence] = []
-        self.prefixes = PrefixCache(layout.bytes_a_token * BLOCK_TOKENS)
+        # These were in a batch that failed, and any of them may have been the cause.
+        self.isolated = weakref.WeakSet[Sequence]()
+        # The current prefill of these takes nothing from the prefix cache.
+        self._uncached = weakref.WeakSet[Sequence]()
+        self.prefixes = PrefixCache(layout.bytes_per_token * BLOCK_TOKENS)
         self._keeps_prefixes = keeps_prefixes and layout.takes_chunks
         # A step reads all the weights and all of its cache. So two batches are worth
         # joining while that adds clearly less padding than there are weights.
@@ -38,40 +54,38 @@ class KVCacheManager:
         if layout.is_in_place:
             self._most_padding = math.inf
 
-    def allocate(self, sequence: Sequence, is_exact: bool = False) -> None:
-        """Starts its prefill. A sequence that has a cache already loses that.
+    def allocate(self, sequence: Sequence, use_prefixes: bool = True) -> None:
+        """Gets the sequence ready for a prefill. It loses any cache that it has.
 
-        An exact prefill takes nothing from the prefix cache, whose entries may have
-        been rounded in another way.
+        The entries in the prefix cache may have been rounded in another way. Without
+        them, the prefill gives the same logits whatever else has run.
         """
         if sequence not in self.sequences:
             self.sequences.append(sequence)
             self.spare_bytes()
-        sequence.restart()
-        decoder = self._decoder
-        spec = sequence.spec
-        sequence.is_exact = True
-        if sequence.needs_all_logits:
-            runs = decoder.prefill(spec.prompt, gives_all_logits=True)
-            sequence.prefill = sequence.scoring(runs)
-        elif self._keeps_prefixes and not is_exact:
-            sequence.prefill = self._prefill_from_prefixes(sequence)
+        sequence.drop_cache()
+        sequence.status = Status.PREFILLING
+        sequence.prefill_count += 1
+        if sequence.spec.output.needs_prompt_scores:
+            sequence.prompt_scores = []
+            use_prefixes = False
+        if use_prefixes:
+            self._uncached.discard(sequence)
         else:
-            sequence.prefill = decoder.prefill(spec.prompt, sequence.output_ids)
+            self._uncached.add(sequence)
 
     def free(self, sequence: Sequence) -> None:
-        """Its entries stay in the prefix cache, for its return or a next turn."""
+        """Its entries stay in the prefix cache, for its return or the next turn."""
         self.sequences.remove(sequence)
-        if sequence.cache and self._keeps_prefixes:
-            self._store(sequence, sequence.cache)
-        sequence.restart()
+        self._store(sequence)
+        sequence.drop_cache()
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         """The child shares the parent's row, until their next step copies it."""
         child.cache = parent.cache
         child.rows = list(parent.rows)
-        child.prefill = None
-        child.is_exact = parent.is_exact
+        child.cached_tokens = parent.cached_tokens
+        child.prompt_scores = None
 
     def spare_bytes(self) -> float:
         """What the sequences leave of the budget. The prefix cache is cut to that."""
@@ -79,33 +93,31 @@ class KVCacheManager:
         self.prefixes.trim(spare)
         return spare
 
-    def _prefill_from_prefixes(self, sequence: Sequence) -> Iterator[Prefill]:
-        """Looks again before each run, so that prompts that arrive together share."""
-        decoder = self._decoder
-        cache = self._decoder.new_cache(sequence.length)
-        runs = decoder.prefill(sequence.spec.prompt, sequence.output_ids, cache)
-        while True:
-            self._restore(sequence, cache)
-            progress = next(runs)
-            self._store(sequence, cache)
-            yield progress
-
-    def _restore(self, sequence: Sequence, cache: Cache) -> None:
-        known = cache.lengths[0]
-        first, rest = divmod(known, BLOCK_TOKENS)
-        blocks = self.prefixes.match(sequence.block_keys()[first:])
+    def match_prefix(self, sequence: Sequence) -> CachedPrefix:
+        """Call this before each prefill step, so prompts that arrive together share."""
+        first_block, remainder = divmod(sequence.cache_length, BLOCK_TOKENS)
+        if not self._keeps_prefixes or sequence in self._uncached or remainder:
+            return NO_PREFIX
+        blocks = self.prefixes.match(sequence.block_keys()[first_block:])
         # One token is always left to run, for its logits.
-        count = min(len(blocks) * BLOCK_TOKENS, sequence.length - 1 - known)
-        if count > 0 and not rest:
-            cache.extend(blocks, count)
-            sequence.note_cached(count)
+        unread = sequence.length - sequence.cache_length
+        return CachedPrefix(blocks, min(len(blocks) * BLOCK_TOKENS, unread - 1))
 
-    def _store(self, sequence: Sequence, cache: Cache) -> None:
+    def store_prefix(self, sequence: Sequence) -> None:
+        """Call this after each prefill step."""
+        if sequence not in self._uncached:
+            self._store(sequence)
+
+    def _store(self, sequence: Sequence) -> None:
+        cache = sequence.cache
+        if cache is None or not self._keeps_prefixes:
+            return
+
         def read(index: int) -> Block:
             start = index * BLOCK_TOKENS
             return cache.read(sequence.rows[0], start, start + BLOCK_TOKENS)
 
-        keys = sequence.block_keys()[: cache.lengths[sequence.rows[0]] // BLOCK_TOKENS]
+        keys = sequence.block_keys()[: sequence.cache_length // BLOCK_TOKENS]
         room = self.spare_bytes()
         if keys and not self.prefixes.match(keys[-1:]):
             # Other models, and their prefix caches, may need the container's memory.
@@ -123,10 +135,12 @@ class KVCacheManager:
     def used_bytes(self, sequences: Iterable[Sequence]) -> int:
         return sum(map(self.bytes_of, _by_cache(sequences)))
 
-    def plan(self, sequences: Iterable[Sequence], spare_bytes: float) -> list[Batch]:
+    def form_batches(
+        self, sequences: Iterable[Sequence], spare_bytes: float
+    ) -> list[Batch]:
         """The batches of the next step, with at most `spare_bytes` of new padding."""
         planned: list[Batch] = []
-        for batch in _by_cache(s for s in sequences if s.cache):
+        for batch in _by_cache(s for s in sequences if s.status is Status.DECODING):
             for other in planned:
                 apart = self.bytes_of(batch) + self.bytes_of(other)
                 padding = self.bytes_of(other + batch) - apart
@@ -155,7 +169,9 @@ class KVCacheManager:
     def _key(self, batch: Batch) -> Hashable:
         first = batch[0]
         assert first.cache
-        return first if first.runs_alone else self._decoder.batch_key(first.cache)
+        if first in self.isolated:
+            return first
+        return self._decoder.batch_key(first.cache)
 
 
 def rows_of(sequences: Iterable[Sequence]) -> int:

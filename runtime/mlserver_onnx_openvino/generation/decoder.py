@@ -1,6 +1,6 @@
 """Token ids and a cache in, the logits of the next token out."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,11 +12,10 @@ from .cache import Cache
 from .layout import (
     DECODER_MASK,
     ENCODED,
-    FEATURES,
     LAST_POSITIONS,
     LOGITS,
+    LOGITS_TO_KEEP,
     LONGEST,
-    WANTED,
     CacheLayout,
     Stage,
 )
@@ -46,15 +45,6 @@ class Prompt(NamedTuple):
     tokens: Sequence[int]
 
 
-class Prefill(NamedTuple):
-    """One run on the way through a prompt. Only the last has the cache."""
-
-    tokens_read: int
-    cache: Cache | None = None
-    # A row for the run's last position, or for each if that was asked for.
-    logits: Array | None = None
-
-
 class Decoder:
     """Fills the inputs of an export's graphs, and runs them. Its methods block."""
 
@@ -72,53 +62,71 @@ class Decoder:
         return SlotCache(self.layout, tokens)
 
     def prefill(
-        self,
-        prompt: Prompt,
-        output_ids: Sequence[int] = (),
-        cache: Cache | None = None,
-        gives_all_logits: bool = False,
-    ) -> Iterator[Prefill]:
-        """Runs one sequence by itself: its prompt, and any tokens generated since.
+        self, prompt: Prompt, gives_all_logits: bool = False
+    ) -> tuple[Cache, Array]:
+        """Reads a whole prompt. Returns the logits of its last position, or of all."""
+        cache = None
+        logits = []
+        done = 0
+        while cache is None or done < len(prompt.tokens):
+            count = self.prefill_size(
+                prompt, done, len(prompt.tokens), gives_all_logits
+            )
+            logits_to_keep = count if gives_all_logits else 1
+            tokens = prompt.tokens[done : done + count]
+            cache, chunk_logits = self.read(prompt, cache, tokens, logits_to_keep)
+            logits.append(chunk_logits)
+            done += count
+        return cache, np.concatenate(logits) if gives_all_logits else logits[-1]
 
-        Before any run, the caller may extend a `cache` of its own with known entries.
-        If it does not, the result depends on nothing else, not even in its rounding.
+    def prefill_size(
+        self, prompt: Prompt, done: int, total: int, gives_all_logits: bool
+    ) -> int:
+        """How many tokens the next run of a prefill reads, after `done` of `total`.
+
+        `total` also counts any tokens that were generated before a preemption.
         """
-        tokens = [*prompt.tokens, *output_ids]
-        known = len(prompt.tokens)
+        is_first_graph = done == 0 and Stage.FIRST in self._graphs
+        if self.layout.takes_chunks and not is_first_graph:
+            return min(self.chunk_tokens, total - done)
+        in_one_run = len(prompt.tokens)
         if gives_all_logits:
             # No run may give the logits of more than a chunk.
-            known = min(known, self.chunk_tokens)
-        if Stage.FIRST in self._graphs:
-            first = Prompt(prompt.encoder_inputs, tokens[:known])
-            cache, logits = self._start(first, known if gives_all_logits else 1)
-            read = known + len(prompt.encoder_inputs)
-        else:
-            cache = cache or self.new_cache(len(tokens))
-            logits = None
-            read = 0
-        while cache.lengths[0] < len(tokens):
-            if read:
-                yield Prefill(read, None, logits)
-            done = cache.lengths[0]
-            takes_chunks = self.layout.takes_chunks
-            count = self.chunk_tokens if takes_chunks else max(known - done, 1)
-            read = len(chunk := tokens[done : done + count])
-            wanted = read if gives_all_logits else 1
-            logits = self.extend(cache, np.array([chunk]), wanted)[0, -wanted:]
-        yield Prefill(read, cache, logits)
+            in_one_run = min(in_one_run, self.chunk_tokens)
+        return max(in_one_run - done, 1)
+
+    def read(
+        self,
+        prompt: Prompt,
+        cache: Cache | None,
+        tokens: Sequence[int],
+        logits_to_keep: int,
+    ) -> tuple[Cache, Array]:
+        """Appends tokens to the cache of one sequence.
+
+        The first run makes that cache.
+        """
+        if cache is None and Stage.FIRST in self._graphs:
+            return self._start(Prompt(prompt.encoder_inputs, tokens), logits_to_keep)
+        cache = cache or self.new_cache(len(prompt.tokens))
+        logits = self.extend(cache, np.array([tokens]), logits_to_keep)
+        return cache, logits[0]
 
     def step(self, cache: Cache, tokens: Sequence[int]) -> Array:
         """Append one token to each row. Returns a row of logits for each."""
         return self.extend(cache, np.array(tokens)[:, None])[:, -1]
 
-    def extend(self, cache: Cache, tokens: Array, wanted: int = 1) -> Array:
-        """Append tokens to each row. Returns the logits of the last `wanted`."""
+    def extend(self, cache: Cache, tokens: Array, logits_to_keep: int = 1) -> Array:
+        """Append tokens to each row.
+
+        Returns the logits of the last `logits_to_keep`.
+        """
         cache.reserve(count := tokens.shape[1])
         values = self._values(tokens, cache.lengths, cache.width, cache.source_lengths)
-        values |= _wanting(wanted)
+        values |= _logits_inputs(logits_to_keep)
         outputs = self._run(Stage.STEP, values | cache.past | cache.source)
         cache.append(outputs, count)
-        return _by_position(outputs[LOGITS])
+        return _by_position(outputs[LOGITS])[:, -logits_to_keep:]
 
     def regroup(self, rows: Sequence[tuple[Cache, int]]) -> tuple[Cache, list[int]]:
         """One cache with these rows, whose `batch_key` is equal, and where each is."""
@@ -136,23 +144,24 @@ class Decoder:
 
     def _encode(self, inputs: Sequence[int] | Features) -> Array:
         if isinstance(inputs, Features):
-            values = {FEATURES: inputs.values[None]}
+            assert self.layout.features
+            values = {self.layout.features.name: inputs.values[None]}
         else:
             ids = np.array([inputs])
             values = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
         return self._run(Stage.ENCODER, values)[ENCODED]
 
-    def _start(self, prompt: Prompt, wanted: int) -> tuple[Cache, Array]:
+    def _start(self, prompt: Prompt, logits_to_keep: int) -> tuple[Cache, Array]:
         tokens = np.array([prompt.tokens])
         tensors = dict[str, Array]()
         length = 0
         if self.layout.has_encoder:
             tensors[ENCODED] = self._encode(prompt.encoder_inputs)
             length = tensors[ENCODED].shape[1]
-        values = self._values(tokens, [0], 0, [length]) | _wanting(wanted)
+        values = self._values(tokens, [0], 0, [length]) | _logits_inputs(logits_to_keep)
         tensors |= self._run(Stage.FIRST, values | tensors)
         cache = PaddedCache(self.layout, tensors, tokens.size, length)
-        return cache, _by_position(tensors[LOGITS])[0, -wanted:]
+        return cache, _by_position(tensors[LOGITS])[0, -logits_to_keep:]
 
     def _values(
         self,
@@ -203,8 +212,11 @@ def _in_place_values(tokens: Array, lengths: Sequence[int]) -> Tensors:
     }
 
 
-def _wanting(count: int) -> Tensors:
-    return {WANTED: np.zeros(count, np.float32), "num_logits_to_keep": np.array(count)}
+def _logits_inputs(count: int) -> Tensors:
+    return {
+        LOGITS_TO_KEEP: np.zeros(count, np.float32),
+        "num_logits_to_keep": np.array(count),
+    }
 
 
 def _by_position(logits: Array) -> Array:

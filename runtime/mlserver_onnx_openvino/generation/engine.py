@@ -1,91 +1,237 @@
-"""A verified export that generates text, with its sessions open."""
+"""The thread that generates the tokens of all of a model's requests."""
 
-import functools
-from dataclasses import replace
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
 
-from ..core.messages import Placement
-from ..core.tensors import Tensors
-from ..engine.engine import return_free_memory
-from ..engine.runner import Runner
-from ..engine.sessions import SPINNING_ENTRY, SessionConfig
-from ..engine.tuning import Tuning
-from ..engine.workspace import Workspace
-from .decoder import Decoder, StageGraph
-from .layout import CacheLayout, GenerationPlan, Stage
+import numpy as np
 
-# A step is hundreds of short operators. The CPU provider's threads save a sixth of its
-# time by not sleeping between those, and they stop when the run ends.
-_SPINNING = {SPINNING_ENTRY: "1", "session.force_spinning_stop": "1"}
+from ..core.errors import (
+    InvalidRequest,
+    RequestError,
+    TimedOut,
+    Unavailable,
+    as_request_error,
+    panics_as_errors,
+)
+from ..core.logs import request_id
+from ..core.messages import Statistics
+from ..core.runs import active_runs
+from ..core.tensors import Array
+from .cache_manager import Batch, KVCacheManager
+from .decoder import Decoder
+from .jobs import GenerationJob, Update
+from .scheduler import Limits, Scheduler, Step
+from .sequence import Sequence, Status
 
-
-def session_config(config: SessionConfig, layout: CacheLayout) -> SessionConfig:
-    cache = (tensor.name for tensor in layout.past if layout.is_in_place)
-    entries = _SPINNING | config.config_entries
-    return replace(config, config_entries=entries, in_place=tuple(cache))
+_Message = tuple[GenerationJob, Update | RequestError]
+# How often an idle engine checks whether the callers of paused jobs have caught up.
+_PAUSED_POLL_SECONDS = 0.01
 
 
 class GenerationEngine:
-    """Owns a workspace, and a guarded runner for each graph, until `close`.
+    """Runs the steps that the scheduler plans, in a thread of its own.
 
-    The constructor compiles the sessions, so call it off the event loop. One thread at
-    a time may use `decoder`. Its runs take all of the model's threads, as a step is
-    bound by reading the weights and a second instance would read them again.
+    The event loop calls `submit`, and gets each job's updates in the job's queue.
     """
 
     def __init__(
         self,
-        name: str,
-        generation: GenerationPlan,
-        tuning: Tuning,
-        workspace: Workspace,
-        chunk_tokens: int,
+        decoder: Decoder,
+        weight_bytes: int,
+        limits: Limits,
+        loop: asyncio.AbstractEventLoop,
     ) -> None:
-        self.plan = generation
-        whole = generation.whole
-        self._workspace = workspace
-        # How many runs a guard has sent to the CPU provider.
-        self.diversions = 0
-        session = session_config(tuning.session, generation.layout)
-        tuning = replace(tuning, session=session, chosen_instances=1)
-        self._runners: list[Runner] = []
-        graphs = {}
-        for stage in sorted(generation.stages, key=lambda stage: stage != Stage.STEP):
-            # Only the first runner logs why the model has fallen back.
-            reason = None if self._runners else whole.fallback_reason
-            plan = replace(generation.stages[stage], fallback_reason=reason)
-            is_tried = tuning.use_openvino and bool(
-                reason or stage in generation.on_openvino
-            )
-            own = replace(tuning, use_openvino=is_tried)
-            self._runners.append(runner := Runner(name, plan, own, workspace))
-            run = functools.partial(self._run, runner)
-            graphs[stage] = StageGraph(run, plan.signature.inputs)
-        self.decoder = Decoder(generation.layout, graphs, chunk_tokens)
-        self.placement = self._joint_placement()
-        if generation.layout.is_in_place:
-            # Its plan has no samples to warm the session with.
-            self.decoder.step(self.decoder.new_cache(1), [0])
-        return_free_memory()
+        self._decoder = decoder
+        self._event_loop = loop
+        self._caches = KVCacheManager(
+            decoder, weight_bytes, limits.cache_bytes, limits.keeps_prefixes
+        )
+        self._scheduler = Scheduler(decoder, self._caches, limits)
+        # None asks the thread to end.
+        self._arrivals = queue.SimpleQueue[GenerationJob | None]()
+        self._is_closed = False
+        self._close_lock = threading.Lock()
+        self._batch_reruns = 0
+        self._thread = threading.Thread(target=self._run, name="decoder", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: GenerationJob) -> None:
+        with self._close_lock:
+            if self._is_closed:
+                raise Unavailable("the model was unloaded")
+            self._arrivals.put(job)
+
+    def statistics(self) -> Statistics:
+        queued = len(self._scheduler.waiting) + self._arrivals.qsize()
+        prefixes = self._caches.prefixes
+        counts = Counter(
+            batch_reruns=self._batch_reruns,
+            preemptions=self._scheduler.preemptions,
+            prefix_cache_evictions=prefixes.evictions,
+        )
+        return Statistics(queued, counts, prefixes.size)
 
     def close(self) -> None:
-        for runner in self._runners:
-            runner.close()
-        self._workspace.close()
-        return_free_memory()
+        """Fails all jobs, and blocks until the current step has ended."""
+        with self._close_lock:
+            self._is_closed = True
+            self._arrivals.put(None)
+        self._thread.join()
 
-    def _run(self, runner: Runner, inputs: Tensors) -> Tensors:
-        run = runner.run(0, inputs)
-        if run.diverted:
-            self.diversions += 1
-            self.placement = self._joint_placement()
-        return run.outputs
+    def _run(self) -> None:
+        while self._receive():
+            try:
+                self._fail_overdue()
+                for step in self._scheduler.schedule():
+                    self._take(step)
+            except Exception as error:
+                # Nothing says whose fault it was, and no caller may be left waiting.
+                self._fail_all(as_request_error(error))
+        self._fail_all(Unavailable("the model was unloaded"))
 
-    def _joint_placement(self) -> Placement:
-        """That of any graph that has left OpenVINO, with the nodes of all."""
-        each = [runner.placement for runner in self._runners]
-        return replace(
-            next((one for one in each if one.fallback_reason), each[0]),
-            openvino_nodes=sum(one.openvino_nodes for one in each),
-            total_nodes=sum(one.total_nodes for one in each),
-            provider_reason=self.plan.provider_reason,
+    def _receive(self) -> bool:
+        """Waits while there is no work. Returns False once the engine is closed."""
+        while not (self._arrivals.empty() and self._scheduler.has_work()):
+            timeout = _PAUSED_POLL_SECONDS if self._scheduler.waiting else None
+            try:
+                job = self._arrivals.get(timeout=timeout)
+            except queue.Empty:
+                break
+            if job is None:
+                return False
+            self._scheduler.add(job)
+        return True
+
+    def _take(self, step: Step) -> None:
+        first = step.sequences[0]
+        is_prefill = first.status is Status.PREFILLING
+        try:
+            with _as_run(step.sequences):
+                logits = self._prefill(step) if is_prefill else self._decode(step)
+        except Exception as error:
+            self._recover(step, error)
+            return
+        margin = self._decoder.layout.tie_margin
+        if not is_prefill:
+            first.job.pending.batch_rows.append(len(step.tokens))
+            self._advance(step.sequences, logits, step.draft, margin)
+        elif first.cache_length == first.length:
+            job = first.job
+            if job.started_at and not job.prefill_seconds:
+                job.prefill_seconds = time.monotonic() - job.started_at
+            # Without cached entries, no other request has affected these logits.
+            margin = margin if first.cached_tokens else 0
+            self._advance(self._scheduler.end_prefill(first), logits, [], margin)
+
+    def _prefill(self, step: Step) -> Array:
+        """Returns the logits of the last position, with the axes that `_decode` has."""
+        (sequence,) = step.sequences
+        (tokens,) = step.tokens
+        if step.prefix.token_count:
+            sequence.cache = sequence.cache or self._decoder.new_cache(sequence.length)
+            sequence.cache.extend(*step.prefix)
+            sequence.count_cached(step.prefix.token_count)
+        sequence.cache, logits = self._decoder.read(
+            sequence.spec.prompt, sequence.cache, tokens, step.logits_to_keep
         )
+        self._caches.store_prefix(sequence)
+        if sequence.prompt_scores is not None:
+            if len(logits) != len(tokens):
+                raise InvalidRequest("the model's graph gives no logits for a prompt")
+            sequence.score_prompt(logits)
+        return logits[None, -1:]
+
+    def _decode(self, step: Step) -> Array:
+        """Returns logits whose axes are the cache's rows, positions and vocabulary."""
+        cache = self._caches.gather(step.sequences)
+        rows = [row for sequence in step.sequences for row in sequence.rows]
+        tokens = [tokens for _, tokens in sorted(zip(rows, step.tokens, strict=True))]
+        return self._decoder.extend(cache, np.array(tokens), step.logits_to_keep)
+
+    def _recover(self, step: Step, error: Exception) -> None:
+        """After a batch has failed, each of its sequences is run alone."""
+        if len(step.sequences) == 1:
+            step.sequences[0].drop_cache()
+            self._fail(step.sequences[0].job, as_request_error(error))
+            return
+        self._batch_reruns += 1
+        for sequence in step.sequences:
+            self._caches.isolated.add(sequence)
+            self._scheduler.prefill_again(sequence)
+
+    def _advance(
+        self, batch: Batch, logits: Array, draft: list[int], margin: float
+    ) -> None:
+        for sequence in batch:
+            try:
+                with panics_as_errors():
+                    self._advance_one(sequence, logits[sequence.rows], draft, margin)
+            except Exception as error:
+                sequence.drop_cache()
+                self._fail(sequence.job, as_request_error(error))
+        messages: list[_Message] = []
+        for job in dict.fromkeys(sequence.job for sequence in batch):
+            if update := job.take_update():
+                messages.append((job, update))
+        self._send(messages)
+
+    def _advance_one(
+        self, sequence: Sequence, logits: Array, draft: list[int], margin: float
+    ) -> None:
+        if sequence.status is Status.PREFILLING:
+            sequence.finish_prefill()
+        if sequence.status is Status.FINISHED:
+            return
+        if not sequence.advance(logits, draft, margin):
+            # The rounding in a batch could decide this token. A prefill gives the same
+            # logits whatever else is running, so that decides instead.
+            self._scheduler.prefill_again(sequence, use_prefixes=False)
+        elif draft and sequence.cache and sequence.cache_length >= sequence.length:
+            # The cache has read guesses that were wrong.
+            sequence.cache.truncate([sequence.length - 1])
+
+    def _fail_overdue(self) -> None:
+        now = time.monotonic()
+        for job in self._scheduler.waiting:
+            if job.started_at is None and job.deadline < now:
+                self._fail(job, TimedOut.in_queue())
+
+    def _fail(self, job: GenerationJob, error: RequestError) -> None:
+        if not job.is_over:
+            job.is_over = True
+            self._send([(job, error)])
+
+    def _fail_all(self, error: RequestError) -> None:
+        running = (sequence.job for sequence in self._scheduler.running)
+        for job in [*self._scheduler.waiting, *running]:
+            self._fail(job, error.rebuilt(error.message))
+        self._scheduler.release_ended()
+
+    def _send(self, messages: list[_Message]) -> None:
+        # The event loop may have closed, if the process is ending.
+        with contextlib.suppress(RuntimeError):
+            if messages:
+                self._event_loop.call_soon_threadsafe(_deliver, messages)
+
+
+def _deliver(messages: list[_Message]) -> None:
+    for job, message in messages:
+        job.updates.put_nowait(message)
+
+
+@contextlib.contextmanager
+def _as_run(batch: Batch) -> Iterator[None]:
+    """Shows the block to the watchdog, and marks its log lines with the request ids."""
+    jobs = dict.fromkeys(sequence.job for sequence in batch)
+    token = request_id.set(",".join(job.request_id for job in jobs))
+    active_runs.begin([job.call for job in jobs])
+    try:
+        yield
+    finally:
+        active_runs.end()
+        request_id.reset(token)

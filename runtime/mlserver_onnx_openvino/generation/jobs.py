@@ -1,14 +1,13 @@
 """A request to generate, and the results of its sequences."""
 
 import asyncio
-from collections import deque
 from dataclasses import dataclass, field
 
-from ..core.details import Details
 from ..core.errors import InvalidRequest, RequestError
-from ..core.messages import InferRequest, Progress
+from ..core.messages import GenerationStats, InferRequest
 from ..core.runs import current_call
-from .sequence import Sequence, SequenceSpec, TokenOutput
+from .outputs import CompletionDelta, GenerationOutput
+from .spec import SequenceSpec
 
 # An update has an entry for each sequence of its job, and costs as much as a few more.
 _MOST_UNREAD_ENTRIES = 1 << 14
@@ -26,19 +25,20 @@ def too_many_logprobs() -> InvalidRequest:
 
 @dataclass
 class Update:
-    """What a job has made since its last update. The lists have an entry a sequence."""
+    """What a job has produced since its last update."""
 
-    texts: list[str]
-    tokens: list[list[int]]
-    progress: Progress
+    output: GenerationOutput
+    stats: GenerationStats
+    # The number of rows of each decoding step.
     batch_rows: list[int] = field(default_factory=list)
     logprob_count: int = 0
 
 
 class GenerationJob:
-    """Made on the event loop, which reads `updates` and may set `is_over`.
+    """One request's sequences, and the way for their results back to its caller.
 
-    All else belongs to the thread of the `GenerationScheduler`.
+    The event loop makes it, and calls `next_update` and `end`. Everything else
+    belongs to the engine's thread.
     """
 
     def __init__(
@@ -51,66 +51,79 @@ class GenerationJob:
         self.request_id = request.id
         self.deadline = request.deadline
         self.call = current_call.get()
+        self.specs = specs
         self.received_at = received_at
-        self.updates = asyncio.Queue[Update | RequestError]()
-        self.is_over = False
-        # While this is set, its caller has fallen behind, and it has no place.
-        self.is_paused = False
         self.started_at: float | None = None
+        self.updates = asyncio.Queue[Update | RequestError]()
+        # The job has failed, or its caller has left.
+        self.is_over = False
+        # Its caller has fallen behind, so its sequences have given up their slots.
+        self.is_paused = False
         self.prefill_seconds = 0.0
-        self.reasoning_tokens = 0
-        # The sequences that have no place yet.
-        self.waiting = deque(Sequence(self, *pair) for pair in enumerate(specs))
+        self.cached_tokens = 0
         self._is_stream = is_stream
-        self._count = len(specs)
         self._unfinished = len(specs)
         # A decoder's start token is no part of what the caller sent.
         self._prompt_tokens = sum(
             len(spec.prompt.encoder_inputs or spec.prompt.tokens)
             for spec in specs
-            if not spec.sampling.choice
+            if spec.sampling.choice == 0
         )
-        self._new_tokens = 0
-        self.cached_tokens = 0
+        self._completion_tokens = 0
+        self._reasoning_tokens = 0
         self._has_news = False
         self.pending = self._empty_update(is_first=True)
 
+    async def next_update(self) -> Update:
+        """For the event loop. Raises the error that has ended the job, if any."""
+        update = await self.updates.get()
+        if isinstance(update, RequestError):
+            raise update
+        return update
+
+    def end(self) -> None:
+        """For the event loop, once its caller has all results or has left."""
+        self.is_over = True
+        for spec in self.specs:
+            spec.output.close()
+
     @property
     def is_far_ahead(self) -> bool:
-        """Whether more updates wait for the caller than it may hold in memory."""
-        most = _MOST_UNREAD_ENTRIES // (self._count + _ENTRIES_AN_UPDATE)
-        return self.updates.qsize() >= most
+        """Whether more updates wait for the caller than we are willing to hold."""
+        limit = _MOST_UNREAD_ENTRIES // (len(self.specs) + _ENTRIES_AN_UPDATE)
+        return self.updates.qsize() >= limit
 
-    def note(self, index: int, output: TokenOutput) -> None:
+    def add(self, index: int, delta: CompletionDelta) -> None:
+        """Adds what the sequence with this index has produced to the next update."""
         pending = self.pending
-        (token, text, reason, details) = output
-        if token is not None:
-            pending.tokens[index].append(token)
-            self._new_tokens += 1
-        pending.texts[index] += text
-        pending.progress.finish_reasons[index] = reason
-        if details:
-            pending.progress.details.setdefault(index, Details()).extend(details)
-            pending.logprob_count += sum(1 + len(each.top) for each in details.logprobs)
-            if pending.logprob_count > MOST_LOGPROBS:
-                raise too_many_logprobs()
-        self._unfinished -= reason is not None
-        self._has_news |= bool(text or reason or details)
+        pending.logprob_count += sum(1 + len(entry.top) for entry in delta.logprobs)
+        if pending.logprob_count > MOST_LOGPROBS:
+            raise too_many_logprobs()
+        self._completion_tokens += len(delta.token_ids)
+        self._reasoning_tokens += delta.reasoning_tokens
+        if delta.finish_reason:
+            self._unfinished -= 1
+        if delta.is_visible:
+            self._has_news = True
+        if earlier := pending.output.deltas.get(index):
+            earlier.extend(delta)
+        else:
+            pending.output.deltas[index] = delta
 
     def take_update(self) -> Update | None:
-        """None while there is nothing that the caller should get yet."""
+        """Returns None while there is nothing that the caller should get yet."""
         if not self._has_news or (self._unfinished and not self._is_stream):
             return None
         update = self.pending
+        update.stats.completion_tokens = self._completion_tokens
+        update.stats.reasoning_tokens = self._reasoning_tokens
+        update.stats.cached_tokens = self.cached_tokens
+        update.stats.prefill_seconds = self.prefill_seconds
+        update.stats.is_last = not self._unfinished
         self.pending = self._empty_update(is_first=False)
-        update.progress.completion_tokens = self._new_tokens
-        update.progress.prefill_seconds = self.prefill_seconds
-        update.progress.reasoning_tokens = self.reasoning_tokens
-        update.progress.cached_tokens = self.cached_tokens
-        update.progress.is_last = not self._unfinished
         self._has_news = False
         return update
 
     def _empty_update(self, is_first: bool) -> Update:
-        progress = Progress([None] * self._count, self._prompt_tokens, is_first)
-        return Update([""] * self._count, [[] for _ in range(self._count)], progress)
+        stats = GenerationStats(self._prompt_tokens, is_first)
+        return Update(GenerationOutput(len(self.specs)), stats)

@@ -13,14 +13,12 @@ from ..engine.plan import ExecutionPlan
 # The names under which the prepared graphs give these results.
 LOGITS = "logits"
 ENCODED = "encoder_hidden_states"
-# The input of an encoder that hears sound.
-FEATURES = "input_features"
 # A graph that cannot mask its own cache is given an input of this name.
 DECODER_MASK = "decoder_attention_mask"
 # We add these inputs. The length of the first is the number of last positions to give
 # logits for. The others tell fused attention each row's last position, and the number
 # of entries in the longest row.
-WANTED = "wanted_positions"
+LOGITS_TO_KEEP = "wanted_positions"
 LAST_POSITIONS = "seqlens_k"
 LONGEST = "total_length"
 # The inputs, other than the cache, that `Decoder` knows how to fill.
@@ -70,8 +68,17 @@ class CacheTensor:
         return tuple(parts)
 
     @property
-    def bytes_a_token(self) -> int:
+    def bytes_per_token(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class FeatureInput:
+    """The input of an encoder that reads features of a fixed size, and no token ids."""
+
+    name: str
+    # The shape for one sequence, without the batch's axis.
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -81,9 +88,9 @@ class CacheLayout:
     # These have an entry for each token of the encoder, and never change.
     source: tuple[CacheTensor, ...]
     has_encoder: bool
-    # If the encoder takes no tokens: the shape of one sequence's features, and how many
-    # entries of `source` it makes of those.
-    features: tuple[int, ...] = ()
+    # If the encoder reads features: their input, and how many entries of `source` the
+    # encoder makes of them.
+    features: FeatureInput | None = None
     encoded_length: int = 0
     # How many ids the logits have scores for.
     vocabulary: int = 0
@@ -114,17 +121,17 @@ class CacheLayout:
 
     def row_bytes(self, length: int, source_length: int) -> int:
         """What one row takes of a cache whose longest rows have these lengths."""
-        past, source = self._bytes_a_token
+        past, source = self._bytes_per_token
         return self.width_for(length) * past + source_length * source
 
     @property
-    def bytes_a_token(self) -> int:
-        return self._bytes_a_token[0]
+    def bytes_per_token(self) -> int:
+        return self._bytes_per_token[0]
 
     @functools.cached_property
-    def _bytes_a_token(self) -> list[int]:
+    def _bytes_per_token(self) -> list[int]:
         kinds = (self.past, self.source)
-        return [sum(tensor.bytes_a_token for tensor in kind) for kind in kinds]
+        return [sum(tensor.bytes_per_token for tensor in kind) for kind in kinds]
 
 
 @dataclass

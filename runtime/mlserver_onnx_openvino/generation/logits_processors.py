@@ -1,57 +1,15 @@
 """The rules that change a token's scores before it is chosen, as in transformers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..core.tensors import Array
-
-# Takes all tokens so far, the prompt's too, and changes the next one's scores in place.
-# It follows one sequence, and may be called again with the same tokens.
-LogitsProcessor = Callable[[Sequence[int], Array], None]
-# Makes the processor that holds one sequence to a grammar. It takes the index of the
-# first token that the grammar covers, and the end tokens.
-Constraint = Callable[[int, Collection[int]], LogitsProcessor]
+from .sampling_params import LogitsProcessor, SamplingParams
 
 
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int
-    min_tokens: int = 0
-    end_tokens: tuple[int, ...] = ()
-    # 0 means greedy decoding: the most likely token is always taken.
-    temperature: float = 0.0
-    # 0 means no limit.
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    repetition_penalty: float = 1.0
-    no_repeat_ngram_size: int = 0
-    # Runs of tokens that must never be made, and tokens that must not come first.
-    banned: tuple[tuple[int, ...], ...] = ()
-    banned_first: tuple[int, ...] = ()
-    forced_first: int | None = None
-    forced_last: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    # Tokens, and what is added to the logit of each.
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    constraint: Constraint | None = None
-    # The next three matter only with several beams.
-    beams: int = 1
-    length_penalty: float = 1.0
-    early_stopping: bool | Literal["never"] = False
-    renormalises: bool = False
-    # Which of the choices for its prompt this is.
-    choice: int = 0
-    top_logprobs: int | None = None
-
-
-def _repetition_penalty(options: Sampling, start: int) -> LogitsProcessor | None:
+def _repetition_penalty(options: SamplingParams, start: int) -> LogitsProcessor | None:
     penalty = options.repetition_penalty
 
     def process(tokens: Sequence[int], scores: Array) -> None:
@@ -62,7 +20,7 @@ def _repetition_penalty(options: Sampling, start: int) -> LogitsProcessor | None
     return process if penalty != 1 else None
 
 
-def _penalties(options: Sampling, start: int) -> LogitsProcessor | None:
+def _penalties(options: SamplingParams, start: int) -> LogitsProcessor | None:
     """As in OpenAI's API, these count only the tokens that were generated."""
     presence = options.presence_penalty
     frequency = options.frequency_penalty
@@ -74,7 +32,7 @@ def _penalties(options: Sampling, start: int) -> LogitsProcessor | None:
     return process if presence or frequency else None
 
 
-def _logit_bias(options: Sampling, start: int) -> LogitsProcessor | None:
+def _logit_bias(options: SamplingParams, start: int) -> LogitsProcessor | None:
     biases = dict(options.logit_bias)
     ids = np.array(list(biases), int)
     values = np.array(list(biases.values()))
@@ -85,12 +43,7 @@ def _logit_bias(options: Sampling, start: int) -> LogitsProcessor | None:
     return process if biases else None
 
 
-def _grammar(options: Sampling, start: int) -> LogitsProcessor | None:
-    first = start + (options.forced_first is not None)
-    return options.constraint(first, options.end_tokens) if options.constraint else None
-
-
-def _min_tokens(options: Sampling, start: int) -> LogitsProcessor | None:
+def _min_tokens(options: SamplingParams, start: int) -> LogitsProcessor | None:
     def process(tokens: Sequence[int], scores: Array) -> None:
         if len(tokens) - start < options.min_tokens:
             scores[list(options.end_tokens)] = -np.inf
@@ -98,7 +51,7 @@ def _min_tokens(options: Sampling, start: int) -> LogitsProcessor | None:
     return process if options.min_tokens > 0 else None
 
 
-def _banned_first(options: Sampling, start: int) -> LogitsProcessor | None:
+def _banned_first(options: SamplingParams, start: int) -> LogitsProcessor | None:
     def process(tokens: Sequence[int], scores: Array) -> None:
         if len(tokens) == start:
             scores[list(options.banned_first)] = -np.inf
@@ -106,7 +59,7 @@ def _banned_first(options: Sampling, start: int) -> LogitsProcessor | None:
     return process if options.banned_first else None
 
 
-def _banned_runs(options: Sampling, start: int) -> LogitsProcessor | None:
+def _banned_runs(options: SamplingParams, start: int) -> LogitsProcessor | None:
     banned_after = defaultdict[tuple[int, ...], list[int]](list)
     for *first, last in options.banned:
         banned_after[tuple(first)].append(last)
@@ -121,7 +74,7 @@ def _banned_runs(options: Sampling, start: int) -> LogitsProcessor | None:
     return process if lengths else None
 
 
-def _repeated_ngrams(options: Sampling, start: int) -> LogitsProcessor | None:
+def _repeated_ngrams(options: SamplingParams, start: int) -> LogitsProcessor | None:
     size = options.no_repeat_ngram_size
 
     def process(tokens: Sequence[int], scores: Array) -> None:
@@ -137,7 +90,7 @@ def _repeated_ngrams(options: Sampling, start: int) -> LogitsProcessor | None:
     return process if size else None
 
 
-def _forced_tokens(options: Sampling, start: int) -> LogitsProcessor | None:
+def _forced_tokens(options: SamplingParams, start: int) -> LogitsProcessor | None:
     places = [(0, options.forced_first), (options.max_tokens - 1, options.forced_last)]
     forced = {start + place: token for place, token in places if token is not None}
 
@@ -149,7 +102,6 @@ def _forced_tokens(options: Sampling, start: int) -> LogitsProcessor | None:
     return process if forced else None
 
 
-# Each takes the options and the prompt's length, and gives None if it is not needed.
 _FACTORIES = (
     _repetition_penalty,
     _penalties,
@@ -158,10 +110,13 @@ _FACTORIES = (
     _banned_first,
     _banned_runs,
     _repeated_ngrams,
-    _grammar,
-    _forced_tokens,
 )
 
 
-def processors_for(options: Sampling, prompt_length: int) -> list[LogitsProcessor]:
-    return [found for make in _FACTORIES if (found := make(options, prompt_length))]
+def processors_for(
+    options: SamplingParams, prompt_length: int
+) -> list[LogitsProcessor]:
+    # A forced token overrules everything else, so that processor comes last.
+    factories = (*_FACTORIES, *options.extra_processors, _forced_tokens)
+    processors = (factory(options, prompt_length) for factory in factories)
+    return [processor for processor in processors if processor]

@@ -62,6 +62,10 @@ class PaddedCache(Cache):
             ]
         self.lengths = [length + count for length in self.lengths]
 
+    def truncate(self, lengths: list[int]) -> None:
+        rows = [(self, row) for row in range(len(lengths))]
+        self._copy_past(rows, self._layout.width_for(max(lengths)), lengths)
+
     def read(self, row: int, start: int, stop: int) -> Block:
         skipped = self.width - self.lengths[row]
         rows = slice(row, row + 1)
@@ -119,9 +123,17 @@ class PaddedCache(Cache):
     def _resize(self, width: int) -> None:
         self._copy_past([(self, row) for row in range(len(self.lengths))], width)
 
-    def _copy_past(self, rows: Sequence[tuple[Cache, int]], width: int) -> None:
-        """Each old tensor is freed as soon as it is copied, so memory never doubles."""
-        lengths = [cache.lengths[row] for cache, row in rows]
+    def _copy_past(
+        self,
+        rows: Sequence[tuple[Cache, int]],
+        width: int,
+        lengths: list[int] | None = None,
+    ) -> None:
+        """Copies the first `lengths` entries of each row, or by default all of them.
+
+        Each old tensor is freed as soon as it is copied, so memory never doubles.
+        """
+        lengths = lengths or [cache.lengths[row] for cache, row in rows]
         for tensor in self._layout.past:
             name = tensor.name
             shape = tensor.shape_for(len(rows), width)
@@ -130,10 +142,10 @@ class PaddedCache(Cache):
             window = block[: math.prod(shape)].reshape(shape)
             for place, (cache, row) in enumerate(rows):
                 length = lengths[place]
-                end = cache.width
+                start = cache.width - cache.lengths[row]
                 window[tensor.index(slice(place, place + 1), width - length, width)] = (
                     cache.past[name][
-                        tensor.index(slice(row, row + 1), end - length, end)
+                        tensor.index(slice(row, row + 1), start, start + length)
                     ]
                 )
             for cache, _ in rows:

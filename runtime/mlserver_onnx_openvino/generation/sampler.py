@@ -8,7 +8,8 @@ import numpy as np
 
 from ..core.errors import InvalidRequest, RequestError
 from ..core.tensors import Array
-from .logits_processors import Sampling, processors_for
+from .logits_processors import processors_for
+from .sampling_params import SamplingParams
 
 
 class Scores(NamedTuple):
@@ -21,7 +22,7 @@ class Scores(NamedTuple):
 class Sampler:
     """Follows one sequence: call `append` with each token that it is to go on from."""
 
-    def __init__(self, options: Sampling, prompt: Sequence[int]) -> None:
+    def __init__(self, options: SamplingParams, prompt: Sequence[int]) -> None:
         self._options = options
         self._tokens = array.array("i", prompt)
         self._random = np.random.default_rng(options.seed)

@@ -1,187 +1,200 @@
-"""The thread that makes the tokens of all of a model's requests."""
+"""Decides which sequences the next step runs. It runs nothing itself."""
 
-import asyncio
-import contextlib
-import itertools
-import queue
-import threading
 import time
-from collections import Counter, deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter, OrderedDict, deque
+from dataclasses import dataclass, field
 
-from ..core.errors import (
-    RequestError,
-    TimedOut,
-    Unavailable,
-    as_request_error,
-    panics_as_errors,
-)
-from ..core.logs import request_id
-from ..core.messages import Statistics
-from ..core.runs import active_runs
-from ..core.tensors import Array
-from .cache_manager import Batch, KVCacheManager, rows_of
+from .cache_manager import NO_PREFIX, Batch, CachedPrefix, KVCacheManager, rows_of
 from .decoder import Decoder
-from .jobs import GenerationJob, Update
-from .sequence import Sequence
-
-_Message = tuple[GenerationJob, Update | RequestError]
-
-
-# How often an idle loop looks whether the callers of paused jobs have caught up.
-_PAUSED_POLL_SECONDS = 0.01
+from .jobs import GenerationJob
+from .sequence import Sequence, Status
 
 
 @dataclass(frozen=True)
 class Limits:
+    # The number of slots. Each beam of a search takes one.
     sequences: int
-    # Of all caches together. Each sequence that is submitted must fit by itself.
+    # For all caches together. Each sequence that is submitted must fit by itself.
     cache_bytes: float
-    # Between two steps, the prefills stop once they have run this many tokens.
+    # Between two rounds of decoding, prefills stop once they have read this many
+    # tokens.
     prefill_tokens: int
     keeps_prefixes: bool = True
 
 
-class GenerationScheduler:
-    """Each turn gives waiting sequences a place, runs some prefill, and takes a step.
+@dataclass(slots=True)
+class Step:
+    """One run of the decoder, in which each row reads the same number of tokens.
 
-    The event loop calls `submit`, and gets each job's updates in its
-    queue. Jobs share the places evenly: one that has more than its share gives some up
-    for another. Caches are not reserved in advance, and places are also given up when
-    the caches outgrow their budget, or when a stream's caller stops reading. A sequence
-    that loses its place is prefilled again, from the prefix cache if it is still there.
+    A prefill gives one sequence a chunk of its prompt. Decoding gives each sequence its
+    last token, and then any draft.
+    """
+
+    sequences: Batch
+    # The tokens of each row, in the order of `sequences` and of their `rows`.
+    tokens: list[list[int]]
+    # How many of the last positions need logits.
+    logits_to_keep: int = 1
+    # The last tokens of the row are these guesses.
+    draft: list[int] = field(default_factory=list)
+    # These entries go into the sequence's cache before the run.
+    prefix: CachedPrefix = NO_PREFIX
+
+
+class Scheduler:
+    """Shares the slots and the cache memory among jobs, on the engine's thread.
+
+    A job that has more than its share of the slots gives some up for another. Caches
+    are not reserved in advance, so sequences are also preempted when the caches outgrow
+    their budget, or when a stream's caller stops reading. A preempted sequence is
+    prefilled again, from the prefix cache if its entries are still there.
     """
 
     def __init__(
-        self,
-        decoder: Decoder,
-        weight_bytes: int,
-        limits: Limits,
-        loop: asyncio.AbstractEventLoop,
+        self, decoder: Decoder, caches: KVCacheManager, limits: Limits
     ) -> None:
         self._decoder = decoder
+        self._caches = caches
         self._limits = limits
-        self._event_loop = loop
-        self._caches = KVCacheManager(
-            decoder, weight_bytes, limits.cache_bytes, limits.keeps_prefixes
-        )
-        # None asks the thread to end.
-        self._arrivals = queue.SimpleQueue[GenerationJob | None]()
-        # The jobs that have waiting sequences. They take turns.
-        self._waiting = deque[GenerationJob]()
-        # The sequences that have a place, and those of them that are in their prefill.
-        self._active = self._caches.sequences
+        # The sequences of each job that have no slot. The jobs take turns.
+        self.waiting = OrderedDict[GenerationJob, deque[Sequence]]()
+        # The sequences that have a slot, and those of them that wait for a prefill
+        # step.
+        self.running = caches.sequences
         self._prefilling = deque[Sequence]()
-        # Set from a preemption until an older sequence ends. Preempted sequences wait
-        # meanwhile, so that no prefill is in vain.
+        # These were admitted ahead of an older sequence that did not fit.
+        self._overtakers = set[Sequence]()
+        # This is set from a preemption for memory until an older sequence ends.
+        # Preempted sequences wait meanwhile, so that no prefill is wasted.
         self._is_full = False
-        self._is_closed = False
-        self._closing = threading.Lock()
-        self._counts = Counter[str](batch_reruns=0, preemptions=0)
-        self._thread = threading.Thread(target=self._run, name="decoder", daemon=True)
-        self._thread.start()
+        self._prefill_budget = limits.prefill_tokens
+        self.preemptions = 0
 
-    def submit(self, job: GenerationJob) -> None:
-        with self._closing:
-            if self._is_closed:
-                raise Unavailable("the model was unloaded")
-            self._arrivals.put(job)
+    def add(self, job: GenerationJob) -> None:
+        indices = range(len(job.specs))
+        self.waiting[job] = deque(Sequence(job, index) for index in indices)
 
-    def statistics(self) -> Statistics:
-        queued = len(self._waiting) + self._arrivals.qsize()
-        counts = self._counts.copy()
-        prefixes = self._caches.prefixes
-        counts["prefix_cache_evictions"] = prefixes.evictions
-        return Statistics(queued, counts, prefixes.size)
+    def has_work(self) -> bool:
+        return bool(self.running) or any(not job.is_paused for job in self.waiting)
 
-    def close(self) -> None:
-        """Fails all jobs, and blocks until the current step has ended."""
-        with self._closing:
-            self._is_closed = True
-            self._arrivals.put(None)
-        self._thread.join()
+    def schedule(self) -> list[Step]:
+        """Returns one prefill step, or else a decoding step for each batch."""
+        self.release_ended()
+        self._admit()
+        if self._prefilling and self._prefill_budget > 0:
+            return [self._prefill_step()]
+        self._prefill_budget = self._limits.prefill_tokens
+        spare_bytes = self._caches.spare_bytes()
+        while spare_bytes < 0 and len(self.running) > 1:
+            self._preempt(self._preemption_victim())
+            self._is_full = True
+            spare_bytes = self._caches.spare_bytes()
+        batches = self._caches.form_batches(self.running, spare_bytes)
+        return [self._decode_step(batch) for batch in batches]
 
-    def _run(self) -> None:
-        while self._receive():
-            try:
-                self._drop_ended()
-                self._admit()
-                self._prefill()
-                self._step_all()
-            except Exception as error:
-                # Nothing says whose fault it was, and no caller may be left waiting.
-                self._fail_all(as_request_error(error))
-        self._fail_all(Unavailable("the model was unloaded"))
+    def prefill_again(self, sequence: Sequence, use_prefixes: bool = True) -> None:
+        """Rebuilds the cache of a running sequence."""
+        self._caches.allocate(sequence, use_prefixes)
+        self._prefilling.append(sequence)
 
-    def _receive(self) -> bool:
-        """Waits while there is no work. False once the loop has been closed."""
-        while not (self._arrivals.empty() and self._has_work()):
-            patience = _PAUSED_POLL_SECONDS if self._waiting else None
-            try:
-                job = self._arrivals.get(timeout=patience)
-            except queue.Empty:
-                break
-            if job is None:
-                return False
-            self._waiting.append(job)
-        return True
+    def end_prefill(self, sequence: Sequence) -> Batch:
+        """Returns the sequence, and the other choices that start from its prompt."""
+        self._prefilling.remove(sequence)
+        if sequence.output_ids or not self._decoder.layout.takes_batches:
+            return [sequence]
+        siblings = [
+            other
+            for other in self._prefilling
+            if other.spec.prompt is sequence.spec.prompt
+            and not (other.output_ids or other in self._caches.isolated)
+        ]
+        for sibling in siblings:
+            self._prefilling.remove(sibling)
+            self._caches.fork(sequence, sibling)
+        return [sequence, *siblings]
 
-    def _has_work(self) -> bool:
-        return bool(self._active) or any(not job.is_paused for job in self._waiting)
-
-    def _drop_ended(self) -> None:
-        now = time.monotonic()
-        for job in self._waiting:
-            job.is_paused &= not job.updates.empty()
-            if job.started_at is None and job.deadline < now:
-                self._fail(job, TimedOut.in_queue())
-        self._waiting = deque(job for job in self._waiting if not job.is_over)
-        for sequence in self._active[::-1]:
-            if sequence.is_finished or sequence.job.is_over:
+    def release_ended(self) -> None:
+        """Frees the slots of the sequences that have ended, or whose callers lag."""
+        for job in list(self.waiting):
+            if job.is_over:
+                del self.waiting[job]
+            elif job.is_paused and job.updates.empty():
+                job.is_paused = False
+        for sequence in self.running[::-1]:
+            job = sequence.job
+            if sequence.status is Status.FINISHED or job.is_over:
+                if sequence not in self._overtakers:
+                    self._is_full = False
                 self._release(sequence)
-                self._is_full &= sequence.has_overtaken
-            elif sequence.job.is_paused or sequence.job.is_far_ahead:
+            elif job.is_paused or job.is_far_ahead:
                 self._requeue(sequence)
-                sequence.job.is_paused = True
+                job.is_paused = True
                 self._is_full = False
 
-    def _admit(self) -> None:
-        """The job with the fewest places goes first, and else the longest waiting.
+    def _prefill_step(self) -> Step:
+        sequence = self._prefilling[0]
+        prefix = self._caches.match_prefix(sequence)
+        start = sequence.cache_length + prefix.token_count
+        scores_prompt = sequence.prompt_scores is not None
+        count = self._decoder.prefill_size(
+            sequence.spec.prompt, start, sequence.length, scores_prompt
+        )
+        self._prefill_budget -= count
+        if start == 0:
+            self._prefill_budget -= sequence.source_length
+        # Jobs take turns, so that long or many prompts do not hold up a short one.
+        self._prefilling = deque(
+            sorted(self._prefilling, key=lambda other: other.job is sequence.job)
+        )
+        tokens = sequence.tokens[start : start + count]
+        return Step([sequence], [tokens], count if scores_prompt else 1, prefix=prefix)
 
-        If that one does not fit, later ones that do may overtake it. They give their
-        places back as soon as it would fit without them, so it waits no longer.
+    def _decode_step(self, batch: Batch) -> Step:
+        draft = []
+        # ONNX Runtime's fused attention extends a cache by several tokens only if that
+        # has a single row.
+        if len(batch) == 1 and self._decoder.layout.takes_chunks:
+            draft = batch[0].propose()
+        tokens = [[token, *draft] for sequence in batch for token in sequence.next_ids]
+        return Step(batch, tokens, 1 + len(draft), draft)
+
+    def _admit(self) -> None:
+        """The job with the fewest slots goes first, and then the longest waiting.
+
+        If that job does not fit, later ones that do may overtake it. They give their
+        slots back as soon as it would fit without them, so it waits no longer.
         """
-        self._is_full &= any(not sequence.has_overtaken for sequence in self._active)
-        while ready := [job for job in self._waiting if not job.is_paused]:
-            places = Counter(sequence.job for sequence in self._active)
-            job = min(ready, key=places.__getitem__)
-            if not self._make_room(job, places):
+        if self._overtakers.issuperset(self.running):
+            self._is_full = False
+        while ready := [job for job in self.waiting if not job.is_paused]:
+            slots = self._slots_by_job()
+            job = min(ready, key=slots.__getitem__)
+            if not self._make_room(job, slots):
                 self._admit_overtakers(job, ready)
                 return
-            self._start_next(job, has_overtaken=False)
+            self._start_next(job)
 
-    def _make_room(self, job: GenerationJob, places: Counter[GenerationJob]) -> bool:
+    def _make_room(self, job: GenerationJob, slots: Counter[GenerationJob]) -> bool:
         """Returns whether the job's next sequence fits, perhaps after preemptions."""
-        sequence = job.waiting[0]
-        if not (self._is_full and sequence.was_preempted):
+        sequence = self.waiting[job][0]
+        if not (self._is_full and sequence.status is Status.PREEMPTED):
             overtakers = [
                 other
-                for other in self._active
-                if other.has_overtaken and other.job.received_at > job.received_at
+                for other in self.running
+                if other in self._overtakers and other.job.received_at > job.received_at
             ]
-            others = [other for other in self._active if other not in overtakers]
+            others = [other for other in self.running if other not in overtakers]
             if self._fits([*others, sequence]):
-                while not self._fits([*self._active, sequence]):
+                while not self._fits([*self.running, sequence]):
                     self._preempt(overtakers.pop())
                 return True
-        while self._active:
-            richest = self._least_deserving()
-            if places[richest.job] < places[job] + 2:
+        while self.running:
+            victim = self._preemption_victim()
+            if slots[victim.job] < slots[job] + 2:
                 return False
-            self._preempt(richest)
-            places[richest.job] -= 1
-            if self._fits([*self._active, sequence]):
+            self._preempt(victim)
+            slots[victim.job] -= 1
+            if self._fits([*self.running, sequence]):
                 return True
         return True
 
@@ -189,27 +202,32 @@ class GenerationScheduler:
         self, blocked: GenerationJob, ready: list[GenerationJob]
     ) -> None:
         """Each job that came after the blocked one may start one more sequence."""
-        spare_rows = self._limits.sequences - rows_of(self._active)
-        spare_bytes = self._limits.cache_bytes - self._caches.used_bytes(self._active)
-        for job in ready if spare_rows > 0 else ():
-            batch = [job.waiting[0]]
-            if job.received_at <= blocked.received_at or batch[0].was_preempted:
+        spare_rows = self._limits.sequences - rows_of(self.running)
+        if spare_rows <= 0:
+            return
+        spare_bytes = self._limits.cache_bytes - self._caches.used_bytes(self.running)
+        for job in ready:
+            sequence = self.waiting[job][0]
+            is_later = job.received_at > blocked.received_at
+            if not is_later or sequence.status is Status.PREEMPTED:
                 continue
-            rows = rows_of(batch)
-            size = self._caches.bytes_of(batch)
+            rows = rows_of([sequence])
+            size = self._caches.bytes_of([sequence])
             if rows <= spare_rows and size <= spare_bytes:
-                self._start_next(job, has_overtaken=True)
+                self._start_next(job)
+                self._overtakers.add(sequence)
                 spare_rows -= rows
                 spare_bytes -= size
 
-    def _start_next(self, job: GenerationJob, has_overtaken: bool) -> None:
+    def _start_next(self, job: GenerationJob) -> None:
         job.started_at = job.started_at or time.monotonic()
-        sequence = job.waiting.popleft()
-        sequence.has_overtaken = has_overtaken
-        self._start_prefill(sequence)
-        self._waiting.remove(job)
-        if job.waiting:
-            self._waiting.append(job)
+        sequence = self.waiting[job].popleft()
+        self._caches.allocate(sequence)
+        self._prefilling.append(sequence)
+        if self.waiting[job]:
+            self.waiting.move_to_end(job)
+        else:
+            del self.waiting[job]
 
     def _fits(self, sequences: list[Sequence]) -> bool:
         return (
@@ -217,143 +235,26 @@ class GenerationScheduler:
             and self._caches.used_bytes(sequences) <= self._limits.cache_bytes
         )
 
-    def _least_deserving(self) -> Sequence:
-        """The newest sequence of the jobs that have the most places."""
-        places = Counter(sequence.job for sequence in self._active)
-        return max(reversed(self._active), key=lambda sequence: places[sequence.job])
+    def _slots_by_job(self) -> Counter[GenerationJob]:
+        return Counter(sequence.job for sequence in self.running)
 
-    def _start_prefill(self, sequence: Sequence, is_exact: bool = False) -> None:
-        self._caches.allocate(sequence, is_exact)
-        self._prefilling.append(sequence)
-
-    def _prefill(self) -> None:
-        """Jobs take turns, so that long or many prompts do not hold up a short one."""
-        room = self._limits.prefill_tokens
-        while self._prefilling and room > 0:
-            sequence = self._prefilling.popleft()
-            if sequence.job.is_over or sequence.prefill is None:
-                continue
-            try:
-                with _as_run([sequence]):
-                    tokens_read, sequence.cache, logits = next(sequence.prefill)
-            except Exception as error:
-                self._fail(sequence.job, as_request_error(error))
-                continue
-            room -= tokens_read
-            if sequence.cache is None or logits is None:
-                self._prefilling.appendleft(sequence)
-            else:
-                self._end_prefill(sequence, logits)
-            job = sequence.job
-            self._prefilling = deque(
-                sorted(self._prefilling, key=lambda s: s.job is job)
-            )
-
-    def _end_prefill(self, sequence: Sequence, logits: Array) -> None:
-        """The other choices for its prompt start from the same run."""
-        layout = self._decoder.layout
-        job = sequence.job
-        sequence.prefill = None
-        if job.started_at and not job.prefill_seconds:
-            job.prefill_seconds = time.monotonic() - job.started_at
-        choices = [sequence]
-        for other in list(self._prefilling) if layout.takes_batches else ():
-            is_new = not (sequence.output_ids or other.output_ids or other.runs_alone)
-            if is_new and other.spec.prompt is sequence.spec.prompt:
-                self._prefilling.remove(other)
-                self._caches.fork(sequence, other)
-                choices.append(other)
-        self._advance(choices, logits, 0 if sequence.is_exact else layout.tie_margin)
-
-    def _step_all(self) -> None:
-        self._drop_ended()
-        while (spare := self._caches.spare_bytes()) < 0 and len(self._active) > 1:
-            self._preempt(self._least_deserving())
-            self._is_full = True
-        for batch in self._caches.plan(self._active, spare):
-            self._step(batch)
-
-    def _step(self, batch: Batch) -> None:
-        try:
-            with _as_run(batch):
-                cache = self._caches.gather(batch)
-                placed = (zip(s.rows, s.next_ids, strict=True) for s in batch)
-                tokens = [token for _, token in sorted(itertools.chain(*placed))]
-                logits = self._decoder.step(cache, tokens)
-        except Exception as error:
-            if len(batch) == 1:
-                batch[0].cache = None
-                self._fail(batch[0].job, as_request_error(error))
-                return
-            self._counts["batch_reruns"] += 1
-            for sequence in batch:
-                sequence.runs_alone = True
-                self._start_prefill(sequence)
-            return
-        batch[0].job.pending.batch_rows.append(len(tokens))
-        self._advance(batch, logits, self._decoder.layout.tie_margin)
-
-    def _advance(self, batch: Batch, logits: Array, margin: float) -> None:
-        for sequence in batch:
-            try:
-                with panics_as_errors():
-                    has_token = sequence.advance(logits[sequence.rows], margin)
-                if not has_token:
-                    # Its neighbours' rounding could decide this token. A prefill gives
-                    # the same logits whatever else is running, so that decides instead.
-                    self._start_prefill(sequence, is_exact=True)
-            except Exception as error:
-                self._fail(sequence.job, as_request_error(error))
-        jobs = dict.fromkeys(sequence.job for sequence in batch)
-        self._send([(job, update) for job in jobs if (update := job.take_update())])
+    def _preemption_victim(self) -> Sequence:
+        """The newest sequence of the jobs that have the most slots."""
+        slots = self._slots_by_job()
+        return max(reversed(self.running), key=lambda sequence: slots[sequence.job])
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._counts["preemptions"] += 1
+        self.preemptions += 1
         self._requeue(sequence)
 
     def _requeue(self, sequence: Sequence) -> None:
         self._release(sequence)
-        sequence.was_preempted = True
-        if (job := sequence.job).waiting:
-            self._waiting.remove(job)
-        job.waiting.appendleft(sequence)
-        self._waiting.appendleft(job)
+        sequence.status = Status.PREEMPTED
+        self.waiting.setdefault(sequence.job, deque()).appendleft(sequence)
+        self.waiting.move_to_end(sequence.job, last=False)
 
     def _release(self, sequence: Sequence) -> None:
         self._caches.free(sequence)
+        self._overtakers.discard(sequence)
         if sequence in self._prefilling:
             self._prefilling.remove(sequence)
-
-    def _fail(self, job: GenerationJob, error: RequestError) -> None:
-        if not job.is_over:
-            job.is_over = True
-            self._send([(job, error)])
-
-    def _fail_all(self, error: RequestError) -> None:
-        for job in [*self._waiting, *(sequence.job for sequence in self._active)]:
-            self._fail(job, error.rebuilt(error.message))
-        self._drop_ended()
-
-    def _send(self, messages: list[_Message]) -> None:
-        # The event loop may have closed, if the process is ending.
-        with contextlib.suppress(RuntimeError):
-            if messages:
-                self._event_loop.call_soon_threadsafe(_deliver, messages)
-
-
-def _deliver(messages: list[_Message]) -> None:
-    for job, message in messages:
-        job.updates.put_nowait(message)
-
-
-@contextlib.contextmanager
-def _as_run(batch: Batch) -> Iterator[None]:
-    """Shows the block to the watchdog, and marks its log lines with the request ids."""
-    jobs = dict.fromkeys(sequence.job for sequence in batch)
-    token = request_id.set(",".join(job.request_id for job in jobs))
-    active_runs.begin([job.call for job in jobs])
-    try:
-        yield
-    finally:
-        active_runs.end()
-        request_id.reset(token)

@@ -34,6 +34,9 @@ class SlotCache(Cache):
     def append(self, outputs: Tensors, count: int) -> None:
         self.lengths = [length + count for length in self.lengths]
 
+    def truncate(self, lengths: list[int]) -> None:
+        self.lengths = lengths
+
     def read(self, row: int, start: int, stop: int) -> Block:
         return [self._slots[:, row, :, start:stop].copy()]
 

@@ -19,14 +19,20 @@ from ..core.tensors import Signature, TensorSpec
 from ..engine.comparison import Tolerance
 from ..engine.guards import Guards, IndexBound, LengthLimit
 from ..engine.plan import ExecutionPlan, Sample
-from ..generation.layout import CacheLayout, CacheTensor, GenerationPlan, Stage
+from ..generation.layout import (
+    CacheLayout,
+    CacheTensor,
+    FeatureInput,
+    GenerationPlan,
+    Stage,
+)
 
 _DATACLASSES: dict[str, Callable[..., Any]] = {
     kind.__name__: kind
     for kind in (
         *(Verification, TaskSpec, ExecutionPlan, Sample, Signature, TensorSpec),
         *(Tolerance, Guards, IndexBound, LengthLimit),
-        *(GenerationPlan, CacheLayout, CacheTensor),
+        *(GenerationPlan, CacheLayout, CacheTensor, FeatureInput),
     )
 }
 # Each makes a value from what `_encode` wrote under that tag.

@@ -1,6 +1,5 @@
 """In a child process: decides what kind a model is, and verifies it as that."""
 
-import contextlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,15 +14,15 @@ from ..core.tensors import listed
 from ..engine.installation import why_openvino_is_missing
 from ..engine.plan import CPU_GRAPH, OPENVINO_GRAPH
 from ..engine.sessions import has_openvino, openvino_devices
-from ..generation.layout import GenerationPlan
-from ..generation.verification.export import (
+from ..generation.export.verification.export import (
     files_to_read,
     has_cache,
     is_cached_embedder,
 )
-from ..generation.verification.verifier import GenerationVerifier
+from ..generation.export.verification.verifier import GenerationVerifier
+from ..generation.layout import GenerationPlan
 from ..tasks.base import TaskModel
-from ..tasks.registry import GENERATORS, TASKS, load_task
+from ..tasks.registry import GENERATORS, TASKS, generator_for, load_task
 from ..tasks.text_generation import TextGeneration
 from ..verification.drift import accepts_drift, refuse_overflow
 from ..verification.graph import storage
@@ -90,9 +89,9 @@ def _decide(
     task = chosen_task(job.pipeline) if job.pipeline else None
     if request.parts or (task and task.name in GENERATORS):
         generation = _verify_generator(job, folder, files)
-        name = next(
-            n for n, kind in GENERATORS.items() if kind.drives(generation.layout)
-        )
+        name = TextGeneration.name
+        if generation.layout.features:
+            name, _ = generator_for(_config_of(job))
         if task and task.name != name:
             raise LoadError(
                 f"pipeline.type: this export is for {name}, not {task.name}"
@@ -137,15 +136,22 @@ def _generator_or_graph(
 def _verify_generator(
     job: Inspection, folder: Path, files: dict[str, storage.StoredModel]
 ) -> GenerationPlan:
-    config = Config()
-    with contextlib.suppress(LoadError):  # The task reports a broken file.
-        config = read_config(job.folders)
+    config = _config_of(job)
+    _, features = generator_for(config)
     try:
-        return GenerationVerifier(job.request, folder, files, config).run()
+        return GenerationVerifier(job.request, folder, files, config, features).run()
     except CannotGenerate as cause:
         inputs = [v.name for each in files.values() for v in each.model.graph.input]
         explained = cause.explained(config.model_type, other_kind(config, inputs))
         raise CannotGenerate(str(explained)) from None
+
+
+def _config_of(job: Inspection) -> Config:
+    try:
+        return read_config(job.folders)
+    except LoadError:
+        # The task reports a broken file.
+        return Config()
 
 
 def _has_text_files(job: Inspection) -> bool:

@@ -14,8 +14,8 @@ from ..config.hub.other_kinds import other_kind
 from ..config.hub.processors import FILE as PROCESSOR_FILE
 from ..config.settings import Options, parse_options
 from ..core.tensors import Signature, listed
+from ..tasks.detection import Clues
 from ..tasks.registry import TASKS
-from ..tasks.support.detection import Clues
 from ..verification.request import VerifyRequest
 
 # As the type of a pipeline, this serves the graph alone, whatever lies beside it.

@@ -7,14 +7,15 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
+from ..backends.base import Backend
 from ..backends.opening import open_here
 from ..backends.remote.backend import RemoteBackend
 from ..backends.remote.spawning import prestarted, start_model_process
 from ..config.files import ModelFiles
+from ..config.model_info import ModelInfo, ModelKind
 from ..config.settings import ModelOptions
 from ..core.errors import LoadError
 from ..core.logs import logger, printable
-from ..core.messages import Backend, ModelInfo
 from ..core.threads import run_detached
 from ..engine.tuning import Tuning, tune
 from ..ipc.process import ChildProcess
@@ -148,7 +149,9 @@ def _log_facts(
     if reason := info.placement.provider_reason:
         provider = info.placement.provider
         logger.info("model %r takes %s, as %s", name, provider, printable(reason))
-    instances = 1 if info.max_sequences else tuning.instances(plan.weight_bytes)
+    instances = tuning.instances(plan.weight_bytes)
+    if info.kind is ModelKind.GENERATOR:
+        instances = 1
     logger.info(
         "model %r runs on %s in %d instance(s) of %d thread(s)%s, %s",
         name,
@@ -161,8 +164,9 @@ def _log_facts(
 
 
 def _log_task(name: str, info: ModelInfo, options: ModelOptions) -> None:
-    if (task := info.task) and not task.problem:
-        limit = "Prompts may have" if info.max_sequences else "Texts may have"
+    if task := info.task:
+        is_generator = info.kind is ModelKind.GENERATOR
+        limit = "Prompts may have" if is_generator else "Texts may have"
         logger.info(
             "model %r serves %s, as its %s say%s",
             name,

@@ -10,10 +10,10 @@ from mlserver.utils import to_absolute_path
 
 from ..config.files import ModelFiles, local_path, onnx_files
 from ..config.settings import ModelOptions, parse_options
+from ..config.triton.model_config import TritonConfig, find_config
 from ..config.triton.reader import read_pbtxt
+from ..config.versions import version_folders
 from ..core.logs import logger, printable
-from ..core.triton_config import TritonConfig, find_config
-from ..core.versions import version_folders
 
 
 def options_of(

@@ -14,8 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..config.files import ModelFiles, onnx_files
+from ..config.versions import is_backup, is_scratch, is_version
 from ..core.stamps import Stamp, stamp_of
-from ..core.versions import is_backup, is_scratch, is_version
 
 _ARCHIVE = "files.zip"
 _TREE = "files"

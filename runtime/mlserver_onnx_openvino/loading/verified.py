@@ -72,7 +72,7 @@ class VerifiedModel:
                 job, files, folder, cache, cancelled
             )
             self.plan = verification.plan
-            self.generates = bool(verification.generation)
+            self.kind = verification.kind
             self._workspace.hold_files()
         except OSError as error:
             self.close()

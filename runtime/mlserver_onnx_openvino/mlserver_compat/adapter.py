@@ -18,18 +18,19 @@ from mlserver.types import (
     Parameters,
 )
 
+from ..backends.base import Backend
+from ..config.model_info import ModelKind
 from ..config.settings import ModelOptions
 from ..core.errors import Abandoned, InvalidRequest, LoadError
 from ..core.logs import request_id
-from ..core.messages import Backend
 from ..core.tensors import TensorSpec
-from ..protocols.codec import ModelInterface
-from ..protocols.v2_objects import ObjectCodec
-from ..protocols.v2_request import ContentTypes, check_content_type
+from ..protocols.interface import ContentTypes, ModelInterface
+from ..protocols.v2.request import check_content_type
 from ..serving.admission import Permit
-from ..serving.ensemble import ENSEMBLE, FindHandle
+from ..serving.ensemble import FindHandle
 from ..serving.handle import ModelHandle
 from ..transports.steps import delay_refusal, report_failure, respond, respond_in_parts
+from .object_codec import ObjectCodec
 
 
 class ServedModel(MLModel):
@@ -57,7 +58,7 @@ class ServedModel(MLModel):
 
     @property
     def is_ensemble(self) -> bool:
-        return bool(self.backend and self.backend.info.placement == ENSEMBLE)
+        return bool(self.backend and self.backend.info.kind is ModelKind.ENSEMBLE)
 
     async def open_backend(self, load: Coroutine[Any, Any, Backend]) -> None:
         """Run a load in such a way that `cancel_load` and `unload` can end it."""
@@ -112,9 +113,10 @@ class ServedModel(MLModel):
         self, payloads: AsyncIterator[InferenceRequest]
     ) -> AsyncIterator[InferenceResponse]:
         async for payload in payloads:
-            if has_own_predict(self) or not (handle := self._handle()).generates:
+            if has_own_predict(self) or self._handle().kind is not ModelKind.GENERATOR:
                 yield await self.predict(payload)
                 continue
+            handle = self._handle()
             codec = ObjectCodec(payload)
             async with (
                 _admitted(handle, codec.id) as permit,
@@ -133,8 +135,8 @@ class ServedModel(MLModel):
         signature = info.graph_signature if raw else signature
         facts: dict[str, Any] = {"content_type": chosen.model}
         facts |= {} if self.is_ensemble else asdict(handle.placement)
-        if task and task.problem:
-            facts["task_error"] = task.problem
+        if info.task_problem:
+            facts["task_error"] = info.task_problem
         elif task:
             facts |= {"task": task.name, "max_length": task.max_length}
         return MetadataModelResponse(

@@ -14,6 +14,7 @@ PRIVATE_NAMES = {
     "mlserver.settings:Settings": (
         "_custom_grpc_server_settings _custom_rest_server_settings"
     ),
+    "mlserver.settings:ModelSettings": "_source",
     "mlserver.grpc.server:GRPCServer": (
         "_get_options _interceptors _model_repository_servicer _server"
     ),

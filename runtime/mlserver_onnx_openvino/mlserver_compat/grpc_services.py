@@ -20,9 +20,9 @@ from ..transports.grpc.inference import METHOD, SERVICE, ModelInfer
 from ..transports.grpc.standard_services import standard_services
 from ..transports.grpc.status import CODES
 from ..transports.grpc.streams import ModelStreamInfer
-from ..transports.triton.grpc import Servicer
 from .other_runtimes import ask_other
 from .registry import ModelRegistry
+from .triton_grpc import Servicer
 
 _REPOSITORY_SERVICE = "inference.model_repository.ModelRepositoryService"
 

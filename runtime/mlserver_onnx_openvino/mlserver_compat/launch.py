@@ -11,7 +11,7 @@ from mlserver.logging import configure_logger
 from mlserver.server import MLServer
 from mlserver.utils import install_uvloop_event_loop
 
-from ..protocols.codec import ModelInterface
+from ..protocols.interface import ModelInterface
 from .install import attachment_of, install
 from .startup import abort_start
 

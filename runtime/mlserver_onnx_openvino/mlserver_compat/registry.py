@@ -11,9 +11,9 @@ from mlserver.context import model_context
 from mlserver.registry import ModelRegistryHook, MultiModelRegistry, SingleModelRegistry
 
 from ..config.settings_files import names_our_runtime
+from ..config.versions import version_key
 from ..core.errors import NotFound, RequestError, Unavailable
 from ..core.logs import logger
-from ..core.versions import version_key
 from ..model_store.failures import LoadFailure
 from ..serving.handle import ModelHandle
 from ..serving.metrics import metrics

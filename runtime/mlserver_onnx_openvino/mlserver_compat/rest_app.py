@@ -18,7 +18,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from ..protocols.openai import error_message
+from ..protocols.openai.base import error_message
 from ..serving import spans
 from ..transports.context import ServerContext
 from ..transports.http.dispatch import DispatchMiddleware
@@ -27,10 +27,10 @@ from ..transports.http.openai import model_entries
 from ..transports.http.openapi import with_our_routes
 from ..transports.http.routes import OPENAI_PREFIXES
 from ..transports.http.routing import MODEL_PATHS, YieldingRoute, model_of
-from ..transports.triton.rest import triton_routes
 from .adapter import ServedModel
 from .patching import around
 from .registry import ModelRegistry
+from .triton_rest import triton_routes
 
 
 def install_rest_app(

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ..config.files import local_path
 from ..config.settings_files import Values, is_for_us, read_settings
+from ..config.versions import version_key
 from ..core.errors import LoadError
-from ..core.versions import version_key
 from .entries import Entry
 from .leftovers import unserved_files
 from .scan import FolderScan

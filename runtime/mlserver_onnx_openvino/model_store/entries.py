@@ -13,7 +13,6 @@ from mlserver.settings import ModelParameters
 from pydantic import ValidationError
 
 from ..config.files import TOOL_TEMPLATE
-from ..config.settings import describe_invalid
 from ..config.settings_files import (
     OUR_RUNTIME,
     SETTINGS_FILE,
@@ -22,12 +21,13 @@ from ..config.settings_files import (
     merged,
     parameter,
 )
+from ..config.triton.model_config import TritonConfig
+from ..config.versions import is_scratch
 from ..core.errors import LoadError
 from ..core.paths import real
 from ..core.stamps import Stamp, stamp_of
 from ..core.tensors import listed
-from ..core.triton_config import TritonConfig
-from ..core.versions import is_scratch
+from ..core.validation import describe_invalid
 from ..loading.settings_keys import refuse_misplaced_keys
 
 _UNREAD_SUFFIXES = (".log", ".out", ".md", ".pyc", ".pbtxt")
@@ -77,7 +77,7 @@ class Entry:
         try:
             settings = ModelSettings.model_validate(values)
         except ValidationError as error:
-            raise LoadError(f"{source}: {describe_invalid(error, '')}") from None
+            raise LoadError(f"{source}: {describe_invalid(error)}") from None
         settings.parameters = settings.parameters or ModelParameters()
         settings.parameters.uri = settings.parameters.uri or str(self.home)
         return settings

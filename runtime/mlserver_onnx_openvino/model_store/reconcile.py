@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..core.versions import version_key
+from ..config.versions import version_key
 
 # None stands for a model without version folders.
 Version = str | None

@@ -12,8 +12,8 @@ from mlserver.types import (
     State,
 )
 
+from ..config.versions import version_key
 from ..core.logs import logger, printable
-from ..core.versions import version_key
 from .catalogue import Catalogue, VersionsByName
 from .failures import LoadFailure
 from .model_rollout import ModelRollout, Registry

@@ -14,12 +14,12 @@ from ..config.files import (
     unconverted,
 )
 from ..config.settings_files import SETTINGS_FILE, Values, is_for_us, merged, parameter
+from ..config.triton.model_config import TritonConfig, find_config
 from ..config.triton.reader import read_pbtxt
+from ..config.versions import is_module, is_version, version_folders
 from ..core.errors import LoadError
 from ..core.paths import real
 from ..core.resources import shortage_in
-from ..core.triton_config import TritonConfig, find_config
-from ..core.versions import is_module, is_version, version_folders
 from .entries import Entry
 from .hub_cache import is_outdated, is_snapshot, model_name
 from .tree import walk

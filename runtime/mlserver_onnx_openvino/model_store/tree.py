@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..config.versions import is_backup
 from ..core.paths import real
 from ..core.resources import shortage_in
-from ..core.versions import is_backup
 
 _SKIPPED = ("__pycache__", "node_modules", "site-packages", "lost+found")
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}

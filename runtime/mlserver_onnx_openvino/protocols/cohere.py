@@ -9,12 +9,13 @@ from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt
 from np_gzip_core.streams import to_base64
 
 from ..core.errors import InvalidRequest
+from ..core.messages import RequestBody
 from ..core.parameters import Parameters
-from ..core.requests import EmbeddingRequest, RequestBody, RerankRequest
 from ..core.tensors import Array
+from ..tasks.requests import EmbeddingRequest, RerankRequest
 from ..tasks.support.text_task import MOST_TEXTS
-from .chat_messages import TextPart
-from .openai import SOME, Body, NumbersCodec
+from .openai.base import SOME, Body, NumbersCodec
+from .openai.chat_messages import TextPart
 
 # The types in whole bytes would need ranges from a calibration, which no model has.
 _ENCODINGS: dict[str, Callable[[Array], Any]] = {
@@ -40,7 +41,6 @@ _AsDocument = BeforeValidator(
 
 
 class RerankBody(Body):
-    passed_on = ("truncate", "max_tokens_per_doc")
     ignored = ("priority",)
 
     query: str
@@ -79,6 +79,7 @@ class _Input(Parameters):
 
 
 class EmbedBody(Body):
+    withheld = ("dimensions", "prompt_name")
     ignored = ("priority",)
 
     texts: list[str] = Field([], fail_fast=True)
@@ -101,14 +102,19 @@ class EmbedCodec(NumbersCodec[EmbedBody]):
     body_type = EmbedBody
     _default_types: ClassVar[tuple[str, ...]] = ("float",)
 
+    def _own_parameters(self) -> dict[str, Any]:
+        truncate = self._body.truncate
+        return {
+            "truncate": None if truncate is None else truncate == "END",
+            "dimensions": self._body.output_dimension,
+        }
+
     def _read(self) -> tuple[RequestBody, int]:
         body = self._body
         if bool(body.texts) == bool(body.inputs):
             raise InvalidRequest("expected either `texts` or `inputs`")
         joined = ("\n".join(part.text for part in each.content) for each in body.inputs)
         self._texts = body.texts or list(joined)
-        self._parameters["truncate"] = body.truncate and body.truncate == "END"
-        self._parameters["dimensions"] = body.output_dimension
         return EmbeddingRequest(self._texts, body.input_type), len(self._texts)
 
     def _write(self, model: str, values: Array, tokens: int) -> dict[str, Any]:

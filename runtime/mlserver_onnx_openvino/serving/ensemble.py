@@ -6,26 +6,22 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..backends.base import Backend
+from ..config.model_info import ModelInfo, ModelKind
+from ..config.triton.model_config import DeclaredTensor, EnsembleStep, TritonConfig
 from ..core.errors import RequestError, Unavailable, as_request_error
-from ..core.messages import (
-    Backend,
-    InferRequest,
-    InferResult,
-    ModelInfo,
-    Placement,
-    Statistics,
-)
+from ..core.messages import InferRequest, InferResult, Placement, Statistics
 from ..core.parameters import refuse_unknown
 from ..core.tensors import Array, Signature, Tensors, TensorSpec, fits, listed
 from ..core.threads import all_or_none
-from ..core.triton_config import DeclaredTensor, EnsembleStep, TritonConfig
+from ..protocols.v2.replies import output_tensors
 from .admission import Permit
 from .handle import ModelHandle
 
 # As `ModelDirectory.handle_for`.
 FindHandle = Callable[[str, str | None], ModelHandle | None]
 
-ENSEMBLE = Placement("ensemble", "", "", 0, 0)
+_PLACEMENT = Placement("ensemble", "", "", 0, 0)
 
 
 class EnsembleBackend(Backend):
@@ -47,7 +43,9 @@ class EnsembleBackend(Backend):
             _specs(config.outputs),
             _specs({name: t for name, t in inputs if t.is_optional}),
         )
-        self.info = ModelInfo(signature, signature, ENSEMBLE, instances=1)
+        self.info = ModelInfo(
+            ModelKind.ENSEMBLE, signature, signature, _PLACEMENT, instances=1
+        )
 
     def problem(self) -> str | None:
         try:
@@ -83,7 +81,7 @@ class EnsembleBackend(Backend):
             await all_or_none(tasks)
         outputs = {s.name: self._output(s, tensors[s.name]) for s in signature.outputs}
         rows = len(next(iter(outputs.values()))) if self._is_batched else 1
-        return InferResult(outputs, 0, time.monotonic() - started, ENSEMBLE, (rows,))
+        return InferResult(outputs, 0, time.monotonic() - started, _PLACEMENT, (rows,))
 
     def _refuse_unknown(self, parameters: Mapping[str, Any]) -> None:
         """A parameter has to be one of some step, if it could be meant for any."""
@@ -127,7 +125,8 @@ class EnsembleBackend(Backend):
             error = as_request_error(fault)
             handle.metrics.add_failure(error.reason, time.monotonic() - started)
             raise error.within(f"the step of model {step.model!r}") from None
-        made = {tensor: result.outputs[name] for name, tensor in step.outputs.items()}
+        outputs = output_tensors(result)
+        made = {tensor: outputs[name] for name, tensor in step.outputs.items()}
         tensors |= made
         permit.acquired_at = started
         handle.report_success(result, permit)
@@ -156,7 +155,7 @@ class EnsembleBackend(Backend):
             handle = self._find(step.model, step.version)
             if handle is None:
                 raise Unavailable("it is another runtime's, or has its own `predict`")
-            if handle.placement is ENSEMBLE and (problem := handle.problem()):
+            if handle.kind is ModelKind.ENSEMBLE and (problem := handle.problem()):
                 raise Unavailable(problem)
             info = handle.interface.info
             _check_names(step, info.signature_for(info.is_for_graph(step.inputs)))

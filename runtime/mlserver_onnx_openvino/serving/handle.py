@@ -6,13 +6,15 @@ import time
 from collections.abc import AsyncGenerator
 from typing import Protocol
 
+from ..backends.base import Backend
+from ..config.model_info import ModelKind
 from ..config.settings import ModelOptions
 from ..core.errors import Overloaded
 from ..core.logs import logger
-from ..core.messages import Backend, InferRequest, InferResult, Placement, Progress
+from ..core.messages import GenerationStats, InferRequest, InferResult, Placement
 from ..core.resources import available_cpus
 from ..core.threads import WorkerThreads
-from ..protocols.codec import ModelInterface
+from ..protocols.interface import ModelInterface
 from . import spans
 from .admission import AdmissionController, Permit, Usage
 from .metrics import VersionMetrics, metrics
@@ -66,12 +68,12 @@ class ModelHandle:
         # How log lines name this version.
         self.label = f"model={interface.name!r} version={interface.version or '-'}"
         self._log_all = options.log_requests or logger.isEnabledFor(logging.DEBUG)
-        self.generates = bool(backend.info.max_sequences)
+        self.kind = backend.info.kind
         # A generator keeps callers' prompts apart, and an ensemble may call one.
-        config = backend.info.config
-        self.needs_caller = self.generates or bool(config and config.steps)
-        at_work = backend.info.max_sequences or backend.info.instances
-        self.admission = AdmissionController(options.max_queue, at_work, usage)
+        self.needs_caller = self.kind in (ModelKind.GENERATOR, ModelKind.ENSEMBLE)
+        self.admission = AdmissionController(
+            options.max_queue, backend.info.concurrency, usage
+        )
         # For transports, to decode and encode what is too large for the event loop.
         self.threads = WorkerThreads(min(available_cpus(), _MAX_CODEC_THREADS))
         self.metrics = series
@@ -79,7 +81,7 @@ class ModelHandle:
         self.metrics.admissions.add(self.admission)
         self.metrics.backends.add(backend)
         self.metrics.set_placement(self.placement)
-        self.metrics.generates = self.generates
+        self.metrics.kind = self.kind
 
     def problem(self) -> str | None:
         return self.backend.problem()
@@ -131,29 +133,28 @@ class ModelHandle:
                 result.queued_seconds * 1000,
                 result.run_seconds * 1000,
                 (now - permit.acquired_at) * 1000,
-                _token_counts(result.progress) if result.progress else "",
+                _token_counts(result.generation) if result.generation else "",
             )
 
     async def close(self) -> None:
         """Wait for the requests that were admitted."""
         if self.watcher:
             await self.watcher.on_close()
-        seconds = _GENERATOR_CLOSE_SECONDS if self.generates else _CLOSE_SECONDS
+        seconds = _CLOSE_SECONDS
+        if self.kind is ModelKind.GENERATOR:
+            seconds = _GENERATOR_CLOSE_SECONDS
         await self.admission.wait_until_empty(self.timeout + seconds)
         self.metrics.backends.discard(self.backend)
         self.threads.close()
 
     def _record(self, request: InferRequest, result: InferResult) -> None:
         series = self.metrics
-        progress = result.progress
+        progress = result.generation
         if progress is None or progress.is_last:
             series.queue.observe(result.queued_seconds)
             series.inference.observe(result.run_seconds)
             if spans.tracer:
-                task = self.interface.info.task
-                spans.add_spans(
-                    self.interface.name, task.name if task else None, request, result
-                )
+                spans.add_spans(self.interface, request, result)
         # A request that had several runs knows only the time of them all.
         seconds = result.run_seconds / (len(result.batch_rows) or 1)
         if progress and progress.token_gaps:
@@ -180,7 +181,7 @@ class ModelHandle:
                 self.watcher.on_fallback(placement)
 
 
-def _token_counts(progress: Progress) -> str:
+def _token_counts(progress: GenerationStats) -> str:
     return (
         f" prompt_tokens={progress.prompt_tokens}"
         f" completion_tokens={progress.completion_tokens}"

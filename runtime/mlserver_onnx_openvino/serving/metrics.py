@@ -24,8 +24,10 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from ..backends.base import Backend
+from ..config.model_info import ModelKind
 from ..core.errors import REASONS
-from ..core.messages import CPU, OPENVINO, Backend, Placement, Progress
+from ..core.messages import CPU, OPENVINO, GenerationStats, Placement
 from ..core.tensors import Array
 from .admission import AdmissionController
 from .memory import memory_budget
@@ -145,8 +147,8 @@ class VersionMetrics:
         self.decode = Histogram(_SECONDS)
         self.encode = Histogram(_SECONDS)
         self.batch = Histogram(_ROWS)
-        # Only a model that generates text has the next three.
-        self.generates = False
+        self.kind = ModelKind.GRAPH
+        # Only a generator has the next three.
         self.first_token = Histogram(_SECONDS)
         self.token_gap = Histogram(_SECONDS)
         self.tokens = Counter[str](prompt=0, cached=0, completion=0)
@@ -220,7 +222,7 @@ class VersionMetrics:
         )
         yield from (("refusals", [key], n) for key, n in list(self.refusals.items()))
         yield from (("fallbacks", [key], n) for key, n in self.fallbacks.items())
-        if self.generates:
+        if self.kind is ModelKind.GENERATOR:
             yield "time_to_first_token_seconds", (), self.first_token
             yield "time_between_tokens_seconds", (), self.token_gap
             yield from (("tokens", [key], n) for key, n in self.tokens.items())
@@ -234,7 +236,7 @@ class VersionMetrics:
         self.failure_seconds += seconds
         self.last_request_at = time.monotonic()
 
-    def add_progress(self, progress: Progress) -> None:
+    def add_progress(self, progress: GenerationStats) -> None:
         for seconds in progress.first_token_seconds:
             self.first_token.observe(seconds)
         for seconds in progress.token_gaps:

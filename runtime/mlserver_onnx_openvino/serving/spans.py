@@ -9,25 +9,25 @@ from opentelemetry import trace
 from opentelemetry.util.types import AttributeValue
 
 from ..core.messages import InferRequest, InferResult
-from ..core.requests import ChatRequest
+from ..protocols.interface import ModelInterface
 
-_OPERATIONS = {"text_generation": "text_completion", "text_embedding": "embeddings"}
 # None unless MLServer's tracing is on.
 tracer: trace.Tracer | None = None
 
 
 def add_spans(
-    model: str, task: str | None, request: InferRequest, result: InferResult
+    model: ModelInterface, request: InferRequest, result: InferResult
 ) -> None:
     """Call this with a request's last result, while its own span is the current one."""
     if tracer is None or not (parent := trace.get_current_span()).is_recording():
         return
-    facts: dict[str, AttributeValue] = {"gen_ai.request.model": model}
-    is_chat = isinstance(request.body, ChatRequest)
-    if operation := "chat" if is_chat else _OPERATIONS.get(task or ""):
-        facts["gen_ai.operation.name"] = operation
+    facts: dict[str, AttributeValue] = {"gen_ai.request.model": model.name}
+    if request.body and request.body.operation:
+        facts["gen_ai.operation.name"] = request.body.operation
+    elif model.info.task and model.info.task.operation:
+        facts["gen_ai.operation.name"] = model.info.task.operation
     stages = {"queue": result.queued_seconds, "run": result.run_seconds}
-    if progress := result.progress:
+    if progress := result.generation:
         stages["prefill"] = progress.prefill_seconds
         stages["decode"] = max(stages.pop("run") - progress.prefill_seconds, 0)
         facts["gen_ai.usage.input_tokens"] = progress.prompt_tokens

@@ -7,21 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from ..config.hub.model_config import Config
 from ..config.settings import Options
 from ..core.errors import InvalidRequest, LoadError
-from ..core.messages import InferRequest
+from ..core.messages import InferRequest, Reply
 from ..core.parameters import Parameters
-from ..core.requests import TokenizeRequest
 from ..core.tensors import Signature, Tensors, TensorSpec, listed
 from ..engine.engine import Engine
 from ..engine.plan import ExecutionPlan
-from ..generation.layout import CacheLayout, GenerationPlan
-from ..generation.sequence import SequenceSpec
-from .support import agreement
-from .support.detection import Clues
-from .support.samples import SAMPLE_TEXTS, filled
+from ..generation.layout import FeatureInput, GenerationPlan
+from ..generation.spec import SequenceSpec
+from . import agreement
+from .detection import Clues
+from .requests import Tokenization, TokenizeRequest
+from .samples import SAMPLE_TEXTS, filled
 
-Rounds = Generator[SequenceSpec | None, list[int], Tensors]
+Steps = Generator[SequenceSpec | None, list[int], Reply]
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ class Task(abc.ABC):
     exports: ClassVar[Mapping[str, str]] = {}
     # A body for `generate` to show a new user, if a text in each input is none.
     example: ClassVar[Mapping[str, Any]] = {}
+    # The name of a file to show a new user, if the task takes a file instead.
+    example_file: ClassVar[str | None] = None
+    # OpenTelemetry's `gen_ai.operation.name` for the task, if there is one.
+    operation: ClassVar[str | None] = None
     # The data decides how many results a request gets, as with entities in a text.
     has_variable_results: ClassVar[bool] = False
     # How `optimize` compares two answers.
@@ -80,7 +85,7 @@ class Task(abc.ABC):
         """Inputs and parameters of a usual size, for `check` and `optimize` to time."""
         return [(filled(cls.inputs, text.encode()), {}) for text in SAMPLE_TEXTS]
 
-    def tokenize(self, body: TokenizeRequest) -> Tensors:
+    def tokenize(self, body: TokenizeRequest) -> Tokenization:
         raise InvalidRequest("the model's task has no tokenizer")
 
     @property
@@ -91,7 +96,18 @@ class Task(abc.ABC):
     @property
     def parameter_names(self) -> frozenset[str] | None:
         """A request with any other parameter is refused. None stands for all."""
-        return frozenset(self.parameters_type.model_fields)
+        return self.accepted_parameters()
+
+    @classmethod
+    def accepted_parameters(cls) -> frozenset[str]:
+        """The names that a request's parameters may have."""
+        return frozenset(cls.parameters_type.model_fields)
+
+    def parameters_of(self, request: InferRequest) -> Any:
+        """The request's parameters, as a `parameters_type`."""
+        if request.checked_parameters is not None:
+            return request.checked_parameters
+        return self.parameters_type.parse(request.parameters)
 
     @abc.abstractmethod
     def preprocess(self, request: InferRequest, parameters: Any) -> Iterable[Any]:
@@ -140,9 +156,17 @@ class GeneratorTask(Task):
     warnings: Sequence[str] = ()
 
     @staticmethod
-    @abc.abstractmethod
-    def drives(layout: CacheLayout) -> bool:
-        """Whether an export that generates has this task."""
+    def describe_encoder(config: Config) -> FeatureInput | None:
+        """What the model's encoder reads, if that is features and not token ids.
+
+        A generator has the first task that describes its encoder, or else generates
+        text.
+        """
+        return None
+
+    def compiles_grammar(self, request: InferRequest, parameters: Any) -> bool:
+        """Whether `preprocess` will compile a grammar, which can take seconds."""
+        return False
 
     @property
     def raw_signature(self) -> Signature:
@@ -150,14 +174,14 @@ class GeneratorTask(Task):
         return self.signature
 
 
-class RoundsTask(GeneratorTask):
+class MultiStepTask(GeneratorTask):
     """A generator whose next sequence depends on what the one before has made."""
 
     # What a request holds from its first round to its last.
-    round_bytes: int
+    bytes_per_request: int
 
     @abc.abstractmethod
-    def rounds(self, request: InferRequest, parameters: Any) -> Rounds:
+    def steps(self, request: InferRequest, parameters: Any) -> Steps:
         """Yields each sequence, is sent its tokens, and returns the reply.
 
         During other long work it yields None, so that other requests get a turn.
@@ -165,7 +189,7 @@ class RoundsTask(GeneratorTask):
 
     def preprocess(self, request: InferRequest, parameters: Any) -> Iterable[Any]:
         """Only the first is known beforehand."""
-        return itertools.islice(filter(None, self.rounds(request, parameters)), 1)
+        return itertools.islice(filter(None, self.steps(request, parameters)), 1)
 
 
 def choose_output(model: TaskModel, name: str | None, *defaults: str) -> TensorSpec:

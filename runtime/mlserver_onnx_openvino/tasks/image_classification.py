@@ -10,9 +10,9 @@ from ..config.settings import Count
 from ..core.messages import InferRequest
 from ..core.parameters import Parameters
 from ..core.tensors import Array, Tensors
+from .agreement import SAME_LABEL
 from .base import TaskModel, choose_output
-from .support.agreement import SAME_LABEL
-from .support.detection import Clues
+from .detection import Clues
 from .support.picture_task import PictureOptions, Pictures, PictureTask
 from .support.scores import OUTPUTS, Classes
 

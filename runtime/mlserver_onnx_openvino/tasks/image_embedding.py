@@ -10,9 +10,9 @@ from ..core.errors import LoadError
 from ..core.messages import InferRequest
 from ..core.parameters import Parameters
 from ..core.tensors import Array, Tensors, TensorSpec
+from .agreement import COSINE
 from .base import TaskModel, choose_output
-from .support.agreement import COSINE
-from .support.detection import Clues
+from .detection import Clues
 from .support.picture_task import PictureOptions, Pictures, PictureTask
 
 _PROJECTED = "image_embeds"

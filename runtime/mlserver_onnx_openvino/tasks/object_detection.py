@@ -12,9 +12,9 @@ from ..core.errors import LoadError
 from ..core.messages import InferRequest
 from ..core.parameters import Parameters
 from ..core.tensors import Array, Tensors, TensorSpec
+from .agreement import Measure, as_matches
 from .base import TaskModel
-from .support.agreement import Measure, as_matches
-from .support.detection import Clues
+from .detection import Clues
 from .support.picture_task import PictureOptions, Pictures, PictureTask
 from .support.scores import ClassNames, activate, columns
 

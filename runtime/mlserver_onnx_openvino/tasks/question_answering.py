@@ -12,10 +12,10 @@ from ..core.errors import InvalidRequest, LoadError, TextTooLong
 from ..core.messages import InferRequest
 from ..core.parameters import Parameters
 from ..core.tensors import Array, Tensors, TensorSpec
+from .agreement import Measure
 from .base import TaskModel
-from .support.agreement import Measure
-from .support.detection import Clues
-from .support.samples import SAMPLE_TEXTS, filled
+from .detection import Clues
+from .samples import SAMPLE_TEXTS, filled
 from .support.scores import activate, columns
 from .support.window_task import (
     MOST_CHARACTERS,

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from ..config.hub.model_config import Config
 from ..config.settings import parse_options
 from ..core.errors import LoadError, install_advice, panics_as_errors
+from ..generation.layout import FeatureInput
 from .base import GeneratorTask, Task, TaskModel
 from .custom.importing import import_pipeline
 from .custom.task import CustomTask
@@ -33,6 +35,14 @@ TASKS: dict[str, type[Task]] = {
 
 
 GENERATORS = {n: kind for n, kind in TASKS.items() if issubclass(kind, GeneratorTask)}
+
+
+def generator_for(config: Config) -> tuple[str, FeatureInput | None]:
+    """The task of a model that generates, and the features that its encoder reads."""
+    for name, task in GENERATORS.items():
+        if features := task.describe_encoder(config):
+            return name, features
+    return "text_generation", None
 
 
 def load_task(

@@ -12,13 +12,13 @@ from ..config.hub.model_config import Activation, Config
 from ..config.hub.sentence import Wrapper, read_modules, read_wrapper
 from ..core.errors import InvalidRequest, LoadError
 from ..core.messages import InferRequest
-from ..core.requests import RerankRequest
 from ..core.strings import decoded
 from ..core.tensors import Array, Tensors, TensorSpec
 from ..scheduling.tokens import Text
+from .agreement import Measure
 from .base import TaskModel, choose_output
-from .support.agreement import Measure
-from .support.detection import Clues
+from .detection import Clues
+from .requests import RerankRequest
 from .support.scores import activate
 from .support.text_task import MOST_TEXTS, TextOptions, TextParameters, TextTask
 

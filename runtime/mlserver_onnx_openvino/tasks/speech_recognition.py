@@ -3,40 +3,40 @@
 import contextlib
 import difflib
 import functools
+import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from pydantic import Field
 
 from ..config.hub.generation_config import read_generation_config
-from ..config.hub.model_config import read_config
+from ..config.hub.model_config import Config, read_config
 from ..config.hub.whisper import LANGUAGES, Speech, language_code, read_whisper
 from ..config.settings import Count, Options
 from ..core.errors import InvalidRequest, LoadError
+from ..core.long_texts import MAX_CHARACTERS_PER_TOKEN
 from ..core.messages import InferRequest
 from ..core.parameters import Parameters
-from ..core.requests import TranscriptionRequest
 from ..core.resources import memory_limit
 from ..core.tensors import Array, Tensors, TensorSpec
-from ..generation.layout import CacheLayout
-from ..generation.speech_rules import SpeechTokens
-from .base import Rounds, RoundsTask, TaskModel
+from ..generation.layout import CacheLayout, FeatureInput
+from .agreement import Measure, as_matches
+from .base import MultiStepTask, Steps, TaskModel
+from .requests import TranscriptionRequest
+from .samples import filled, sample_sounds
 from .speech.decoding import DecodeOptions, Whisper
 from .speech.features import FeatureExtractor
-from .speech.transcriber import Segment, Transcriber
+from .speech.rules import SpeechTokens
+from .speech.transcriber import Transcriber
+from .speech.transcript import Transcripts
 from .speech.voice_activity import RATE, VoiceDetector
-from .support.agreement import Measure, as_matches
-from .support.samples import filled, sample_sounds
 
 _MOST_FILES = 64
 # The vocabulary of a model that knows only English is one token shorter.
 _MULTILINGUAL_SIZE = 51865
 # By default, the caches may take a quarter of the container's memory.
 _MEMORY_SHARE = 4
-_CHARACTERS_A_TOKEN = 32
 _USUAL_POSITIONS = 448
 _Job = Literal["transcribe", "translate"]
 
@@ -67,11 +67,12 @@ def _same_words(wanted: Tensors, got: Tensors) -> Array:
     return as_matches(sum(block.size for block in blocks), len(a), len(b))
 
 
-class SpeechRecognition(RoundsTask):
+class SpeechRecognition(MultiStepTask):
     name = "speech_recognition"
     options_type = _Options
     parameters_type = _Parameters
     extra = "audio"
+    example_file = "speech.wav"
     measure = Measure("same words", _same_words, takes_any_shapes=True)
     exports = {
         "WhisperForConditionalGeneration": "automatic-speech-recognition-with-past"
@@ -80,8 +81,12 @@ class SpeechRecognition(RoundsTask):
     outputs = (TensorSpec("text_output", "BYTES", (-1,)),)
 
     @staticmethod
-    def drives(layout: CacheLayout) -> bool:
-        return bool(layout.features)
+    def describe_encoder(config: Config) -> FeatureInput | None:
+        if config.model_type != "whisper":
+            return None
+        # The encoder's convolutions halve the number of frames.
+        frames = 2 * config.max_source_positions
+        return FeatureInput("input_features", (config.num_mel_bins, frames))
 
     @classmethod
     def sample_requests(cls) -> list[tuple[Tensors, dict[str, Any]]]:
@@ -92,7 +97,7 @@ class SpeechRecognition(RoundsTask):
         from .speech.audio import AudioReader
 
         layout = model.generation.layout if model.generation else None
-        if layout is None or not self.drives(layout):
+        if layout is None or layout.features is None:
             raise LoadError(
                 f"{self.name} is for Whisper's encoder and decoders, in one folder"
             )
@@ -108,13 +113,15 @@ class SpeechRecognition(RoundsTask):
             )
         vocabulary = read_tokenizer(model.folders, config).vocabulary
         tokens = _special_tokens(vocabulary.special_tokens, model, speech, layout)
-        extractor = FeatureExtractor(extractor_config, layout.features)
+        extractor = FeatureExtractor(extractor_config, layout.features.shape)
         positions = layout.positions or _USUAL_POSITIONS
         self._model = Whisper(tokens, vocabulary, extractor, layout, positions)
         self._detector = VoiceDetector()
         self.max_length = positions // 2 - 1
         # A window's samples, those that wait behind it, and its features.
-        self.round_bytes = 4 * (2 * extractor.window + int(np.prod(layout.features)))
+        self.bytes_per_request = 4 * (
+            2 * extractor.window + math.prod(layout.features.shape)
+        )
         self.cache_bytes = options.max_cache_bytes or memory_limit() // _MEMORY_SHARE
         if (
             least := layout.row_bytes(positions, layout.encoded_length)
@@ -131,7 +138,7 @@ class SpeechRecognition(RoundsTask):
         except InvalidRequest as error:
             raise LoadError(error.message) from None
 
-    def rounds(self, request: InferRequest, parameters: _Parameters) -> Rounds:
+    def steps(self, request: InferRequest, parameters: _Parameters) -> Steps:
         body = request.body if isinstance(request.body, TranscriptionRequest) else None
         files = [body.file] if body else list(request.inputs["audio"])
         if not 1 <= len(files) <= _MOST_FILES:
@@ -151,7 +158,7 @@ class SpeechRecognition(RoundsTask):
             with _errors_within(place):
                 readers.append(self._open_audio(file))
                 yield from readers[-1].check()
-        texts = []
+        transcripts = []
         for place in places:
             audio = readers.pop(0)
             transcriber = Transcriber(self._model, self._detector, audio, options)
@@ -159,10 +166,8 @@ class SpeechRecognition(RoundsTask):
                 yield from transcriber.run()
                 if not transcriber.segments:
                     audio.refuse_other_tracks()
-            text = "".join(segment.text for segment in transcriber.segments)
-            texts.append(text.strip().encode())
-        reply = {"text_output": np.array(texts, object)}
-        return reply | _details(transcriber) if body else reply
+            transcripts.append(transcriber.transcript())
+        return Transcripts(transcripts)
 
     def _checked(self, language: str | None, task: str) -> str | None:
         own = self._model.tokens
@@ -180,7 +185,7 @@ class SpeechRecognition(RoundsTask):
     def _prompt(self, text: str) -> list[int]:
         """The last tokens of the prompt, as in OpenAI's API."""
         most = self.max_length or 0
-        ending = text.strip()[-most * _CHARACTERS_A_TOKEN :]
+        ending = text.strip()[-most * MAX_CHARACTERS_PER_TOKEN :]
         if not ending:
             return []
         # Split like this, no special token in the text is read as one.
@@ -230,21 +235,6 @@ def _special_tokens(
         raise LoadError(
             f"tokenizer.json is not Whisper's: it lacks the token <|{error.args[0]}|>"
         ) from None
-
-
-def _details(transcriber: Transcriber) -> Tensors:
-    """For OpenAI's formats: the language, the length, and each field of a segment."""
-    options = transcriber.options
-    language = "en" if options.task == "translate" else options.language
-    found: Tensors = {
-        "language": np.array([LANGUAGES.get(language or "", "")]),
-        "duration": np.array([transcriber.seconds]),
-    }
-    for field in fields(Segment):
-        values = [getattr(segment, field.name) for segment in transcriber.segments]
-        is_number = field.type in (int, float)
-        found[field.name] = np.fromiter(values, field.type if is_number else object)
-    return found
 
 
 TASK = SpeechRecognition

@@ -14,9 +14,9 @@ from ..core.parameters import Parameters
 from ..core.strings import decoded
 from ..core.tensors import Array, Tensors, TensorSpec
 from ..scheduling.tokens import Text
+from .agreement import SAME_LABEL
 from .base import TaskModel, choose_output
-from .support.agreement import SAME_LABEL
-from .support.detection import Clues
+from .detection import Clues
 from .support.scores import OUTPUTS, Classes
 from .support.text_task import Parts, TextOptions, TextParameters, TextTask
 

@@ -12,13 +12,13 @@ from ..config.hub.folder import find
 from ..config.hub.sentence import Modules, Pooling, read_modules, read_wrapper
 from ..core.errors import InvalidRequest, LoadError
 from ..core.messages import InferRequest
-from ..core.requests import EmbeddingRequest
 from ..core.strings import decoded
 from ..core.tensors import Array, Tensors, TensorSpec, listed
 from ..scheduling.tokens import Text
+from .agreement import COSINE
 from .base import TaskModel, choose_output
-from .support.agreement import COSINE
-from .support.detection import Clues
+from .detection import Clues
+from .requests import EmbeddingRequest
 from .support.text_task import Parts, TextOptions, TextParameters, TextTask
 
 _OWN_VECTOR = "sentence_embedding"
@@ -54,6 +54,7 @@ class _Parameters(TextParameters):
 
 class TextEmbedding(TextTask):
     name = "text_embedding"
+    operation = "embeddings"
     options_type = _Options
     parameters_type = _Parameters
     measure = COSINE

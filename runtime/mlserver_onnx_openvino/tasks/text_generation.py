@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..core.messages import InferRequest
-from ..core.requests import ChatRequest, CompletionRequest, TokenizeRequest
 from ..core.strings import decoded
 from ..core.tensors import Signature, Tensors, TensorSpec
-from ..generation import token_tensors
-from ..generation.layout import CacheLayout
-from ..generation.parameters import KNOWN, GenerationOptions, GenerationParameters
-from ..generation.sequence import SequenceSpec
+from ..generation.chat.requests import ChatRequest
+from ..generation.spec import SequenceSpec
+from ..generation.text import token_tensors
+from ..generation.text.parameters import KNOWN, GenerationOptions, GenerationParameters
+from ..generation.text.requests import CompletionRequest
 from .base import GeneratorTask, TaskModel
-from .support.detection import Clues
-from .support.samples import GENERATING
+from .detection import Clues
+from .requests import Tokenization, TokenizeRequest
+from .samples import GENERATING
 from .support.tokenizing import tokenized
 
 # How many tokens are made if neither the request nor the model says. OpenAI's chat has
@@ -24,6 +25,7 @@ _COMPLETION_TOKENS = 16
 
 class TextGeneration(GeneratorTask):
     name = "text_generation"
+    operation = "text_completion"
     options_type = GenerationOptions
     parameters_type = GenerationParameters
     exports = dict.fromkeys(("ForCausalLM", "LMHeadModel"), "text-generation-with-past")
@@ -39,18 +41,14 @@ class TextGeneration(GeneratorTask):
         is_decoder = clues.config.is_decoder_only and "logits" in clues.outputs
         return is_decoder and "input_ids" in clues.graph.input_names
 
-    @staticmethod
-    def drives(layout: CacheLayout) -> bool:
-        return not layout.features
-
     @classmethod
     def sample_requests(cls) -> list[tuple[Tensors, dict[str, Any]]]:
         return [(inputs, GENERATING) for inputs, _ in super().sample_requests()]
 
     def __init__(self, options: GenerationOptions, model: TaskModel) -> None:
-        from ..generation.prompts import PromptReader
+        from ..generation.text.input_processor import InputProcessor
 
-        self.prompts = PromptReader(options, model.folders, model.generation)
+        self.prompts = InputProcessor(options, model.folders, model.generation)
         self.max_length = self.prompts.max_length
         self.warnings = self.prompts.warnings
         self.cache_bytes = self.prompts.cache_bytes
@@ -60,11 +58,18 @@ class TextGeneration(GeneratorTask):
     def raw_signature(self) -> Signature:
         return token_tensors.SIGNATURE
 
-    @property
-    def parameter_names(self) -> frozenset[str]:
+    @classmethod
+    def accepted_parameters(cls) -> frozenset[str]:
         return KNOWN
 
-    def tokenize(self, body: TokenizeRequest) -> Tensors:
+    def compiles_grammar(
+        self, request: InferRequest, parameters: GenerationParameters
+    ) -> bool:
+        if isinstance(request.body, ChatRequest) and request.body.holds_calls:
+            return True
+        return parameters.answer_schema is not None
+
+    def tokenize(self, body: TokenizeRequest) -> Tokenization:
         prompts = self.prompts
         return tokenized(body, prompts.setup, prompts.max_length, prompts.chat_ids)
 
@@ -79,7 +84,7 @@ class TextGeneration(GeneratorTask):
         if isinstance(body, CompletionRequest):
             return prompts.from_texts(body, parameters, caller, _COMPLETION_TOKENS)
         if request.raw:
-            return prompts.from_tokens(request.inputs, request.parameters, caller)
+            return prompts.from_tokens(request.inputs, parameters, caller)
         body = CompletionRequest(decoded(request.inputs["text_input"], "text_input"))
         return prompts.from_texts(body, parameters, caller, _DEFAULT_TOKENS)
 

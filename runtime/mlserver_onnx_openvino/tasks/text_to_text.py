@@ -16,8 +16,8 @@ from ..core.strings import decoded
 from ..core.tensors import Array, Tensors, TensorSpec
 from ..engine.engine import Engine
 from ..scheduling.tokens import Text
+from .agreement import SAME_TEXT
 from .base import GraphTask, TaskModel, choose_output
-from .support.agreement import SAME_TEXT
 from .support.text_task import TextOptions, TextParameters
 
 # Each text is a whole generation, so the request size limit is no bound here.

@@ -12,9 +12,9 @@ from ..core.errors import LoadError
 from ..core.messages import InferRequest
 from ..core.parameters import Parameters
 from ..core.tensors import Array, Tensors, TensorSpec
+from .agreement import Measure, as_matches
 from .base import TaskModel, choose_output
-from .support.agreement import Measure, as_matches
-from .support.detection import Clues
+from .detection import Clues
 from .support.scores import ClassNames, activate, columns
 from .support.window_task import Scored, Window, WindowOptions, WindowTask
 

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import InvalidRequest, LoadError
+from ..core.long_texts import MAX_CHARACTERS_PER_TOKEN
 from ..core.messages import InferRequest
 from ..core.strings import decoded
 from ..core.tensors import Array, Tensors, TensorSpec, listed
 from ..scheduling.tokens import Text
 from .base import TaskModel
-from .support.detection import Clues
+from .detection import Clues
 from .support.scores import activate
 from .support.text_task import MOST_TEXTS
 from .text_classification import (
@@ -22,8 +23,6 @@ from .text_classification import (
 
 _LABELS = "candidate_labels"
 _PLACE = "{}"
-# This bounds a template before it is copied for each label.
-_CHARACTERS_A_TOKEN = 16
 # The reply repeats each label for each text. A long word may be a single unknown token.
 _LONGEST_LABEL = 1000
 
@@ -110,7 +109,11 @@ class ZeroShotClassification(TextClassification):
         template = self._defaults.hypothesis_template if given is None else given
         # A cut takes from the longer of a pair, and must never take from a label.
         most = (self.tokens.max_length - self.tokens.special_count(2)) // 2
-        if template.count(_PLACE) != 1 or len(template) > most * _CHARACTERS_A_TOKEN:
+        # The length is checked before the template is copied for each label.
+        if (
+            template.count(_PLACE) != 1
+            or len(template) > most * MAX_CHARACTERS_PER_TOKEN
+        ):
             raise InvalidRequest(
                 "parameter 'hypothesis_template': expected a short sentence with one "
                 "{}, where the label goes"

@@ -8,7 +8,7 @@ from np_gzip_core.streams import Buffer, OverflowingStream, inflate
 
 from ..core.errors import InvalidRequest, TooLarge
 from ..core.threads import WorkerThreads
-from ..protocols.v2_request import INLINE_BYTES
+from ..protocols.codec import INLINE_BYTES
 
 
 async def inflate_request(

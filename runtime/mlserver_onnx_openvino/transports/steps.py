@@ -9,10 +9,7 @@ from collections.abc import AsyncGenerator
 from ..core.errors import Overloaded, RequestError, as_request_error
 from ..core.logs import logger, printable, request_id
 from ..core.messages import InferRequest, InferResult
-from ..core.tensors import Array
-from ..protocols.codec import Encoded, MessageCodec
-from ..protocols.v2_request import INLINE_BYTES
-from ..protocols.v2_tensors import NeedsThread
+from ..protocols.codec import INLINE_BYTES, Encoded, MessageCodec, NeedsThread
 from ..serving.admission import Permit
 from ..serving.handle import ModelHandle
 from ..serving.metrics import metrics
@@ -20,8 +17,6 @@ from .log_limiter import log_limiter
 
 # A string costs about this many times more to encode than its pointer's size suggests.
 _TEXT_FACTOR = 32
-# What a token with its alternatives may take in a reply.
-_LOGPROB_BYTES = 1024
 # In log lines, in the place of a handle's label.
 NO_MODEL = "model=-"
 
@@ -43,7 +38,7 @@ async def respond(
     if _is_small(result):
         encoded = _encode(handle, codec, result)
     else:
-        permit.charge(sum(map(_size_of, result.outputs.values())))
+        permit.charge(_size_of(result))
         encoded = await handle.threads.run(_encode, handle, codec, result)
     handle.report_success(result, permit)
     return encoded
@@ -136,17 +131,17 @@ def _encode(
     return encoded
 
 
-def _size_of(array: Array) -> int:
-    if array.dtype.hasobject:
-        return array.nbytes + sum(map(len, array.flat))
-    return array.nbytes
+def _size_of(result: InferResult) -> int:
+    size = result.reply.estimated_bytes() if result.reply else 0
+    for array in result.outputs.values():
+        size += array.nbytes
+        if array.dtype.hasobject:
+            size += sum(map(len, array.flat))
+    return size
 
 
 def _is_small(result: InferResult) -> bool:
-    size = 0
-    if result.progress:
-        details = result.progress.details.values()
-        size = _LOGPROB_BYTES * sum(len(each.logprobs) for each in details)
+    size = result.reply.estimated_bytes() if result.reply else 0
     for array in result.outputs.values():
         if not array.dtype.hasobject:
             size += array.nbytes

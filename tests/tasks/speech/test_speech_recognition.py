@@ -8,8 +8,8 @@ import pytest
 from mlserver_onnx_openvino.config.hub.whisper import Extractor, language_code
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
 from mlserver_onnx_openvino.generation.decoder import Decoder
-from mlserver_onnx_openvino.generation.speech_rules import SpeechRules, SpeechTokens
 from mlserver_onnx_openvino.tasks.speech.features import FeatureExtractor
+from mlserver_onnx_openvino.tasks.speech.rules import SpeechRules, SpeechTokens
 from mlserver_onnx_openvino.tasks.speech_recognition import SpeechRecognition
 from tests.support import whisper
 from tests.support.hub import texts
@@ -76,13 +76,13 @@ async def test_languages_and_prompts_are_taken_as_clients_send_them(
 ):
     model = await load_here(None, whisper.save(tmp_path / "w"))
     prompts = []
-    prefill = Decoder.prefill
+    prefill = Decoder.read
 
     def note(decoder, prompt, *others):
         prompts.append(prompt.tokens)
         return prefill(decoder, prompt, *others)
 
-    monkeypatch.setattr(Decoder, "prefill", note)
+    monkeypatch.setattr(Decoder, "read", note)
     inputs = {"audio": texts(encoded(TONE))}
     for language in ("en-US", "de_AT", "German"):
         result = await model.result(inputs, language=language, prompt="a" * 890 + "xyz")

@@ -12,13 +12,13 @@ from mlserver_onnx_openvino.config.hub.tokenizer import FastVocabulary
 from mlserver_onnx_openvino.config.hub.whisper import Extractor
 from mlserver_onnx_openvino.generation.layout import CacheLayout
 from mlserver_onnx_openvino.generation.sampler import Sampler
-from mlserver_onnx_openvino.generation.speech_rules import SpeechTokens
+from mlserver_onnx_openvino.tasks.samples import sample_sounds
 from mlserver_onnx_openvino.tasks.speech.audio import AudioReader
 from mlserver_onnx_openvino.tasks.speech.decoding import DecodeOptions, Whisper
 from mlserver_onnx_openvino.tasks.speech.features import FeatureExtractor
+from mlserver_onnx_openvino.tasks.speech.rules import SpeechTokens
 from mlserver_onnx_openvino.tasks.speech.transcriber import Transcriber
 from mlserver_onnx_openvino.tasks.speech.voice_activity import VoiceDetector
-from mlserver_onnx_openvino.tasks.support.samples import sample_sounds
 from tests.heavy.speech.recordings import clicks, hiss, level, rumble, tone
 from tests.support import whisper
 from tests.support.whisper import (

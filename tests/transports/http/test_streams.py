@@ -9,8 +9,7 @@ import pytest
 
 from mlserver_onnx_openvino.config.settings import ModelOptions
 from mlserver_onnx_openvino.core.errors import InvalidRequest
-from mlserver_onnx_openvino.protocols.codec import ModelInterface
-from mlserver_onnx_openvino.protocols.v2_request import ContentTypes
+from mlserver_onnx_openvino.protocols.interface import ContentTypes, ModelInterface
 from mlserver_onnx_openvino.serving.handle import ModelHandle
 from mlserver_onnx_openvino.transports.context import ServerContext
 from mlserver_onnx_openvino.transports.http.dispatch import DispatchMiddleware

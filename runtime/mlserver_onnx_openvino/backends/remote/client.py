@@ -6,8 +6,9 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from dataclasses import replace
 
+from ...config.model_info import ModelInfo
 from ...core.errors import RequestError, Unavailable
-from ...core.messages import InferRequest, InferResult, ModelInfo, Statistics
+from ...core.messages import InferRequest, InferResult, Statistics
 from ...ipc.handover import Handover
 from ...ipc.log_relay import Record, write_record
 from ...ipc.peer import Peer

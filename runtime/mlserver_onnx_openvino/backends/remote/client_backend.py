@@ -5,7 +5,8 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator
 
-from ...core.messages import Backend, InferRequest, InferResult
+from ...core.messages import InferRequest, InferResult
+from ..base import Backend
 from .client import Interrupted, ModelClient
 
 

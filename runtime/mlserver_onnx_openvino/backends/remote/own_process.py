@@ -8,14 +8,15 @@ import socket
 import time
 from collections.abc import Collection
 
+from ...config.model_info import ModelInfo
 from ...core.errors import LoadError, RequestError
 from ...core.logs import logger
-from ...core.messages import Backend, ModelInfo
 from ...core.processes import exit_after_parent
 from ...core.runtime_tuning import tune_process
 from ...engine.workspace import remove_workspaces
 from ...ipc.handover import Handover
 from ...ipc.log_relay import RelayHandler
+from ..base import Backend
 from ..opening import open_here
 from ..spec import ModelSpec
 from .server import ModelConnection, ModelServer

@@ -7,8 +7,9 @@ from collections.abc import AsyncGenerator, Callable
 
 from ...core.errors import Unavailable, as_request_error
 from ...core.logs import request_id
-from ...core.messages import Backend, InferRequest, InferResult
+from ...core.messages import InferRequest, InferResult
 from ...ipc.peer import Peer
+from ..base import Backend
 
 
 class ModelServer:

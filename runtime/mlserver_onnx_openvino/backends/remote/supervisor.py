@@ -7,9 +7,9 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from ...config.model_info import ModelInfo
 from ...core.errors import LoadError, RequestError
 from ...core.logs import logger, printable
-from ...core.messages import ModelInfo
 from ...core.processes import describe_exit
 from ...core.threads import run_detached
 from ...ipc.process import ChildProcess

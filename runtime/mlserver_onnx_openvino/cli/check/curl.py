@@ -13,10 +13,12 @@ import numpy as np
 from np_gzip_core.streams import to_base64
 from np_gzip_core.tensors import datatype_of, to_bytes
 
+from ...backends.base import Backend
 from ...core.errors import RequestError
-from ...core.media import EXAMPLE_FILES, input_for
-from ...core.messages import Backend
 from ...core.tensors import Array
+from ...tasks.image_classification import ImageClassification
+from ...tasks.registry import TASKS
+from ...tasks.support.media import input_for
 from ..measure.samples import SampleRequest, ask
 from ..measure.subject import Subject
 
@@ -33,8 +35,10 @@ async def curl_command(
         and all(a.dtype.hasobject and a.size == 1 for a in arrays.values())
     ):
         values = {name: array.item() for name, array in arrays.items()}
-        for kind in filter(None, map(input_for, values.values())):
-            return _curl(subject, "generate", "--data-binary", EXAMPLE_FILES[kind])
+        if any(map(input_for, values.values())):
+            # The sample for a user's own pipeline is a picture too.
+            task = TASKS.get(backend.info.task.name, ImageClassification)
+            return _curl(subject, "generate", "--data-binary", f"@{task.example_file}")
         flat = {name: value.decode() for name, value in values.items()}
         return _curl(
             subject, "generate", "-d", json.dumps(flat | dict(sample.parameters))

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from ...core.messages import Backend, ModelInfo
+from ...backends.base import Backend
+from ...config.model_info import ModelInfo, ModelKind
 from ...core.tensors import TensorSpec
 from ...engine.plan import ExecutionPlan
 from ...loading.cache import VerificationCache
@@ -78,7 +79,7 @@ async def _time(
 
     gain, advice, info = await time(Settings())
     # The model was verified only for the provider of its settings, and the CPU's.
-    choices = provider_choices(subject, verified.generates)
+    choices = provider_choices(subject, verified.kind)
     for settings in choices[1:] if is_on_openvino(info) else ():
         if (found := await time(settings))[0] >= gain * LEAST_GAIN:
             gain, advice, info = found
@@ -108,12 +109,14 @@ def _describe(subject: Subject, plan: ExecutionPlan, info: ModelInfo) -> Finding
 
     difference = plan.largest_difference
     task = info.task
-    signature = info.signature if info.max_sequences else info.graph_signature
+    signature = (
+        info.signature if info.kind is ModelKind.GENERATOR else info.graph_signature
+    )
     return {
         "servable": True,
         "file": str(subject.files.model),
         "settings_folder": str(subject.home),
-        "task": task.name if task and not task.problem else None,
+        "task": task.name if task else None,
         "inputs": tensors(signature.inputs),
         "optional_inputs": tensors(signature.optional_inputs),
         "outputs": tensors(signature.outputs),
@@ -125,7 +128,7 @@ def _describe(subject: Subject, plan: ExecutionPlan, info: ModelInfo) -> Finding
             "largest_difference": difference if difference < float("inf") else None,
             "tolerance": plan.tolerance.relative,
         },
-        "warnings": plan.warnings + ([task.problem] if task and task.problem else []),
+        "warnings": plan.warnings + ([info.task_problem] if info.task_problem else []),
         "speed": {},
         "faster_provider": None,
         "timed_shapes": None,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ...core.logs import printable
 from ...core.messages import CPU, OPENVINO
-from ...tasks.support.samples import GENERATING
+from ...tasks.samples import GENERATING
 from .findings import Findings
 
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from ...config.model_info import ModelInfo, ModelKind
 from ...config.settings_files import OUR_RUNTIME, Values, merged
-from ...core.messages import OPENVINO, ModelInfo
+from ...core.messages import OPENVINO
 from ...core.resources import available_cpus
 from ...engine.plan import ExecutionPlan
 from ...engine.tuning import tune
@@ -16,9 +17,11 @@ _BATCH_SIZES = (0, 8, 32)
 _BATCH_TOKENS = (128, 512, 2048)
 
 
-def provider_choices(subject: Subject, generates: bool = False) -> list[Settings]:
+def provider_choices(
+    subject: Subject, kind: ModelKind = ModelKind.GRAPH
+) -> list[Settings]:
     """OpenVINO's come first. The CPU provider is left out if the settings forbid it."""
-    if generates:
+    if kind is ModelKind.GENERATOR:
         return [Settings()]  # Each load of a generator finds its faster provider.
     tuning = tune(subject.source.options, 1, 0)
     if not tuning.use_openvino:
@@ -37,7 +40,9 @@ def instance_choices(
     threads = options_with(subject, settings).threads or available_cpus()
     counts = {1, max(threads // 2, 1), threads} - {info.instances}
     return [
-        settings.changed(instances=n) for n in sorted(counts) if not info.max_sequences
+        settings.changed(instances=n)
+        for n in sorted(counts)
+        if info.kind is not ModelKind.GENERATOR
     ]
 
 
@@ -49,9 +54,9 @@ def batch_choices(
     raw: bool,
 ) -> list[Settings]:
     """`raw` says that the samples are for the graph, past any pipeline."""
-    if plan.unbatched_reason or info.max_sequences:
+    if plan.unbatched_reason or info.kind is ModelKind.GENERATOR:
         return []
-    task = TASKS.get(info.task.name) if info.task and not info.task.problem else None
+    task = TASKS.get(info.task.name) if info.task else None
     if task and issubclass(task, TextTask) and not raw:
         now = options_with(subject, settings).max_batch_tokens
         return [settings.changed(max_batch_tokens=n) for n in _BATCH_TOKENS if n != now]

@@ -6,8 +6,10 @@ from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ...backends.base import Backend
 from ...backends.configured import ConfiguredBackend
-from ...core.messages import Backend, InferRequest, InferResult
+from ...config.model_info import ModelKind
+from ...core.messages import InferRequest, InferResult
 from ...core.tensors import Tensors
 from ...tasks.base import GraphTask, Task
 
@@ -33,7 +35,7 @@ def as_request(sample: SampleRequest) -> InferRequest:
 
 
 def ask(backend: Backend, sample: SampleRequest) -> Awaitable[InferResult]:
-    if backend.info.max_sequences:
+    if backend.info.kind is ModelKind.GENERATOR:
         # A sample is sent many times, and must not be timed from the prefix cache.
         parameters = {**sample.parameters, "cache_salt": secrets.token_hex()}
         sample = replace(sample, parameters=parameters)
@@ -45,9 +47,11 @@ def graph_inputs(
 ) -> list[Tensors]:
     """One set for each run. There are none for a model that generates text."""
     found: list[Tensors] = []
-    for request in map(as_request, samples if not backend.info.max_sequences else ()):
+    for request in map(
+        as_request, samples if backend.info.kind is not ModelKind.GENERATOR else ()
+    ):
         if isinstance(task, GraphTask) and not request.raw:
-            parameters = task.parameters_type.parse(request.parameters)
+            parameters = task.parameters_of(request)
             found += (task.collate([x]) for x in task.preprocess(request, parameters))
         else:
             if isinstance(backend, ConfiguredBackend):

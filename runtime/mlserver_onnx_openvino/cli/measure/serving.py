@@ -5,11 +5,12 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ...backends.base import Backend
 from ...backends.configured import ConfiguredBackend
 from ...backends.opening import open_task
 from ...config.files import ModelFiles
 from ...config.settings import ModelOptions
-from ...core.messages import CPU, Backend
+from ...core.messages import CPU
 from ...core.resources import available_cpus
 from ...engine.tuning import Tuning
 from ...loading.cache import VerificationCache
@@ -44,7 +45,7 @@ class Verified:
         self._subject = subject
         self._model = model
         self.plan = model.plan
-        self.generates = model.generates
+        self.kind = model.kind
         self.spec = model.spec
 
     @classmethod

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ...backends.base import Backend
+from ...config.model_info import ModelInfo, ModelKind
 from ...core import strings
 from ...core.errors import RequestError
-from ...core.messages import Backend, ModelInfo
 from ...core.tensors import Array, Tensors, TensorSpec
 from ...engine.plan import ExecutionPlan
 from ...tasks.registry import TASKS
-from ...tasks.support.samples import SAMPLE_TEXTS, filled, sample_picture
+from ...tasks.samples import SAMPLE_TEXTS, filled, sample_picture
 from .samples import SampleRequest, ask
 
 PICTURE_SIDE = 224
@@ -26,10 +27,10 @@ async def stand_ins(
     """
     info = backend.info
     choices = list[list[SampleRequest]]()
-    has_pipeline = bool(info.task and not info.task.problem)
-    if has_pipeline and (info.max_sequences or not keeps_shapes):
+    has_pipeline = bool(info.task)
+    if has_pipeline and (info.kind is ModelKind.GENERATOR or not keeps_shapes):
         choices += _for_pipeline(info)
-    if plan.samples and not info.max_sequences:
+    if plan.samples and info.kind is not ModelKind.GENERATOR:
         probe = strings.to_bytes(plan.samples[-1].inputs)
         forms = [probe] if keeps_shapes else [_enlarged(probe, plan), probe]
         choices += ([SampleRequest(inputs, raw=has_pipeline)] for inputs in forms)

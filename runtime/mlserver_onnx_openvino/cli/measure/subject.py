@@ -5,14 +5,14 @@ from pathlib import Path
 
 from ...config.files import ModelFiles
 from ...config.settings_files import Values, read_settings
+from ...config.versions import is_version, version_key
 from ...core.errors import LoadError
 from ...core.tensors import listed
-from ...core.versions import is_version, version_key
 from ...loading.model_source import ModelSource
 from ...mlserver_compat.adapter import content_types
 from ...model_store.scan import FolderScan
 from ...model_store.version_policy import allowed_versions
-from ...protocols.v2_request import ContentTypes
+from ...protocols.interface import ContentTypes
 
 
 @dataclass(frozen=True)

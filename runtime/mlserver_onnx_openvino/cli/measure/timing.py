@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...core.messages import Backend
+from ...backends.base import Backend
 from .samples import SampleRequest, ask
 
 # A smaller gain may be chance, and is not worth a change.

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...config.model_info import ModelInfo
 from ...core.errors import RequestError
-from ...core.messages import ModelInfo
 from ...core.tensors import Tensors
+from ...tasks.agreement import RELATIVE_ERROR, SAME_LABEL, Measure
 from ...tasks.registry import TASKS
-from ...tasks.support.agreement import RELATIVE_ERROR, SAME_LABEL, Measure
 from ..measure.samples import SampleRequest
 
 _ABOVE_ZERO = 1e-9
@@ -80,7 +80,7 @@ def _shapes(outputs: Tensors) -> dict[str, tuple[int, ...]]:
 
 
 def _measure_for(info: ModelInfo, sample: SampleRequest, wanted: Tensors) -> Measure:
-    task = info.task.name if info.task and not info.task.problem else ""
+    task = info.task.name if info.task else ""
     if task in TASKS and not sample.raw:
         # A lone class or a lone document leaves nothing to decide.
         own = TASKS[task].measure

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
+from ...backends.base import Backend
 from ...config.files import ModelFiles
+from ...config.model_info import ModelKind
 from ...conversion.request import WEIGHTS
 from ...core.errors import LoadError
-from ...core.messages import Backend
 from ...engine.tuning import tune
 from ...engine.workspace import Workspace
-from ...tasks.base import RoundsTask
+from ...tasks.base import MultiStepTask
 from ..measure.choices import provider_choices
 from ..measure.samples import SampleRequest, graph_inputs
 from ..measure.serving import Settings, Verified
@@ -105,11 +106,11 @@ class Optimization:
         on_openvino = provider_choices(subject)[0]
         verified = await Verified.make(subject, subject.files, on_openvino, shapes)
         self._stack.callback(verified.close)
-        if verified.generates and on_openvino != Settings():
+        if verified.kind is ModelKind.GENERATOR and on_openvino != Settings():
             # A generator is verified in another form for each provider.
             verified = await Verified.make(subject, subject.files, Settings(), shapes)
             self._stack.callback(verified.close)
-        if self._options.weights and not verified.generates:
+        if self._options.weights and verified.kind is not ModelKind.GENERATOR:
             raise LoadError(
                 "--weights is for models that generate text. Leave it out, and give "
                 "--samples to try INT8"
@@ -119,8 +120,8 @@ class Optimization:
     async def _next_token_judge(
         self, verified: Verified, split: DataSplit
     ) -> NextTokenJudge | None:
-        task = verified.task() if verified.generates else None
-        if isinstance(task, RoundsTask):
+        task = verified.task() if verified.kind is ModelKind.GENERATOR else None
+        if isinstance(task, MultiStepTask):
             # Our few sentences have too few words to count, so their tokens are judged.
             if self._options.samples:
                 return None
@@ -148,14 +149,14 @@ class Optimization:
             split = await divide(samples, backend, self._warn)
         elif samples := await stand_ins(backend, plan, bool(options.shapes)):
             own = _OWN_SOUNDS if "audio" in samples[0].inputs else _OWN_TEXTS
-            self._warn(own if verified.generates else _NO_SAMPLES)
+            self._warn(own if verified.kind is ModelKind.GENERATOR else _NO_SAMPLES)
             split = await divide(samples, backend, lambda _: None, calibrates=False)
         else:
             raise LoadError("the model takes no made-up request: give it --samples")
         are_raw = all(sample.raw for sample in samples)
         calibrating = graph_inputs(backend, verified.task(), split.calibrating)
         given = calibrating if options.samples else None
-        return split, Runs(given, are_raw, verified.generates)
+        return split, Runs(given, are_raw, verified.kind)
 
     async def _finish(self, trials: Trials, split: DataSplit, best: Trial) -> Report:
         def report(winner: Trial | None) -> Report:
@@ -189,7 +190,7 @@ class Optimization:
         files = ModelFiles.locate(draft, filename=config.filename if config else None)
         files = replace(files, folders=self._output.served_from(draft))
         original = trials.candidates[0].info
-        is_judged = not (original and original.max_sequences)
+        is_judged = not (original and original.kind is ModelKind.GENERATOR)
         verified = await Verified.make(
             self._subject, files, best.settings, is_judged=is_judged
         )

@@ -7,10 +7,12 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from ...backends.base import Backend
+from ...config.model_info import ModelKind
 from ...core.errors import LoadError, RequestError
-from ...core.messages import Backend
 from ...core.tensors import Tensors
-from ...tasks.support.samples import GENERATING
+from ...protocols.v2.replies import output_tensors
+from ...tasks.samples import GENERATING
 from ..measure.samples import SampleRequest, ask
 
 # A third calibrates. The other 200 can show that at most one decision in 100 changes.
@@ -35,7 +37,7 @@ async def divide(
     calibrates: bool = True,
 ) -> DataSplit:
     """No sample is in both parts, not even as a copy."""
-    if original.info.max_sequences:
+    if original.info.kind is ModelKind.GENERATOR:
         samples = [
             replace(s, parameters=GENERATING | dict(s.parameters) | {"temperature": 0})
             for s in samples
@@ -71,7 +73,7 @@ async def answers(
     async def answer(sample: SampleRequest) -> Tensors | RequestError:
         async with turns:
             try:
-                return (await ask(backend, sample)).outputs
+                return output_tensors(await ask(backend, sample))
             except RequestError as error:
                 return error
 

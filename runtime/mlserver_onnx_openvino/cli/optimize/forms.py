@@ -12,7 +12,7 @@ from ...conversion.request import GRAPHS, Change, ConvertRequest
 from ...core.child import call_in_child
 from ...core.tensors import Tensors
 from ...core.threads import run_detached
-from ...generation.verification.export import files_to_read
+from ...generation.export.verification.export import files_to_read
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core.tensors import Array
 from ...generation.decoder import Decoder, Prompt
-from ...generation.engine import GenerationEngine
+from ...generation.model_runner import ModelRunner
 from ...generation.sampler import log_softmax
 from ..measure.samples import SampleRequest, as_request
 from ..measure.serving import Verified
@@ -56,7 +56,7 @@ class NextTokenJudge:
         self._expected: list[Array] = []
         with decoder_of(original) as decoder:
             for request in map(as_request, samples):
-                parameters = task.parameters_type.parse(request.parameters)
+                parameters = task.parameters_of(request)
                 spec = next(iter(task.preprocess(request, parameters)))
                 source, tokens = spec.prompt
                 prompt = Prompt(source, tokens[:_PROMPT_TOKENS])
@@ -98,7 +98,7 @@ def decoder_of(verified: Verified) -> Iterator[Decoder]:
     plan = spec.verification.generation
     assert plan
     workspace = spec.open_workspace()
-    engine = GenerationEngine(spec.name, plan, spec.tuning, workspace, _PROMPT_TOKENS)
+    engine = ModelRunner(spec.name, plan, spec.tuning, workspace, _PROMPT_TOKENS)
     with contextlib.closing(engine):
         yield engine.decoder
 
@@ -107,10 +107,8 @@ def _distributions(
     decoder: Decoder, prompt: Prompt, answer: list[int], count: int
 ) -> Array:
     """A row for each position. `answer` is filled up to `count` greedy tokens."""
-    runs = list(decoder.prefill(prompt, gives_all_logits=True))
-    rows = [run.logits for run in runs if run.logits is not None]
-    cache = runs[-1].cache
-    assert cache
+    cache, logits = decoder.prefill(prompt, gives_all_logits=True)
+    rows = [logits]
     for index in range(count):
         if index == len(answer):
             answer.append(int(rows[-1][-1].argmax()))

@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from ...config.files import read_text
+from ...config.model_info import ModelInfo
 from ...core.errors import InvalidRequest, LoadError, RequestError
-from ...core.media import input_for
-from ...core.messages import ModelInfo
 from ...core.tensors import Array, TensorSpec, listed
-from ...protocols.codec import ModelInterface
-from ...protocols.rest_codec import RestCodec
-from ...protocols.tabular import cast_to
-from ...protocols.v2_request import ContentTypes
+from ...protocols.interface import ContentTypes, ModelInterface
+from ...protocols.v2.rest_codec import RestCodec
+from ...protocols.v2.tabular import cast_to
+from ...tasks.support.media import input_for
 from ..measure.samples import SampleRequest
 
 _KINDS = (
@@ -96,8 +95,8 @@ def _lines(path: Path, model: ModelInterface) -> Iterator[SampleRequest]:
 
 def _of_bytes(content: bytes, info: ModelInfo, kind: str, origin: str) -> SampleRequest:
     specs = info.signature.inputs
-    if info.task and info.task.problem:
-        raise InvalidRequest(info.task.problem)
+    if info.task_problem:
+        raise InvalidRequest(info.task_problem)
     if [spec.datatype for spec in specs] != ["BYTES"]:
         raise InvalidRequest(
             f"these are {kind}, but the model takes {listed(s.name for s in specs)}. "

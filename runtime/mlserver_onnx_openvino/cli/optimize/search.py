@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from ...config.model_info import ModelKind
 from ...conversion.request import WEIGHTS, Change, ConvertRequest
 from ...core.errors import LoadError
 from ...core.tensors import Tensors
@@ -26,7 +27,7 @@ class Runs:
     calibrating: Sequence[Tensors] | None
     # The samples skip any pipeline.
     are_raw: bool
-    generates: bool
+    kind: ModelKind
 
 
 class Search:
@@ -50,7 +51,7 @@ class Search:
         self._runs = runs
         self._stack = stack
         self._say = say
-        self._providers = provider_choices(subject, runs.generates)
+        self._providers = provider_choices(subject, runs.kind)
         self._verified: dict[str, Verified] = {}
         self._sensitive: list[str] | None = None
 
@@ -59,14 +60,14 @@ class Search:
         plan = verified.plan
         others = [each for each in self._usable(verified) if each != Settings()]
         await self._trials.run(original, verified, others)
-        for change in WEIGHTS.values() if verified.generates else ():
+        for change in WEIGHTS.values() if verified.kind is ModelKind.GENERATOR else ():
             await self._try(change, self._maker.request(change))
         if (calibration := self._runs.calibrating) is not None:
             changes = [Change.DYNAMIC_INT8, *[Change.STATIC_INT8] * bool(calibration)]
             has_tokens = "input_ids" in plan.signature.input_names
             for change in changes if has_tokens else reversed(changes):
                 await self._try_int8(change, calibration)
-        if not verified.generates:
+        if verified.kind is not ModelKind.GENERATOR:
             await self._try(Change.FUSED, self._maker.request(Change.FUSED))
         await self._tune_best()
 
@@ -104,7 +105,10 @@ class Search:
             form = await self._maker.make(name, request)
             first = (choices or self._providers)[0]
             verified = await Verified.make(
-                self._subject, form.files, first, is_judged=not self._runs.generates
+                self._subject,
+                form.files,
+                first,
+                is_judged=self._runs.kind is not ModelKind.GENERATOR,
             )
         except LoadError as error:
             self._trials.note_problem(name, error)

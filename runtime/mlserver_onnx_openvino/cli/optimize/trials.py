@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from ...backends.base import Backend
+from ...config.model_info import ModelInfo
 from ...core.errors import LoadError, RequestError
-from ...core.messages import Backend, ModelInfo
 from ...core.tensors import Tensors
 from ...verification.graph.storage import files_of
 from ..measure.choices import is_on_openvino

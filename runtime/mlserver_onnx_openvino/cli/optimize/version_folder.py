@@ -12,9 +12,9 @@ from pathlib import Path
 from ...config.files import REPORT_FILE
 from ...config.hub.folder import find
 from ...config.settings_files import SETTINGS_FILE, Values, merged, read_settings
+from ...config.triton.model_config import CONFIG_FILE
+from ...config.versions import is_version, version_key
 from ...core.errors import LoadError
-from ...core.triton_config import CONFIG_FILE
-from ...core.versions import is_version, version_key
 from ...loading.kinds import has_user_code
 from ...loading.snapshot import files_below
 from ...model_store.entries import task_files

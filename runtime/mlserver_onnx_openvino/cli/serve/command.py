@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...core.logs import printable
-from ...core.media import EXAMPLE_FILES
 from ...mlserver_compat.launch import run_server
-from ...protocols.codec import ModelInterface
+from ...protocols.interface import ModelInterface
 from ...tasks.registry import TASKS
 from .targets import root_for
 
@@ -31,7 +30,7 @@ def _announce(url: str, has_key: bool, models: Sequence[ModelInterface]) -> None
     lines = [f"Ready at {url}"]
     for model in models:
         task = model.info.task
-        kind = task.name if task and not task.problem else "its graph"
+        kind = task.name if task else "its graph"
         request = shlex.join(["curl", *_request(url, model, kind)]) + key
         lines += [f"{model.name} serves {kind}:", f"  {request}"]
     print("", *map(printable, lines), "", sep="\n", flush=True)
@@ -42,7 +41,7 @@ def _request(url: str, model: ModelInterface, task: str) -> list[str]:
     path = f"{url}/v2/models/{urllib.parse.quote(model.name, safe='')}"
     if task not in TASKS:
         return [path]
-    if file := EXAMPLE_FILES.get(TASKS[task].extra):
-        return [f"{path}/generate", "--data-binary", file]
+    if file := TASKS[task].example_file:
+        return [f"{path}/generate", "--data-binary", f"@{file}"]
     body = TASKS[task].example or {spec.name: _TEXT for spec in TASKS[task].inputs}
     return [f"{path}/generate", "-d", json.dumps(body)]

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ...core.errors import LoadError
+from ...core.validation import describe_invalid
 from ..files import read_text, refuse_placeholder
-from ..settings import describe_invalid
 
 
 class HubFile(BaseModel):
@@ -48,4 +48,4 @@ def parse(kind: type[_File], path: Path | None, values: Any = None) -> _File:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        raise LoadError(f"{path}: {describe_invalid(error, '').lstrip(': ')}") from None
+        raise LoadError(f"{path}: {describe_invalid(error)}") from None

@@ -25,7 +25,7 @@ OF_SAMPLING: Mapping[str, Any] = {
     "typical_p": 1,
     "top_h": None,
 }
-LACKING: Mapping[str, Any] = {
+UNSUPPORTED: Mapping[str, Any] = {
     **OF_BEAMS,
     **OF_SAMPLING,
     **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
@@ -78,7 +78,7 @@ class GenerationConfig(_TokenIds):
         return {
             key: value
             for key, value in (self.model_extra or {}).items()
-            if key in LACKING and not is_off(value, LACKING[key])
+            if key in UNSUPPORTED and not is_off(value, UNSUPPORTED[key])
         }
 
     def within(self, vocabulary: int) -> "GenerationConfig":

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ...core.errors import LoadError
-from ...core.triton_config import EnsembleStep
+from .model_config import EnsembleStep
 
 
 def read_steps(

@@ -14,11 +14,11 @@ from np_gzip_core.tensors import DTYPES
 from ...core.errors import LoadError
 from ...core.paths import refuse_outside_link, within
 from ...core.tensors import Labels
-from ...core.triton_config import DeclaredTensor, Shape, TritonConfig
 from ..files import read_text
 from ..labels import read_label_file
 from .ensembles import read_steps
 from .fields import sort_fields
+from .model_config import DeclaredTensor, Shape, TritonConfig
 from .schema import message_class
 
 # Triton's name for each V2 datatype.

@@ -12,8 +12,8 @@ import soxr
 from np_gzip_core.errors import FormatError
 
 from ...core.errors import InvalidRequest
-from ...core.media import file_bytes
 from ...core.tensors import Array
+from ..support.media import file_bytes
 
 _OPTIONS = {
     # FFmpeg also knows playlists, which would have it open other files and addresses.

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ...core.tensors import Array
 from ...generation.decoder import Features, Prompt
-from ...generation.detokenizer import Detokenizer
 from ...generation.layout import CacheLayout
-from ...generation.logits_processors import Sampling
-from ...generation.sequence import SequenceSpec
-from ...generation.speech_rules import SpeechRules, SpeechTokens
+from ...generation.sampling_params import SamplingParams
+from ...generation.spec import SequenceSpec
 from .features import FeatureExtractor
+from .rules import SpeechRules, SpeechTokens
 from .voice_activity import Span
 
 if TYPE_CHECKING:
@@ -118,20 +117,14 @@ class WindowDecoder:
         start = [special.previous, *prompt] if prompt else []
         start.append(special.start)
         rules = SpeechRules(special, head, len(start))
-        sampling = Sampling(
+        sampling = SamplingParams(
             self._model.positions - len(start),
             end_tokens=(special.end,),
             temperature=temperature,
             seed=0,
-            constraint=lambda *_: rules,
+            extra_processors=(lambda *_: rules,),
         )
-        # The text is decoded by phrases, afterwards.
-        detokenizer = Detokenizer(lambda _: "")
-        bytes_of = self._model.vocabulary.bytes_of
-        spec = SequenceSpec(
-            Prompt(self._features, start), sampling, detokenizer, bytes_of
-        )
-        return spec, rules
+        return SequenceSpec(Prompt(self._features, start), sampling), rules
 
     def _read(
         self, tokens: list[int], language: str, temperature: float, rules: SpeechRules

@@ -6,21 +6,23 @@ skipped, Whisper gets a say too, in case the detector is deaf to it.
 """
 
 from collections.abc import Generator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+from ...config.hub.whisper import LANGUAGES
 from ...core.tensors import Array
-from ...generation.sequence import SequenceSpec
+from ...generation.spec import SequenceSpec
 from .decoding import DecodeOptions, Phrase, Whisper, WindowDecoder
+from .transcript import Segment, Transcript
 from .voice_activity import RATE, SHORTEST_SPEECH, Span, VoiceDetector
 
 if TYPE_CHECKING:
     from .audio import AudioReader
 
 _Result = TypeVar("_Result")
-# As the rounds of a `RoundsTask`, but with another result.
+# As the rounds of a `MultiStepTask`, but with another result.
 _Steps = Generator[SequenceSpec | None, list[int], _Result]
 
 # Whisper overrules the detector if its own probability that nobody speaks is below
@@ -36,23 +38,8 @@ _TIMESTAMP_ERROR = RATE // 2
 _SILENT_RANGE = 2e-4
 
 
-@dataclass(frozen=True)
-class Segment:
-    """As in OpenAI's `verbose_json`. The times are seconds."""
-
-    seek: int
-    start: float
-    end: float
-    text: str
-    tokens: list[int]
-    temperature: float
-    avg_logprob: float
-    compression_ratio: float
-    no_speech_prob: float
-
-
 class Transcriber:
-    """Drive `run` as a `RoundsTask`'s rounds. Then `segments` has the result."""
+    """Drive `run` as a `MultiStepTask`'s rounds. Then `segments` has the result."""
 
     def __init__(
         self,
@@ -71,6 +58,10 @@ class Transcriber:
     @property
     def seconds(self) -> float:
         return self._audio.position / RATE
+
+    def transcript(self) -> Transcript:
+        code = "en" if self.options.task == "translate" else self.options.language
+        return Transcript(self.segments, LANGUAGES.get(code or "", ""), self.seconds)
 
     def run(self) -> _Steps[None]:
         size = self._model.extractor.window

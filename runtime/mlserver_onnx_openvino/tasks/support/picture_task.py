@@ -17,7 +17,7 @@ from ...core.parameters import Parameters
 from ...core.tensors import Array, Tensors, TensorSpec
 from ...engine.engine import Engine
 from ..base import GraphTask, TaskModel
-from .samples import filled, sample_picture
+from ..samples import filled, sample_picture
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -59,6 +59,7 @@ class PictureTask(GraphTask):
     """Its items are `Pictures`. `options` has the settings laid over the files."""
 
     extra = "image"
+    example_file = "picture.jpg"
     inputs = (TensorSpec("image", "BYTES", (-1,)),)
     # False if each picture keeps a size of its own, and so runs alone.
     has_one_size = True

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from np_gzip_core.errors import FormatError
 
 from ...core.errors import InvalidRequest
-from ...core.media import IMAGE_FORMATS, file_bytes
+from .media import IMAGE_FORMATS, file_bytes
 
 _LONGEST_ASPECT = 100
 # A scan may take only a few bytes, and is a pass over all pixels. Encoders write about

@@ -13,12 +13,12 @@ from ...core.errors import InvalidRequest, LoadError, RequestError
 from ...core.logs import logger, printable
 from ...core.messages import InferRequest
 from ...core.parameters import Parameters
-from ...core.requests import TokenizeRequest
 from ...core.tensors import Array, Tensors
 from ...engine.engine import Engine
 from ...engine.runner import SplitBatch
 from ...scheduling.tokens import Text, TextLimits, TokenBatching
 from ..base import GraphTask, TaskModel
+from ..requests import Tokenization, TokenizeRequest
 from .tokenizing import tokenized
 
 # A tiny text becomes a whole vector, so the request size limit is no bound here.
@@ -78,7 +78,7 @@ class TextTask(GraphTask):
             and sum(len(text) for array in arrays for text in array) <= _QUICK_BYTES
         )
 
-    def tokenize(self, body: TokenizeRequest) -> Tensors:
+    def tokenize(self, body: TokenizeRequest) -> Tokenization:
         return tokenized(body, self.tokens.setup, self.tokens.max_length)
 
     def collate(self, items: Sequence[Text]) -> Tensors:

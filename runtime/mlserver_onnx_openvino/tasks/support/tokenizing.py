@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from ...core.errors import InvalidRequest, TextTooLong
 from ...core.long_texts import most_characters
-from ...core.requests import ChatRequest, TokenizeRequest
-from ...core.tensors import Tensors
+from ...generation.chat.requests import ChatRequest
+from ..requests import Tokenization, TokenizeRequest
 
 if TYPE_CHECKING:
     from ...config.hub.tokenizer import TokenizerSetup
@@ -19,7 +17,7 @@ def tokenized(
     setup: "TokenizerSetup",
     max_length: int,
     chat_ids: Callable[[ChatRequest, bool], list[int]] | None = None,
-) -> Tensors:
+) -> Tokenization:
     """A text may pass the model's length, as counting is what callers come for."""
     source = body.source
     vocabulary = setup.vocabulary
@@ -39,7 +37,5 @@ def tokenized(
                 raise InvalidRequest(
                     f"the model's tokenizer has no token {token!r:.20}"
                 )
-        text = vocabulary.decode(source, shows_special=True)
-        return {"text": np.array([text.encode()], object)}
-    pieces = [vocabulary.piece(token).encode() for token in ids]
-    return {"tokens": np.array(ids, np.int64), "pieces": np.array(pieces, object)}
+        return Tokenization(text=vocabulary.decode(source, shows_special=True))
+    return Tokenization(ids, [vocabulary.piece(token) for token in ids])

@@ -17,7 +17,7 @@ from ..base import TaskModel
 FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 # Only the part of a long text that can be kept is tokenised. It is cut in the middle of
 # a word, so it has to give this many tokens more than are kept.
-_CHARACTERS_A_TOKEN = 12
+_FIRST_GUESS_CHARACTERS_PER_TOKEN = 12
 _SPARE_TOKENS = 128
 # The longest text if neither a file nor the graph has a limit. Attention's memory grows
 # with the square of the length, so there has to be one.
@@ -67,7 +67,9 @@ class Tokens:
         length = max(length, self.max_length)
         enough = length + _SPARE_TOKENS
         most = most_characters(length)
-        found = self._encode(texts, first := min(enough * _CHARACTERS_A_TOKEN, most))
+        found = self._encode(
+            texts, first := min(enough * _FIRST_GUESS_CHARACTERS_PER_TOKEN, most)
+        )
         for index, text in enumerate(texts):
             size = first
             while len(text) > size and len(found[index]) < enough:

@@ -13,8 +13,8 @@ from np_gzip_core.streams import Buffer
 
 from ...core.caller import current_caller
 from ...core.errors import Abandoned, RequestError, TimedOut, TooLarge
-from ...protocols import v2_grpc
-from ...protocols.grpc_codec import GrpcCodec
+from ...protocols.v2 import grpc as v2_grpc
+from ...protocols.v2.grpc_codec import GrpcCodec
 from ...serving.admission import Permit
 from ..context import ServerContext
 from ..headers import REQUEST_ID, error_id_header, reply_headers

@@ -10,10 +10,11 @@ from typing import Any
 from np_gzip_core.limits import max_request_bytes, over_limit
 from np_gzip_core.streams import Buffer
 
+from ...config.model_info import ModelKind
 from ...core.caller import current_caller
 from ...core.errors import Abandoned, RequestError, TooLarge
-from ...protocols import v2_grpc
-from ...protocols.triton_stream import StreamCodec, is_from_triton, wrap, wrap_error
+from ...protocols.v2 import grpc as v2_grpc
+from ...protocols.v2.triton_stream import StreamCodec, is_from_triton, wrap, wrap_error
 from ...serving.handle import ModelHandle
 from ..context import STREAMED, ServerContext
 from ..headers import REQUEST_ID
@@ -140,7 +141,7 @@ class _TritonStream:
                 raise TooLarge(over_limit("the request's message"))
             self._server.refuse_if_draining()
             if handle := self._server.models.handle_for(name, version):
-                if handle.generates:
+                if handle.kind is ModelKind.GENERATOR:
                     self._last = before
                     before = None
                 await self._answer_ours(handle, codec, len(message), before)

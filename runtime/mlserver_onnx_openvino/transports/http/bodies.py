@@ -11,7 +11,7 @@ from np_gzip_core.limits import max_request_bytes, over_limit
 from np_gzip_core.streams import compress
 
 from ...core.errors import Abandoned, RequestError, TooLarge, UnsupportedEncoding
-from ...protocols.v2_rest import dumps
+from ...protocols.json_body import dumps
 from ...serving.admission import Permit
 from ...serving.memory import Transfer
 
@@ -100,8 +100,8 @@ def compress_body(body: bytes, coding: bytes) -> bytes:
     return bytes(deflate.zlib_compress(body, 1))
 
 
-def error_body(error: RequestError, **fields: str) -> bytes:
-    return dumps({"error": error.as_text(), **fields})
+def error_body(error: RequestError) -> bytes:
+    return dumps({"error": error.as_text()})
 
 
 def error_headers(error: RequestError) -> HeaderList:

@@ -8,8 +8,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...core.caller import current_caller
 from ...core.errors import Abandoned, RequestError, as_request_error
-from ...protocols.openai import error_message
-from ...protocols.v2_rest import dumps
+from ...protocols.json_body import dumps
+from ...protocols.openai.base import error_message
 from ...serving.admission import Permit, unrouted_admission
 from ..auth import ApiKey, is_open_route
 from ..compression import inflate_request

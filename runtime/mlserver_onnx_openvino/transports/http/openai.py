@@ -6,11 +6,10 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from ...core.errors import InvalidRequest, NotFound, RequestError, Unavailable
+from ...core.errors import InvalidRequest, NotFound, Unavailable
 from ...core.tensors import listed
-from ...protocols.openai import OpenAiCodec, error_message
-from ...protocols.v2_request import INLINE_BYTES
-from ...protocols.v2_rest import dumps
+from ...protocols.codec import INLINE_BYTES
+from ...protocols.openai.base import OpenAiCodec
 from ...serving.admission import Permit, unrouted_admission
 from ...serving.handle import ModelHandle
 from ..compression import shared_thread
@@ -42,9 +41,6 @@ class OpenAiRequest(HttpRequest[OpenAiCodec[Any]]):
     async def read(self, handle: ModelHandle, permit: Permit) -> None:
         permit.charge(self._size)
         permit.enter_queue()
-
-    def error_body(self, error: RequestError) -> bytes:
-        return dumps(error_message(error))
 
 
 def model_entries(models: ModelDirectory) -> list[dict[str, Any]]:
@@ -82,8 +78,13 @@ def _find(models: ModelDirectory, given: str) -> ModelHandle | None:
 
 def _only_model(models: ModelDirectory, tasks: Sequence[str]) -> str:
     """For a request that names none, as Cohere's first API allows."""
-    interfaces = (handle.interface for handle in models.handles())
-    names = [i.name for i in interfaces if i.info.task and i.info.task.name in tasks]
+    names = []
+    for handle in models.handles():
+        info = handle.interface.info
+        # A model whose task failed to load counts too, so that it can say why.
+        task = info.task or info.detection
+        if task and task.name in tasks:
+            names.append(handle.interface.name)
     if not names and (loading := models.loading()):
         raise Unavailable(f"the models {listed(loading)} are not ready yet")
     if len(names) != 1:
@@ -96,12 +97,11 @@ def _handle_for(
 ) -> ModelHandle:
     name = given or _only_model(models, tasks)
     handle = _find(models, name)
-    offered = handle.interface.info.task if handle else None
-    if not (handle and offered and offered.name in tasks):
-        serves = offered.name if offered and not offered.problem else "no task"
-        raise InvalidRequest(
-            f"model {name!r} serves {serves}, not {' or '.join(tasks)}"
-        )
-    if offered.problem:
-        raise InvalidRequest(offered.problem)
-    return handle
+    task = handle.interface.info.task if handle else None
+    if handle and task and task.name in tasks:
+        return handle
+    detection = handle.interface.info.detection if handle else None
+    if detection and detection.problem and detection.name in tasks:
+        raise InvalidRequest(detection.problem)
+    serves = task.name if task else "no task"
+    raise InvalidRequest(f"model {name!r} serves {serves}, not {' or '.join(tasks)}")

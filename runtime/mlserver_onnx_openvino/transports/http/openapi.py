@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ...generation.parameters import ALIASES
-from ...protocols.openai import OpenAiCodec
+from ...generation.text.parameters import ALIASES
+from ...protocols.openai.base import OpenAiCodec
 from ...tasks.registry import TASKS
 from .routes import CODECS, OPENAI_PREFIXES
 from .routing import MODEL_PATHS
@@ -85,7 +85,9 @@ def _body_of(codec: type[OpenAiCodec[Any]], schemas: Json) -> Json:
     kind = codec.body_type
     body = _schema_of(kind, schemas)
     of_task = _schema_of(TASKS[codec.tasks[0]].parameters_type, schemas)["properties"]
-    passed_on = {key: of_task.get(ALIASES.get(key, key)) for key in kind.passed_on}
+    passed_on = {
+        key: of_task.get(ALIASES.get(key, key)) for key in sorted(codec.task_keys())
+    }
     ignored = {key: {"description": "Accepted, without effect"} for key in kind.ignored}
     known = {key: schema for key, schema in passed_on.items() if schema}
     body["properties"] = known | ignored | body["properties"]

@@ -13,10 +13,9 @@ from ...core.caller import Caller
 from ...core.errors import Abandoned, InvalidRequest, RequestError
 from ...core.logs import request_id
 from ...core.threads import WorkerThreads
-from ...protocols.codec import MessageCodec
-from ...protocols.rest_codec import RestBody, RestCodec
-from ...protocols.v2_request import INLINE_BYTES
-from ...protocols.v2_rest import HEADER_LENGTH
+from ...protocols.codec import INLINE_BYTES, HttpCodec, RestBody
+from ...protocols.v2.rest import HEADER_LENGTH
+from ...protocols.v2.rest_codec import RestCodec
 from ...serving.admission import Permit
 from ...serving.handle import ModelHandle
 from ..compression import inflate_request
@@ -24,7 +23,7 @@ from ..context import CANCELS, HAS_WHOLE_BODY, EventHeaders
 from ..headers import REQUEST_ID, error_id_header, http_caller, reply_headers
 from . import bodies
 
-Codec = TypeVar("Codec", bound=MessageCodec[RestBody])
+Codec = TypeVar("Codec", bound=HttpCodec)
 
 _HEADER_LENGTH = HEADER_LENGTH.lower().encode()
 _BINARY = (b"content-type", b"application/octet-stream")
@@ -61,9 +60,6 @@ class HttpRequest(abc.ABC, Generic[Codec]):
     @abc.abstractmethod
     async def read(self, handle: ModelHandle, permit: Permit) -> None:
         """Get `codec` ready to decode, and enter the model's queue."""
-
-    @abc.abstractmethod
-    def error_body(self, error: RequestError) -> bytes: ...
 
     def caller(self) -> Caller:
         return http_caller(self._scope)
@@ -153,27 +149,28 @@ class HttpRequest(abc.ABC, Generic[Codec]):
                 {"type": "http.response.start", "status": 200, "headers": headers}
             )
             while part:
-                event = self.codec.framed(part[0])
+                event, _ = part
                 await bodies.send_in_parts(self._send, event, permit.release, True)
                 part = await anext(parts, None)
         self.status = 200
-        closing = b"".join(map(self.codec.framed, self.codec.closing_events()))
+        closing = self.codec.closing_events()
         await self._send({"type": "http.response.body", "body": closing})
 
     async def send_error(self, error: RequestError) -> None:
         # The access log is written as the reply is sent, and should have the id too.
         request_id.set(self.codec.id)
-        body = self.error_body(error)
         if self._has_reply_started:
             # The status has been sent, so the error becomes the stream's last event.
             await self._send(
-                {"type": "http.response.body", "body": self.codec.framed(body)}
+                {"type": "http.response.body", "body": self.codec.error_event(error)}
             )
             return
         self._has_reply_started = True
         headers = bodies.error_headers(error)
         headers.append(error_id_header(self.codec.id))
-        await bodies.send_body(self._send, error.status, headers, body)
+        await bodies.send_body(
+            self._send, error.status, headers, self.codec.error_body(error)
+        )
 
     async def close_connection(self, error: Abandoned) -> None:
         if not self._has_reply_started:
@@ -191,9 +188,6 @@ class V2Request(HttpRequest[RestCodec]):
         json_length = self._json_length() if _HEADER_LENGTH in self._headers else None
         self.codec.set_body(await self.read_body(permit, handle.threads), json_length)
         permit.enter_queue()
-
-    def error_body(self, error: RequestError) -> bytes:
-        return bodies.error_body(error, id=self.codec.id)
 
     def drop_body(self) -> None:
         super().drop_body()

@@ -7,12 +7,13 @@ from typing import Any
 
 from ...core.errors import InvalidRequest, NotFound
 from ...core.tensors import listed
-from ...protocols.audio import TranscriptionCodec, TranslationCodec
 from ...protocols.cohere import EmbedCodec, FirstEmbedCodec, RerankCodec
-from ...protocols.completions import ChatCodec, CompletionsCodec
-from ...protocols.openai import EmbeddingsCodec, OpenAiCodec
-from ...protocols.responses import ResponsesCodec
-from ...protocols.tokenizing import DetokenizeCodec, TokenizeCodec
+from ...protocols.openai.audio import TranscriptionCodec, TranslationCodec
+from ...protocols.openai.base import OpenAiCodec
+from ...protocols.openai.completions import ChatCodec, CompletionsCodec
+from ...protocols.openai.embeddings import EmbeddingsCodec
+from ...protocols.openai.responses import ResponsesCodec
+from ...protocols.vllm import DetokenizeCodec, TokenizeCodec
 from ...serving.handle import ModelHandle
 from ..context import ModelDirectory
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...config.model_info import ModelKind
 from ...config.settings import Latest
 from ...config.triton.reader import TYPE_NAMES
 from ...config.triton.schema import message_class
@@ -26,7 +27,7 @@ def describe_config(handle: ModelHandle) -> Any:
         _describe(spec, config.input.add(optional=is_optional), file.input, config)
     for spec in signature.outputs:
         _describe(spec, config.output.add(), file.output, config)
-    if info.config and info.config.steps:
+    if info.kind is ModelKind.ENSEMBLE:
         config.platform = "ensemble"
         config.ensemble_scheduling.step.extend(file.ensemble_scheduling.step)
         for step in config.ensemble_scheduling.step:

@@ -1,0 +1,96 @@
+"""Runs a request of a task whose next sequence depends on the one before."""
+
+import math
+import time
+from dataclasses import replace
+
+from ..core.messages import GenerationStats, InferRequest, InferResult, Placement, Reply
+from ..core.parameters import Parameters
+from ..core.threads import WorkerThreads
+from ..generation.engine import GenerationEngine
+from ..generation.jobs import GenerationJob, Update
+from ..generation.spec import SequenceSpec
+from ..tasks.base import MultiStepTask, Steps
+from .slots import Slots
+
+
+class MultiStepRunner:
+    """Drives a `MultiStepTask`, on the event loop.
+
+    A request has one sequence at a time, so a long request takes turns with short ones.
+    At most `slots` requests are in a step at once.
+    """
+
+    def __init__(
+        self,
+        task: MultiStepTask,
+        engine: GenerationEngine,
+        threads: WorkerThreads,
+        slots: int,
+    ) -> None:
+        self._task = task
+        self._engine = engine
+        self._threads = threads
+        self._slots = Slots(slots)
+
+    async def run(
+        self, request: InferRequest, parameters: Parameters, placement: Placement
+    ) -> InferResult:
+        received_at = time.monotonic()
+        started_at = None
+        steps = self._task.steps(request, parameters)
+        stats = GenerationStats(0, is_first=True, is_last=True)
+        batch_rows = list[int]()
+        tokens = None
+        while True:
+            # Only the first step can time out in the queue.
+            async with self._slots.take(math.inf if started_at else request.deadline):
+                if started_at is None:
+                    started_at = time.monotonic()
+                    if request.hold:
+                        request.hold(self._task.bytes_per_request)
+                step = await self._threads.run(_advance, steps, tokens)
+                if isinstance(step, Reply):
+                    break
+                if step is None:
+                    tokens = None
+                    continue
+                update = await self._generate(request, step)
+            tokens = update.output.deltas[0].token_ids
+            batch_rows += update.batch_rows
+            _add_stats(stats, update.stats)
+        return InferResult(
+            {},
+            started_at - received_at,
+            time.monotonic() - started_at,
+            placement,
+            tuple(batch_rows),
+            reply=step,
+            generation=stats,
+        )
+
+    async def _generate(self, request: InferRequest, spec: SequenceSpec) -> Update:
+        request = replace(request, deadline=math.inf)
+        job = GenerationJob(request, [spec], False, time.monotonic())
+        self._engine.submit(job)
+        try:
+            return await job.next_update()
+        finally:
+            job.end()
+
+
+def _advance(steps: Steps, tokens: list[int] | None) -> SequenceSpec | Reply | None:
+    """Returns the generator's result too, as a future cannot carry `StopIteration`."""
+    try:
+        return next(steps) if tokens is None else steps.send(tokens)
+    except StopIteration as end:
+        reply: Reply = end.value
+        return reply
+
+
+def _add_stats(total: GenerationStats, step: GenerationStats) -> None:
+    total.prompt_tokens += step.prompt_tokens
+    total.completion_tokens += step.completion_tokens
+    total.prefill_seconds = total.prefill_seconds or step.prefill_seconds
+    total.first_token_seconds += step.first_token_seconds
+    total.token_gaps += step.token_gaps

@@ -1,0 +1,1 @@
+"""Chat templates, tool calls, reasoning, and the grammars that enforce schemas."""

@@ -1,0 +1,1 @@
+"""Prepares and verifies the graphs of a generator. This runs only during a load."""

@@ -1,0 +1,142 @@
+"""Makes and opens the forms of an export that we can serve, fastest first."""
+
+import copy
+import enum
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+
+from ....core.errors import LoadError
+from ....core.tensors import Tensors
+from ....engine.plan import CPU_GRAPH
+from ....engine.sessions import Run, RunFailure, open_cpu
+from ....verification.graph.protos import bodies
+from ....verification.preparation import Prepared, prepare
+from ....verification.request import VerifyRequest, expect_cpu_crash
+from ....verification.trials import Declined, known_fallback_reason, open_guarded
+from ...decoder import StageGraph
+from ...layout import LOGITS_TO_KEEP, CacheLayout, Stage
+from ...model_runner import session_config
+from ..fusion.decoder import fuse
+from ..fusion.editor import Editor, NoMatch
+from ..fusion.projections import IN_INTEGERS, sign_weights
+from .edits import streamline
+from .export import Export
+
+Graphs = dict[Stage, StageGraph]
+Stages = Mapping[Stage, Prepared]
+
+
+class Form(enum.StrEnum):
+    # ONNX Runtime's fused operators, for the CPU provider.
+    FUSED = "fused"
+    # Standard operators, whose attention reads the cache without copying it.
+    REWRITTEN = "rewritten"
+    # Only the work whose result no step needs is gone.
+    PLAIN = "plain"
+
+
+class CachedEncoder:
+    """Runs an encoder of features once for each input, as the trials repeat them."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._results = dict[bytes, Tensors]()
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        (features,) = inputs.values()
+        key = features.tobytes()
+        if key not in self._results:
+            self._results[key] = self.run(inputs)
+        return dict(self._results[key])
+
+
+def with_cached_encoder(run: Run, stage: Stage, layout: CacheLayout) -> Run:
+    return CachedEncoder(run) if stage == Stage.ENCODER and layout.features else run
+
+
+class Forms:
+    def __init__(
+        self, request: VerifyRequest, folder: Path, export: Export, layout: CacheLayout
+    ) -> None:
+        self._request = request
+        self._folder = folder
+        self._export = export
+        self._layout = layout
+        self._prepared: dict[tuple[Stage, Form], Prepared | NoMatch] = {}
+
+    def stages(self, form: Form) -> Stages:
+        """Raises `NoMatch` if the export does not have that form."""
+        models = self._export.models
+        if form == Form.FUSED and len(models) > 1:
+            raise NoMatch("it has several graphs")
+        return {
+            stage: self._stage(stage, form if stage == Stage.STEP else Form.PLAIN)
+            for stage in models
+        }
+
+    def open(self, form: Form, on_openvino: bool, only: Stage | None = None) -> Graphs:
+        graphs = {}
+        tuning = self._request.tuning
+        for stage, prepared in self.stages(form).items():
+            if only not in (None, stage):
+                continue
+            plan = prepared.plan
+            if not on_openvino:
+                expect_cpu_crash(self._request, self._folder)
+                path = self._folder / (plan.prefix + CPU_GRAPH)
+                layout = replace(self._layout, is_in_place=form == Form.FUSED)
+                config = session_config(tuning.session, layout)
+                run: Run = open_cpu(path, config, tuning.threads).run
+            elif reason := known_fallback_reason(self._request, prepared.findings):
+                raise Declined(reason)
+            else:
+                run = open_guarded(prepared, self._folder, tuning, tuning.threads)
+                plan.guards.screened = False
+            graphs[stage] = StageGraph(
+                with_cached_encoder(run, stage, self._layout), plan.signature.inputs
+            )
+        return graphs
+
+    def _stage(self, stage: Stage, form: Form) -> Prepared:
+        if (stage, form) not in self._prepared:
+            try:
+                self._prepared[stage, form] = self._prepare(stage, form)
+            except (NoMatch, RunFailure, LoadError, ValueError, LookupError) as problem:
+                # A graph that only resembles our patterns is served as it is.
+                if form != Form.FUSED:
+                    raise
+                self._prepared[stage, form] = NoMatch(str(problem))
+        if isinstance(prepared := self._prepared[stage, form], NoMatch):
+            raise prepared
+        return prepared
+
+    def _prepare(self, stage: Stage, form: Form) -> Prepared:
+        stored = copy.deepcopy(self._export.models[stage])
+        layout = self._layout
+        if form == Form.FUSED:
+            fuse(stored.model, self._folder, layout)
+        elif stage != Stage.ENCODER:
+            streamline(stored.model, self._folder, layout, form == Form.REWRITTEN)
+        if form != Form.FUSED and _has_integer_products(stored.model):
+            sign_weights(Editor(stored.model, self._folder))
+        config = self._request.tuning.session
+        prepared = prepare(stored, self._folder, config, f"{stage}-{form}.")
+        plan = prepared.plan
+        guards = prepared.plan.guards
+        # The guards saw each entry of the cache when it was an output. And we make the
+        # inputs ourselves, so their shapes always fit together.
+        for name in (LOGITS_TO_KEEP, *(t.name for t in (*layout.past, *layout.source))):
+            guards.float_limits.pop(name, None)
+        guards.resizable_inputs = []
+        guards.screened = False
+        inputs = tuple(replace(s, dimension_names=()) for s in plan.signature.inputs)
+        plan.signature = replace(plan.signature, inputs=inputs)
+        return prepared
+
+
+def _has_integer_products(model: onnx.ModelProto) -> bool:
+    nodes = model.graph.node
+    return any(n.op_type == IN_INTEGERS for n in nodes) and not any(map(bodies, nodes))

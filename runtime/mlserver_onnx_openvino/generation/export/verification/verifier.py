@@ -1,0 +1,323 @@
+"""The steps that verify an export which generates text."""
+
+import contextlib
+import copy
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ....config.exports import CannotGenerate
+from ....config.hub.model_config import Config
+from ....core.messages import CPU, OPENVINO
+from ....core.tensors import Array, Tensors
+from ....engine.plan import ExecutionPlan, Sample
+from ....engine.sessions import Run, RunFailure, open_for_inspection
+from ....verification.drift import drift_reason
+from ....verification.graph import interface, storage
+from ....verification.graph.storage import StoredModel
+from ....verification.precision import rounding_of, rounds_rows
+from ....verification.request import VerifyRequest, expect_cpu_crash
+from ....verification.trials import fallback_reason_of
+from ...decoder import Decoder, Features, Prompt, StageGraph
+from ...layout import LOGITS, CacheLayout, FeatureInput, GenerationPlan, Stage
+from ..fusion.decoder import needs_cpu_provider
+from ..fusion.editor import NoMatch
+from .batching import with_batching
+from .export import read_export
+from .forms import Form, Forms, Graphs, with_cached_encoder
+from .race import seconds_a_request, seconds_to_encode
+from .trials import CHUNK_TOKENS, TrialPrompts, quantisation_error, rounding_error
+
+_SAMPLES_KEPT = 2
+# OpenVINO takes twice the memory, so it has to be clearly faster.
+_LEAST_LEAD = 1.1
+_REMATCHES = 3
+_ALONE = (
+    "each sequence is run alone, as a batch changes its logits by more than rounding"
+)
+_EQUAL_ONLY = (
+    "only sequences of equal length share their steps, as padding changes its logits"
+)
+
+
+class _Choice(NamedTuple):
+    """A form that gives the right logits on a provider, with its sessions open."""
+
+    form: Form
+    on_openvino: bool
+    graphs: Graphs
+    logits: Array
+    # The other graphs are on the CPU provider, but this one is not.
+    encodes_on_openvino: bool = False
+
+
+class GenerationVerifier:
+    """Raises `CannotGenerate` unless `Decoder` can drive the export."""
+
+    def __init__(
+        self,
+        request: VerifyRequest,
+        folder: Path,
+        files: Mapping[str, StoredModel],
+        config: Config,
+        features: FeatureInput | None = None,
+    ) -> None:
+        self._request = request
+        self._tuning = request.tuning
+        self._folder = folder
+        self._weight_bytes = sum(stored.weight_bytes for stored in files.values())
+        self._export = read_export(files, config, features)
+        self._layout = self._export.layout
+        self._forms = Forms(request, folder, self._export, self._layout)
+        self._rounds_rows = rounds_rows(self._export.models[Stage.STEP].model)
+        self._fallback_reason: str | None = None
+        self._provider_reason: str | None = None
+        self._unfused_reason: str | None = None
+
+    def run(self) -> GenerationPlan:
+        expect_cpu_crash(self._request, self._folder)
+        # `accepts_drift` says that the settings, or `optimize`, chose OpenVINO.
+        is_chosen = self._tuning.use_openvino and self._tuning.accepts_drift
+        step = self._forms.stages(self._forms_for(is_chosen)[0])[Stage.STEP].plan
+        self._tolerance = step.tolerance
+        bounds = [b for b in step.guards.index_bounds if b.input == "position_ids"]
+        limits = [self._layout.positions, *(bound.sizes[0] for bound in bounds)]
+        positions = min(filter(None, limits), default=None)
+        self._layout = replace(self._layout, positions=positions)
+        try:
+            self._run_original()
+        except (RunFailure, ValueError, IndexError) as failure:
+            raise CannotGenerate(f"a trial run failed: {failure}") from None
+        if self._tuning.use_openvino and not is_chosen:
+            return self._plan(self._with_faster_encoder(self._on_the_faster()))
+        choice = self._on_openvino() if is_chosen else None
+        if isinstance(choice, str):
+            self._fallback_reason = choice
+        return self._plan(choice if isinstance(choice, _Choice) else self._on_cpu())
+
+    def _run_original(self) -> None:
+        """Note the logits of the graphs as they were exported, on the CPU provider."""
+        graphs: Graphs = {}
+        for stage, stored in self._export.models.items():
+            storage.save(stored.model, path := self._folder / f"{stage}.original.onnx")
+            inputs = interface.read_signature(stored.model)[0].inputs
+            session = open_for_inspection(path, self._tuning.threads)
+            graphs[stage] = StageGraph(
+                with_cached_encoder(session.run, stage, self._layout), inputs
+            )
+            path.unlink()
+        layout = self._layout
+        decoder = Decoder(self._layout, graphs, CHUNK_TOKENS)
+        source: Features | list[int] = [0, 0] if layout.has_encoder else []
+        if layout.features:
+            source = Features(np.zeros(layout.features.shape, np.float32), 0)
+        cache, logits = decoder.prefill(Prompt(source, [0]))
+        length = cache.source_lengths[0] if layout.features else 0
+        self._layout = replace(
+            layout, vocabulary=logits.shape[1], encoded_length=length
+        )
+        trials = TrialPrompts(self._layout)
+        self._trials = trials
+        self._prompts = list(trials.unequal)
+        self._expected = trials.alone(decoder, self._prompts)
+        with contextlib.suppress(RunFailure):
+            whole = trials.in_one_run(decoder, self._prompts[0])
+            if self._disagrees(whole, self._expected[0, -1]):
+                raise CannotGenerate(
+                    "it gives other logits with its cache than without"
+                )
+        # The graph may have fewer positions than it or its config.json shows.
+        with contextlib.suppress(RunFailure):
+            self._expected = trials.alone(decoder, [*self._prompts, trials.long])
+            self._prompts.append(trials.long)
+
+    def _on_the_faster(self) -> _Choice:
+        """Each session has all the weights, so both are open only if OpenVINO leads."""
+        if needs_cpu_provider(self._export.models[Stage.STEP].model):
+            self._provider_reason = "the file has operators that are made for it"
+            return self._on_cpu()
+        try:
+            theirs = self._time(Form.REWRITTEN, self._forms.open(Form.REWRITTEN, True))
+        except RunFailure as failure:
+            self._provider_reason = fallback_reason_of(failure)
+            return self._on_cpu()
+        choice = self._on_cpu()
+        ours = self._time(choice.form, choice.graphs)
+        faster = "it was {:.2f} times as fast as {} on this machine".format
+        other = self._on_openvino() if theirs * _LEAST_LEAD < ours else None
+        if isinstance(other, _Choice):
+            # Other work may have come or gone in between, so now they take turns.
+            for _ in range(_REMATCHES):
+                ours = min(ours, self._time(choice.form, choice.graphs))
+                theirs = min(theirs, self._time(other.form, other.graphs))
+            if theirs * _LEAST_LEAD < ours:
+                self._provider_reason = faster(ours / theirs, CPU)
+                return other
+        expect_cpu_crash(self._request, self._folder)
+        is_wrong = isinstance(other, str)
+        self._provider_reason = (
+            str(other) if is_wrong else faster(theirs / ours, OPENVINO)
+        )
+        return choice
+
+    def _with_faster_encoder(self, choice: _Choice) -> _Choice:
+        """An encoder of features has long runs, for which OpenVINO may be faster."""
+        if choice.on_openvino or not self._layout.features:
+            return choice
+        try:
+            graphs = choice.graphs | self._forms.open(choice.form, True, Stage.ENCODER)
+            encoders = choice.graphs[Stage.ENCODER], graphs[Stage.ENCODER]
+            turns = [
+                [seconds_to_encode(e, self._trials) for e in encoders] for _ in range(2)
+            ]
+            ours, theirs = np.min(turns, axis=0)
+            if theirs * _LEAST_LEAD < ours:
+                logits = self._trials.alone(
+                    self._decoder(choice.form, graphs), self._prompts
+                )
+                if not self._fault(choice.form, logits, on_openvino=True):
+                    self._provider_reason = (
+                        f"{self._provider_reason}. Its encoder was {ours / theirs:.2f} "
+                        f"times as fast on {OPENVINO}, and runs there"
+                    )
+                    return _Choice(choice.form, False, graphs, logits, True)
+        except RunFailure:
+            pass  # OpenVINO has declined the encoder, which stays where it is.
+        expect_cpu_crash(self._request, self._folder)
+        return choice
+
+    def _time(self, form: Form, graphs: Graphs) -> float:
+        # Without padding, each step has new shapes, and OpenVINO is slow on those.
+        padded = replace(self._layout_of(form), takes_padding=True)
+        with contextlib.suppress(RunFailure):
+            return seconds_a_request(Decoder(padded, graphs, 0), self._trials)
+        return seconds_a_request(self._decoder(form, graphs), self._trials)
+
+    def _on_cpu(self) -> _Choice:
+        choice = self._choose(on_openvino=False)
+        if isinstance(choice, str):
+            raise CannotGenerate(f"the graphs that we prepared from it fail: {choice}")
+        return choice
+
+    def _on_openvino(self) -> _Choice | str:
+        return self._choose(on_openvino=True)
+
+    def _choose(self, on_openvino: bool) -> _Choice | str:
+        """The fastest form that is right, or what is wrong with the slowest."""
+        problem = ""
+        for form in self._forms_for(on_openvino):
+            try:
+                graphs = self._forms.open(form, on_openvino)
+                logits = self._sample(form, graphs)
+                if not (problem := self._fault(form, logits, on_openvino)):
+                    return _Choice(form, on_openvino, graphs, logits)
+            except RunFailure as failure:
+                problem = fallback_reason_of(failure) if on_openvino else str(failure)
+            if form == Form.FUSED:
+                self._unfused_reason = f"the fused form fails: {problem}"
+        return problem
+
+    def _forms_for(self, on_openvino: bool) -> list[Form]:
+        if not (on_openvino or self._layout.has_encoder):
+            try:
+                self._forms.stages(Form.FUSED)
+                return list(Form)
+            except NoMatch as reason:
+                self._unfused_reason = str(reason)
+        return [Form.REWRITTEN, Form.PLAIN]
+
+    def _sample(self, form: Form, graphs: Graphs) -> Array:
+        """The trials' logits. Their first runs become the samples of the plans."""
+        stages = self._forms.stages(form)
+        for prepared in stages.values():
+            prepared.plan.compared = len(self._prompts)
+        if form != Form.FUSED:
+            graphs = {
+                stage: StageGraph(_sampling(run, stages[stage].plan), inputs)
+                for stage, (run, inputs) in graphs.items()
+            }
+        return self._trials.alone(self._decoder(form, graphs), self._prompts)
+
+    def _fault(self, form: Form, logits: Array, on_openvino: bool) -> str:
+        is_judged = self._tuning.verify or not on_openvino
+        if is_judged and self._disagrees(self._expected, logits, form == Form.FUSED):
+            whose = "OpenVINO disagrees with the CPU provider: " * on_openvino
+            return f"{whose}the logits differ"
+        may_drift = self._tuning.accepts_drift or not self._tolerance.overall
+        if is_judged and on_openvino and not may_drift:
+            graph = self._forms.stages(form)[Stage.STEP].graph
+            if self._difference(logits) > rounding_of(graph):
+                return drift_reason("by more than rounding")
+        return ""
+
+    def _disagrees(self, expected: Array, got: Array, is_fused: bool = False) -> bool:
+        if is_fused and self._tolerance.overall:
+            return quantisation_error(expected, got) is None
+        if self._tolerance.overall:
+            return bool(self._tolerance.disagreement({LOGITS: expected}, {LOGITS: got}))
+        return rounding_error(expected, got) is None
+
+    def _difference(self, logits: Array) -> float:
+        return self._tolerance.difference({LOGITS: self._expected}, {LOGITS: logits})[0]
+
+    def _layout_of(self, form: Form) -> CacheLayout:
+        return replace(self._layout, is_in_place=form == Form.FUSED)
+
+    def _decoder(self, form: Form, graphs: Graphs) -> Decoder:
+        return Decoder(self._layout_of(form), graphs, CHUNK_TOKENS)
+
+    def _plan(self, choice: _Choice) -> GenerationPlan:
+        layout = with_batching(
+            self._layout_of(choice.form),
+            choice.graphs,
+            self._trials,
+            choice.logits[: len(self._trials.unequal)],
+            self._rounds_rows,
+        )
+        plans = {s: found.plan for s, found in self._forms.stages(choice.form).items()}
+        warnings = list(dict.fromkeys(w for p in plans.values() for w in p.warnings))
+        if not layout.takes_batches:
+            warnings.append(_ALONE)
+        elif not (layout.takes_padding and layout.takes_mixed_batches):
+            warnings.append(_EQUAL_ONLY)
+        declined = (plan.off_openvino for plan in plans.values() if choice.on_openvino)
+        whole = replace(
+            plans[Stage.STEP],
+            weight_bytes=self._weight_bytes,
+            warnings=warnings,
+            largest_difference=self._difference(choice.logits),
+            off_openvino=sum(declined, Counter()),
+            unbounded_reason="it generates text",
+            fallback_reason=self._fallback_reason,
+            unbatched_reason=None,
+        )
+        unfused = None if choice.on_openvino else self._unfused_reason
+        stages = (
+            plans
+            if choice.on_openvino
+            else [Stage.ENCODER] * choice.encodes_on_openvino
+        )
+        return GenerationPlan(
+            layout, plans, whole, frozenset(stages), self._provider_reason, unfused
+        )
+
+
+def _sampling(run: Run, plan: ExecutionPlan) -> Run:
+    """As `run`, but the first runs of different shapes become the plan's samples."""
+    plan.samples = []
+
+    def shapes(inputs: Tensors) -> list[tuple[int, ...]]:
+        return [array.shape for array in inputs.values()]
+
+    def run_and_keep(inputs: Tensors) -> Tensors:
+        outputs = run(inputs)
+        kept = [shapes(s.inputs) for s in plan.samples]
+        if len(kept) < _SAMPLES_KEPT and shapes(inputs) not in kept:
+            plan.samples.append(copy.deepcopy(Sample(inputs, outputs)))
+        return outputs
+
+    return run_and_keep

@@ -1,0 +1,91 @@
+"""A verified export that generates text, with its sessions open."""
+
+import functools
+from dataclasses import replace
+
+from ..core.messages import Placement
+from ..core.tensors import Tensors
+from ..engine.engine import return_free_memory
+from ..engine.runner import Runner
+from ..engine.sessions import SPINNING_ENTRY, SessionConfig
+from ..engine.tuning import Tuning
+from ..engine.workspace import Workspace
+from .decoder import Decoder, StageGraph
+from .layout import CacheLayout, GenerationPlan, Stage
+
+# A step is hundreds of short operators. The CPU provider's threads save a sixth of its
+# time by not sleeping between those, and they stop when the run ends.
+_SPINNING = {SPINNING_ENTRY: "1", "session.force_spinning_stop": "1"}
+
+
+def session_config(config: SessionConfig, layout: CacheLayout) -> SessionConfig:
+    cache = (tensor.name for tensor in layout.past if layout.is_in_place)
+    entries = _SPINNING | config.config_entries
+    return replace(config, config_entries=entries, in_place=tuple(cache))
+
+
+class ModelRunner:
+    """Owns a workspace, and a guarded runner for each graph, until `close`.
+
+    The constructor compiles the sessions, so call it off the event loop. One thread at
+    a time may use `decoder`. Its runs take all of the model's threads, as a step is
+    bound by reading the weights and a second instance would read them again.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        generation: GenerationPlan,
+        tuning: Tuning,
+        workspace: Workspace,
+        chunk_tokens: int,
+    ) -> None:
+        self.plan = generation
+        whole = generation.whole
+        self._workspace = workspace
+        # How many runs a guard has sent to the CPU provider.
+        self.diversions = 0
+        session = session_config(tuning.session, generation.layout)
+        tuning = replace(tuning, session=session, chosen_instances=1)
+        self._runners: list[Runner] = []
+        graphs = {}
+        for stage in sorted(generation.stages, key=lambda stage: stage != Stage.STEP):
+            # Only the first runner logs why the model has fallen back.
+            reason = None if self._runners else whole.fallback_reason
+            plan = replace(generation.stages[stage], fallback_reason=reason)
+            is_tried = tuning.use_openvino and bool(
+                reason or stage in generation.on_openvino
+            )
+            own = replace(tuning, use_openvino=is_tried)
+            self._runners.append(runner := Runner(name, plan, own, workspace))
+            run = functools.partial(self._run, runner)
+            graphs[stage] = StageGraph(run, plan.signature.inputs)
+        self.decoder = Decoder(generation.layout, graphs, chunk_tokens)
+        self.placement = self._joint_placement()
+        if generation.layout.is_in_place:
+            # Its plan has no samples to warm the session with.
+            self.decoder.step(self.decoder.new_cache(1), [0])
+        return_free_memory()
+
+    def close(self) -> None:
+        for runner in self._runners:
+            runner.close()
+        self._workspace.close()
+        return_free_memory()
+
+    def _run(self, runner: Runner, inputs: Tensors) -> Tensors:
+        run = runner.run(0, inputs)
+        if run.diverted:
+            self.diversions += 1
+            self.placement = self._joint_placement()
+        return run.outputs
+
+    def _joint_placement(self) -> Placement:
+        """That of any graph that has left OpenVINO, with the nodes of all."""
+        each = [runner.placement for runner in self._runners]
+        return replace(
+            next((one for one in each if one.fallback_reason), each[0]),
+            openvino_nodes=sum(one.openvino_nodes for one in each),
+            total_nodes=sum(one.total_nodes for one in each),
+            provider_reason=self.plan.provider_reason,
+        )

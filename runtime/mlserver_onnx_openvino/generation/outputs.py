@@ -1,0 +1,86 @@
+"""What a generation produces."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from ..core.messages import Reply
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+# Roughly what a choice, and a token with its alternatives, take in an encoded reply.
+_BYTES_PER_CHOICE = 512
+_BYTES_PER_LOGPROB = 1024
+
+
+class TokenLogprob(NamedTuple):
+    # A token may be only part of a character.
+    token: bytes
+    # None for a prompt's first token.
+    logprob: float | None
+    # The most likely tokens at its place, best first.
+    top: list[tuple[bytes, float]]
+
+
+class ToolCall(NamedTuple):
+    # Its place among the calls of its answer.
+    number: int
+    id: str
+    name: str
+    # A JSON object.
+    arguments: str
+
+
+@dataclass(slots=True)
+class CompletionDelta:
+    """What one sequence has produced: in all, or since the last part of a stream."""
+
+    token_ids: list[int] = field(default_factory=list)
+    text: str = ""
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+    calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    # This is set only in the sequence's last delta.
+    finish_reason: FinishReason | None = None
+
+    @property
+    def is_visible(self) -> bool:
+        """Whether it has anything for a caller. Half a character is not yet text."""
+        return bool(
+            self.text
+            or self.finish_reason
+            or self.reasoning
+            or self.calls
+            or self.logprobs
+        )
+
+    def extend(self, later: "CompletionDelta") -> None:
+        self.token_ids += later.token_ids
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.reasoning_tokens += later.reasoning_tokens
+        self.calls += later.calls
+        self.logprobs += later.logprobs
+        self.finish_reason = later.finish_reason
+
+
+@dataclass(slots=True)
+class GenerationOutput(Reply):
+    """The reply to a request to generate, or one part of its stream."""
+
+    # How many sequences the request has.
+    count: int
+    # The sequences that have produced something, by their index in the request.
+    deltas: dict[int, CompletionDelta] = field(default_factory=dict)
+
+    def all_deltas(self) -> list[CompletionDelta]:
+        """One for each sequence, in order. Some may be empty."""
+        return [
+            self.deltas.get(index) or CompletionDelta() for index in range(self.count)
+        ]
+
+    def estimated_bytes(self) -> int:
+        size = self.count * _BYTES_PER_CHOICE
+        for delta in self.deltas.values():
+            size += len(delta.text) + len(delta.reasoning)
+            size += len(delta.logprobs) * _BYTES_PER_LOGPROB
+        return size

@@ -1,0 +1,1 @@
+"""Turns text requests into sequences for the engine, and their tokens into text."""

@@ -1,0 +1,174 @@
+"""The parameters of a request to generate, and their other names."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    Strict,
+    model_validator,
+)
+
+from ...config.hub.generation_config import UNSUPPORTED, is_off
+from ...config.settings import Count, Options, no_boolean
+from ...core.errors import InvalidRequest
+from ...core.parameters import Parameters
+
+# Other servers' names for our parameters.
+ALIASES = {
+    "max_new_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "random_seed": "seed",
+    "stop_words": "stop",
+    "stop_strings": "stop",
+    "stop_sequences": "stop",
+    "stop_token_ids": "end_id",
+    "beam_width": "num_beams",
+    "num_return_sequences": "n",
+}
+# What transformers, OpenAI, vLLM, TGI or TensorRT-LLM offer and we do not take from a
+# request, each with the value that asks for nothing.
+REFUSED: Mapping[str, Any] = {
+    **UNSUPPORTED,
+    "best_of": 1,
+    # OpenAI's routes take these four themselves. No V2 output could hold their results.
+    "top_logprobs": 0,
+    **dict.fromkeys(("logprobs", "echo", "tools"), None),
+    **dict.fromkeys(("suffix", "bad_words_ids", "grammar"), None),
+    **dict.fromkeys(("use_beam_search", "sampling_parameters"), None),
+    **dict.fromkeys(("truncate", "return_full_text", "return_log_probs"), None),
+    **dict.fromkeys(("max_length", "min_length", "suppress_tokens"), None),
+    **dict.fromkeys(("details", "decoder_input_details", "watermark"), None),
+    **dict.fromkeys(("exclude_input_in_output", "skip_special_tokens"), True),
+}
+_LISTS = ("stop", "bad_words", "end_id")
+_MOST_STOPS = 64
+_LONGEST_STOP = 1024
+_LONGEST_NGRAM = 100
+_HIGHEST = 1000
+_MOST_BIASES = 1024
+_MOST_CHOICES = 128
+MOST_BEAMS = 16
+
+
+class GenerationOptions(Options):
+    prefix: str | None = None
+    max_length: Count | None = None
+    max_cache_bytes: Count | None = None
+    prefix_cache: bool | Literal["shared"] = True
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+_Stop = Annotated[str, Field(max_length=_LONGEST_STOP)]
+_Name = Annotated[str, Field(max_length=1024)]
+_Few = Field(max_length=_MOST_STOPS)
+_Texts = Annotated[list[_Stop], _Few, BeforeValidator(_listed, str | list[str])]
+_Ids = Annotated[list[NonNegativeInt], _Few, BeforeValidator(_listed, int | list[int])]
+# MLServer's gRPC messages have no parameter for a float, so it may come as text.
+_OR_TEXT = Strict(False), BeforeValidator(no_boolean)
+
+
+_Penalty = Annotated[float, Field(ge=-2, le=2), *_OR_TEXT]
+
+
+class _Schema(Parameters):
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Parameters):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != bool(self.json_schema) or self.model_extra:
+            raise ValueError("the type 'json_schema', and no other, has `json_schema`")
+        return self
+
+    model_config = ConfigDict(extra="allow")
+
+
+class GenerationParameters(Parameters):
+    """What a request says. None leaves the choice to the model's own files."""
+
+    # The keys that we lack are kept, as one may switch off a model's default.
+    model_config = ConfigDict(extra="allow")
+
+    max_tokens: NonNegativeInt | None = None
+    min_tokens: NonNegativeInt | None = None
+    stop: _Texts = Field([])
+    bad_words: _Texts = Field([])
+    n: int = Field(1, ge=1, le=_MOST_CHOICES)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    do_sample: bool | None = None
+    temperature: Annotated[float, Field(ge=0, le=_HIGHEST), *_OR_TEXT] | None = None
+    top_k: int | None = Field(None, ge=-1)
+    top_p: Annotated[float, Field(ge=0, le=1), *_OR_TEXT] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1), *_OR_TEXT] | None = None
+    repetition_penalty: (
+        Annotated[float, Field(ge=0.001, le=_HIGHEST), *_OR_TEXT] | None
+    ) = None
+    no_repeat_ngram_size: int | None = Field(None, ge=0, le=_LONGEST_NGRAM)
+    eos_token_id: _Ids = Field([])
+    end_id: _Ids = Field([])
+    forced_bos_token_id: NonNegativeInt | None = None
+    ignore_eos: bool = False
+    presence_penalty: _Penalty = 0
+    frequency_penalty: _Penalty = 0
+    logit_bias: dict[
+        Annotated[int, Strict(False), Field(ge=0)],
+        Annotated[float, Field(ge=-100, le=100)],
+    ] = Field({}, max_length=_MOST_BIASES)
+    num_beams: int | None = Field(None, ge=1, le=MOST_BEAMS)
+    length_penalty: Annotated[float, Field(ge=-10, le=10), *_OR_TEXT] | None = None
+    early_stopping: bool | Literal["never"] | None = None
+    response_format: ResponseFormat | None = None
+    cache_salt: _Name | None = None
+    prompt_cache_key: _Name | None = None
+    user: _Name | int | None = None
+    safety_identifier: _Name | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        _refuse_lacking(given)
+        return super().parse(_without_aliases(given))
+
+    @property
+    def answer_schema(self) -> dict[str, Any] | None:
+        if (wanted := self.response_format) is None or wanted.type == "text":
+            return None
+        return (
+            wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
+        )
+
+
+# All that a request may have. The last changes no text.
+KNOWN = frozenset({*GenerationParameters.model_fields, *ALIASES, *REFUSED, "use_cache"})
+
+
+def _refuse_lacking(given: Mapping[str, Any]) -> None:
+    for key in sorted(REFUSED.keys() & given.keys()):
+        if not is_off(given[key], REFUSED[key]):
+            raise InvalidRequest(
+                f"parameter {key!r} is not supported: leave it out",
+                f"got {given[key]!r:.40}",
+            )
+
+
+def _without_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for key, value in given.items():
+        name = ALIASES.get(key, key)
+        is_absent = value is None or (name in _LISTS and value in ("", []))
+        if not is_absent and merged.setdefault(name, value) != value:
+            raise InvalidRequest(
+                f"parameter {name!r} is given under two names, with different values"
+            )
+    return merged

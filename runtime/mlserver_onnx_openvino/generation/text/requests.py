@@ -1,0 +1,17 @@
+"""Prompts to continue, as every protocol passes them on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...core.messages import RequestBody
+
+# A text, or its token ids.
+TextOrIds = str | list[int]
+
+
+@dataclass(frozen=True)
+class CompletionRequest(RequestBody):
+    prompts: Sequence[TextOrIds]
+    # None asks for no log-probabilities, and 0 for only those of the text's own tokens.
+    top_logprobs: int | None = None
+    echo: bool = False

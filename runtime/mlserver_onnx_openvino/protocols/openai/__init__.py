@@ -1,0 +1,1 @@
+"""OpenAI's routes: embeddings, completions, chats, responses and audio."""

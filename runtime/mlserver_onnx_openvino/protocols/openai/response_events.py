@@ -1,0 +1,136 @@
+"""Builds a reply of OpenAI's Responses API, and the events that describe its growth."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ...core.messages import GenerationStats
+from ...generation.outputs import CompletionDelta, ToolCall
+from ..codec import server_sent_event
+from ..json_body import dumps
+from .completions import logprob_entry
+
+# By an item's type: the start of its id, and the type of its one part.
+_KINDS = {"reasoning": ("rs", "reasoning_text"), "message": ("msg", "output_text")}
+
+
+class ResponseWriter:
+    """`response` is the reply so far. Each event is encoded at once, as it then is."""
+
+    def __init__(self, identifier: str, model: str, settings: dict[str, Any]) -> None:
+        self._id = identifier
+        self._numbers = itertools.count()
+        self._items: list[dict[str, Any]] = []
+        self._logprobs: list[dict[str, Any]] = []
+        self._open: dict[str, Any] | None = None
+        self.response = settings | {
+            "id": identifier,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "output": self._items,
+            "store": False,
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+        }
+
+    def add(self, delta: CompletionDelta, stats: GenerationStats) -> list[bytes]:
+        events = list[bytes]()
+        for name in ("created", "in_progress") if stats.is_first else ():
+            events.append(self.event(f"response.{name}", response=self.response))
+        if delta.reasoning:
+            events += self._write("reasoning", delta.reasoning, [])
+        # Those of tokens that have given no text yet wait for the next that does.
+        self._logprobs += map(logprob_entry, delta.logprobs)
+        is_in_message = bool(self._open and self._open["type"] == "message")
+        is_empty = stats.is_last and not (self._items or delta.calls)
+        if delta.text or is_empty or (self._logprobs and is_in_message):
+            events += self._write("message", delta.text, self._logprobs)
+            self._logprobs = []
+        for call in delta.calls:
+            events += self._call(call)
+        if stats.is_last:
+            events += self._finish(delta, stats)
+        return events
+
+    def event(self, name: str, /, **fields: Any) -> bytes:
+        fields |= {"type": name, "sequence_number": next(self._numbers)}
+        return server_sent_event(dumps(fields), name)
+
+    def _write(self, kind: str, text: str, logprobs: list[Any]) -> Iterator[bytes]:
+        prefix, part_type = _KINDS[kind]
+        if not self._open or self._open["type"] != kind:
+            is_message = kind == "message"
+            own: dict[str, Any] = (
+                {"role": "assistant"} if is_message else {"summary": []}
+            )
+            yield from self._start(prefix, type=kind, content=[], **own)
+            part: dict[str, Any] = {"type": part_type, "text": ""}
+            part |= {"annotations": [], "logprobs": []} if is_message else {}
+            self._items[-1]["content"].append(part)
+            yield self._of_part("content_part.added", part=part)
+        (part,) = self._items[-1]["content"]
+        part["text"] += text
+        part.get("logprobs", []).extend(logprobs)
+        yield self._of_part(f"{part_type}.delta", delta=text, logprobs=logprobs)
+
+    def _call(self, call: ToolCall) -> Iterator[bytes]:
+        own = {"call_id": call.id, "name": call.name, "arguments": ""}
+        yield from self._start("fc", type="function_call", **own)
+        self._items[-1]["arguments"] = arguments = call.arguments
+        yield self._of_item("function_call_arguments.delta", delta=arguments)
+        yield self._of_item(
+            "function_call_arguments.done", arguments=arguments, name=call.name
+        )
+        yield from self._close("completed")
+
+    def _start(self, prefix: str, **fields: Any) -> Iterator[bytes]:
+        yield from self._close("completed")
+        identifier = f"{prefix}_{self._id}_{len(self._items)}"
+        self._open = {"id": identifier, "status": "in_progress", **fields}
+        self._items.append(self._open)
+        yield self._of_item("output_item.added", item=self._open)
+
+    def _close(self, status: str) -> Iterator[bytes]:
+        if item := self._open:
+            for part in item.get("content", ()):
+                whole = {"text": part["text"], "logprobs": part.get("logprobs", [])}
+                yield self._of_part(f"{part['type']}.done", **whole)
+                yield self._of_part("content_part.done", part=part)
+            item["status"] = status
+            self._open = None
+            yield self._of_item("output_item.done", item=item)
+
+    def _finish(
+        self, delta: CompletionDelta, stats: GenerationStats
+    ) -> Iterator[bytes]:
+        is_cut = delta.finish_reason == "length"
+        yield from self._close(status := "incomplete" if is_cut else "completed")
+        # Each token of the prompt that is not read from the KV cache is written to it.
+        written_tokens = stats.prompt_tokens - stats.cached_tokens
+        self.response |= {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "usage": {
+                "input_tokens": stats.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": stats.cached_tokens,
+                    "cache_write_tokens": written_tokens,
+                },
+                "output_tokens": stats.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": stats.reasoning_tokens},
+                "total_tokens": stats.prompt_tokens + stats.completion_tokens,
+            },
+        }
+        yield self.event(f"response.{status}", response=self.response)
+
+    def _of_item(self, name: str, /, **fields: Any) -> bytes:
+        if "item" not in fields:
+            fields["item_id"] = self._items[-1]["id"]
+        return self.event(
+            f"response.{name}", output_index=len(self._items) - 1, **fields
+        )
+
+    def _of_part(self, name: str, /, **fields: Any) -> bytes:
+        return self._of_item(name, content_index=0, **fields)

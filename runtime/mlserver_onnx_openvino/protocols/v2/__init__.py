@@ -1,0 +1,1 @@
+"""The V2 inference protocol over REST and gRPC, with Triton's extensions."""
