@@ -12,8 +12,8 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
-from mlserver_onnx_openvino.cli.measure.serving import Settings, Verified
-from mlserver_onnx_openvino.cli.measure.subject import find_model
+from mlserver_onnx_openvino.cli.measure.serving import Overrides, Verified
+from mlserver_onnx_openvino.cli.measure.target import find_model
 from mlserver_onnx_openvino.cli.optimize.next_tokens import decoder_of
 from mlserver_onnx_openvino.core.messages import CPU
 from mlserver_onnx_openvino.generation.sampler import log_softmax
@@ -80,7 +80,7 @@ class Files:
 
         def distributions(folder: Path) -> np.ndarray:
             subject = find_model(folder)
-            on_cpu = Settings({"providers": [CPU]})
+            on_cpu = Overrides({"providers": [CPU]})
             verified = asyncio.run(Verified.make(subject, subject.files, on_cpu))
             with contextlib.closing(verified), decoder_of(verified) as decoder:
                 runs = [

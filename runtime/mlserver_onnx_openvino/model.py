@@ -21,11 +21,11 @@ class OpenVINOModel(ServedModel):
 
     def __init__(self, settings: ModelSettings) -> None:
         install()
-        self._given = settings
-        own = settings.parameters
+        self._original_settings = settings
+        parameters = settings.parameters
         # With a `max_batch_time`, MLServer would put its own batcher before ours.
         changes = {"max_batch_time": 0}
-        if not (has_own_predict(self) or (own and own.environment_path)):
+        if not (has_own_predict(self) or (parameters and parameters.environment_path)):
             changes["parallel_workers"] = 0
         super().__init__(settings.model_copy(update=changes))
 
@@ -60,7 +60,7 @@ class OpenVINOModel(ServedModel):
                 source.options,
                 max_batch_size=source.max_batch_size,
                 cpus=cpu_share(),
-                workers=worker_count(self._given),
+                workers=worker_count(self._original_settings),
             )
         try:
             return ConfiguredBackend(self.name, backend, config) if config else backend

@@ -28,15 +28,15 @@ class VersionedRepository(ModelRepository):
         if not models and not is_for_us({}):
             # Another runtime's model, described by environment variables alone.
             return await SchemalessModelRepository("").list()
-        found = []
+        all_settings = []
         for entry in (entry for entries in models.values() for entry in entries):
             # The server reports faulty settings when it comes to load them.
             with contextlib.suppress(LoadError):
-                found.append(entry.settings())
-        return found
+                all_settings.append(entry.settings())
+        return all_settings
 
     async def find(self, name: str) -> builtins.list[ModelSettings]:
-        found = [settings for settings in await self.list() if settings.name == name]
-        if not found:
+        matching = [settings for settings in await self.list() if settings.name == name]
+        if not matching:
             raise ModelNotFound(name)
-        return found
+        return matching

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlserver_onnx_openvino.cli.optimize.sample_files import MOST_SAMPLES, read_samples
+from mlserver_onnx_openvino.cli.optimize.sample_files import MAX_SAMPLES, read_samples
 from mlserver_onnx_openvino.config.model_info import ModelInfo, ModelKind
 from mlserver_onnx_openvino.core.errors import LoadError
 from mlserver_onnx_openvino.core.tensors import Signature, TensorSpec
@@ -78,7 +78,7 @@ def test_arrays_have_a_row_or_a_whole_request_for_each_sample(tmp_path):
 def test_of_very_many_some_come_from_the_end(tmp_path):
     (path := tmp_path / "texts").write_text("\n".join(map(str, range(10_000))))
     found = [int(text) for (text,) in values(path, TEXT)]
-    assert len(set(found)) == MOST_SAMPLES and max(found) > 9900
+    assert len(set(found)) == MAX_SAMPLES and max(found) > 9900
 
 
 @given(st.data())

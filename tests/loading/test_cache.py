@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from mlserver_onnx_openvino.cli.check.findings import check_model
-from mlserver_onnx_openvino.cli.measure.subject import find_model
+from mlserver_onnx_openvino.cli.measure.target import find_model
 from mlserver_onnx_openvino.cli.measure.timing import Speed, Stopwatch
 from mlserver_onnx_openvino.config.server_settings import read_server_settings
 from mlserver_onnx_openvino.core import child
@@ -41,7 +41,7 @@ class Loads:
 
     def __init__(self, load, folder):
         self._load, self.folder, self.verified = load, folder, 0
-        self.most_bytes, self.meanwhile = 1 << 30, lambda: None
+        self.max_bytes, self.meanwhile = 1 << 30, lambda: None
 
     def run_child(self, *arguments):
         self.verified += 1
@@ -63,7 +63,7 @@ def loads(load_here, tmp_path, monkeypatch):
     monkeypatch.setattr(
         VerificationCache,
         "configured",
-        lambda **how: VerificationCache(loads.folder, loads.most_bytes, **how),
+        lambda **how: VerificationCache(loads.folder, loads.max_bytes, **how),
     )
     return loads
 
@@ -164,11 +164,11 @@ async def test_the_entries_used_longest_ago_make_room(loads, tmp_path):
     a, b, c = (save(tmp_path / name, n) for n, name in enumerate("abc"))
     await loads.amount(a)
     (loads.folder / "notes.txt").write_bytes(bytes(1 << 20))
-    loads.most_bytes = int(2.5 * loads.entries()[0].stat().st_size)
+    loads.max_bytes = int(2.5 * loads.entries()[0].stat().st_size)
     for folder in (b, a, c, a):
         await loads.amount(folder)
     assert loads.verified == 3 and len(loads.entries()) == 2
-    loads.most_bytes = 1000
+    loads.max_bytes = 1000
     assert await loads.amount(b) == 1 and loads.verified == 4
     assert (loads.folder / "notes.txt").exists()
 

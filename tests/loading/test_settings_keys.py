@@ -7,7 +7,7 @@ from mlserver import ModelSettings
 
 from mlserver_onnx_openvino import OpenVINOModel
 from mlserver_onnx_openvino.cli import main
-from mlserver_onnx_openvino.cli.measure.subject import find_model
+from mlserver_onnx_openvino.cli.measure.target import find_model
 from mlserver_onnx_openvino.model_store.failures import LoadFailure
 from tests.support import graphs
 

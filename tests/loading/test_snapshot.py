@@ -16,7 +16,7 @@ LARGE = {"same.bin": "x" * 100, "changed.bin": "x" * 100}
 
 @pytest.fixture
 def home(tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshot, "_MOST_BYTES", 50)
+    monkeypatch.setattr(snapshot, "_MAX_BYTES", 50)
     for name, text in (TEXTS | LARGE).items():
         (tmp_path / "m" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "m" / name).write_text(text)

@@ -75,7 +75,7 @@ async def test_a_long_load_logs_its_progress_and_ends(
     release = threading.Event()
     monkeypatch.setattr(verified, "verify", lambda *_: release.wait() and 1 / 0)
     monkeypatch.setattr(loading, "_REPORT_SECONDS", 0.01)
-    monkeypatch.setattr(loading, "_LONGEST_LOAD_SECONDS", 0.2)
+    monkeypatch.setattr(loading, "_MAX_LOAD_SECONDS", 0.2)
     with caplog.at_level("INFO"), pytest.raises(LoadError, match="still verifying it"):
         await load_here(graphs.adder(1))
     release.set()

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
-from mlserver_onnx_openvino.tasks.support.pictures import open_picture
+from mlserver_onnx_openvino.tasks.support.images import open_image
 from tests.support import graphs, hub
 from tests.support.graphs import model, node, tensor
 from tests.support.tasks import Steps
@@ -112,7 +112,7 @@ def test_a_mistyped_exif_tag_does_not_keep_a_picture_from_being_turned():
     )
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
     data = encoded(Image.new("RGB", (40, 20)), "JPEG", exif=exif)
-    assert open_picture(data, "RGB", 10**6, drops_alpha=False).size == (20, 40)
+    assert open_image(data, "RGB", 10**6, drops_alpha=False).size == (20, 40)
 
 
 def first_score(open_model, folder, onnx_model, **options):

@@ -8,7 +8,7 @@ from PIL import ExifTags, Image
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest
 from mlserver_onnx_openvino.tasks.registry import TASKS
-from mlserver_onnx_openvino.tasks.support.pictures import open_picture
+from mlserver_onnx_openvino.tasks.support.images import open_image
 from tests.support import graphs, hub
 from tests.support.generators import Writer
 from tests.support.graphs import tensor
@@ -200,8 +200,8 @@ def test_resizing_a_mask_of_ones_needs_no_check_at_each_size(
 def test_a_jpeg_with_endless_scans_is_refused():
     Image.new("RGB", (64, 64)).save(file := io.BytesIO(), "JPEG", progressive=True)
     start, marker, last_scan = file.getvalue()[:-2].rpartition(b"\xff\xda")
-    assert open_picture(file.getvalue(), "RGB", 10**6, False).size == (64, 64)
+    assert open_image(file.getvalue(), "RGB", 10**6, False).size == (64, 64)
     with pytest.raises(InvalidRequest, match="over 100 progressive scans"):
-        open_picture(
+        open_image(
             start + (marker + last_scan) * 200 + b"\xff\xd9", "RGB", 10**6, False
         )

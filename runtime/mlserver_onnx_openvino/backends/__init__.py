@@ -1,1 +1,1 @@
-"""What a handle calls: a model in this process, or in others."""
+"""Backends, which run a model's requests in this process or in others."""

@@ -13,12 +13,12 @@ from ..core.messages import InferRequest, InferResult, Statistics
 from ..core.tensors import Array, Signature, Tensors, TensorSpec, fits, listed
 from .base import Backend
 
-# By a tensor's name: the shape that callers see, and the graph's.
+# For a tensor's name, this has the shape that callers see and the graph's shape.
 _Reshapes = dict[str, tuple[Shape, Shape]]
 
 
 class ConfiguredBackend(Backend):
-    """Stands before another backend, in the process that has the model's handle.
+    """Wraps another backend, in the process that has the model's handle.
 
     The file describes the graph, so a request for a pipeline passes through unchanged.
     """
@@ -61,7 +61,7 @@ class ConfiguredBackend(Backend):
         return self.inner.problem()
 
     def around(self, inner: Backend) -> "ConfiguredBackend":
-        """The same, before another backend of the same model."""
+        """Returns a copy that wraps another backend of the same model."""
         other = copy.copy(self)
         other.inner = inner
         return other
@@ -114,20 +114,24 @@ class ConfiguredBackend(Backend):
         return result
 
     def _listed(self, outputs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
-        """As in Triton, a file that lists outputs keeps the others from callers."""
+        """As in Triton, a file that lists outputs hides the other outputs from callers."""
         declared = self._config.outputs
-        found = tuple(spec for spec in outputs if spec.name in declared or not declared)
-        if not found and self.inner.info.kind is ModelKind.GENERATOR:
+        visible = tuple(
+            spec for spec in outputs if spec.name in declared or not declared
+        )
+        if not visible and self.inner.info.kind is ModelKind.GENERATOR:
             return outputs  # The file describes the export, which a generator hides.
-        if not found:
+        if not visible:
             raise LoadError(
                 f"config.pbtxt lists the outputs {listed(declared)}, but the graph has "
                 f"{listed(spec.name for spec in outputs)}"
             )
-        return found
+        return visible
 
     def _outer(self, side: str, specs: Iterable[TensorSpec]) -> Iterator[TensorSpec]:
-        """The tensors as callers see them. This notes those that need a reshape."""
+        """Yields the tensors as callers see them, and records those that need a
+        reshape.
+        """
         declared = self._config.inputs if side == "input" else self._config.outputs
         for spec in specs:
             outer, inner = self._shapes(side, spec, declared)
@@ -139,7 +143,7 @@ class ConfiguredBackend(Backend):
     def _shapes(
         self, side: str, spec: TensorSpec, tensors: Mapping[str, DeclaredTensor]
     ) -> tuple[Shape | None, Shape | None]:
-        """The shape that callers see, and the graph's if that is another."""
+        """Returns the shape that callers see, and the graph's shape if that differs."""
         if (declared := tensors.get(spec.name)) is None:
             return None, None
         place = f"{side} {spec.name!r}"
@@ -155,20 +159,21 @@ class ConfiguredBackend(Backend):
             return outer, inner
         if inner is None and (outer, tuple(spec.shape)) == ((1,), ()):
             inner = ()  # The file has no way to declare a scalar.
-        if _may_be_equal(outer if inner is None else inner, tuple(spec.shape)):
-            return (
-                tuple(map(max, outer, spec.shape)) if inner is None else outer
-            ), inner
+        if inner is None and _may_be_equal(outer, tuple(spec.shape)):
+            # A fixed size wins over a free one.
+            return tuple(map(max, outer, spec.shape)), None
+        if inner is not None and _may_be_equal(inner, tuple(spec.shape)):
+            return outer, inner
         wrong = list(outer if inner is None else inner)
         self._warn(f"{place} has shape {list(spec.shape)}, not {wrong}")
         return None, None
 
     def _labels(self, signature: Signature) -> dict[str, tuple[str, ...]]:
-        found = {}
+        labels = {}
         for spec in signature.outputs:
             declared = self._config.outputs.get(spec.name)
             if declared and declared.labels is not None:
-                found[spec.name] = declared.labels
+                labels[spec.name] = declared.labels
                 count = len(declared.labels)
                 if (width := width_of(spec)) not in (None, count):
                     logger.warning(
@@ -176,7 +181,7 @@ class ConfiguredBackend(Backend):
                         "counted from the first line, as in Triton",
                         *(self._name, spec.name, width, count),
                     )
-        return found
+        return labels
 
     def _warn(self, difference: str) -> None:
         logger.warning(
@@ -193,5 +198,7 @@ def _may_be_equal(first: Shape, second: Shape) -> bool:
 
 def _reshaped(array: Array, old: Shape, new: Shape) -> Array:
     """The free dimensions keep their sizes and their order."""
-    free = (size for size, wanted in zip(array.shape, old, strict=True) if wanted == -1)
+    free = (
+        size for size, declared in zip(array.shape, old, strict=True) if declared == -1
+    )
     return array.reshape([next(free) if size == -1 else size for size in new])

@@ -31,18 +31,18 @@ from .slots import Slots
 from .spec import InProcessBackend, ModelSpec
 
 _DEFAULT_SEQUENCES = 32
-# A prefill has runs of this many tokens. Longer ones are hardly faster, and all
-# streams stand still during each.
+# A prefill reads this many tokens in each run. Longer runs are hardly faster, and all
+# streams stand still during a run.
 _CHUNK_TOKENS = 128
-_CHUNKS_A_STEP = 2
+_CHUNKS_PER_STEP = 2
 _TOKENISING_THREADS = 2
-_PROMPTS_A_TURN = 8
+_PROMPTS_PER_TURN = 8
 _SCHEMA_THREADS = 4
-_BYTES_A_TOKEN = 4
+_BYTES_PER_TOKEN = 4
 
 
 class GenerationBackend(InProcessBackend):
-    """Has a request's prompts tokenised, and passes on the scheduler's updates."""
+    """Turns a request into sequences, and passes on the engine's updates for them."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class GenerationBackend(InProcessBackend):
         limits = Limits(
             sequences,
             task.cache_bytes,
-            chunk * _CHUNKS_A_STEP,
+            chunk * _CHUNKS_PER_STEP,
             task.keeps_prefixes,
         )
         weights = plan.stages[Stage.STEP].weight_bytes
@@ -133,7 +133,7 @@ class GenerationBackend(InProcessBackend):
                 await stack.enter_async_context(slot)
                 threads = self._schema_threads
             specs = await make_items(
-                self._task, request, parameters, threads, _PROMPTS_A_TURN
+                self._task, request, parameters, threads, _PROMPTS_PER_TURN
             )
             _hold_prompts(request, specs)
             job = GenerationJob(request, specs, is_stream, received_at)
@@ -164,7 +164,7 @@ def _hold_prompts(request: InferRequest, specs: list[SequenceSpec]) -> None:
     tokens = sum(
         len(spec.prompt.encoder_inputs) + len(spec.prompt.tokens) for spec in specs
     )
-    size = tokens * _BYTES_A_TOKEN
+    size = tokens * _BYTES_PER_TOKEN
     if request.hold and size > SMALL_BYTES:
         request.hold(size)
 

@@ -41,14 +41,14 @@ class LocalBackend(InProcessBackend):
         plan = spec.verification.plan
         self._name = spec.name
         policy = None
-        self._engine = engine = Engine(
-            spec.name, plan, spec.tuning, spec.open_workspace()
-        )
+        engine = Engine(spec.name, plan, spec.tuning, spec.open_workspace())
+        self._engine = engine
         if task:
             task.prepare(engine)
         if isinstance(task, TextTask):
             policy = task.policy(engine, spec.options.max_batch_tokens)
-        self._graph = graph = plan.signature
+        graph = plan.signature
+        self._graph = graph
         self._guards = plan.guards
         self._max_memory_bytes = spec.tuning.max_memory_bytes
         optional = [spec.name for spec in graph.optional_inputs]
@@ -88,11 +88,12 @@ class LocalBackend(InProcessBackend):
         self, task: GraphTask | None, from_file: Labels
     ) -> tuple[dict[str, Labels], dict[str, Labels]]:
         from_graph = self._engine.plan.labels
-        served = raw = labels_by_output(self._graph, from_file, from_graph)
+        raw = labels_by_output(self._graph, from_file, from_graph)
+        served = raw
         if isinstance(task, CustomTask):
             served = labels_by_output(task.signature, from_file, from_graph)
         elif task:
-            # The outputs of ours are not scores in the order of the classes.
+            # A built-in task's outputs are not scores in the order of the classes.
             served = {}
         if from_file and from_file not in [*served.values(), *raw.values()]:
             logger.warning(
@@ -114,7 +115,8 @@ class LocalBackend(InProcessBackend):
                 self.info.signature.check(request.inputs, self._name)
             return self._task.run(request)
         if not request.inputs and self._task and self.info.is_for_graph(()):
-            # `generate` takes a misspelt input for a parameter, which leaves none.
+            # `generate` takes a misspelt input for a parameter, and then the request
+            # has no inputs.
             raise InvalidRequest(
                 f"model {self._name!r}: expected inputs "
                 f"{listed(sorted(self.info.signature.input_names))}, or those of its "
@@ -161,17 +163,21 @@ class LocalBackend(InProcessBackend):
             and (key := self._policy.key(inputs)) is not None
         ):
             row_bytes = sum(array.nbytes for array in inputs.values()) / rows
-            rows_of_next = functools.partial(self._rows_of_a_piece, key, row_bytes)
-            if rows > rows_of_next():
-                return self._run_in_pieces(identifier, inputs, deadline, rows_of_next)
+            next_piece_rows = functools.partial(self._rows_per_piece, key, row_bytes)
+            if rows > next_piece_rows():
+                return self._run_in_pieces(
+                    identifier, inputs, deadline, next_piece_rows
+                )
         return self._scheduler.run(identifier, inputs, deadline)
 
-    def _rows_of_a_piece(self, key: Hashable, row_bytes: float) -> int:
-        """A power of two unless the settings say, as each new shape costs time."""
-        if most := self._engine.max_batch_size:
-            return most
+    def _rows_per_piece(self, key: Hashable, row_bytes: float) -> int:
+        """Returns `max_batch_size`, or else a power of two, as each new shape costs
+        time.
+        """
+        if max_rows := self._engine.max_batch_size:
+            return max_rows
         seconds = self._scheduler.estimate(key)
-        seconds = seconds or self._engine.plan.seconds_a_byte * row_bytes
+        seconds = seconds or self._engine.plan.seconds_per_byte * row_bytes
         return 1 << max(int(_PIECE_SECONDS / max(seconds, 1e-9)).bit_length() - 1, 0)
 
     async def _run_in_pieces(
@@ -179,8 +185,10 @@ class LocalBackend(InProcessBackend):
     ) -> InferResult:
         run = functools.partial(self._scheduler.run, identifier)
         instances = self.info.instances
-        most = self._max_memory_bytes
+        max_bytes = self._max_memory_bytes
         try:
-            return await run_in_pieces(inputs, run, rows, instances, deadline, most)
+            return await run_in_pieces(
+                inputs, run, rows, instances, deadline, max_bytes
+            )
         except UnevenPieces:
             return await run(inputs, deadline)

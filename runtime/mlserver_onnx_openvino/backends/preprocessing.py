@@ -57,7 +57,10 @@ async def tokenize(
 
 
 class Collator:
-    """Used on the event loop. The task collates in `threads`."""
+    """Collates items in `threads`, and bounds the tensors that wait.
+
+    It is for the event loop.
+    """
 
     def __init__(self, task: GraphTask, threads: WorkerThreads) -> None:
         self._task = task
@@ -68,7 +71,9 @@ class Collator:
         self._has_room.set()
 
     async def collate(self, item: Any, deadline: float) -> tuple[Tensors, int]:
-        """The graph's inputs, and the size to pass to `release` after their use."""
+        """Returns the graph's inputs, and the size to pass to `release` after their
+        run.
+        """
         try:
             async with asyncio.timeout(deadline - time.monotonic()) as waiting:
                 async with self._turns:

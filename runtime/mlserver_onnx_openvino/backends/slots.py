@@ -10,14 +10,14 @@ from ..core.errors import TimedOut
 
 
 class Slots:
-    """Used on the event loop. Requests get a slot in the order in which they ask."""
+    """Requests get a slot in the order in which they ask. It is for the event loop."""
 
     def __init__(self, count: int) -> None:
         self._free = asyncio.Semaphore(count)
 
     @contextlib.asynccontextmanager
     async def take(self, deadline: float) -> AsyncIterator[None]:
-        """Raises `TimedOut` if none is free by that `time.monotonic`."""
+        """Raises `TimedOut` if no slot is free by `deadline`, on `time.monotonic`."""
         seconds = deadline - time.monotonic() if deadline < math.inf else None
         try:
             async with asyncio.timeout(seconds):

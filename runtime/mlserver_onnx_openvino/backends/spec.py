@@ -26,7 +26,7 @@ class TaskSpec:
 
     name: str
     options: Mapping[str, Any] = field(default_factory=dict)
-    # The model's files chose it, and no setting.
+    # The task was chosen by the model's files, and not by a setting.
     is_detected: bool = False
     # Why a detected task cannot be served.
     problem: str | None = None
@@ -34,14 +34,17 @@ class TaskSpec:
 
 @dataclass(frozen=True)
 class Verification:
-    """The result of a load's child process. With the workspace, it can be stored."""
+    """The result of a load's child process.
+
+    It can be cached, along with the workspace.
+    """
 
     plan: ExecutionPlan
     task: TaskSpec | None = None
     generation: GenerationPlan | None = None
     # The files that the graphs refer to, relative to their folder.
     external_files: frozenset[str] = frozenset()
-    # It may have been an accident, and the next verification may find otherwise.
+    # The result may have been an accident, so it must not be cached.
     is_transient: bool = False
 
     @property
@@ -56,7 +59,7 @@ class Verification:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """`open_here` turns it into a serving model. It can be pickled."""
+    """All that `open_here` needs to serve a model. It can be pickled."""
 
     name: str
     options: ModelOptions
@@ -85,7 +88,10 @@ class ModelSpec:
 
 
 class SpecSource(Protocol):
-    """Owns a model's workspace, so that the model can be opened again. It blocks."""
+    """Owns a model's workspace, so that the model can be opened again.
+
+    Its methods block.
+    """
 
     name: str
     plan: ExecutionPlan
@@ -96,9 +102,12 @@ class SpecSource(Protocol):
 
 
 class InProcessBackend(Backend):
-    """Its constructor compiles the model, so it blocks. It is given the event loop."""
+    """A backend that runs its model in this process.
 
-    # This is closed after it.
+    Its constructor compiles, and blocks.
+    """
+
+    # The backend closes this after it has shut down.
     source: SpecSource | None = None
 
     @abc.abstractmethod

@@ -1,4 +1,4 @@
-"""The way of a request through a task: items, their runs, and the reply."""
+"""Runs a request through a task: it makes the items, runs them, and builds the reply."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -13,15 +13,18 @@ from ..scheduling.tokens import TokenBatching
 from ..tasks.base import GraphTask
 from .preprocessing import Collator, make_items
 
-# Takes a request's id, the graph's inputs and a deadline.
+# This takes a request's id, the graph's inputs and a deadline.
 RunGraph = Callable[[str, Tensors, float], Awaitable[InferResult]]
-_ITEMS_A_TURN = 64
-# The reply to this many items takes about as long as the trip to a thread would.
+_ITEMS_PER_TURN = 64
+# Postprocessing this many results takes about as long as handing them to a thread.
 _QUICK_RESULTS = 8
 
 
 class TaskRunner:
-    """Used on the event loop. With a `policy`, the items are texts that it batches."""
+    """Runs on the event loop.
+
+    With a `policy`, the items are texts that it batches by length.
+    """
 
     def __init__(
         self,
@@ -48,24 +51,26 @@ class TaskRunner:
             with panics_as_errors():
                 items = list(task.preprocess(request, parameters))
         else:
-            items = await make_items(task, request, parameters, threads, _ITEMS_A_TURN)
+            items = await make_items(
+                task, request, parameters, threads, _ITEMS_PER_TURN
+            )
         if self._policy:
             size = sum(text.ids.nbytes + text.types.nbytes for text in items)
             if request.hold and size > SMALL_BYTES:
                 request.hold(size)
-            whole, results = await self._scheduler.run_items(
+            result, results = await self._scheduler.run_items(
                 request.id, self._policy, items, request.deadline
             )
-            whole.tokens = sum(len(text.ids) for text in items)
+            result.tokens = sum(len(text.ids) for text in items)
         else:
-            whole, results = await self._run_each(request, items)
+            result, results = await self._run_each(request, items)
         if len(results) <= _QUICK_RESULTS:
-            whole.outputs = task.postprocess(results, request, parameters)
+            result.outputs = task.postprocess(results, request, parameters)
         else:
-            whole.outputs = await threads.run(
+            result.outputs = await threads.run(
                 task.postprocess, results, request, parameters
             )
-        return whole
+        return result
 
     async def _run_each(
         self, request: InferRequest, items: list[Any]

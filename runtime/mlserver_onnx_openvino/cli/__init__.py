@@ -13,7 +13,7 @@ from ..core.logs import logger, printable
 from .arguments import parser
 from .check import table
 from .check.findings import check_model
-from .measure.subject import find_model
+from .measure.target import find_model
 from .optimize import report
 from .optimize.command import Optimization
 from .optimize.report import OptimizeOptions
@@ -47,19 +47,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 async def _run(options: argparse.Namespace) -> str:
     if task := asyncio.current_task():
-        # As for Ctrl-C, all that was begun is then cleared away.
+        # As with Ctrl-C, the cancellation cleans up whatever was started.
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    subject = find_model(options.path)
+    target = find_model(options.path)
     options.shapes = dict(options.shape)
     if options.command == "check":
-        found = await check_model(subject, options.shapes, _say)
-        text = table.render(found)
+        result = await check_model(target, options.shapes, _say)
+        text = table.render(result)
     else:
         names = OptimizeOptions.__annotations__
-        chosen = OptimizeOptions(**{name: getattr(options, name) for name in names})
-        found = await Optimization(subject, chosen, _say).run()
-        text = report.render(found)
-    return json.dumps(found, indent=2) if options.json else text
+        optimize_options = OptimizeOptions(
+            **{name: getattr(options, name) for name in names}
+        )
+        result = await Optimization(target, optimize_options, _say).run()
+        text = report.render(result)
+    return json.dumps(result, indent=2) if options.json else text
 
 
 def _say(line: str) -> None:

@@ -12,9 +12,9 @@ from .optimize.data_split import WANTED
 
 
 def parser() -> argparse.ArgumentParser:
-    whole = argparse.ArgumentParser(prog="mlserver-onnx-openvino")
-    commands = whole.add_subparsers(required=True, dest="command")
-    whole.set_defaults(json=False)
+    main_parser = argparse.ArgumentParser(prog="mlserver-onnx-openvino")
+    commands = main_parser.add_subparsers(required=True, dest="command")
+    main_parser.set_defaults(json=False)
     _add_serve_options(commands.add_parser("serve", help="start a server"))
     _add_pull_options(
         commands.add_parser("pull", help="write a folder for a model from the hub")
@@ -52,7 +52,7 @@ def parser() -> argparse.ArgumentParser:
             "Exits with 0 even if nothing was better, and then writes nothing.",
         )
     )
-    return whole
+    return main_parser
 
 
 def _add_serve_options(command: argparse.ArgumentParser) -> None:
@@ -143,11 +143,11 @@ def _add_optimize_options(command: argparse.ArgumentParser) -> None:
     )
 
 
-def _between(least: float, most: float) -> Callable[[str], float]:
+def _between(lowest: float, highest: float) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not least <= (value := float(text)) <= most:
+        if not lowest <= (value := float(text)) <= highest:
             raise argparse.ArgumentTypeError(
-                f"expected {least} to {most}, got {text!r}"
+                f"expected {lowest} to {highest}, got {text!r}"
             )
         return value
 
@@ -155,10 +155,10 @@ def _between(least: float, most: float) -> Callable[[str], float]:
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
-    found = re.fullmatch(r"(.+)[=:]\[?(\d{1,9}(?:[,x] ?\d{1,9})*)\]?", text)
-    if found is None:
+    match = re.fullmatch(r"(.+)[=:]\[?(\d{1,9}(?:[,x] ?\d{1,9})*)\]?", text)
+    if match is None:
         raise argparse.ArgumentTypeError(f"expected INPUT=1,3,224,224, got {text!r}")
-    return found[1], tuple(map(int, re.findall(r"\d+", found[2])))
+    return match[1], tuple(map(int, re.findall(r"\d+", match[2])))
 
 
 def _path(text: str) -> Path:

@@ -27,8 +27,8 @@ from ..core.validation import first_violation
 PREFIX = "MLSERVER_OPENVINO_"
 # A blank is far likelier to be a secret that failed to mount than a wish to do without.
 _NEVER_BLANK = ("api_key", "tls_cert", "tls_key")
-_LONGEST_HEAD_SECONDS = 10
-_MOST_FRONTENDS = 16
+_MAX_HEAD_SECONDS = 10
+_MAX_FRONTENDS = 16
 _FRONTEND_BYTES = 100_000_000
 _ENV_FILE = ".env"
 _NEARLY_OURS = 0.88
@@ -79,14 +79,14 @@ class ServerSettings(BaseSettings):
     @property
     def head_timeout_seconds(self) -> float:
         """How long a request's line and headers may take to arrive."""
-        return min(self.client_timeout_seconds, _LONGEST_HEAD_SECONDS)
+        return min(self.client_timeout_seconds, _MAX_HEAD_SECONDS)
 
     def frontend_count(self) -> int:
         """By default one for each CPU, as long as they take a tenth of the memory."""
         if sys.platform != "linux":
             return 1
         affordable = 1 + memory_limit() // 10 // _FRONTEND_BYTES
-        return self.frontends or min(available_cpus(), affordable, _MOST_FRONTENDS)
+        return self.frontends or min(available_cpus(), affordable, _MAX_FRONTENDS)
 
     def allows_model_control(self, loads_at_start: bool) -> bool:
         """By default, only callers with the key, or if no model would ever load."""

@@ -49,14 +49,14 @@ def version_folders(
     folder: Path, *, among_models: bool = False, plain_numbers: bool = False
 ) -> list[Path]:
     """The children of `folder` that are named like a version, newest first."""
-    found = [
+    folders = [
         child
         for child in folder.iterdir()
         if is_version(child.name, among_models=among_models)
         and (is_plain_number(child.name) or not plain_numbers)
         and child.is_dir()
     ]
-    return sorted(found, key=lambda child: version_key(child.name), reverse=True)
+    return sorted(folders, key=lambda child: version_key(child.name), reverse=True)
 
 
 def version_key(version: str | None) -> tuple[list[tuple[int, int, str]], str]:

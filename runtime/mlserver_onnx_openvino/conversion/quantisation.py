@@ -28,7 +28,7 @@ _DYNAMIC_LAYERS = ("MatMul", "Gemm")
 # The additions between convolutions would otherwise convert to float and back.
 _BETWEEN_CONVOLUTIONS = ("Add",)
 # Scales for each channel need this opset.
-_LEAST_OPSET = 13
+_MIN_OPSET = 13
 
 
 class _Feeder:
@@ -81,8 +81,8 @@ def quantise_statically(
     kinds = list({node.op_type for node in layers})
     names = [node.name for node in layers]
     opset = next(o.version for o in model.opset_import if o.domain in ("", "ai.onnx"))
-    if opset < _LEAST_OPSET:
-        model = onnx.version_converter.convert_version(model, _LEAST_OPSET)
+    if opset < _MIN_OPSET:
+        model = onnx.version_converter.convert_version(model, _MIN_OPSET)
     write_graph(model, source := scratch / "source.onnx")
     quantize_static(
         source,

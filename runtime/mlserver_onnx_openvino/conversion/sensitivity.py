@@ -15,16 +15,16 @@ from .quantisation import LAYERS
 
 # Each layer takes a run for each sample.
 _SAMPLES = 3
-_LEAST_OPSET = 11
-_LEAST_IR_VERSION = 4
+_MIN_OPSET = 11
+_MIN_IR_VERSION = 4
 
 
 def rank_layers(
     model: onnx.ModelProto, samples: Sequence[Tensors], scratch: Path
 ) -> list[str]:
     """Their names, the most sensitive first."""
-    if any(o.version < _LEAST_OPSET and not o.domain for o in model.opset_import):
-        model = onnx.version_converter.convert_version(model, _LEAST_OPSET)
+    if any(o.version < _MIN_OPSET and not o.domain for o in model.opset_import):
+        model = onnx.version_converter.convert_version(model, _MIN_OPSET)
     layers = layers_of(model, LAYERS)
     weights = {tensor.name: tensor for tensor in model.graph.initializer}
     facts = [(layer.name, layer.input[1], _channel_axis(layer)) for layer in layers]
@@ -77,7 +77,7 @@ def _add_switches(
         graph.input.append(
             helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
         )
-    model.ir_version = max(model.ir_version, _LEAST_IR_VERSION)
+    model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
 
 
 def _switch(layer: str) -> str:

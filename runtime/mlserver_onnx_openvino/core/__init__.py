@@ -1,1 +1,1 @@
-"""What every layer shares: errors, tensors, settings, files and logs."""
+"""What every layer shares: errors, tensors, requests, logs, threads and processes."""

@@ -19,7 +19,9 @@ class Caller(NamedTuple):
 
     @classmethod
     def of(cls, headers: Mapping[str, object], host: str | None) -> "Caller":
-        """The headers' names are in lower case. `host` has no port."""
+        """Builds a caller from headers with lower-case names, and a host without a
+        port.
+        """
         credential = digest(*map(headers.get, _CREDENTIAL_HEADERS))
         if host is None:
             return cls(credential, None)

@@ -37,7 +37,7 @@ def call_in_child(
     """
     (folder / _ARGUMENT_FILE).write_bytes(pickle.dumps(argument))
     result_file = folder / RESULT_FILE
-    # Being killed says nothing about the work, so that earns it a second try.
+    # A kill from outside says nothing about the work, so the child gets a second try.
     for _ in range(2):
         result_file.unlink(missing_ok=True)
         code, last_line = run_child(function, folder, cancelled, seconds)
@@ -62,7 +62,7 @@ def call_in_child(
 
 
 def record(folder: Path, result: object) -> None:
-    """Before a risky step, the child says here what holds if the step crashes it."""
+    """Stores the result that applies if the child crashes in its next step."""
     draft = folder / "draft"
     draft.write_bytes(pickle.dumps(result))
     draft.replace(folder / RESULT_FILE)
@@ -71,7 +71,7 @@ def record(folder: Path, result: object) -> None:
 def run_child(
     function: str, folder: Path, cancelled: threading.Event | None, seconds: float
 ) -> tuple[int, str]:
-    """The child's return code, and the last line of its errors."""
+    """Returns the child's exit code, and the last line of its error output."""
     deadline = time.monotonic() + seconds
     streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with start_child(__name__, function, str(folder), **streams) as child:
@@ -91,7 +91,7 @@ def run_child(
 
 
 def answer(function: str, folder: Path) -> None:
-    """The child's side of `call_in_child`."""
+    """Runs the function in the child. This is the other side of `call_in_child`."""
     argument = pickle.loads((folder / _ARGUMENT_FILE).read_bytes())
     try:
         record(folder, pkgutil.resolve_name(function)(argument, folder))

@@ -19,7 +19,8 @@ class RequestError(Exception):
 
     status = 500
     reason = "internal"
-    # For OpenAI's routes, where their name for the error is not our `reason`.
+    # OpenAI's routes give this code, where their name for the error is not our
+    # `reason`.
     code: str | None = None
 
     def __init__(self, message: str, detail: str = "", trace: str = "") -> None:
@@ -32,26 +33,30 @@ class RequestError(Exception):
         return f"{self.message}, {self.detail}" if self.detail else self.message
 
     def as_text(self) -> str:
-        """For JSON, which cannot hold a lone surrogate quoted from a request."""
+        """Returns the message for JSON, which cannot hold a lone surrogate from a
+        request.
+        """
         return str(self).encode(errors="replace").decode()
 
     def within(self, place: str) -> "RequestError":
-        """The same error, with `place` (such as an input's name) before its message."""
+        """Returns a copy whose message starts with `place`, such as an input's name."""
         return self.rebuilt(f"{place}: {self.message}")
 
     def rebuilt(self, message: str) -> "RequestError":
-        """A copy with another message and no traceback, of one of the classes here."""
+        """Returns a copy with another message and no traceback, as one of our classes."""
         # A pipeline's own subclass may have any constructor, and only the process that
         # loaded the pipeline can import it.
-        ours = type(self)
-        if ours.__module__ != __name__:
-            ours = next(kind for kind in ours.__mro__ if kind.__module__ == __name__)
-        error: RequestError = ours(message, self.detail, self.trace)
+        error_type = type(self)
+        if error_type.__module__ != __name__:
+            error_type = next(
+                base for base in error_type.__mro__ if base.__module__ == __name__
+            )
+        error: RequestError = error_type(message, self.detail, self.trace)
         return error
 
 
 class InvalidRequest(RequestError):
-    """The caller's fault. Raise it from a pipeline to answer 400."""
+    """The request is the caller's mistake. Raise this from a pipeline to answer 400."""
 
     status = 400
     reason = "invalid"
@@ -143,7 +148,7 @@ def as_request_error(error: BaseException, culprit: str = "the server") -> Reque
 
 @contextlib.contextmanager
 def panics_as_errors() -> Iterator[None]:
-    """A panic in a Rust library is no `Exception`, and would pass all our handlers."""
+    """Turns a panic in a Rust library into an `Exception`, which our handlers catch."""
     try:
         yield
     except BaseException as error:
@@ -162,7 +167,10 @@ def unknown_key(place: str, key: str, known: Iterable[str]) -> str:
 
 
 def install_advice(extra: str) -> str:
-    """The package is installed from its checkout, and its name would find nothing."""
+    """Says how to install an extra.
+
+    The package is not on an index, so it names a path.
+    """
     return (
         f"install the extra `{extra}`, with `pip install '.[{extra}]'` in the checkout"
     )

@@ -6,13 +6,13 @@ from contextvars import ContextVar
 logger = logging.getLogger("mlserver.onnx_openvino")
 
 # Request ids are cut to this many characters in logs and headers.
-LONGEST_ID = 256
+MAX_ID_LENGTH = 256
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with control characters escaped as Python does."""
+    """Returns the text on one line, with control characters escaped as Python does."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -4,18 +4,18 @@ from .errors import TextTooLong
 
 # Few texts average over 6 characters a token, but a run of spaces or of letters can.
 MAX_CHARACTERS_PER_TOKEN = 32
-_LEAST_CHARACTERS = 1 << 17
-_MOST_CHARACTERS = 1 << 22
+_MIN_CHARACTERS = 1 << 17
+_MAX_CHARACTERS = 1 << 22
 
 
-def most_characters(max_length: int) -> int:
-    """How much of a text is ever read, for a model that takes this many tokens."""
-    enough = max(max_length * MAX_CHARACTERS_PER_TOKEN, _LEAST_CHARACTERS)
-    return min(enough, _MOST_CHARACTERS)
+def max_characters_for(max_length: int) -> int:
+    """Returns how much of a text is ever read, for a model that takes this many tokens."""
+    enough = max(max_length * MAX_CHARACTERS_PER_TOKEN, _MIN_CHARACTERS)
+    return min(enough, _MAX_CHARACTERS)
 
 
 def too_many_characters(what: str, tokens: int, max_length: int) -> TextTooLong:
     return TextTooLong(
-        f"{what} has {tokens} tokens in its first {most_characters(max_length)} "
+        f"{what} has {tokens} tokens in its first {max_characters_for(max_length)} "
         f"characters, which is as far as we read, and the model takes {max_length}"
     )

@@ -55,17 +55,18 @@ class InferRequest:
     id: str
     inputs: Tensors
     parameters: Mapping[str, Any]
-    # Skip the pipeline.
+    # A raw request skips the model's task, and goes to its graph.
     raw: bool
-    # The run does not start after this `time.monotonic`, which all processes share.
+    # The run does not start after this time. It is on `time.monotonic`, which all
+    # processes share.
     deadline: float
     # The memory that the inputs take once decoded.
     size: int = 0
-    # What OpenAI's and Cohere's routes send. `inputs` is empty then.
+    # OpenAI's and Cohere's routes send this. `inputs` is empty then.
     body: RequestBody | None = None
-    # The backend tells this of any further bytes that it holds for the request.
+    # The backend calls this with any further bytes that it holds for the request.
     hold: Callable[[int], None] | None = None
-    # Set only for a model that keeps something from one request for the next.
+    # This is set only for a model that keeps something from one request for the next.
     caller: Caller | None = None
     # `parameters` in the task's own type, if the protocol has checked them already.
     checked_parameters: Parameters | None = None
@@ -97,7 +98,8 @@ class InferResult:
     queued_seconds: float
     run_seconds: float
     placement: Placement
-    # The rows of each run. Only one of the requests that shared a run reports them.
+    # The number of rows in each run. If requests shared a run, only one of them reports
+    # it.
     batch_rows: tuple[int, ...] = ()
     # A guard sent this request to the CPU provider.
     diverted: bool = False

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from .errors import InvalidRequest, unknown_key
 from .validation import first_violation
 
-# These are for the protocol or say who asks, and never change an answer.
+# These belong to the protocol or identify the caller, and never change an answer.
 _HARMLESS = frozenset(
     {
         *("id", "raw", "content_type", "headers", "binary_data_output", "stream"),
@@ -16,8 +16,8 @@ _HARMLESS = frozenset(
         *("triton_enable_empty_final_response", "request_id", "user", "metadata"),
     }
 )
-# TensorRT-LLM's clients send these with every `text_input`. They choose the tokens of
-# a generator, and so mean nothing to a model that makes none.
+# TensorRT-LLM's clients send these with every `text_input`. They control sampling, so a
+# model that generates nothing ignores them.
 _WITH_ANY_TEXT = frozenset(
     {
         *("max_tokens", "temperature", "top_k", "top_p", "bad_words", "stop_words"),
@@ -27,7 +27,7 @@ _WITH_ANY_TEXT = frozenset(
 
 
 class Parameters(BaseModel):
-    """The request parameters that a task reads. It leaves all other keys alone."""
+    """The base for a task's request parameters. It ignores all other keys."""
 
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
@@ -49,10 +49,12 @@ class Parameters(BaseModel):
 def refuse_unknown(
     parameters: Mapping[str, Any], known: Set[str], inputs: Sequence[str]
 ) -> None:
-    """A key that nothing reads is most likely a misspelt parameter or input."""
-    passing = _HARMLESS | _WITH_ANY_TEXT if "text_input" in inputs else _HARMLESS
+    """Refuses a key that nothing reads, as it is probably a misspelt parameter or
+    input.
+    """
+    ignored = _HARMLESS | _WITH_ANY_TEXT if "text_input" in inputs else _HARMLESS
     for key, value in parameters.items():
-        if not (value is None or key in known or key in passing):
+        if not (value is None or key in known or key in ignored):
             if key in inputs:
                 raise InvalidRequest(f"{key!r} is an input, but came as a parameter")
             raise InvalidRequest(unknown_key("the request", key, [*known, *inputs]))

@@ -43,7 +43,7 @@ def start_child(
 
 
 def become_child() -> int:
-    """Returns the parent's id. From here on, the parent's death kills this process."""
+    """Makes this process die with its parent, and returns the parent's id."""
     parent = int(os.environ.pop(_PARENT_VARIABLE))
     _signal_at_parents_death(signal.SIGKILL)
     if os.getppid() != parent:
@@ -56,9 +56,10 @@ def become_child() -> int:
 
 
 def exit_after_parent(parent: int, clean_up: Callable[[], None]) -> None:
-    """As the parent's death would kill this process, but `clean_up` runs first.
+    """Replaces the kill at the parent's death with an exit that runs `clean_up` first.
 
-    That takes the GIL, which a compile holds for seconds, so call this after one.
+    That needs the GIL, which compiling a model holds for seconds. So call this after
+    the model is compiled.
     """
 
     def watch() -> None:
@@ -74,7 +75,7 @@ def exit_after_parent(parent: int, clean_up: Callable[[], None]) -> None:
 
 
 def describe_exit(code: int) -> str:
-    """How a process ended, from its return code. A negative one is a signal's."""
+    """Says how a process ended. A negative return code is the number of a signal."""
     if code >= 0:
         return f"exited with code {code}"
     if code == -signal.SIGKILL:

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
-# A cgroup's files for its limit and its usage, and the start of the keys for its page
-# cache, which the kernel can drop. The first are those of version 2.
+# For cgroups of version 2 and then 1: the file of the limit, the file of the usage, and
+# the prefix of the keys for the page cache, which the kernel can drop.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -28,9 +28,10 @@ _SHORTAGES = {
 
 
 def shortage_in(message: str) -> str | None:
-    """What the server lacked, if that caused a failure. It may have it again later.
+    """Returns the resource that ran out, if the message is about a shortage.
 
-    The system's words for it survive any library and process that an error passes.
+    It looks for the system's own text for the error, which survives any library or
+    process that the error passes through.
     """
     for number, resource_name in _SHORTAGES.items():
         if (words := os.strerror(number)) in message:
@@ -56,18 +57,18 @@ def cpu_flags(root: Path = _ROOT) -> list[str]:
 
 
 def integer_instructions(root: Path = _ROOT) -> list[str]:
-    """Those of this CPU that decide which kernels compute in INT8."""
+    """Returns this CPU's instruction sets that decide which INT8 kernels run."""
     return list(filter(_INTEGER_FLAGS.fullmatch, cpu_flags(root)))
 
 
 def has_vnni(root: Path = _ROOT) -> bool:
-    """Without these instructions, x86 CPUs can overflow in products of INT8."""
+    """Without VNNI, an x86 CPU can overflow in products of INT8 values."""
     return "vnni" in _cpu_fact(root, "flags")
 
 
 def _cpu_fact(root: Path, key: str) -> str:
-    found = re.search(rf"^{key}\s*: (.*)", _read(root / "proc/cpuinfo"), re.MULTILINE)
-    return found[1] if found else ""
+    match = re.search(rf"^{key}\s*: (.*)", _read(root / "proc/cpuinfo"), re.MULTILINE)
+    return match[1] if match else ""
 
 
 def memory_limit(root: Path = _ROOT) -> int:
@@ -116,14 +117,14 @@ def _memory_groups(root: Path) -> Iterator[tuple[int, int]]:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """The folder of each cgroup that holds this process. Any ancestor's applies too."""
+    """Yields the folder of each cgroup that holds this process, and of its ancestors."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
             continue
-        own = Path(path.lstrip("/"))
+        own_group = Path(path.lstrip("/"))
         for mount in {controllers, controller} if controllers else [""]:
-            for group in [own, *own.parents]:
+            for group in [own_group, *own_group.parents]:
                 yield root / "sys/fs/cgroup" / mount / group
 
 

@@ -1,4 +1,4 @@
-"""What this process's threads are working on, so that a watchdog can look."""
+"""Tracks what this process's threads are running, so that a watchdog can see it."""
 
 import contextlib
 import math
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-# The number of the call from the server that the current task works for, if any.
+# The number of the call from another process that the current task is answering.
 current_call: ContextVar[int] = ContextVar("current_call", default=0)
 
 
@@ -21,7 +21,7 @@ class ActiveRun:
 
 
 class ActiveRuns:
-    """Each thread notes its own run here. Any thread may read them."""
+    """Each thread records its own run here. Any thread may read them."""
 
     def __init__(self) -> None:
         self._by_thread: dict[int, ActiveRun] = {}
@@ -44,7 +44,7 @@ class ActiveRuns:
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
-        """The time and memory that the block takes are not the fault of any run."""
+        """Marks a block whose time and memory must not be blamed on any run."""
         self._compiling.add(threading.get_ident())
         try:
             yield

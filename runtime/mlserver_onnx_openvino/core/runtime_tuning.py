@@ -7,9 +7,10 @@ import os
 import resource
 import sys
 
-# More objects than the requests in flight hold, so that those alone start no GC.
+# This is more objects than the requests in flight hold, so they alone trigger no
+# collection.
 _GC_THRESHOLD = 10_000
-_MOST_DESCRIPTORS = 1 << 16
+_MAX_DESCRIPTORS = 1 << 16
 _SWITCH_INTERVAL_SECONDS = 0.0005
 # The parameters of `mallopt`, from malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -30,12 +31,15 @@ def tune_process() -> None:
 
 
 def _allow_more_descriptors() -> None:
-    """The usual soft limit of 1,024 is meant for programs that use `select`."""
+    """Raises the limit on open files.
+
+    The usual 1,024 is for programs that use `select`.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MOST_DESCRIPTORS if hard < 0 else min(hard, _MOST_DESCRIPTORS)
-    if 0 <= soft < wanted:
+    target = _MAX_DESCRIPTORS if hard < 0 else min(hard, _MAX_DESCRIPTORS)
+    if 0 <= soft < target:
         with contextlib.suppress(OSError, ValueError):  # macOS has a lower cap.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (target, hard))
 
 
 def _keep_freed_memory() -> None:
@@ -44,7 +48,8 @@ def _keep_freed_memory() -> None:
     The next request then pays a page fault for every 4 KB of its own body.
     """
     if any(name.startswith(("MALLOC_TRIM_", "MALLOC_MMAP_")) for name in os.environ):
-        return  # The operator has chosen.
+        # The operator has tuned the allocator already.
+        return
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP_BYTES)
         mallopt(_M_TRIM_THRESHOLD, _FREE_HEAP_KEPT_BYTES)

@@ -11,15 +11,15 @@ import cachetools
 
 _BLOCKS = 64
 _BLOCK_BYTES = 16 * 1024
-_FILES_KEPT = 100_000
+_MAX_FILES = 100_000
 
 
 class Stamp(NamedTuple):
-    """Changes whenever a file's contents do."""
+    """A value that changes whenever a file's contents do."""
 
     size: int
     modified: int
-    # Its ctime, but for any later changes to its links or permissions alone.
+    # This is the file's ctime, but it ignores changes to links or permissions alone.
     changed: int
 
 
@@ -31,15 +31,16 @@ class _Seen(NamedTuple):
 
 
 # The key is a file's device and inode.
-_seen = cachetools.FIFOCache[tuple[int, int], _Seen](_FILES_KEPT)
+_seen = cachetools.FIFOCache[tuple[int, int], _Seen](_MAX_FILES)
 _lock = threading.Lock()
 
 
 def stamp_of(path: Path, status: os.stat_result) -> Stamp:
-    """A copy can keep a file's size and date, and then only the ctime shows it.
+    """Returns the file's stamp.
 
-    But a new hard link moves the ctime too. So it is disregarded if the number of links
-    or the permissions have changed with it, and samples of the contents have not.
+    A copy can keep a file's size and date, and then only the ctime shows the change.
+    But a new hard link changes the ctime too. So we ignore a new ctime if the number of
+    links or the permissions changed with it, and samples of the contents did not.
     """
     key = (status.st_dev, status.st_ino)
     ctime = status.st_ctime_ns
@@ -62,7 +63,7 @@ def stamp_of(path: Path, status: os.stat_result) -> Stamp:
 
 
 def _checksum(path: Path, status: os.stat_result) -> int:
-    """Of all of a file of up to 1 MiB, and of blocks throughout a larger one."""
+    """Sums all of a file of up to 1 MiB, or blocks from throughout a larger one."""
     checksum = 0
     step = max(status.st_size // _BLOCKS, _BLOCK_BYTES)
     if stat.S_ISREG(status.st_mode):

@@ -40,7 +40,7 @@ def _like(array: Array, items: list[object]) -> Array:
 
 
 def decoded(texts: Array | Sequence[str], name: str) -> Sequence[str]:
-    """The texts of a BYTES tensor. Those of a typed request are decoded already."""
+    """Decodes a BYTES tensor. The texts of a typed request are strings already."""
     if not isinstance(texts, np.ndarray):
         return texts
     try:

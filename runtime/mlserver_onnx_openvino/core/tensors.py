@@ -57,7 +57,8 @@ class TensorSpec:
 @lru_cache(256)
 def fits(declared: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     return len(shape) == len(declared) and all(
-        wanted in (size, -1) for wanted, size in zip(declared, shape, strict=True)
+        declared_size in (size, -1)
+        for declared_size, size in zip(declared, shape, strict=True)
     )
 
 
@@ -67,8 +68,8 @@ class Signature:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     optional_inputs: tuple[TensorSpec, ...] = ()
-    # False for a graph's own signature. Exporters give one name to dimensions that may
-    # differ, so only running the graph shows whether they must be equal.
+    # This is false for a graph's own signature. Exporters give one name to dimensions
+    # that may differ, so only running the graph shows whether they must be equal.
     enforces_dimension_names: bool = True
 
     @cached_property
@@ -81,13 +82,13 @@ class Signature:
 
     @cached_property
     def shared_dimensions(self) -> dict[str, list[tuple[str, int]]]:
-        """The input and axis of each use of a name that several dimensions have."""
-        places: dict[str, list[tuple[str, int]]] = {}
+        """For each name that several dimensions share, the input and the axis of each."""
+        uses_by_name: dict[str, list[tuple[str, int]]] = {}
         for spec in self.inputs:
             for axis, name in enumerate(spec.dimension_names):
                 if name:
-                    places.setdefault(name, []).append((spec.name, axis))
-        return {name: found for name, found in places.items() if len(found) > 1}
+                    uses_by_name.setdefault(name, []).append((spec.name, axis))
+        return {name: uses for name, uses in uses_by_name.items() if len(uses) > 1}
 
     def check(self, inputs: Mapping[str, Array], model: str) -> None:
         """Refuse inputs that differ from the signature in any way.
@@ -123,10 +124,10 @@ class Signature:
 
     def unequal_dimensions(self, inputs: Mapping[str, Array], model: str) -> str | None:
         """Describes the first two dimensions of one name that differ in size."""
-        for dimension, places in self.shared_dimensions.items():
-            first, first_axis = places[0]
+        for dimension, uses in self.shared_dimensions.items():
+            first, first_axis = uses[0]
             size = inputs[first].shape[first_axis]
-            for name, axis in places:
+            for name, axis in uses:
                 if inputs[name].shape[axis] != size:
                     return (
                         f"input {name!r} of model {model!r}: expected dimension "
@@ -149,7 +150,7 @@ class Signature:
 
 
 def listed(names: Iterable[str]) -> str:
-    """Names for an error message: quoted, and cut short when there are very many."""
+    """Formats names for an error message, and cuts the list short if it is very long."""
     text = repr(list(names))
     return text if len(text) <= 500 else f"{text[:500]}...]"
 

@@ -18,9 +18,10 @@ class WorkerThreads:
     """A thread pool. Each model has its own, so that its backlog delays no other."""
 
     def __init__(self, count: int, counts_as_runs: bool = False) -> None:
-        """The flag has a watchdog bound the work, by ending the whole process.
+        """With `counts_as_runs`, the watchdog ends the process if the work goes too
+        far.
 
-        That is for users' code. Ours has limits of its own, which harm no other caller.
+        That is for users' code. Our own code has limits that harm no other caller.
         """
         self.count = count
         self._wrapper = _as_run if counts_as_runs else _without_panics
@@ -32,7 +33,9 @@ class WorkerThreads:
     async def start_by(
         self, deadline: float, work: Callable[..., _Value], *arguments: Any
     ) -> _Value:
-        """As `run`, but work that has not begun by `deadline` never does."""
+        """Works like `run`, but raises `TimedOut` if the work cannot start by
+        `deadline`.
+        """
         future = self._submit(work, arguments)
         late = False
 
@@ -116,7 +119,10 @@ async def run_detached(
 
 
 async def all_or_none(tasks: Sequence[asyncio.Task[None]]) -> None:
-    """Raises the first error, where a `TaskGroup` would wrap it."""
+    """Waits for all tasks, or cancels them and raises the first error.
+
+    A `TaskGroup` would wrap that error in a group.
+    """
     try:
         await asyncio.gather(*tasks)
     finally:

@@ -54,7 +54,7 @@ class ExecutionPlan:
     # The CPU time that opening one session takes, during which Python stands still.
     compile_seconds: float = 0.0
     # A first guess at a run's time, for each byte of its inputs.
-    seconds_a_byte: float = 0.0
+    seconds_per_byte: float = 0.0
     fallback_reason: str | None = None
     # The CPU provider gave two answers to one request, so it must answer no caller.
     cpu_fault: str | None = None

@@ -53,7 +53,7 @@ class Runner:
         self.time_follows_shapes = plan.time_follows_shapes
         self._guards = plan.guards
         self._required_inputs = len(plan.signature.inputs)
-        self._most_input_bytes = (
+        self._max_input_bytes = (
             tuning.max_memory_bytes / plan.memory_factor
             if plan.memory_factor
             else math.inf
@@ -89,7 +89,7 @@ class Runner:
         size = 0
         for array in inputs.values():
             size += array.nbytes
-        if size > self._most_input_bytes:
+        if size > self._max_input_bytes:
             raise self._too_large(size)
         if len(inputs) == self._required_inputs:
             self._guards.refuse_invalid(inputs, self._model)

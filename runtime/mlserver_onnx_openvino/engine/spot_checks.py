@@ -15,7 +15,7 @@ from .sessions import Run, RunFailure
 
 # The key of a comparison that vouches for no other request.
 ONE_OFF = ()
-_VERIFIED_KEYS_KEPT = 4096
+_MAX_VERIFIED_KEYS = 4096
 # If the model accepted no generated request, this many real ones are compared instead.
 _FIRST_REQUESTS = 8
 # Near ties are rare, so they change no more than this share of a ranked output.
@@ -46,7 +46,7 @@ class SpotChecks:
         )
         self._floats = plan.guards.data_floats
         self._lock = threading.Lock()
-        self._verified = cachetools.FIFOCache[Hashable, None](_VERIFIED_KEYS_KEPT)
+        self._verified = cachetools.FIFOCache[Hashable, None](_MAX_VERIFIED_KEYS)
         self._comparisons_left = _FIRST_REQUESTS if verify and not plan.compared else 0
 
     def due(self, inputs: Tensors) -> Hashable | None:

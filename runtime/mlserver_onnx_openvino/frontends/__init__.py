@@ -1,6 +1,7 @@
-"""Further processes that take requests on the server's REST and gRPC ports.
+"""Extra processes that take requests on the server's REST and gRPC ports.
 
-MLServer's process is the first front end, and the supervisor of the others. It alone
-loads models and accepts connections, which it deals out in turn. A further front end
-answers inference on our models, and relays all else to the supervisor.
+MLServer's process, the main process, is the first front end and supervises the others.
+Only it loads models and accepts connections, which it hands to the front ends in turn.
+Another front end answers inference on our models, and relays everything else to the
+main process.
 """

@@ -1,4 +1,4 @@
-"""A further front end's process. `ChildProcess` starts it."""
+"""The entry point of a front end's process. `ChildProcess` starts it."""
 
 from ..core.processes import become_child
 

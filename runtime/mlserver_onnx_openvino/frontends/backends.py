@@ -1,4 +1,4 @@
-"""A further front end's ways to have a model's requests run."""
+"""The backends through which a front end has a model's requests run."""
 
 import asyncio
 import contextvars
@@ -15,15 +15,17 @@ from ..core.logs import logger, printable
 from ..core.messages import InferRequest, InferResult, Statistics
 from ..ipc.peer import Peer
 
-# What a front end's copies may take together, and about what one does take.
+# These are the limit on a front end's model copies together, and estimates for one
+# copy.
 _BYTES_OF_COPIES = 30 << 20
-_BYTES_OF_A_COPY = 2 << 20
-_BYTES_A_WEIGHT_BYTE = 3
-# A request that would take longer goes to the supervisor, which has more instances.
+_BYTES_PER_COPY = 2 << 20
+_BYTES_PER_WEIGHT_BYTE = 3
+# A request that would take longer goes to the main process, which has more instances.
 _BRIEF_SECONDS = 0.05
 _RETRY_SECONDS = 1
 
-# The supervisor has logged all that there is to say of a model when it opened it.
+# This silences the log while a copy opens, as the main process has logged it all
+# already.
 is_copying = contextvars.ContextVar("is_copying", default=False)
 
 
@@ -32,18 +34,18 @@ class Connections:
 
     def __init__(
         self,
-        supervisor: Peer,
-        link: ModelClient,
+        main_process: Peer,
+        client: ModelClient,
         take_socket: Callable[[int], socket.socket],
     ) -> None:
-        self.supervisor = supervisor
-        self.link = link
+        self.main_process = main_process
+        self.client = client
         self.take_socket = take_socket
         self.room_for_copies = _BYTES_OF_COPIES
 
 
-class SupervisorBackend(ClientBackend):
-    """Has the supervisor run each request. The other two fall back on that."""
+class MainProcessBackend(ClientBackend):
+    """Has the main process run each request. The two subclasses fall back on that."""
 
     def __init__(self, number: int, info: ModelInfo, connections: Connections) -> None:
         self._number = number
@@ -52,7 +54,7 @@ class SupervisorBackend(ClientBackend):
         self._task: asyncio.Task[None] | None = None
 
     async def route(self, deadline: float) -> tuple[ModelClient, int]:
-        return self._connections.link, self._number
+        return self._connections.client, self._number
 
     def statistics(self) -> Statistics:
         return Statistics()
@@ -63,38 +65,38 @@ class SupervisorBackend(ClientBackend):
             await asyncio.wait([self._task])
 
 
-class DirectBackend(SupervisorBackend):
-    """Has a link of its own to the model's process, while that is up."""
+class DirectBackend(MainProcessBackend):
+    """Sends requests straight to the model's process, while that is up."""
 
     def __init__(self, number: int, info: ModelInfo, connections: Connections) -> None:
         super().__init__(number, info, connections)
-        self._link: ModelClient | None = None
-        self._task = asyncio.create_task(self._keep_linked())
+        self._client: ModelClient | None = None
+        self._task = asyncio.create_task(self._stay_connected())
 
     async def route(self, deadline: float) -> tuple[ModelClient, int]:
-        if self._link and not self._link.closed.is_set():
-            return self._link, 0
+        if self._client and not self._client.closed.is_set():
+            return self._client, 0
         return await super().route(deadline)
 
-    async def _keep_linked(self) -> None:
-        supervisor = self._connections.supervisor
+    async def _stay_connected(self) -> None:
+        main_process = self._connections.main_process
         while True:
-            link = ModelClient()
+            client = ModelClient()
             cause = "the model was unloaded"
             try:
-                tag = await supervisor.call("connect", self._number)
+                tag = await main_process.call("connect", self._number)
                 end = self._connections.take_socket(tag)
-                await link.join(end, self.info.max_batch_size)
-                self._link = link
-                cause, link.blame = await supervisor.call("await_loss", tag)
+                await client.join(end, self.info.max_batch_size)
+                self._client = client
+                cause, client.blame = await main_process.call("await_loss", tag)
             except (RequestError, LookupError):
                 await asyncio.sleep(_RETRY_SECONDS)
             finally:
-                link.fail(cause)
+                client.fail(cause)
 
 
-class CopyBackend(SupervisorBackend):
-    """Opens one instance of the model at its first request, if there is room."""
+class CopyBackend(MainProcessBackend):
+    """Opens a copy of the model at its first request, if there is room for one."""
 
     _copy: InProcessBackend | None = None
     _reason: str | None = None
@@ -105,7 +107,7 @@ class CopyBackend(SupervisorBackend):
             size = 0
             for array in request.inputs.values():
                 size += array.nbytes
-            if size * self._seconds_a_byte <= _BRIEF_SECONDS:
+            if size * self._seconds_per_byte <= _BRIEF_SECONDS:
                 return self._copy.infer(request)
         elif not self._task:
             self._task = asyncio.create_task(
@@ -132,13 +134,13 @@ class CopyBackend(SupervisorBackend):
     async def _open(self) -> None:
         shared = self._connections
         try:
-            spec: ModelSpec = await shared.supervisor.call("spec_of", self._number)
+            spec: ModelSpec = await shared.main_process.call("spec_of", self._number)
             plan = spec.verification.plan
-            size = _BYTES_OF_A_COPY + _BYTES_A_WEIGHT_BYTE * plan.weight_bytes
+            size = _BYTES_PER_COPY + _BYTES_PER_WEIGHT_BYTE * plan.weight_bytes
             if size > shared.room_for_copies:
                 return
             self._size = size
-            self._seconds_a_byte = plan.seconds_a_byte
+            self._seconds_per_byte = plan.seconds_per_byte
             shared.room_for_copies -= size
             is_copying.set(True)
             self._copy = await open_here(spec)

@@ -1,4 +1,4 @@
-"""The life of a further front end, and what the supervisor can ask of it."""
+"""Runs a front end, and has the methods that the main process can call on it."""
 
 import asyncio
 import functools
@@ -23,8 +23,8 @@ from ..ipc.handover import Handover
 from ..ipc.log_relay import RelayHandler
 from ..ipc.peer import Peer
 from ..protocols.v2.grpc_codec import GrpcCodec
-from ..serving.metrics import Increase, metrics
-from ..serving.tallies import Fixed, Table, Tally
+from ..serving.metrics import MetricsDelta, metrics
+from ..serving.shared_counters import CounterTable, FixedCounter, SharedCounter
 from ..transports.auth import ApiKey
 from ..transports.context import RequestKey, ServerContext
 from ..transports.grpc.app import GrpcApp
@@ -36,20 +36,21 @@ from ..transports.http.inference import InferenceApp
 from ..transports.http.routes import match
 from ..transports.server.server import AsgiServer
 from .backends import Connections, is_copying
-from .messages import Port, Report, Setup
-from .mirror import Mirror
+from .messages import FrontEndSettings, Port, Report
 from .relay import Relay
+from .replica import RegistryReplica
 
 
 async def serve(end: socket.socket, handover: Handover) -> None:
-    """Never returns. The supervisor kills this process when it has no use for it."""
-    supervisor = FrontEnd(handover).supervisor
+    """Never returns. The main process kills this one when it no longer needs it."""
+    main_process = FrontEnd(handover).main_process
     loop = asyncio.get_running_loop()
-    tell = functools.partial(loop.call_soon_threadsafe, supervisor.notify, "log")
-    logging.root.addHandler(handler := RelayHandler(tell))
+    send_log = functools.partial(loop.call_soon_threadsafe, main_process.notify, "log")
+    handler = RelayHandler(send_log)
+    logging.root.addHandler(handler)
     handler.addFilter(lambda _: not is_copying.get())
-    await supervisor.open(end)
-    await supervisor.closed.wait()
+    await main_process.open(end)
+    await main_process.closed.wait()
     os._exit(1)
 
 
@@ -65,30 +66,37 @@ class _RequestTimes:
 
 
 class FrontEnd:
-    """The supervisor calls its public methods, and `start` first."""
+    """The main process calls the public methods, starting with `start`."""
 
     def __init__(self, handover: Handover) -> None:
-        self.supervisor = Peer(self)
+        self.main_process = Peer(self)
         self._handover = handover
-        self._relay = Relay(self.supervisor)
+        self._relay = Relay(self.main_process)
         self._times = _RequestTimes()
         self.receive = self._relay.receive
         self.send = self._relay.send
         self._servers: dict[int, AsgiServer] = {}
-        # Those of links, until they are taken.
+        # These are sockets for model clients, which wait here until they are taken.
         self._sockets: dict[int, socket.socket] = {}
 
-    async def start(self, setup: Setup, table: tuple[int, int, int], tag: int) -> None:
-        """`tag` is that of the link to the supervisor's models."""
-        Table.inherited = Table(*table)
+    async def start(
+        self, setup: FrontEndSettings, table: tuple[int, int, int], tag: int
+    ) -> None:
+        """Starts the servers.
+
+        `tag` identifies the socket for the main process's models.
+        """
+        CounterTable.inherited = CounterTable(*table)
         self._handover.listen(self._on_socket)
-        await (link := ModelClient()).join(self._take_socket(tag))
-        self._mirror = mirror = Mirror(
-            Connections(self.supervisor, link, self._take_socket)
+        client = ModelClient()
+        await client.join(self._take_socket(tag))
+        registry = RegistryReplica(
+            Connections(self.main_process, client, self._take_socket)
         )
-        self.update = mirror.update
-        self.note_fallback = mirror.note_fallback
-        self._context = ServerContext(mirror, self._times, mirror.event_headers)
+        self._registry = registry
+        self.update = registry.update
+        self.note_fallback = registry.note_fallback
+        self._context = ServerContext(registry, self._times, registry.event_headers)
         if key := server_settings().api_key:
             self._context.api_key = ApiKey(key.get_secret_value())
         self._servers = {
@@ -97,18 +105,18 @@ class FrontEnd:
         }
         tune_process()
 
-    def report(self, released: dict[int, Increase] | None = None) -> Report:
-        Tally(Fixed.REST_REQUESTS).set(self._times.rest_in_progress)
+    def report(self, released: dict[int, MetricsDelta] | None = None) -> Report:
+        SharedCounter(FixedCounter.REST_REQUESTS).set(self._times.rest_in_progress)
         refusals = metrics().unrouted_refusals
         times = self._times.times
-        versions = self._mirror.take_increases() | (released or {})
+        versions = self._registry.take_increases() | (released or {})
         report = Report(versions, +refusals, dict(times))
         refusals.clear()
         times.clear()
         return report
 
     async def release(self, number: int) -> Report:
-        return self.report(await self._mirror.release(number))
+        return self.report(await self._registry.release(number))
 
     async def drain(self, grace: float) -> None:
         self._context.draining = True
@@ -126,31 +134,34 @@ class FrontEnd:
             self._sockets[tag] = passed
 
     def _take_socket(self, tag: int) -> socket.socket:
-        """The supervisor sends a socket before it names it."""
+        """The main process sends a socket before it mentions its tag, so the socket is
+        here.
+        """
         self._handover.receive()
         return self._sockets.pop(tag)
 
-    def _rest_server(self, setup: Setup) -> AsgiServer:
-        mirror = self._mirror
+    def _rest_server(self, setup: FrontEndSettings) -> AsgiServer:
+        registry = self._registry
         relay = functools.partial(self._relay.forward, Port.REST)
         inference: ASGIApp = InferenceApp(self._context, setup.compress_replies)
         if setup.cors is not None:
             inference = CORSMiddleware(inference, **setup.cors)
-        own = self._dispatcher = DispatchMiddleware(
+        local_app = DispatchMiddleware(
             self._context, inference, relay, setup.cors is not None
         )
+        self._dispatcher = local_app
 
         def dispatch(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
             route = scope["method"] == "POST" and match(scope["path"], setup.root_path)
             if (
                 route
-                and mirror.is_current()
+                and registry.is_current()
                 and (
-                    mirror.serves(route.name, route.version)
-                    or (route.is_openai and route.template not in mirror.routes.taken)
+                    registry.serves(route.name, route.version)
+                    or (route.is_openai and route.template not in registry.routes.taken)
                 )
             ):
-                return own(scope, receive, send)
+                return local_app(scope, receive, send)
             return relay(scope, receive, send)
 
         app: Any = dispatch
@@ -163,20 +174,20 @@ class FrontEnd:
             app, root_path=setup.root_path, access_log=setup.access_log, tls=tls
         )
 
-    def _grpc_server(self, setup: Setup) -> AsgiServer:
-        mirror = self._mirror
+    def _grpc_server(self, setup: FrontEndSettings) -> AsgiServer:
+        registry = self._registry
         relay = functools.partial(self._relay.forward, Port.GRPC)
         infer = ModelInfer(self._context)
         key = self._context.api_key
 
         def model_infer(message: Buffer, call: Call) -> Awaitable[bytes]:
-            if mirror.has_other_runtimes and self._is_for_another_runtime(message):
+            if registry.has_other_runtimes and self._is_for_another_runtime(message):
                 return call.pass_on(relay, message)
             return infer.call(message, call)
 
         methods = {"ModelInfer": grpc.unary_unary_rpc_method_handler(model_infer)}
         interceptors = [AuthInterceptor(key)] if key else []
-        own = GrpcApp(
+        local_app = GrpcApp(
             [grpc.method_handlers_generic_handler(SERVICE, methods)],
             lambda _: interceptors,
             setup.max_message_bytes,
@@ -184,8 +195,8 @@ class FrontEnd:
         )
 
         def dispatch(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-            is_own = scope["path"] == METHOD and mirror.is_current()
-            return (own if is_own else relay)(scope, receive, send)
+            is_local = scope["path"] == METHOD and registry.is_current()
+            return (local_app if is_local else relay)(scope, receive, send)
 
         return AsgiServer(
             dispatch, tls=setup.certificate.for_grpc() if setup.certificate else None
@@ -193,6 +204,6 @@ class FrontEnd:
 
     def _is_for_another_runtime(self, message: Buffer) -> bool:
         try:
-            return self._mirror.handle_for(*GrpcCodec(None).open(message)) is None
+            return self._registry.handle_for(*GrpcCodec(None).open(message)) is None
         except RequestError:
             return False

@@ -1,4 +1,4 @@
-"""What the supervisor and a further front end tell each other."""
+"""The messages between the main process and another front end."""
 
 import enum
 from collections import Counter
@@ -11,26 +11,26 @@ from ..config.settings import ModelOptions
 from ..core.errors import RequestError
 from ..protocols.interface import ModelInterface
 from ..serving.admission import Usage
-from ..serving.metrics import Increase
-from ..serving.tallies import Tally
+from ..serving.metrics import MetricsDelta
+from ..serving.shared_counters import SharedCounter
 from ..transports.context import EventHeaders, RequestKey
 from ..transports.tls import Certificate
 
 
 class Port(enum.IntEnum):
-    """The tag of a client's socket. Higher tags are those of links to models."""
+    """The tag of a client's socket. Higher tags are for connections to models."""
 
     REST = 0
     GRPC = 1
 
 
 @dataclass(frozen=True)
-class Setup:
+class FrontEndSettings:
     """MLServer's settings, as far as a front end needs them."""
 
     root_path: str
     access_log: bool
-    # The proxies whose word for a client's address is taken, in the access log.
+    # The access log trusts these proxies to name a client's address.
     trusted_proxies: Any
     compress_replies: bool
     # The arguments of Starlette's `CORSMiddleware`.
@@ -39,42 +39,43 @@ class Setup:
     certificate: Certificate | None
 
 
-class Way(enum.Enum):
-    """How a front end has a model's requests run."""
+class BackendRoute(enum.Enum):
+    """Where a front end runs a model's requests."""
 
-    # On its own copy of the model.
+    # The front end runs them on its own copy of the model.
     COPY = enum.auto()
-    # In the model's process.
+    # The front end sends them to the model's process.
     DIRECT = enum.auto()
-    SUPERVISOR = enum.auto()
+    MAIN_PROCESS = enum.auto()
 
 
 @dataclass(frozen=True)
-class Offer:
-    """A loaded version, of which a front end makes a handle of its own."""
+class ModelDescriptor:
+    """Describes a loaded version, so that a front end can make its own handle for it."""
 
-    # No two have the same, not even two loads of one version.
+    # This is unique, even between two loads of one version.
     number: int
     interface: ModelInterface
     options: ModelOptions
-    way: Way
-    # Around a backend that only has the model's `info`.
+    route: BackendRoute
+    # This wraps a placeholder backend that only has the model's `info`.
     configured: ConfiguredBackend | None
     event_headers: EventHeaders
     usage: Usage
-    queued_at_copies: Tally
+    queued_at_copies: SharedCounter
 
 
 @dataclass(frozen=True)
 class Routes:
-    """What the supervisor's `ModelDirectory` answers."""
+    """The answers of the main process's `ModelDirectory`."""
 
-    # They hold while `Fixed.CHANGES` has this value.
+    # The routes are current while the counter of changes has this value.
     changes: int
-    # By name and version: an offer's number, or None for another runtime's model.
-    found: dict[tuple[str, str | None], int | RequestError | None]
+    # For a name and a version, this has the model's number, or None for another
+    # runtime's model.
+    models: dict[tuple[str, str | None], int | RequestError | None]
     names: list[str]
-    # Those of OpenAI's routes that some model has a route of its own at.
+    # These are the OpenAI routes at which some model has a custom route of its own.
     taken: frozenset[str]
     loading: dict[str, list[str]]
 
@@ -83,8 +84,8 @@ class Routes:
 class Report:
     """What a front end has recorded since its last report."""
 
-    # By an offer's number.
-    versions: dict[int, Increase]
+    # The key is the model's number.
+    versions: dict[int, MetricsDelta]
     unrouted_refusals: Counter[str]
-    # The seconds of each, for MLServer's own metrics.
+    # The duration of each request, for MLServer's own metrics.
     requests: dict[RequestKey, list[float]]

@@ -1,4 +1,4 @@
-"""Has the supervisor's ASGI applications answer a request that came to a front end."""
+"""Has the main process's ASGI applications answer a request that came to a front end."""
 
 import asyncio
 import contextlib
@@ -18,22 +18,26 @@ _running: set[asyncio.Task[None]] = set()
 
 
 class Relay:
-    """The front end's side. The supervisor reads and writes at its own pace."""
+    """The front end's side of a relay.
 
-    def __init__(self, supervisor: Peer) -> None:
-        self._supervisor = supervisor
+    The main process reads and writes at its own pace.
+    """
+
+    def __init__(self, main_process: Peer) -> None:
+        self._main_process = main_process
         self._numbers = itertools.count()
         self._open: dict[int, tuple[Receive, Send]] = {}
 
     async def forward(
         self, port: Port, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        theirs = {**scope, CANCELS: False}
+        relayed_scope = {**scope, CANCELS: False}
         scope[CANCELS] = True
         unread = [await receive()] if HAS_WHOLE_BODY in scope else []
-        self._open[number := next(self._numbers)] = receive, send
+        number = next(self._numbers)
+        self._open[number] = receive, send
         try:
-            await self._supervisor.call("answer", port, number, theirs, unread)
+            await self._main_process.call("answer", port, number, relayed_scope, unread)
         finally:
             del self._open[number]
 
@@ -43,15 +47,16 @@ class Relay:
         return await self._open[number][0]()
 
     async def send(self, number: int, messages: list[Message]) -> None:
-        if found := self._open.get(number):
+        if number in self._open:
+            _, send = self._open[number]
             for message in messages:
-                await found[1](message)
+                await send(message)
 
 
 async def answer(
     app: ASGIApp, frontend: Peer, number: int, scope: Scope, unread: list[Message]
 ) -> None:
-    """The supervisor's side. It is cancelled when the client leaves."""
+    """The main process's side of a relay. It is cancelled when the client leaves."""
     held: list[Message] = []
 
     async def receive() -> Message:
@@ -60,7 +65,8 @@ async def answer(
         return {"type": "http.disconnect"}
 
     async def send(message: Message) -> None:
-        # What is sure to be followed at once shares the trip of what follows.
+        # Some messages are always followed at once by another: the start of a response,
+        # and a last body before trailers. Those wait, so that both go in one call.
         is_start = message["type"] == "http.response.start"
         is_end = message["type"] == "http.response.body" and not message.get(
             "more_body"
@@ -78,11 +84,12 @@ async def answer(
         except Exception:
             logger.exception("the request failed with an unexpected error")
 
-    _running.add(task := asyncio.create_task(run(), context=contextvars.Context()))
+    task = asyncio.create_task(run(), context=contextvars.Context())
+    _running.add(task)
     task.add_done_callback(_running.discard)
     try:
         await asyncio.shield(task)
     finally:
-        # Otherwise it goes on, as a load does that its caller no longer waits for.
+        # Otherwise the task goes on, as a model load does when its caller has left.
         if scope[CANCELS]:
             task.cancel()

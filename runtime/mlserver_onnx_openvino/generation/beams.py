@@ -14,14 +14,14 @@ from .sampling_params import SamplingParams
 class Beam(NamedTuple):
     ids: tuple[int, ...] = ()
     score: float = 0.0
-    # Which row of the last logits it grew from.
+    # The index of the running beam that this one continues.
     parent: int = 0
-    # One for each token, if log-probabilities were asked for.
+    # This has an entry for each token, if log-probabilities were asked for.
     scores: tuple[Scores, ...] = ()
 
 
 class BeamSearch:
-    """`advance` takes a row of logits for each of `running`, until it has a result."""
+    """Call `advance` with a row of logits for each running beam, until it returns one."""
 
     def __init__(
         self,
@@ -40,7 +40,8 @@ class BeamSearch:
         length = len(self.running[0].ids) + 1
         pairs = zip(self.running, logits, strict=True)
         totals = np.concatenate([self._totals(beam, row) for beam, row in pairs])
-        # Even if each beam ends in every way, enough of these go on.
+        # Take enough candidates to fill all beams, even if each beam has every end
+        # token among them.
         count = min(max(2, 1 + len(options.end_tokens)) * options.beams, len(totals))
         best = np.argpartition(-totals, count - 1)[:count]
         best = best[np.lexsort((best, -totals[best]))]

@@ -13,9 +13,9 @@ from .sequence import Sequence, Status
 
 Batch = list[Sequence]
 
-# Even without weights, a step takes about as long as reading this much does.
-_LEAST_STEP_BYTES = 4 << 20
-_SHARE_KEPT_FREE = 8
+# Even without weights, a step takes about as long as reading this many bytes.
+_MIN_STEP_BYTES = 4 << 20
+_FREE_MEMORY_DIVISOR = 8
 
 
 class CachedPrefix(NamedTuple):
@@ -48,11 +48,11 @@ class KVCacheManager:
         self._uncached = weakref.WeakSet[Sequence]()
         self.prefixes = PrefixCache(layout.bytes_per_token * BLOCK_TOKENS)
         self._keeps_prefixes = keeps_prefixes and layout.takes_chunks
-        # A step reads all the weights and all of its cache. So two batches are worth
-        # joining while that adds clearly less padding than there are weights.
-        self._most_padding: float = max(weight_bytes // 2, _LEAST_STEP_BYTES)
+        # A step reads all the weights and all of its cache. So joining two batches pays
+        # as long as the padding that it adds is clearly smaller than the weights.
+        self._max_padding: float = max(weight_bytes // 2, _MIN_STEP_BYTES)
         if layout.is_in_place:
-            self._most_padding = math.inf
+            self._max_padding = math.inf
 
     def allocate(self, sequence: Sequence, use_prefixes: bool = True) -> None:
         """Gets the sequence ready for a prefill. It loses any cache that it has.
@@ -88,7 +88,9 @@ class KVCacheManager:
         child.prompt_scores = None
 
     def spare_bytes(self) -> float:
-        """What the sequences leave of the budget. The prefix cache is cut to that."""
+        """Returns what the sequences leave of the budget, and trims the prefix cache to
+        that.
+        """
         spare = self._budget - self.used_bytes(self.sequences)
         self.prefixes.trim(spare)
         return spare
@@ -121,7 +123,7 @@ class KVCacheManager:
         room = self.spare_bytes()
         if keys and not self.prefixes.match(keys[-1:]):
             # Other models, and their prefix caches, may need the container's memory.
-            unneeded = free_memory() - memory_limit() // _SHARE_KEPT_FREE
+            unneeded = free_memory() - memory_limit() // _FREE_MEMORY_DIVISOR
             room = min(room, self.prefixes.size + unneeded)
         self.prefixes.store(keys, read, room)
 
@@ -138,13 +140,15 @@ class KVCacheManager:
     def form_batches(
         self, sequences: Iterable[Sequence], spare_bytes: float
     ) -> list[Batch]:
-        """The batches of the next step, with at most `spare_bytes` of new padding."""
+        """Returns the batches of the next step, with at most `spare_bytes` of new
+        padding.
+        """
         planned: list[Batch] = []
         for batch in _by_cache(s for s in sequences if s.status is Status.DECODING):
             for other in planned:
                 apart = self.bytes_of(batch) + self.bytes_of(other)
                 padding = self.bytes_of(other + batch) - apart
-                is_cheap = padding <= min(spare_bytes, self._most_padding)
+                is_cheap = padding <= min(spare_bytes, self._max_padding)
                 if is_cheap and self._key(batch) == self._key(other):
                     other += batch
                     spare_bytes -= padding
@@ -159,11 +163,11 @@ class KVCacheManager:
         cache = rows[0][0]
         count = len(cache.lengths)
         if len(rows) != count or set(rows) != {(cache, row) for row in range(count)}:
-            cache, places = self._decoder.regroup(rows)
-            left = iter(places)
+            cache, new_rows = self._decoder.regroup(rows)
+            remaining = iter(new_rows)
             for sequence in batch:
                 sequence.cache = cache
-                sequence.rows = [next(left) for _ in sequence.rows]
+                sequence.rows = [next(remaining) for _ in sequence.rows]
         return cache
 
     def _key(self, batch: Batch) -> Hashable:

@@ -1,4 +1,4 @@
-"""Token ids and a cache in, the logits of the next token out."""
+"""Runs the graphs of a generator: token ids and a cache go in, and logits come out."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class StageGraph(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """What an encoder reads in place of tokens. It counts as `length` of them."""
+    """What an encoder reads in place of tokens. It counts as `length` tokens."""
 
     values: Array
     length: int
@@ -40,7 +40,7 @@ class Features:
 
 
 class Prompt(NamedTuple):
-    # What the encoder reads, if there is one, and what the decoder starts from.
+    # `encoder_inputs` is empty without an encoder. The decoder starts from `tokens`.
     encoder_inputs: Sequence[int] | Features
     tokens: Sequence[int]
 
@@ -56,7 +56,7 @@ class Decoder:
         self.chunk_tokens = chunk_tokens
 
     def new_cache(self, tokens: int) -> Cache:
-        """An empty one, for a sequence of about that many tokens."""
+        """Returns an empty cache for a sequence of about that many tokens."""
         if not self.layout.is_in_place:
             return PaddedCache.empty(self.layout)
         return SlotCache(self.layout, tokens)
@@ -129,7 +129,9 @@ class Decoder:
         return _by_position(outputs[LOGITS])[:, -logits_to_keep:]
 
     def regroup(self, rows: Sequence[tuple[Cache, int]]) -> tuple[Cache, list[int]]:
-        """One cache with these rows, whose `batch_key` is equal, and where each is."""
+        """Joins rows whose caches have an equal `batch_key`, and returns each new
+        index.
+        """
         cache = max((cache for cache, _ in rows), key=lambda each: sum(each.lengths))
         return cache, cache.regroup(rows)
 
@@ -184,7 +186,9 @@ class Decoder:
 
 
 def graph_values(tokens: Array, lengths: Sequence[int], width: int) -> Tensors:
-    """A value for each input that a decoder may have, given a cache of that width."""
+    """Returns a value for each input that a decoder may have, given a cache of that
+    width.
+    """
     new = np.arange(tokens.shape[1])
     known = np.array(lengths)[:, None]
     mask = np.arange(width + len(new)) >= width - known

@@ -9,16 +9,17 @@ from ..core.runs import current_call
 from .outputs import CompletionDelta, GenerationOutput
 from .spec import SequenceSpec
 
-# An update has an entry for each sequence of its job, and costs as much as a few more.
-_MOST_UNREAD_ENTRIES = 1 << 14
-_ENTRIES_AN_UPDATE = 8
-# In one reply or one event, with the alternatives. Each takes about 150 bytes.
-MOST_LOGPROBS = 1 << 20
+# A stream is paused when its unread updates hold this many entries. An update counts as
+# one entry for each sequence of its job, and a few more for itself.
+_MAX_UNREAD_ENTRIES = 1 << 14
+_ENTRIES_PER_UPDATE = 8
+# This limits one reply or one event, with the alternatives. Each takes about 150 bytes.
+MAX_LOGPROBS = 1 << 20
 
 
 def too_many_logprobs() -> InvalidRequest:
     return InvalidRequest(
-        f"the reply would have over {MOST_LOGPROBS} log-probabilities: send fewer "
+        f"the reply would have over {MAX_LOGPROBS} log-probabilities: send fewer "
         "prompts at a time, or lower `logprobs`"
     )
 
@@ -90,14 +91,14 @@ class GenerationJob:
     @property
     def is_far_ahead(self) -> bool:
         """Whether more updates wait for the caller than we are willing to hold."""
-        limit = _MOST_UNREAD_ENTRIES // (len(self.specs) + _ENTRIES_AN_UPDATE)
+        limit = _MAX_UNREAD_ENTRIES // (len(self.specs) + _ENTRIES_PER_UPDATE)
         return self.updates.qsize() >= limit
 
     def add(self, index: int, delta: CompletionDelta) -> None:
         """Adds what the sequence with this index has produced to the next update."""
         pending = self.pending
         pending.logprob_count += sum(1 + len(entry.top) for entry in delta.logprobs)
-        if pending.logprob_count > MOST_LOGPROBS:
+        if pending.logprob_count > MAX_LOGPROBS:
             raise too_many_logprobs()
         self._completion_tokens += len(delta.token_ids)
         self._reasoning_tokens += delta.reasoning_tokens

@@ -15,9 +15,9 @@ LOGITS = "logits"
 ENCODED = "encoder_hidden_states"
 # A graph that cannot mask its own cache is given an input of this name.
 DECODER_MASK = "decoder_attention_mask"
-# We add these inputs. The length of the first is the number of last positions to give
-# logits for. The others tell fused attention each row's last position, and the number
-# of entries in the longest row.
+# We add these inputs to the graph. The length of the first is the number of last
+# positions to give logits for. The others give fused attention each row's last
+# position, and the length of the longest row.
 LOGITS_TO_KEEP = "wanted_positions"
 LAST_POSITIONS = "seqlens_k"
 LONGEST = "total_length"
@@ -32,7 +32,7 @@ KNOWN_INPUTS = frozenset(
 # A padded cache grows by this many tokens at a time. Each new width costs a copy, and
 # OpenVINO takes a sixth longer for a run whose shapes are new.
 _WIDTH_STEP = 32
-# A cache that is written in place has no padding to read, so it can grow by more.
+# A cache that is written in place has no padding to read, so it grows in larger steps.
 _SLOT_STEP = 128
 
 
@@ -52,7 +52,7 @@ class CacheTensor:
 
     name: str
     dtype: np.dtype[Any]
-    # That of one token of one sequence.
+    # This is the shape for one token of one sequence.
     shape: tuple[int, ...]
     batch_axis: int
     length_axis: int
@@ -88,8 +88,8 @@ class CacheLayout:
     # These have an entry for each token of the encoder, and never change.
     source: tuple[CacheTensor, ...]
     has_encoder: bool
-    # If the encoder reads features: their input, and how many entries of `source` the
-    # encoder makes of them.
+    # If the encoder reads features, this is their input, and the number of entries of
+    # `source` that the encoder makes of them.
     features: FeatureInput | None = None
     encoded_length: int = 0
     # How many ids the logits have scores for.
@@ -102,15 +102,15 @@ class CacheLayout:
     takes_chunks: bool = False
     # Masked entries before those of a sequence leave its logits alone.
     takes_padding: bool = False
-    # Sequences of equal lengths may share a run; and those of any length that can be
-    # padded.
+    # Sequences of equal length may share a run. With the second flag, any sequences
+    # that can be padded may.
     takes_batches: bool = False
     takes_mixed_batches: bool = False
     # Sharing a run may change a logit by rounding, but by far less than this.
     tie_margin: float = 0.0
 
     def width_for(self, length: int) -> int:
-        """How many entries a cache gets whose longest row has `length`."""
+        """Returns the capacity of a cache whose longest row has `length` entries."""
         if self.is_in_place:
             return (length // _SLOT_STEP + 1) * _SLOT_STEP
         if not self.takes_padding:
@@ -140,7 +140,7 @@ class GenerationPlan:
 
     layout: CacheLayout
     stages: dict[Stage, ExecutionPlan]
-    # The stages summed up, as if they were one graph.
+    # This sums up the stages, as if they were one graph.
     whole: ExecutionPlan
     on_openvino: frozenset[Stage]
     # How the provider was chosen, if no setting did that.

@@ -13,7 +13,7 @@ def _repetition_penalty(options: SamplingParams, start: int) -> LogitsProcessor 
     penalty = options.repetition_penalty
 
     def process(tokens: Sequence[int], scores: Array) -> None:
-        # A token that comes twice is written twice, with the same value.
+        # A token that occurs twice is assigned twice, with the same value.
         seen = np.array(tokens)
         scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
 
@@ -79,7 +79,8 @@ def _repeated_ngrams(options: SamplingParams, start: int) -> LogitsProcessor | N
 
     def process(tokens: Sequence[int], scores: Array) -> None:
         ids = np.array(tokens)
-        # These become the starts of the n-grams that begin as the sequence ends.
+        # Narrow these down to the starts of the n-grams that begin with the sequence's
+        # last tokens.
         starts = np.arange(len(ids) - size + 1)
         for offset in range(size - 1):
             if not starts.size:
@@ -91,8 +92,13 @@ def _repeated_ngrams(options: SamplingParams, start: int) -> LogitsProcessor | N
 
 
 def _forced_tokens(options: SamplingParams, start: int) -> LogitsProcessor | None:
-    places = [(0, options.forced_first), (options.max_tokens - 1, options.forced_last)]
-    forced = {start + place: token for place, token in places if token is not None}
+    positions = [
+        (0, options.forced_first),
+        (options.max_tokens - 1, options.forced_last),
+    ]
+    forced = {
+        start + position: token for position, token in positions if token is not None
+    }
 
     def process(tokens: Sequence[int], scores: Array) -> None:
         if (token := forced.get(len(tokens))) is not None:

@@ -1,4 +1,4 @@
-"""A verified export that generates text, with its sessions open."""
+"""Opens the sessions of a verified generator, and provides its `Decoder`."""
 
 import functools
 from dataclasses import replace
@@ -13,8 +13,8 @@ from ..engine.workspace import Workspace
 from .decoder import Decoder, StageGraph
 from .layout import CacheLayout, GenerationPlan, Stage
 
-# A step is hundreds of short operators. The CPU provider's threads save a sixth of its
-# time by not sleeping between those, and they stop when the run ends.
+# A step is hundreds of short operators. The CPU provider saves a sixth of its time if
+# its threads spin between them. They stop when the run ends.
 _SPINNING = {SPINNING_ENTRY: "1", "session.force_spinning_stop": "1"}
 
 
@@ -41,9 +41,9 @@ class ModelRunner:
         chunk_tokens: int,
     ) -> None:
         self.plan = generation
-        whole = generation.whole
+        summary = generation.whole
         self._workspace = workspace
-        # How many runs a guard has sent to the CPU provider.
+        # This counts the runs that a guard has sent to the CPU provider.
         self.diversions = 0
         session = session_config(tuning.session, generation.layout)
         tuning = replace(tuning, session=session, chosen_instances=1)
@@ -51,13 +51,14 @@ class ModelRunner:
         graphs = {}
         for stage in sorted(generation.stages, key=lambda stage: stage != Stage.STEP):
             # Only the first runner logs why the model has fallen back.
-            reason = None if self._runners else whole.fallback_reason
+            reason = None if self._runners else summary.fallback_reason
             plan = replace(generation.stages[stage], fallback_reason=reason)
-            is_tried = tuning.use_openvino and bool(
+            tries_openvino = tuning.use_openvino and bool(
                 reason or stage in generation.on_openvino
             )
-            own = replace(tuning, use_openvino=is_tried)
-            self._runners.append(runner := Runner(name, plan, own, workspace))
+            stage_tuning = replace(tuning, use_openvino=tries_openvino)
+            runner = Runner(name, plan, stage_tuning, workspace)
+            self._runners.append(runner)
             run = functools.partial(self._run, runner)
             graphs[stage] = StageGraph(run, plan.signature.inputs)
         self.decoder = Decoder(generation.layout, graphs, chunk_tokens)
@@ -81,11 +82,16 @@ class ModelRunner:
         return run.outputs
 
     def _joint_placement(self) -> Placement:
-        """That of any graph that has left OpenVINO, with the nodes of all."""
-        each = [runner.placement for runner in self._runners]
+        """Returns the placement of any graph that has left OpenVINO, with all graphs'
+        nodes.
+        """
+        placements = [runner.placement for runner in self._runners]
         return replace(
-            next((one for one in each if one.fallback_reason), each[0]),
-            openvino_nodes=sum(one.openvino_nodes for one in each),
-            total_nodes=sum(one.total_nodes for one in each),
+            next(
+                (placement for placement in placements if placement.fallback_reason),
+                placements[0],
+            ),
+            openvino_nodes=sum(placement.openvino_nodes for placement in placements),
+            total_nodes=sum(placement.total_nodes for placement in placements),
             provider_reason=self.plan.provider_reason,
         )

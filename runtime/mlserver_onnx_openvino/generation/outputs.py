@@ -16,12 +16,12 @@ class TokenLogprob(NamedTuple):
     token: bytes
     # None for a prompt's first token.
     logprob: float | None
-    # The most likely tokens at its place, best first.
+    # These are the most likely tokens at this position, best first.
     top: list[tuple[bytes, float]]
 
 
 class ToolCall(NamedTuple):
-    # Its place among the calls of its answer.
+    # The index of the call among the calls of its answer.
     number: int
     id: str
     name: str

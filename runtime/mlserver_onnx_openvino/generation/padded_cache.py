@@ -13,12 +13,13 @@ _ALL = slice(None)
 
 
 class PaddedCache(Cache):
-    """The rows of `past` are padded on the left, and those of `source` on the right.
+    """A cache whose rows are padded: on the left in `past`, and on the right in
+    `source`.
 
-    Each tensor of `past` is a window on a longer block of memory. Moving the window on
-    by one token drops a column of padding at the left and frees one at the right, in
-    every row and head at once. So while there is padding to drop, a step writes only
-    its own entries, and the graph sees the same shapes again.
+    Each tensor of `past` is a window on a longer block of memory. Moving the window
+    forward by one token drops a column of padding at the left and frees one at the
+    right, in every row and head at once. So while there is padding to drop, a step
+    writes only its own entries, and the graph sees the same shapes again.
     """
 
     def __init__(
@@ -31,7 +32,7 @@ class PaddedCache(Cache):
         self.lengths = [length]
         self.source_lengths = [source_length]
         self.width = length
-        # The memory from the start of each window on.
+        # For each tensor, this is the memory from the start of its window onwards.
         self._blocks: dict[str, Array] = {}
 
     @classmethod
@@ -54,12 +55,13 @@ class PaddedCache(Cache):
             old = self.past[name]
             new = outputs[name]
             shift = count * math.prod(old.shape[axis + 1 :])
-            block = self._blocks[name] = self._blocks[name][shift:]
-            window = self.past[name] = block[: old.size].reshape(old.shape)
-            given = new.shape[axis]
-            window[tensor.index(_ALL, self.width - count, self.width)] = new[
-                tensor.index(_ALL, given - count, given)
-            ]
+            block = self._blocks[name][shift:]
+            window = block[: old.size].reshape(old.shape)
+            self._blocks[name] = block
+            self.past[name] = window
+            end = new.shape[axis]
+            new_entries = new[tensor.index(_ALL, end - count, end)]
+            window[tensor.index(_ALL, self.width - count, self.width)] = new_entries
         self.lengths = [length + count for length in self.lengths]
 
     def truncate(self, lengths: list[int]) -> None:
@@ -83,11 +85,11 @@ class PaddedCache(Cache):
 
     def regroup(self, rows: Sequence[tuple[Cache, int]]) -> list[int]:
         longest = max(cache.lengths[row] for cache, row in rows)
-        kept = longest, max(cache.source_lengths[row] for cache, row in rows), len(rows)
-        is_reordering = kept == (
-            max(self.lengths),
-            max(self.source_lengths),
-            len(self.lengths),
+        longest_source = max(cache.source_lengths[row] for cache, row in rows)
+        is_reordering = (
+            len(rows) == len(self.lengths)
+            and longest == max(self.lengths)
+            and longest_source == max(self.source_lengths)
         )
         if is_reordering and all(cache is self for cache, _ in rows):
             return self._reorder([row for _, row in rows], self.places_for(rows))
@@ -95,30 +97,30 @@ class PaddedCache(Cache):
         lengths = [cache.source_lengths[row] for cache, row in rows]
         for tensor in self._layout.source:
             joined = np.zeros(tensor.shape_for(len(rows), max(lengths)), tensor.dtype)
-            for place, (cache, row) in enumerate(rows):
-                joined[tensor.index(slice(place, place + 1), 0, lengths[place])] = (
-                    cache.source[tensor.name][
-                        tensor.index(slice(row, row + 1), 0, lengths[place])
-                    ]
-                )
+            for new_row, (cache, row) in enumerate(rows):
+                joined[
+                    tensor.index(slice(new_row, new_row + 1), 0, lengths[new_row])
+                ] = cache.source[tensor.name][
+                    tensor.index(slice(row, row + 1), 0, lengths[new_row])
+                ]
             for cache, _ in rows:
                 cache.source.pop(tensor.name, None)
             self.source[tensor.name] = joined
         self.source_lengths = lengths
         return list(range(len(rows)))
 
-    def _reorder(self, rows: list[int], places: list[int]) -> list[int]:
+    def _reorder(self, rows: list[int], new_rows: list[int]) -> list[int]:
         """Beams do this at nearly every step, so it copies only the rows that move."""
         tensors = self.past | self.source
-        for row, place in zip(rows, places, strict=True):
-            if row == place:
+        for row, new_row in zip(rows, new_rows, strict=True):
+            if row == new_row:
                 continue
             for tensor in (*self._layout.past, *self._layout.source):
                 by_row = np.moveaxis(tensors[tensor.name], tensor.batch_axis, 0)
-                by_row[place] = by_row[row]
-            self.lengths[place] = self.lengths[row]
-            self.source_lengths[place] = self.source_lengths[row]
-        return places
+                by_row[new_row] = by_row[row]
+            self.lengths[new_row] = self.lengths[row]
+            self.source_lengths[new_row] = self.source_lengths[row]
+        return new_rows
 
     def _resize(self, width: int) -> None:
         self._copy_past([(self, row) for row in range(len(self.lengths))], width)
@@ -140,14 +142,14 @@ class PaddedCache(Cache):
             spare = (width - max(lengths)) * math.prod(shape[tensor.length_axis + 1 :])
             block = np.zeros(math.prod(shape) + spare, tensor.dtype)
             window = block[: math.prod(shape)].reshape(shape)
-            for place, (cache, row) in enumerate(rows):
-                length = lengths[place]
+            for new_row, (cache, row) in enumerate(rows):
+                length = lengths[new_row]
                 start = cache.width - cache.lengths[row]
-                window[tensor.index(slice(place, place + 1), width - length, width)] = (
-                    cache.past[name][
-                        tensor.index(slice(row, row + 1), start, start + length)
-                    ]
-                )
+                window[
+                    tensor.index(slice(new_row, new_row + 1), width - length, width)
+                ] = cache.past[name][
+                    tensor.index(slice(row, row + 1), start, start + length)
+                ]
             for cache, _ in rows:
                 cache.past.pop(name, None)
                 assert isinstance(cache, PaddedCache)

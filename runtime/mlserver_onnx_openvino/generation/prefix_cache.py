@@ -14,7 +14,10 @@ BLOCK_TOKENS = 16
 
 
 def extend_keys(keys: list[bytes], tokens: Sequence[int], salt: bytes) -> None:
-    """Adds a key for each further whole block. It covers all tokens up to there."""
+    """Adds a key for each new whole block.
+
+    A key covers all tokens up to its block's end.
+    """
     first = len(keys) * BLOCK_TOKENS
     for start in range(first, len(tokens) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
         block = array.array("i", tokens[start : start + BLOCK_TOKENS])
@@ -25,8 +28,8 @@ def extend_keys(keys: list[bytes], tokens: Sequence[int], salt: bytes) -> None:
 class PrefixCache:
     """Blocks of entries by their keys, for one thread.
 
-    The least recently used block is evicted first. A sequence's blocks are used from
-    its end to its start, so none outlives a block that it depends on.
+    The least recently used block is evicted first. A sequence's blocks are marked as
+    used from its end to its start, so no block outlives one that it depends on.
     """
 
     def __init__(self, block_bytes: int) -> None:
@@ -39,24 +42,24 @@ class PrefixCache:
         return len(self._blocks) * self._block_bytes
 
     def match(self, keys: Sequence[bytes]) -> list[Block]:
-        """The blocks of the first keys, as far as they are known."""
+        """Returns the blocks of the leading keys, up to the first key that is unknown."""
         known = itertools.takewhile(self._blocks.__contains__, keys)
         return [self._blocks[key] for key in known]
 
     def store(
-        self, keys: Sequence[bytes], read: Callable[[int], Block], most_bytes: float
+        self, keys: Sequence[bytes], read: Callable[[int], Block], max_bytes: float
     ) -> None:
         """`read` gives the block at an index of `keys`. Only new blocks are read."""
-        keys = keys[: int(min(max(most_bytes, 0) / self._block_bytes, len(keys)))]
+        keys = keys[: int(min(max(max_bytes, 0) / self._block_bytes, len(keys)))]
         new = [index for index, key in enumerate(keys) if key not in self._blocks]
         self._touch([key for key in keys if key in self._blocks])
-        self.trim(most_bytes - len(new) * self._block_bytes)
+        self.trim(max_bytes - len(new) * self._block_bytes)
         for index in new:
             self._blocks[keys[index]] = read(index)
         self._touch(keys)
 
-    def trim(self, most_bytes: float) -> None:
-        while self._blocks and self.size > most_bytes:
+    def trim(self, max_bytes: float) -> None:
+        while self._blocks and self.size > max_bytes:
             self._blocks.popitem(last=False)
             self.evictions += 1
 

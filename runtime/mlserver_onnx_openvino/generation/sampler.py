@@ -13,14 +13,14 @@ from .sampling_params import SamplingParams
 
 
 class Scores(NamedTuple):
-    """The model's own log-probabilities: of one token, and of the most likely ones."""
+    """The model's log-probabilities of one token, and of the most likely tokens."""
 
     own: float
     top: list[tuple[int, float]]
 
 
 class Sampler:
-    """Follows one sequence: call `append` with each token that it is to go on from."""
+    """Follows one sequence. Call `append` with each token that is added to it."""
 
     def __init__(self, options: SamplingParams, prompt: Sequence[int]) -> None:
         self._options = options
@@ -34,12 +34,13 @@ class Sampler:
         self._tokens.append(token)
 
     def choose(self, logits: Array, margin: float = 0.0) -> int | None:
-        """None if a change of `margin` in a logit could change a greedy choice."""
+        """Returns None if a change of `margin` in a logit could change a greedy choice."""
         options = self._options
         scores = logits.astype(np.float32)
         for process in self._processors:
             process(self._tokens, scores)
-        best = int(scores.argmax())  # That is a NaN's place, if there is one.
+        # If there is a NaN, argmax finds it.
+        best = int(scores.argmax())
         if not np.isfinite(highest := scores[best]):
             raise no_token_is_possible(logits)
         if options.temperature:
@@ -50,7 +51,7 @@ class Sampler:
         return None if is_close else best
 
     def _draw(self, scores: Array) -> int:
-        """The highest of the scores is 0."""
+        """Samples a token. The scores must be shifted so that the highest is 0."""
         options = self._options
         tokens = None
         if 0 < options.top_k < len(scores):

@@ -6,8 +6,9 @@ from typing import Literal
 
 from ..core.tensors import Array
 
-# Takes all tokens so far, the prompt's too, and changes the next one's scores in place.
-# It follows one sequence, and may be called again with the same tokens.
+# A processor takes all tokens so far, including the prompt's, and changes the next
+# token's scores in place. It follows one sequence, and may be called again with the
+# same tokens.
 LogitsProcessor = Callable[[Sequence[int], Array], None]
 
 
@@ -25,14 +26,15 @@ class SamplingParams:
     seed: int | None = None
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
-    # Runs of tokens that must never be made, and tokens that must not come first.
+    # These sequences of tokens must never be generated, and these tokens must not come
+    # first.
     banned: tuple[tuple[int, ...], ...] = ()
     banned_first: tuple[int, ...] = ()
     forced_first: int | None = None
     forced_last: int | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    # Tokens, and what is added to the logit of each.
+    # Each pair has a token, and what is added to its logit.
     logit_bias: tuple[tuple[int, float], ...] = ()
     # The task's own processors, such as a grammar. They run after the built-in ones.
     extra_processors: tuple["ProcessorFactory", ...] = ()
@@ -41,7 +43,7 @@ class SamplingParams:
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
     renormalises: bool = False
-    # Which of the choices for its prompt this is.
+    # The index of this sequence among the choices for its prompt.
     choice: int = 0
     top_logprobs: int | None = None
 

@@ -50,38 +50,44 @@ class SlotCache(Cache):
         self.lengths[0] += count
 
     def regroup(self, rows: Sequence[tuple[Cache, int]]) -> list[int]:
-        own = [(cache, row) for cache, row in rows if isinstance(cache, SlotCache)]
-        width = self._layout.width_for(max(c.lengths[row] for c, row in own))
-        count = len(own)
+        slot_rows = [
+            (cache, row) for cache, row in rows if isinstance(cache, SlotCache)
+        ]
+        width = self._layout.width_for(max(c.lengths[row] for c, row in slot_rows))
+        count = len(slot_rows)
         if count > self._slots.shape[1] or not width <= self.width < 2 * width:
-            self._move(own, width)
+            self._move(slot_rows, width)
             return list(range(count))
-        places = self.places_for(own)
+        new_rows = self.places_for(slot_rows)
         lengths = [0] * count
-        for (cache, row), place in zip(own, places, strict=True):
-            lengths[place] = length = cache.lengths[row]
-            if (cache, row) != (self, place):
+        for (cache, row), new_row in zip(slot_rows, new_rows, strict=True):
+            length = cache.lengths[row]
+            lengths[new_row] = length
+            if (cache, row) != (self, new_row):
                 entries = cache._slots[:, row, :, :length]  # noqa: SLF001 (same class)
-                self._slots[:, place, :, :length] = entries
+                self._slots[:, new_row, :, :length] = entries
         if count < len(self.lengths):
             for tensor in self._slots:
                 _release(self._slots, tensor[count:])
-        self._show(lengths)
-        return places
+        self._expose_rows(lengths)
+        return new_rows
 
     def _move(self, rows: Sequence[tuple["SlotCache", int]], width: int) -> None:
-        """Old memory is released as soon as it is copied, so it never doubles."""
+        """Copies the rows to new memory.
+
+        Old memory is freed on the way, so it never doubles.
+        """
         lengths = [cache.lengths[row] for cache, row in rows]
         sources = [cache._slots[:, row] for cache, row in rows]  # noqa: SLF001
         old = self._slots
         self._allocate(len(rows), width)
         for index, tensor in enumerate(self._slots):
-            for place, (source, length) in enumerate(
+            for new_row, (source, length) in enumerate(
                 zip(sources, lengths, strict=True)
             ):
-                tensor[place, :, :length] = source[index, :, :length]
+                tensor[new_row, :, :length] = source[index, :, :length]
             _release(old, old[index])
-        self._show(lengths)
+        self._expose_rows(lengths)
 
     def _allocate(self, rows: int, width: int) -> None:
         past = self._layout.past
@@ -93,9 +99,9 @@ class SlotCache(Cache):
             memory.madvise(mmap.MADV_HUGEPAGE)
         self._slots: Array = np.ndarray(shape, past[0].dtype, memory)
         self.width = width
-        self._show(self.lengths)
+        self._expose_rows(self.lengths)
 
-    def _show(self, lengths: list[int]) -> None:
+    def _expose_rows(self, lengths: list[int]) -> None:
         names = (tensor.name for tensor in self._layout.past)
         self.past = dict(zip(names, self._slots[:, : len(lengths)], strict=True))
         self.lengths = lengths

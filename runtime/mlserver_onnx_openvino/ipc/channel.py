@@ -14,7 +14,7 @@ from np_gzip_core.streams import Buffer
 
 from .packets import pack_now
 
-# A message's kind, the number of its call, and the length of its body.
+# The header has a message's kind, the number of its call, and the length of its body.
 _HEADER = struct.Struct("<BQQ")
 _PART = 1 << 20
 _SOCKET_BYTES = 4 << 20

@@ -10,7 +10,10 @@ _TAG = struct.Struct("<Q")
 
 
 class Handover:
-    """One end of a socket pair. Each socket travels with a number, its tag."""
+    """One end of a socket pair.
+
+    Each socket that it passes has a number, called its tag.
+    """
 
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(False)
@@ -18,7 +21,10 @@ class Handover:
         self._on_socket: Callable[[int, socket.socket], object] = lambda *_: None
 
     def send(self, tag: int, passed: socket.socket) -> bool:
-        """Closes `passed` here, unless the other process is gone or far behind."""
+        """Sends a socket and closes it here.
+
+        Returns False if the other process cannot take it.
+        """
         try:
             socket.send_fds(self._end, [_TAG.pack(tag)], [passed.fileno()])
         except OSError:
@@ -31,14 +37,17 @@ class Handover:
         asyncio.get_running_loop().add_reader(self._end, self.receive)
 
     def receive(self) -> None:
-        """Takes all that have come."""
+        """Receives all sockets that have arrived."""
         with contextlib.suppress(BlockingIOError):
-            while (found := socket.recv_fds(self._end, _TAG.size, 1))[0]:
-                # None comes if this process has run out of descriptors.
-                for descriptor in found[1]:
+            while True:
+                data, descriptors, _, _ = socket.recv_fds(self._end, _TAG.size, 1)
+                if not data:
+                    break
+                # No descriptor arrives if this process has run out of them.
+                for descriptor in descriptors:
                     passed = socket.socket(fileno=descriptor)
                     passed.set_inheritable(False)
-                    self._on_socket(_TAG.unpack(found[0])[0], passed)
+                    self._on_socket(_TAG.unpack(data)[0], passed)
             asyncio.get_running_loop().remove_reader(self._end)
 
     def close(self) -> None:

@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 from ..core.logs import request_id
 
-# The logger's name, the level, the message, its arguments, and the request's id.
+# A record has the logger's name, the level, the message, its arguments and the
+# request's id.
 Record = tuple[str, int, str, tuple[object, ...], str | None]
 
 
 class RelayHandler(logging.Handler):
-    """In the child. `send` is called from the thread that logs."""
+    """The child's log handler. `send` is called from the thread that logs."""
 
     def __init__(self, send: Callable[[Record], object]) -> None:
         super().__init__()
@@ -33,7 +34,7 @@ class RelayHandler(logging.Handler):
 
 
 def levels() -> dict[str, int]:
-    """In the server: the level of each logger that has one, by its name."""
+    """Returns the level of each logger that has one, for the server to pass to a child."""
     loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
     return {
         x.name: x.level for x in loggers if isinstance(x, logging.Logger) and x.level
@@ -41,7 +42,7 @@ def levels() -> dict[str, int]:
 
 
 def write_record(record: Record) -> None:
-    """In the server."""
+    """Writes a child's record to the server's log."""
     name, level, message, arguments, identifier = record
     token = request_id.set(identifier)
     logging.getLogger(name).log(level, message, *arguments)

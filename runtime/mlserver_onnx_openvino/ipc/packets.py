@@ -13,7 +13,7 @@ from typing import Any
 
 from np_gzip_core.streams import Buffer
 
-# Each section has its length before it, and starts at a multiple of this.
+# Each section is preceded by its length, and starts at a multiple of this.
 _ALIGNMENT = 64
 _LENGTH = struct.Struct(f"<Q{_ALIGNMENT - 8}x")
 _INLINE_BYTES = 64 * 1024
@@ -24,7 +24,11 @@ class _NeedsThread(Exception):
 
 
 class _File(io.BytesIO):
-    """`pickle` calls it for each 64 KiB, and Python can switch threads only then."""
+    """A buffer whose methods are Python code, so that other threads can run during a
+    pickle.
+
+    `pickle` calls it for each 64 KiB, and Python can switch threads only then.
+    """
 
     limit = math.inf
 
@@ -38,7 +42,10 @@ class _File(io.BytesIO):
 
 
 def pack_now(value: Any, limit: float = math.inf) -> list[Buffer]:
-    """The parts of a body. They refer to the value's arrays, which must not change."""
+    """Returns the parts of a body.
+
+    They refer to the value's arrays, which must not change.
+    """
     file = _File()
     arrays = list[pickle.PickleBuffer]()
     parts = list[Buffer]()
@@ -51,7 +58,7 @@ def pack_now(value: Any, limit: float = math.inf) -> list[Buffer]:
 
 
 def unpack_now(body: memoryview) -> Any:
-    """The arrays are views of `body`, and may be read-only."""
+    """Returns the value. Its arrays are views of `body`, and may be read-only."""
     sections = []
     while body:
         (size,) = _LENGTH.unpack_from(body)

@@ -18,22 +18,29 @@ _EXIT_SECONDS = 2
 
 
 class ChildProcess:
-    """Starts `module` when it is made. That gets the other ends from `enter_child`."""
+    """Starts `module` in a child process.
+
+    The module gets its sockets from `enter_child`.
+    """
 
     def __init__(self, module: str, *descriptors: int) -> None:
         try:
-            self.socket, far = socket.socketpair()
-            near, door = socket.socketpair()
-            self.handover = Handover(near)
-            with far, door:
-                ends = [far.fileno(), door.fileno()]
-                given = json.dumps({"ends": ends, "path": sys.path, "levels": levels()})
-                self.child = start_child(module, given, pass_fds=[*ends, *descriptors])
+            self.socket, child_socket = socket.socketpair()
+            handover_socket, child_handover = socket.socketpair()
+            self.handover = Handover(handover_socket)
+            with child_socket, child_handover:
+                ends = [child_socket.fileno(), child_handover.fileno()]
+                settings = json.dumps(
+                    {"ends": ends, "path": sys.path, "levels": levels()}
+                )
+                self.child = start_child(
+                    module, settings, pass_fds=[*ends, *descriptors]
+                )
         except OSError as error:
             raise LoadError(f"cannot start a process: {error}") from None
 
     async def exit_code(self) -> int | None:
-        """None if the process still lives after a moment."""
+        """Returns None if the process is still alive after a short wait."""
         deadline = time.monotonic() + _EXIT_SECONDS
         while self.child.poll() is None and time.monotonic() < deadline:
             await asyncio.sleep(0.005)
@@ -47,15 +54,18 @@ class ChildProcess:
 
 
 def enter_child() -> tuple[socket.socket, Handover]:
-    """The first step of a `ChildProcess`'s module, after `become_child`."""
-    # A service manager signals all our processes, and this one is needed for the drain.
+    """Returns the child's sockets. Its module calls this right after `become_child`."""
+    # A service manager signals all our processes, but this one is needed until the
+    # server has drained.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    given = json.loads(sys.argv[1])
+    settings = json.loads(sys.argv[1])
     # A pipeline can import here what it could import in the server.
-    sys.path[:] = given["path"]
-    for name, level in given["levels"].items():
+    sys.path[:] = settings["path"]
+    for name, level in settings["levels"].items():
         logging.getLogger(name).setLevel(level)
-    end, door = (socket.socket(fileno=descriptor) for descriptor in given["ends"])
+    end, handover_socket = (
+        socket.socket(fileno=descriptor) for descriptor in settings["ends"]
+    )
     end.set_inheritable(False)
-    door.set_inheritable(False)
-    return end, Handover(door)
+    handover_socket.set_inheritable(False)
+    return end, Handover(handover_socket)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-LONGEST_DELAY_SECONDS = 30
+MAX_DELAY_SECONDS = 30
 _FIRST_DELAY_SECONDS = 0.5
 
 
@@ -22,4 +22,4 @@ async def keep_running(
             delay = 0.0
             continue
         await asyncio.sleep(delay)
-        delay = min(max(2 * delay, _FIRST_DELAY_SECONDS), LONGEST_DELAY_SECONDS)
+        delay = min(max(2 * delay, _FIRST_DELAY_SECONDS), MAX_DELAY_SECONDS)

@@ -1,1 +1,1 @@
-"""From a folder to a `ModelSpec` and a backend. It decides what kind a model is."""
+"""Loads a folder into a `ModelSpec` and a backend, and decides the model's kind."""

@@ -27,20 +27,20 @@ from .kinds import chosen_task
 _VERDICT = "verdict"
 _SUFFIX = ".verified"
 _DRAFT = ".draft"
-# The folder may hold other things, and nothing else is ever removed.
+# The folder may hold other files. Only files with these names are ever removed.
 _OURS = re.compile(rf"[0-9a-f]{{32}}-\w+({_SUFFIX}|{_DRAFT})")
-# A draft of this age has lost its writer.
+# A draft of this age was left by a process that died.
 _DRAFT_SECONDS = 3600
 _COPY_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class VerificationCache:
-    """Its methods block. No fault of the cache fails a load."""
+    """The cache's methods block. No fault of the cache fails a load."""
 
     folder: Path
-    most_bytes: int
-    # False has each model verified anew, and its entry replaced.
+    max_bytes: int
+    # If this is false, each model is verified again, and its entry is replaced.
     is_read: bool = True
 
     @classmethod
@@ -62,31 +62,37 @@ class VerificationCache:
                 with path.open("rb") as file:
                     _require_own(os.fstat(file.fileno()))
                     archive = zipfile.ZipFile(file)
-                    name, members, found = cache_format.loads(archive.read(_VERDICT))
+                    name, members, verification = cache_format.loads(
+                        archive.read(_VERDICT)
+                    )
                     if name != path.name:
                         raise LoadError("it was made for another model")
-                    _require_harmless(found, members, key)
-                    weights = weights or key.of_weights(found.external_files)
+                    _require_harmless(verification, members, key)
+                    weights = weights or key.of_weights(verification.external_files)
                     if name != _name(key, weights):
                         continue
                     _extract(archive, members, workspace)
             except Exception as error:  # Damage can show as nearly any error.
-                place = printable(f"{path} is not used: {error}")
-                logger.warning("the cache's entry %s", place)
+                problem = printable(f"{path} is not used: {error}")
+                logger.warning("the cache's entry %s", problem)
             else:
                 with contextlib.suppress(OSError):
                     os.utime(path)
-                assert isinstance(found, Verification)
-                return found
+                assert isinstance(verification, Verification)
+                return verification
         return None
 
-    def store(self, key: CacheKey, found: Verification, files: Sequence[Path]) -> None:
-        """`files` are those that the verification has written."""
+    def store(
+        self, key: CacheKey, verification: Verification, files: Sequence[Path]
+    ) -> None:
+        """Stores an entry. `files` are the files that the verification has written."""
         try:
-            name = _name(key, key.of_weights(found.external_files))
+            name = _name(key, key.of_weights(verification.external_files))
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             self._make_room(sum(path.stat().st_size for path in files))
-            verdict = cache_format.dumps((name, [path.name for path in files], found))
+            verdict = cache_format.dumps(
+                (name, [path.name for path in files], verification)
+            )
             handle, draft = tempfile.mkstemp(_DRAFT, f"{key.text}-", self.folder)
             try:
                 with open(handle, "wb") as file, zipfile.ZipFile(file, "w") as archive:
@@ -107,19 +113,19 @@ class VerificationCache:
 
     def _make_room(self, size: int) -> None:
         """Removes the entries that were used longest ago."""
-        found = []
+        entries = []
         for path in self.folder.iterdir():
             with contextlib.suppress(FileNotFoundError):
                 if _OURS.fullmatch(path.name):
-                    found.append((path.stat().st_mtime, path.stat().st_size, path))
-        used = sum(length for _, length, _ in found)
+                    entries.append((path.stat().st_mtime, path.stat().st_size, path))
+        used = sum(length for _, length, _ in entries)
         # The disk is often the one of TMPDIR, which the next load needs.
-        most = min(self.most_bytes, (used + shutil.disk_usage(self.folder).free) // 2)
-        if size > most:
-            raise LoadError(f"it takes {size} bytes, and the cache may hold {most}")
-        for date, length, path in sorted(found):
+        limit = min(self.max_bytes, (used + shutil.disk_usage(self.folder).free) // 2)
+        if size > limit:
+            raise LoadError(f"it takes {size} bytes, and the cache may hold {limit}")
+        for date, length, path in sorted(entries):
             is_orphan = date < time.time() - _DRAFT_SECONDS
-            if is_orphan if path.suffix == _DRAFT else used + size > most:
+            if is_orphan if path.suffix == _DRAFT else used + size > limit:
                 path.unlink(missing_ok=True)
                 used -= length
 
@@ -129,29 +135,33 @@ def _name(key: CacheKey, weights: str) -> str:
 
 
 def _require_own(status: os.stat_result) -> None:
-    """An entry is served unverified. Kubernetes lets a volume's group write to it."""
+    """Refuses an entry that another user could have written, as it is served
+    unverified.
+
+    Its group may write to it, since Kubernetes gives a volume to a group.
+    """
     if status.st_uid != os.geteuid() or status.st_mode & stat.S_IWOTH:
         raise LoadError("another user owns it, or anyone may write to it")
 
 
 def _require_harmless(
-    found: Verification, members: Sequence[str], key: CacheKey
+    verification: Verification, members: Sequence[str], key: CacheKey
 ) -> None:
     """An entry may choose neither code to import, nor files outside the workspace."""
     plans = [
-        found.plan,
-        *(found.generation.stages.values() if found.generation else ()),
+        verification.plan,
+        *(verification.generation.stages.values() if verification.generation else ()),
     ]
     names = [*members, *(plan.prefix for plan in plans)]
     if any(os.sep in name for name in names):
         raise LoadError("it names a file in another folder")
     if key.pipeline:
-        is_own_task = found.task == chosen_task(key.pipeline)
+        is_same_task = verification.task == chosen_task(key.pipeline)
     else:
-        is_own_task = not found.task or not (
-            found.task.options or "." in found.task.name
+        is_same_task = not verification.task or not (
+            verification.task.options or "." in verification.task.name
         )
-    if not is_own_task:
+    if not is_same_task:
         raise LoadError("it names another pipeline than the model's settings do")
 
 
@@ -165,7 +175,7 @@ def _add(archive: zipfile.ZipFile, files: Sequence[Path]) -> None:
 
 
 def _extract(archive: zipfile.ZipFile, members: Sequence[str], folder: Path) -> None:
-    """All of the members, or none. No file that is there already is replaced."""
+    """Extracts all of the members or none, and replaces no file that is there already."""
     written = []
     try:
         for member in members:

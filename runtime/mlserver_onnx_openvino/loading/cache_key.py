@@ -1,4 +1,4 @@
-"""Digests of all that could change the result of a model's verification."""
+"""Digests everything that could change the result of a model's verification."""
 
 import contextlib
 import functools
@@ -29,15 +29,16 @@ _LIBRARIES = (
 )
 # These choose the providers' libraries and kernels.
 _VARIABLES = ("ORT_", "OV_", "ONEDNN_", "DNNL_", "MLAS_", "LD_")
-# No file that describes a model is larger, so of such a file only the size counts.
+# No file that describes a model is larger than this. For a larger file, only its size
+# counts.
 _LARGEST_READ_BYTES = 128 << 20
-_MOST_FILES = 5000
+_MAX_FILES = 5000
 
 
 class CacheKey:
-    """Made before a verification. It reads the model's files, and so it blocks.
+    """The key of a model's entry. Making it reads the model's files, and so it blocks.
 
-    No path is part of it, so a model that has been moved or copied has the same key.
+    It contains no path, so a model that has been moved or copied has the same key.
     """
 
     def __init__(self, job: Inspection, files: ModelFiles) -> None:
@@ -45,28 +46,28 @@ class CacheKey:
         graphs = files.parts or (files.model,)
         self.pipeline = job.pipeline
         has_task = may_have_task(job.pipeline, files)
-        beside: dict[tuple[int, str], Path] = {}
+        other_files: dict[tuple[int, str], Path] = {}
         self._before = {graph: _status(graph) for graph in graphs}
         for number, top in enumerate(files.folders):
-            paths = list(itertools.islice(files_below(top), _MOST_FILES))
-            if has_task and len(paths) == _MOST_FILES:
+            paths = list(itertools.islice(files_below(top), _MAX_FILES))
+            if has_task and len(paths) == _MAX_FILES:
                 raise LoadError(f"{top} has too many files to read them all")
             self._before |= {path: _status(path) for path in paths}
-            beside |= {
+            other_files |= {
                 (number, str(path.relative_to(top))): path
                 for path in paths
                 if has_task and _may_describe(path, graphs)
             }
         if (report := files.model.parent / REPORT_FILE).exists():
-            beside[0, REPORT_FILE] = report
+            other_files[0, REPORT_FILE] = report
             self._before[report] = _status(report)
-        self._read = [*graphs, *beside.values()]
+        self._read = [*graphs, *other_files.values()]
         self.text = _digest(
             environment(),
             replace(job.request, model=Path(), parts=()),
             job.pipeline,
             [(graph.name, _contents(graph)) for graph in graphs],
-            [(place, _contents_or_size(path)) for place, path in beside.items()],
+            [(place, _contents_or_size(path)) for place, path in other_files.items()],
         )
 
     def of_weights(self, names: Iterable[str]) -> str:
@@ -81,7 +82,7 @@ class CacheKey:
 
 
 def _may_describe(path: Path, graphs: Iterable[Path]) -> bool:
-    """Settings are in the key as they were parsed, and weights by themselves."""
+    """Settings and weights are left out here, as the key covers those separately."""
     is_weights = ".onnx" in path.name.lower() or other_weights([path.name])
     return not (is_weights or path in graphs or path.name == "model-settings.json")
 
@@ -112,7 +113,10 @@ def _digest(*values: object) -> str:
 
 @functools.cache
 def environment() -> str:
-    """Our source stands for our version, which an edited checkout would keep."""
+    """Digests the installation.
+
+    It covers our source, as an edited checkout keeps its version.
+    """
     versions = {}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -41,24 +41,25 @@ def inspect(job: Inspection, folder: Path) -> Verification:
         tuning = replace(request.tuning, accepts_drift=accepts_drift(request))
         job = replace(job, request=replace(request, tuning=tuning))
         files = _load_all(job, folder)
-        found = _decide(job, folder, files)
-        if generation := found.generation:
-            # The forms that lost, and the weights that were packed, are of no more use.
-            paths = [
-                folder / (plan.prefix + name)
-                for stage, plan in generation.stages.items()
-                for name in [
-                    CPU_GRAPH,
-                    *[OPENVINO_GRAPH] * (stage in generation.on_openvino),
-                ]
-            ]
+        verification = _decide(job, folder, files)
+        if generation := verification.generation:
+            # The variants that lost, and the weights that were packed, are no longer
+            # needed.
+            paths = []
+            for stage, plan in generation.stages.items():
+                paths.append(folder / (plan.prefix + CPU_GRAPH))
+                if stage in generation.on_openvino:
+                    paths.append(folder / (plan.prefix + OPENVINO_GRAPH))
             storage.compact(paths, folder)
         external = frozenset().union(*(each.external_files for each in files.values()))
-        # A task's problem names paths, and may be a library that is about to be added.
+        # A task's problem mentions paths, and may be a library that is about to be
+        # installed.
         is_transient = bool(
-            found.task and found.task.problem and found.task.name in TASKS
-        ) or bool(shortage_in(repr(found.plan.fallback_reason)))
-        return replace(found, external_files=external, is_transient=is_transient)
+            verification.task
+            and verification.task.problem
+            and verification.task.name in TASKS
+        ) or bool(shortage_in(repr(verification.plan.fallback_reason)))
+        return replace(verification, external_files=external, is_transient=is_transient)
     except LoadError:
         raise
     except OSError as error:
@@ -70,7 +71,7 @@ def inspect(job: Inspection, folder: Path) -> Verification:
 
 
 def _load_all(job: Inspection, folder: Path) -> dict[str, storage.StoredModel]:
-    """By the name of each graph's file."""
+    """Loads the graphs, and returns them by the names of their files."""
     request = job.request
     if job.pipeline and job.pipeline["type"] not in GENERATORS and request.parts:
         raise LoadError(
@@ -113,7 +114,10 @@ def _decide(
 def _generator_or_graph(
     job: Inspection, folder: Path, stored: storage.StoredModel
 ) -> Verification:
-    """No setting asks this model to generate. If it cannot, its graph is served."""
+    """Verifies a model that no setting asks to generate.
+
+    If it cannot, its graph is served.
+    """
     task = TaskSpec(TextGeneration.name, is_detected=True)
     try:
         generation = _verify_generator(job, folder, {job.request.model.name: stored})
@@ -165,14 +169,16 @@ def _load(request: VerifyRequest, path: Path, folder: Path) -> storage.StoredMod
     return stored
 
 
-def _require_device(wanted: str) -> None:
-    """ONNX Runtime would take the CPU provider for a missing device, silently."""
-    if wanted == "CPU":
+def _require_device(device: str) -> None:
+    """Refuses a missing device, for which ONNX Runtime would silently use the CPU
+    provider.
+    """
+    if device == "CPU":
         return
     if not has_openvino():
-        raise LoadError(f"device {wanted} cannot be used: {why_openvino_is_missing()}")
+        raise LoadError(f"device {device} cannot be used: {why_openvino_is_missing()}")
     devices = openvino_devices()
-    if not {wanted, f"{wanted}.0", wanted.removesuffix(".0")} & set(devices):
+    if not {device, f"{device}.0", device.removesuffix(".0")} & set(devices):
         raise LoadError(
-            f"device {wanted} is not on this machine; OpenVINO has {devices}"
+            f"device {device} is not on this machine; OpenVINO has {devices}"
         )

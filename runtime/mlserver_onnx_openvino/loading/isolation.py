@@ -5,18 +5,18 @@ from ..core.errors import LoadError
 from ..engine.plan import LARGE_WEIGHT_BYTES, ExecutionPlan
 
 # Opening a session holds the GIL, and so stops all else in its process for that long.
-_LONGEST_COMPILE_SECONDS = 0.2
+_MAX_COMPILE_SECONDS = 0.2
 _BOUNDS = ("max_run_seconds", "max_memory_bytes")
 
 
 def check_isolation(options: ModelOptions) -> None:
-    """Only a process can be stopped in the middle of a run."""
+    """Refuses limits without a process, as only a process can be stopped during a run."""
     if options.isolation == "none" and (bound := _bound_of(options)):
         raise LoadError(f"`{bound}` needs a process: remove it, or `isolation: none`")
 
 
 def is_likely_isolated(options: ModelOptions, file_bytes: int) -> bool:
-    """A guess at `isolation_reason`, from what is known before verification."""
+    """Predicts `isolation_reason` from what is known before verification."""
     if options.isolation != "auto":
         return options.isolation == "process"
     return file_bytes >= LARGE_WEIGHT_BYTES or bool(_bound_of(options))
@@ -30,7 +30,7 @@ def isolation_reason(options: ModelOptions, plan: ExecutionPlan) -> str | None:
         return f"it has `{bound}`"
     if plan.weight_bytes >= LARGE_WEIGHT_BYTES:
         return f"it has {plan.weight_bytes / 1e6:.0f} MB of weights"
-    if plan.compile_seconds > _LONGEST_COMPILE_SECONDS:
+    if plan.compile_seconds > _MAX_COMPILE_SECONDS:
         return f"it takes {plan.compile_seconds:.1f} s to compile"
     return plan.unbounded_reason
 

@@ -14,11 +14,11 @@ from ..config.hub.other_kinds import other_kind
 from ..config.hub.processors import FILE as PROCESSOR_FILE
 from ..config.settings import Options, parse_options
 from ..core.tensors import Signature, listed
-from ..tasks.detection import Clues
+from ..tasks.detection import ModelMetadata
 from ..tasks.registry import TASKS
 from ..verification.request import VerifyRequest
 
-# As the type of a pipeline, this serves the graph alone, whatever lies beside it.
+# This type of pipeline serves the graph alone, whatever files lie beside it.
 NO_TASK = "none"
 
 
@@ -33,7 +33,7 @@ class Inspection:
 
 
 def may_have_task(pipeline: Mapping[str, Any] | None, files: ModelFiles) -> bool:
-    """This is known before the graph has been read."""
+    """Predicts whether a model has a task, before its graph has been read."""
     if pipeline:
         return bool(pipeline["type"] != NO_TASK)
     return bool(files.parts) or has_hub_files(files.folders)
@@ -57,14 +57,17 @@ def chosen_task(pipeline: Mapping[str, Any]) -> TaskSpec | None:
 
 
 def detected_task(folders: Sequence[Path], graph: Signature) -> TaskSpec | None:
-    """The first in the registry that claims the model. It may still fail to load."""
+    """Returns the first task in the registry that claims the model.
+
+    It may still fail to load.
+    """
     if not has_hub_files(folders):
         return None
-    clues = Clues.read(folders, graph)
-    names = (name for name, task in TASKS.items() if task.detect(clues))
+    metadata = ModelMetadata.read(folders, graph)
+    names = (name for name, task in TASKS.items() if task.detect(metadata))
     if name := next(names, None):
         return TaskSpec(name, is_detected=True)
-    if kind := other_kind(clues.config, graph.input_names):
+    if kind := other_kind(metadata.config, graph.input_names):
         tensors = listed(sorted(graph.input_names))
         lacking = f"this runtime has no such task. Send the tensors {tensors}"
         return TaskSpec(kind, is_detected=True, problem=lacking)

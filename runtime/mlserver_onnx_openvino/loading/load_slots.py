@@ -7,15 +7,16 @@ from collections.abc import AsyncIterator
 
 from ..core.resources import available_cpus, free_memory
 
-_MOST_AT_ONCE = 4
-# A load that has taken this long makes room for the next, so a stuck one blocks none.
+_MAX_CONCURRENT_LOADS = 4
+# After this long, a load no longer holds up the next one, so a stuck load blocks
+# nothing.
 _SLOT_SECONDS = 3
-# About what verifying takes: a Python process, and several copies of the weights.
+# Verification takes roughly this: a Python process, and several copies of the weights.
 _BASE_BYTES = 256 << 20
 _COPIES = 4
 _POLL_SECONDS = 0.05
 
-# For each load in this process: when it began, and the memory that it may come to need.
+# For each load in this process, this has when it began and the memory that it may need.
 _loads: dict[object, tuple[float, int]] = {}
 
 
@@ -35,7 +36,8 @@ async def load_slot(file_bytes: int) -> AsyncIterator[None]:
 
 def _has_room(needed: int) -> bool:
     since = time.monotonic() - _SLOT_SECONDS
-    # What the older loads need is in use by now, and so no longer free.
+    # The older loads have taken their memory by now, so `free_memory` counts it
+    # already.
     recent = [size for started, size in _loads.values() if started > since]
-    slots = min(max(available_cpus(), 2), _MOST_AT_ONCE)
+    slots = min(max(available_cpus(), 2), _MAX_CONCURRENT_LOADS)
     return len(recent) < slots and sum(recent) + needed <= free_memory()

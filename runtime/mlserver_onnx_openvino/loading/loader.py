@@ -27,7 +27,7 @@ from .load_slots import load_slot
 from .verified import VerifiedModel
 
 _REPORT_SECONDS = 10
-_LONGEST_LOAD_SECONDS = 3600
+_MAX_LOAD_SECONDS = 3600
 
 
 async def load_backend(
@@ -39,19 +39,23 @@ async def load_backend(
     cpus: int,
     workers: int = 0,
 ) -> Backend:
-    """Cancelling this ends the load, and leaves nothing of it behind.
+    """Verifies and opens a model. Cancelling this leaves nothing of the load behind.
 
-    Threads run all else side by side, so only a user's Python gets a process for each
-    of MLServer's `workers`.
+    Our own code runs in parallel on threads. So only a user's Python pipeline gets a
+    process for each of MLServer's `workers`.
     """
     copies = max(workers, 1) if has_user_code(options.pipeline) else 1
     tuning = tuning_for(options, files, max(cpus // copies, 1), max_batch_size)
     size = _file_bytes(files)
-    early = copies if copies > 1 or is_likely_isolated(options, size) else 0
-    async with load_slot(size), prestarted(early) as new_process, _timed(name) as say:
+    prestart_count = copies if copies > 1 or is_likely_isolated(options, size) else 0
+    async with (
+        load_slot(size),
+        prestarted(prestart_count) as new_process,
+        _timed(name) as set_stage,
+    ):
         cache = VerificationCache.configured()
         verified = await VerifiedModel.make(name, files, options, tuning, cache=cache)
-        say("opening its sessions and any pipeline")
+        set_stage("opening its sessions and any pipeline")
         try:
             backend, place = await open_verified(verified, options, copies, new_process)
         except BaseException:
@@ -64,8 +68,10 @@ async def load_backend(
 
 @contextlib.asynccontextmanager
 async def _timed(name: str) -> AsyncIterator[Callable[[str], None]]:
-    """Logs a long load's progress, and ends one that is stuck. It yields a function
-    that names the step."""
+    """Logs the progress of a long load, and ends one that is stuck.
+
+    It yields a function that takes the name of the current stage.
+    """
     steps = ["verifying it"]
     started = time.monotonic()
 
@@ -79,11 +85,11 @@ async def _timed(name: str) -> AsyncIterator[Callable[[str], None]]:
 
     reporter = asyncio.create_task(report())
     try:
-        async with asyncio.timeout(_LONGEST_LOAD_SECONDS):
+        async with asyncio.timeout(_MAX_LOAD_SECONDS):
             yield steps.append
     except TimeoutError:
         raise LoadError(
-            f"after {_LONGEST_LOAD_SECONDS:g} s, the load was still {steps[-1]}"
+            f"after {_MAX_LOAD_SECONDS:g} s, the load was still {steps[-1]}"
         ) from None
     finally:
         reporter.cancel()
@@ -105,7 +111,9 @@ async def open_verified(
     copies: int = 1,
     new_process: Callable[[], ChildProcess] = start_model_process,
 ) -> tuple[Backend, str]:
-    """The backend, which owns `verified` from then on, and where it runs in words."""
+    """Returns the backend, which then owns `verified`, and a description of where it
+    runs.
+    """
     reason = isolation_reason(options, verified.plan)
     if copies > 1:
         reason = "its pipeline has one for each of `parallel_workers`"

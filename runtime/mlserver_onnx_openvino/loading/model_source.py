@@ -19,13 +19,13 @@ from ..core.logs import logger, printable
 def options_of(
     extra: Mapping[str, Any] | None, config: TritonConfig | None
 ) -> ModelOptions:
-    own = parse_options(ModelOptions, extra)
+    options = parse_options(ModelOptions, extra)
     if config is None:
-        return own
-    given = own.model_dump(exclude_unset=True)
-    beaten = {"instances"} if "optimize_for" in given else set()
-    defaults = {k: v for k, v in config.options.items() if k not in beaten}
-    return parse_options(ModelOptions, defaults | given, config.path.name)
+        return options
+    explicit = options.model_dump(exclude_unset=True)
+    overruled = {"instances"} if "optimize_for" in explicit else set()
+    defaults = {k: v for k, v in config.options.items() if k not in overruled}
+    return parse_options(ModelOptions, defaults | explicit, config.path.name)
 
 
 def folders_of(settings: ModelSettings) -> list[Path]:
@@ -36,7 +36,7 @@ def folders_of(settings: ModelSettings) -> list[Path]:
 
 @dataclass(frozen=True)
 class ModelSource:
-    """Its methods read the disk."""
+    """Where a model's files and options are. Its methods read the disk."""
 
     location: Path
     version: str | None
@@ -82,12 +82,14 @@ class ModelSource:
         return ModelFiles.locate(self.location, self.version, self.home, filename)
 
     def _only_version(self, filename: str | None) -> str | None:
-        """MLServer's own repository makes one model of a folder that has versions."""
-        place = self.location
+        """Picks the newest version, as MLServer's own repository makes one model of the
+        folder.
+        """
+        location = self.location
         policy = self.options.versions
-        if self.version or not place.is_dir() or onnx_files(place, filename):
+        if self.version or not location.is_dir() or onnx_files(location, filename):
             return None
-        folders = version_folders(place)
+        folders = version_folders(location)
         for folder in self.config.versions_among(folders) if self.config else folders:
             is_allowed = not isinstance(policy, list) or folder.name in policy
             if is_allowed and onnx_files(folder, filename):

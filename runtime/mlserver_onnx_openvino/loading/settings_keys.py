@@ -25,7 +25,10 @@ _SIMILARITY = 0.75
 
 
 def refuse_misplaced_keys(values: Values, path: Path) -> None:
-    """A key that is like no setting, such as `description`, is left alone."""
+    """Refuses a misspelt or misplaced key.
+
+    One that resembles no setting is left alone.
+    """
     for place, holder in (
         ("", values),
         ("parameters.", values.get("parameters") or {}),

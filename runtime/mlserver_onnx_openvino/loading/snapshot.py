@@ -19,32 +19,33 @@ from ..core.stamps import Stamp, stamp_of
 
 _ARCHIVE = "files.zip"
 _TREE = "files"
-# The smallest files are copied first. What is left over is usually weights for other
-# frameworks, and is found again only while it is unchanged.
-_MOST_BYTES = 64 << 20
-_MOST_FILES = 5000
+# The smallest files are copied first. The rest are usually weights for other
+# frameworks, and can be restored only while they are unchanged.
+_MAX_BYTES = 64 << 20
+_MAX_FILES = 5000
 # Folders that hold one of these are other models, or Python environments.
 _FOREIGN = ("model-settings.json", "pyvenv.cfg", "conda-meta")
 
 
 class Snapshot:
-    """Both methods block."""
+    """Copies the files when it is made, and restores them later. Both block."""
 
     def __init__(self, files: ModelFiles, workspace: Path) -> None:
         self._files = files
         self._stamps = _stamps(files)
-        room = _MOST_BYTES
+        room = _MAX_BYTES
         with zipfile.ZipFile(
             workspace / _ARCHIVE, "w", strict_timestamps=False
         ) as archive:
             for path, stamp in sorted(self._stamps.items(), key=lambda pair: pair[1]):
-                if (room := room - stamp.size) < 0:
+                room -= stamp.size
+                if room < 0:
                     break
                 with contextlib.suppress(FileNotFoundError, PermissionError):
                     archive.write(path)
 
     def restore(self, workspace: Path) -> ModelFiles:
-        """The user's own folders if they are as they were, and otherwise the copy."""
+        """Returns the user's own folders if they are unchanged, and otherwise the copy."""
         now = _stamps(self._files)
         tree = workspace / _TREE
         if now == self._stamps:
@@ -75,7 +76,7 @@ class Snapshot:
 def _stamps(files: ModelFiles) -> dict[Path, Stamp]:
     stamps = {}
     for folder in files.folders:
-        for path in itertools.islice(files_below(folder), _MOST_FILES):
+        for path in itertools.islice(files_below(folder), _MAX_FILES):
             with contextlib.suppress(OSError):
                 stamps[path] = stamp_of(path, path.stat())
     for graph in (files.model, *files.parts):
@@ -84,9 +85,9 @@ def _stamps(files: ModelFiles) -> dict[Path, Stamp]:
 
 
 def files_below(top: Path) -> Iterator[Path]:
-    """The nearest files come first."""
+    """Yields the files in a folder and its subfolders, nearest first."""
     folders = [top]
-    for folder in itertools.islice(folders, _MOST_FILES):
+    for folder in itertools.islice(folders, _MAX_FILES):
         with contextlib.suppress(OSError):
             for child in sorted(folder.iterdir()):
                 if is_scratch(child.name) or child.name == "__pycache__":

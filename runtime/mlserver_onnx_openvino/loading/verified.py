@@ -41,7 +41,10 @@ class VerifiedModel:
         shapes: dict[str, tuple[int, ...]] | None = None,
         cache: VerificationCache | None = None,
     ) -> "VerifiedModel":
-        """`shapes` are for the generated inputs, by their names."""
+        """Verifies a model.
+
+        `shapes` has the shapes of generated inputs, by their names.
+        """
         request = VerifyRequest(files.model, tuning, shapes or {}, parts=files.parts)
         cancelled = threading.Event()
         work = functools.partial(cls, name, files, options, request, cache, cancelled)
@@ -66,8 +69,8 @@ class VerifiedModel:
             labels = read_labels(files.folders)
             has_task = may_have_task(options.pipeline, files)
             self._snapshot = Snapshot(files, folder) if has_task else None
-            asked = replace(request, tuning=request.tuning.for_verification())
-            job = Inspection(asked, files.folders, options.pipeline)
+            verify_request = replace(request, tuning=request.tuning.for_verification())
+            job = Inspection(verify_request, files.folders, options.pipeline)
             verification, self.is_from_cache = _fetch_or_verify(
                 job, files, folder, cache, cancelled
             )
@@ -85,7 +88,7 @@ class VerifiedModel:
         )
 
     def spec(self) -> ModelSpec:
-        """Puts back whatever has been lost of the copy, and says where it is now."""
+        """Restores any files of the copy that were lost, and returns where it is now."""
         with self._lock:
             folder = self._workspace.restored()
             files = self._spec.files
@@ -97,7 +100,10 @@ class VerifiedModel:
         return replace(self._spec, workspace=folder, files=files)
 
     def lent(self, options: ModelOptions, tuning: Tuning) -> "VerifiedModel":
-        """The same copy with other settings. Closing that leaves this one open."""
+        """Returns the same copy with other settings.
+
+        Closing the result leaves this one open.
+        """
         other = copy.copy(self)
         other._spec = replace(self._spec, options=options, tuning=tuning)  # noqa: SLF001
         other._is_lent = True  # noqa: SLF001 (of this same class)
@@ -116,20 +122,20 @@ def _fetch_or_verify(
     cache: VerificationCache | None,
     cancelled: threading.Event,
 ) -> tuple[Verification, bool]:
-    """The flag says that the cache had it."""
+    """Returns the verification, and whether it came from the cache."""
     key = None
     # The key knows nothing of another device, or of its driver.
     if cache and job.request.tuning.session.device == "CPU":
         # The verification reports a file that cannot be read.
         with contextlib.suppress(OSError, LoadError):
             key = CacheKey(job, files)
-    if cache and key and (found := cache.fetch(key, folder)):
-        return found, True
+    if cache and key and (verification := cache.fetch(key, folder)):
+        return verification, True
     before = set(folder.iterdir())
-    found = verify(job, folder, cancelled)
-    if cache and key and not found.is_transient:
-        cache.store(key, found, sorted(set(folder.iterdir()) - before))
-    return found, False
+    verification = verify(job, folder, cancelled)
+    if cache and key and not verification.is_transient:
+        cache.store(key, verification, sorted(set(folder.iterdir()) - before))
+    return verification, False
 
 
 def verify(
@@ -144,10 +150,11 @@ def verify(
     except OpenVINOCrashed as crash:
         if job.request.fallback_reason:
             raise
-        # That session ran some nodes on the CPU provider, so the fault may be its own.
-        alone = replace(job.request, fallback_reason=str(crash))
-        found = verify(replace(job, request=alone), folder, cancelled)
-        return replace(found, is_transient=True)
+        # That session ran some nodes on the CPU provider too, so try the CPU provider
+        # alone.
+        cpu_request = replace(job.request, fallback_reason=str(crash))
+        result = verify(replace(job, request=cpu_request), folder, cancelled)
+        return replace(result, is_transient=True)
     except subprocess.TimeoutExpired:
         raise LoadError(
             f"{what} timed out after {_TIMEOUT_SECONDS} s. Load it again, or set "

@@ -34,7 +34,8 @@ from .object_codec import ObjectCodec
 
 
 class ServedModel(MLModel):
-    """Gives MLServer's own callers (Kafka, gRPC streams, subclasses) a `ModelHandle`.
+    """Connects MLServer's own callers to a `ModelHandle`: Kafka, gRPC streams and
+    subclasses.
 
     Our REST and gRPC routes take the handle from here, and skip `predict`.
     """
@@ -42,7 +43,8 @@ class ServedModel(MLModel):
     # Both are set while the model is loaded.
     backend: Backend | None = None
     handle: ModelHandle | None = None
-    # Finds the server's other models. It is set before the load, in the main process.
+    # This finds the server's other models. It is set before the load, in the main
+    # process.
     find_handle: FindHandle | None = None
     _is_loaded = False
     _loading: asyncio.Task[Backend] | None = None
@@ -62,7 +64,8 @@ class ServedModel(MLModel):
 
     async def open_backend(self, load: Coroutine[Any, Any, Backend]) -> None:
         """Run a load in such a way that `cancel_load` and `unload` can end it."""
-        task = self._loading = asyncio.create_task(load)
+        task = asyncio.create_task(load)
+        self._loading = task
         try:
             self.backend = await task
         except asyncio.CancelledError:
@@ -92,9 +95,9 @@ class ServedModel(MLModel):
 
     def make_handle(self, options: ModelOptions) -> None:
         assert self.backend
-        chosen = replace(content_types(self.settings), columns=options.columns)
+        types = replace(content_types(self.settings), columns=options.columns)
         interface = ModelInterface(
-            self.name, self.version, self.backend.info, chosen, has_own_predict(self)
+            self.name, self.version, self.backend.info, types, has_own_predict(self)
         )
         self.handle = ModelHandle(interface, self.backend, options)
 
@@ -129,31 +132,34 @@ class ServedModel(MLModel):
         handle = self._handle()
         settings = self.settings
         info = handle.interface.info
-        chosen = handle.interface.content_types
+        types = handle.interface.content_types
         task = info.task
         signature = info.listed_signature
         signature = info.graph_signature if raw else signature
-        facts: dict[str, Any] = {"content_type": chosen.model}
-        facts |= {} if self.is_ensemble else asdict(handle.placement)
+        parameters: dict[str, Any] = {"content_type": types.model}
+        if not self.is_ensemble:
+            parameters |= asdict(handle.placement)
         if info.task_problem:
-            facts["task_error"] = info.task_problem
+            parameters["task_error"] = info.task_problem
         elif task:
-            facts |= {"task": task.name, "max_length": task.max_length}
+            parameters |= {"task": task.name, "max_length": task.max_length}
         return MetadataModelResponse(
             name=self.name,
             platform=settings.platform
             or ("ensemble" if self.is_ensemble else "onnx_onnxv1"),
             versions=[self.version] if self.version else [],
-            inputs=_tensors(signature.inputs, chosen.inputs)
-            + _tensors(signature.optional_inputs, chosen.inputs, optional=True),
-            outputs=_tensors(signature.outputs, chosen.outputs),
-            parameters=Parameters(**{k: v for k, v in facts.items() if v is not None}),
+            inputs=_tensors(signature.inputs, types.inputs)
+            + _tensors(signature.optional_inputs, types.inputs, optional=True),
+            outputs=_tensors(signature.outputs, types.outputs),
+            parameters=Parameters(
+                **{k: v for k, v in parameters.items() if v is not None}
+            ),
         )
 
 
 @contextlib.asynccontextmanager
 async def _admitted(handle: ModelHandle, identifier: str) -> AsyncIterator[Permit]:
-    """A permit for the block, whose failure is reported and raised as MLServer's."""
+    """Admits the block. A failure in it is reported, and raised as MLServer's error."""
     started = time.monotonic()
     earlier_id = request_id.get()
     request_id.set(identifier)
@@ -185,7 +191,7 @@ def is_ours(model: MLModel) -> bool:
 
 
 def has_own_predict(model: MLModel) -> bool:
-    """True for other runtimes and for subclasses of ours that override `predict`.
+    """Returns True for other runtimes, and for our subclasses that override `predict`.
 
     Their requests have to take MLServer's route, which calls that method.
     """
@@ -209,14 +215,20 @@ def content_types(settings: ModelSettings) -> ContentTypes:
 
 
 def _tensors(
-    specs: Sequence[TensorSpec], chosen: Mapping[str, str], **facts: Any
+    specs: Sequence[TensorSpec],
+    content_type_of: Mapping[str, str],
+    **common_parameters: Any,
 ) -> list[MetadataTensor]:
     tensors = []
     for spec in specs:
         shape = [-1] if spec.shape is None else list(spec.shape)
         fields: dict[str, Any] = {"datatype": spec.datatype, "shape": shape}
-        own = {"content_type": chosen[spec.name]} if spec.name in chosen else {}
-        if parameters := facts | own:
+        own_parameters = (
+            {"content_type": content_type_of[spec.name]}
+            if spec.name in content_type_of
+            else {}
+        )
+        if parameters := common_parameters | own_parameters:
             fields["parameters"] = Parameters.model_validate(parameters)
         tensors.append(MetadataTensor(name=spec.name, **fields))
     return tensors

@@ -49,16 +49,16 @@ PRIVATE_NAMES = {
 def is_present(owner: str, name: str) -> bool:
     module, _, class_name = owner.partition(":")
     try:
-        found = importlib.import_module(module)
-        found = getattr(found, class_name) if class_name else found
+        holder = importlib.import_module(module)
+        holder = getattr(holder, class_name) if class_name else holder
     except (ImportError, AttributeError):
         return False
-    if hasattr(found, name):
+    if hasattr(holder, name):
         return True
-    # An instance's attribute: some method must store it.
+    # For an instance's attribute, some method must store it.
     return any(
         name in member.__code__.co_names
-        for member in vars(found).values()
+        for member in vars(holder).values()
         if class_name and inspect.isfunction(member)
     )
 

@@ -9,7 +9,7 @@ from mlserver.context import model_name_var, model_version_var
 from mlserver.errors import ModelNotFound
 from mlserver.logging import ModelLoggerFormatter
 
-from ..core.logs import LONGEST_ID, printable, request_id
+from ..core.logs import MAX_ID_LENGTH, printable, request_id
 from ..model_store.failures import LoadFailure
 from .patching import around
 
@@ -23,7 +23,7 @@ def install() -> None:
         if _is_failed_load(record):
             record.exc_info = None
         if (identifier := request_id.get()) is not None:
-            _mark(record, f"[request id: {printable(identifier[:LONGEST_ID])}] ")
+            _mark(record, f"[request id: {printable(identifier[:MAX_ID_LENGTH])}] ")
         return record
 
     logging.setLogRecordFactory(make_record)

@@ -16,7 +16,7 @@ from prometheus_client import REGISTRY, Summary
 from starlette_exporter import PrometheusMiddleware
 
 from ..serving.metrics import count_in_buckets, metrics
-from ..serving.tallies import Fixed, Tally
+from ..serving.shared_counters import FixedCounter, SharedCounter
 from ..transports.context import STREAMED, RequestKey
 from ..transports.grpc.inference import SERVICE
 from .patching import around
@@ -71,7 +71,7 @@ class MetricsBuffer:
                     self._flush_grpc(status, times)
                 if name:
                     self._flush_model(name, version, status in (200, "OK"), times)
-            elsewhere = Tally(Fixed.REST_REQUESTS).total()
+            elsewhere = SharedCounter(FixedCounter.REST_REQUESTS).total()
             change = self.rest_in_progress + elsewhere - self._rest_in_progress_flushed
             self._rest.requests_in_progress.labels("POST", "mlserver").inc(change)
             self._rest_in_progress_flushed += change

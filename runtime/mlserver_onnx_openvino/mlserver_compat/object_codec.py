@@ -60,10 +60,10 @@ def _to_v2(request: InferenceRequest) -> dict[str, Any]:
 
 
 def _parameters(holder: Any) -> dict[str, Any]:
-    given = dict(holder.parameters or {})
+    parameters = dict(holder.parameters or {})
     return {
         key: value
-        for key, value in given.items()
+        for key, value in parameters.items()
         if key != "headers" and key[:1] != "_"
     }
 

@@ -107,13 +107,13 @@ class Servers:
             return None
         if count == 1:
             return None
-        from ..frontends.messages import Port, Setup
+        from ..frontends.messages import FrontEndSettings, Port
         from ..frontends.supervisor import FrontEnds
 
         rest = self._server._rest_server
         config = rest._server.config
         middleware = list[Any](rest._app.user_middleware)
-        setup = Setup(
+        setup = FrontEndSettings(
             config.root_path,
             config.access_log,
             config.forwarded_allow_ips,

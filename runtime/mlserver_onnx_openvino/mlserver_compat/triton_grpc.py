@@ -31,8 +31,8 @@ class Servicer(InferenceServicer):
 
     def added_methods(self) -> dict[str, Any]:
         async def config(name: str, version: str | None) -> Any:
-            found = describe_config(self._served.described(name, version))
-            return message_class("ModelConfigResponse")(config=found)
+            model_config = describe_config(self._served.described(name, version))
+            return message_class("ModelConfigResponse")(config=model_config)
 
         async def statistics(name: str, version: str | None) -> Any:
             await metrics().refresh()
@@ -59,7 +59,7 @@ class Servicer(InferenceServicer):
 
 
 def _about_model(describe: Callable[[str, str | None], Awaitable[Any]]) -> Any:
-    """Both methods' requests have the fields of a `ModelReadyRequest`."""
+    """Makes a method whose request names a model, like a `ModelReadyRequest`."""
 
     async def method(request: Any, context: Any) -> Any:
         try:
@@ -73,12 +73,15 @@ def _about_model(describe: Callable[[str, str | None], Awaitable[Any]]) -> Any:
 
 
 async def _refuse_parameters(action: str, request: Any, context: Any) -> None:
-    """MLServer's message has no field for them, but keeps their bytes."""
+    """Refuses load parameters.
+
+    MLServer's message has no field for them, but keeps their bytes.
+    """
     kind = message_class("RepositoryModelLoadRequest")
-    given = kind.FromString(request.SerializeToString()).parameters
+    parameters = kind.FromString(request.SerializeToString()).parameters
     values = {
         key: value.bool_param if value.HasField("bool_param") else value
-        for key, value in given.items()
+        for key, value in parameters.items()
     }
     try:
         refuse_parameters(action, values)

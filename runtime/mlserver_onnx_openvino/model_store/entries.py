@@ -48,9 +48,9 @@ class Entry:
     location: Path
     home: Path
     values: Values
-    # Why it cannot be loaded, where that shows before any attempt.
+    # Why the entry cannot be loaded, if that shows before any attempt.
     problem: str | None = None
-    # False if the server is to start even though it cannot be loaded.
+    # If this is false, the server starts even though the entry cannot be loaded.
     stops_start: bool = True
     config: TritonConfig | None = None
 
@@ -71,9 +71,9 @@ class Entry:
             refuse_misplaced_keys(self.values, source)
             # Whatever is left out here, MLServer fills from the environment, where
             # KServe has put the root folder as every model's uri.
-            place = {"uri": str(self.location), "version": self.version}
+            location = {"uri": str(self.location), "version": self.version}
             values = merged(values, {"implementation": OUR_RUNTIME})
-            values["parameters"] = (values.get("parameters") or {}) | place
+            values["parameters"] = (values.get("parameters") or {}) | location
         try:
             settings = ModelSettings.model_validate(values)
         except ValidationError as error:
@@ -92,7 +92,7 @@ class Entry:
         return hash((text, self.problem, real(self._folder), stamps))
 
     def changes_since(self, earlier: "Entry") -> str:
-        """What has made the fingerprint another, in words."""
+        """Describes what has changed since the earlier entry."""
         differing = self.stamps.items() ^ earlier.stamps.items()
         names = sorted({os.path.relpath(path, self.home) for path, _ in differing})
         return f"the files {listed(names)}" if names else "its settings or its place"
@@ -103,7 +103,7 @@ class Entry:
 
     @cached_property
     def stamps(self) -> dict[Path, Stamp]:
-        """Those of the files that decide its answers."""
+        """The stamps of the files that decide the model's answers."""
         extra = parameter(self.values, "extra") or {}
         folder = self._folder
         files = set(_files(folder, _DEEPEST if folder.name == self.version else 0))
@@ -112,14 +112,17 @@ class Entry:
             if folder.name in (self.version, "onnx")
             else {self.home}
         )
-        for place in shared | {folder}:
-            files.update(_files(place, 0) if extra.get("pipeline") else [])
-            files.update(task_files(place))
+        for holder in shared | {folder}:
+            files.update(_files(holder, 0) if extra.get("pipeline") else [])
+            files.update(task_files(holder))
         return dict(_stamps(files))
 
 
 def _files(folder: Path, depth: int) -> Iterator[Path]:
-    """Beyond `depth`, a folder has only `onnx`, `model.onnx` and Python packages."""
+    """Yields a folder's files.
+
+    Below `depth`, it enters only ONNX folders and Python packages.
+    """
     with contextlib.suppress(OSError, ValueError):
         for child in folder.iterdir():
             if is_scratch(child.name) or child.name.endswith(_UNREAD_SUFFIXES):
@@ -136,7 +139,9 @@ def _files(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def task_files(folder: Path) -> Iterator[Path]:
-    """Those that give a model its labels or its task even without a `pipeline`."""
+    """Yields the files that give a model its labels or its task, even without a
+    `pipeline`.
+    """
     for pattern in _TASK_FILES:
         with contextlib.suppress(OSError):
             yield from folder.glob(pattern)
@@ -151,6 +156,6 @@ def _stamps(files: set[Path]) -> Iterator[tuple[Path, Stamp]]:
             logs.append(os.fstat(stream))
     for file in files:
         with contextlib.suppress(OSError):
-            found = file.stat()
-            if not any(os.path.samestat(found, log) for log in logs):
-                yield file, stamp_of(file, found)
+            status = file.stat()
+            if not any(os.path.samestat(status, log) for log in logs):
+                yield file, stamp_of(file, status)

@@ -16,7 +16,7 @@ from .version_policy import allowed_versions
 
 # A load that failed for a shortage is tried again, after twice as long each time.
 _FIRST_RETRY_SECONDS = 1
-_LONGEST_RETRY_SECONDS = 30
+_MAX_RETRY_SECONDS = 30
 
 
 class Failed(NamedTuple):
@@ -197,7 +197,7 @@ class ModelRollout:
         is_retry = bool(last and last.failure.is_transient and failure.is_transient)
         if failure.is_transient:
             pause = 2 * last.pause if last and is_retry else _FIRST_RETRY_SECONDS
-            pause = min(pause, _LONGEST_RETRY_SECONDS)
+            pause = min(pause, _MAX_RETRY_SECONDS)
         retry_at = time.monotonic() + pause
         self.failed[entry.version] = Failed(entry, failure, pause, retry_at)
         if not is_retry:

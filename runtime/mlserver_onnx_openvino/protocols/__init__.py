@@ -1,1 +1,1 @@
-"""Wire messages to arrays and back, with no I/O."""
+"""Converts between wire messages and typed requests or replies, with no I/O."""

@@ -35,7 +35,7 @@ class MessageCodec(abc.ABC, Generic[Encoded]):
     is_small = False
     # Whether the caller wants the result in parts.
     is_stream = False
-    # The transport sets this, if the model's handle has `needs_caller`.
+    # The transport sets this if the model's handle has `needs_caller`.
     caller: Caller | None = None
 
     def __init__(self, request_id: str | None) -> None:
@@ -46,7 +46,10 @@ class MessageCodec(abc.ABC, Generic[Encoded]):
     def decode(
         self, model: ModelInterface, deadline: float, inline: bool
     ) -> InferRequest:
-        """With `inline`, raise `NeedsThread` if the work turns out to be large."""
+        """Returns the request.
+
+        With `inline`, raises `NeedsThread` if it is too much work.
+        """
 
     @abc.abstractmethod
     def encode(self, model: ModelInterface, result: InferResult) -> Encoded: ...

@@ -13,11 +13,11 @@ from ..core.messages import RequestBody
 from ..core.parameters import Parameters
 from ..core.tensors import Array
 from ..tasks.requests import EmbeddingRequest, RerankRequest
-from ..tasks.support.text_task import MOST_TEXTS
+from ..tasks.support.text_task import MAX_TEXTS
 from .openai.base import SOME, Body, NumbersCodec
 from .openai.chat_messages import TextPart
 
-# The types in whole bytes would need ranges from a calibration, which no model has.
+# Cohere's `int8` and `uint8` would need ranges from a calibration, which no model has.
 _ENCODINGS: dict[str, Callable[[Array], Any]] = {
     "float": lambda rows: rows,
     "base64": lambda rows: [to_base64(row.tobytes()) for row in rows],
@@ -27,7 +27,7 @@ _ENCODINGS: dict[str, Callable[[Array], Any]] = {
 
 
 class _Document(Parameters):
-    """Only its text is ranked, and the reply has all of its fields."""
+    """A document. Only its text is ranked, but the reply has all of its fields."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -35,7 +35,7 @@ class _Document(Parameters):
 
 
 _AsDocument = BeforeValidator(
-    lambda given: {"text": given} if isinstance(given, str) else given,
+    lambda value: {"text": value} if isinstance(value, str) else value,
     str | dict[str, Any],
 )
 
@@ -45,7 +45,7 @@ class RerankBody(Body):
 
     query: str
     documents: Annotated[
-        list[Annotated[_Document, _AsDocument]], SOME, Field(max_length=MOST_TEXTS)
+        list[Annotated[_Document, _AsDocument]], SOME, Field(max_length=MAX_TEXTS)
     ]
     top_n: PositiveInt | None = None
     return_documents: bool = False
@@ -96,7 +96,10 @@ class EmbedBody(Body):
 
 
 class EmbedCodec(NumbersCodec[EmbedBody]):
-    """That of the second API. The first has plain floats, unless types are named."""
+    """Cohere's `/v2/embed`.
+
+    Version 1 replies with plain floats unless types are named.
+    """
 
     tasks = ("text_embedding",)
     body_type = EmbedBody

@@ -9,7 +9,7 @@ from ..config.model_info import ModelInfo
 
 @dataclass(frozen=True)
 class ContentTypes:
-    """What the model's settings choose, where a request chooses nothing."""
+    """The content types that a model's settings choose for requests that name none."""
 
     model: str | None = None
     inputs: Mapping[str, str] = field(default_factory=dict)

@@ -13,23 +13,23 @@ from ..core.errors import InvalidRequest, TooLarge
 # About what Python needs to hold one parsed value.
 _BYTES_PER_VALUE = 64
 # Parsing holds the GIL, for about half a second for each million keys.
-_MOST_KEYS_IN_ALL = 1 << 18
+_MAX_TOTAL_KEYS = 1 << 18
 # Python cannot even print a value that is nested very deeply.
 _DEEPEST = 64
-# Of one object. A flat request has one for each input and for each parameter.
-_MOST_KEYS = 1 << 14
+# This limits one object. A flat request has a key for each input and each parameter.
+_MAX_KEYS = 1 << 14
 _CONTAINERS = frozenset({dict, list})
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
-    """Every value as a Python object."""
+    """Parses a body in full, or refuses it if it is past a limit."""
     allowed = max_request_bytes() // _BYTES_PER_VALUE
     if len(body) > allowed and sum(map(body.count, b",[{")) > allowed:
         raise TooLarge(
             over_limit(f"the JSON, at {_BYTES_PER_VALUE} bytes a value once parsed,")
         )
-    if len(body) > _MOST_KEYS_IN_ALL and _count_keys(body) > _MOST_KEYS_IN_ALL:
-        raise InvalidRequest(f"the JSON has over {_MOST_KEYS_IN_ALL} keys in all")
+    if len(body) > _MAX_TOTAL_KEYS and _count_keys(body) > _MAX_TOTAL_KEYS:
+        raise InvalidRequest(f"the JSON has over {_MAX_TOTAL_KEYS} keys in all")
     try:
         parsed = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
@@ -47,8 +47,11 @@ def parse_object(body: bytes) -> dict[str, Any]:
 
 
 def _count_keys(body: bytes) -> int:
-    """At most their number. A quote that is escaped or starts a string ends no key."""
-    if (count := body.count(b'":')) > _MOST_KEYS_IN_ALL:
+    """Returns an upper bound on the number of keys.
+
+    An escaped or opening quote ends no key.
+    """
+    if (count := body.count(b'":')) > _MAX_TOTAL_KEYS:
         count -= sum(body.count(before + b'":') for before in (b"\\", b",", b" ", b"["))
     return count
 
@@ -69,9 +72,9 @@ def _check_structure(message: dict[str, Any]) -> None:
 
 
 def check_key_count(members: Sized) -> None:
-    if len(members) > _MOST_KEYS:
+    if len(members) > _MAX_KEYS:
         raise InvalidRequest(
-            f"an object has {len(members)} keys, over the limit of {_MOST_KEYS}"
+            f"an object has {len(members)} keys, over the limit of {_MAX_KEYS}"
         )
 
 

@@ -13,7 +13,7 @@ from .codec import RestBody
 from .interface import ModelInterface
 from .json_body import dumps
 from .openai.base import Body, OpenAiCodec
-from .openai.chat_messages import MOST_TOOLS, ChatTool, Messages, chat_request
+from .openai.chat_messages import MAX_TOOLS, ChatTool, Messages, chat_request
 
 _TASKS = tuple(name for name, task in TASKS.items() if task.tokenize != Task.tokenize)
 _Body = TypeVar("_Body", bound=Body)
@@ -24,7 +24,7 @@ class TokenizeBody(Body):
     # By default true for a prompt. A chat's template writes its own.
     add_special_tokens: bool | None = None
     messages: Messages | None = None
-    tools: list[ChatTool] = Field([], max_length=MOST_TOOLS)
+    tools: list[ChatTool] = Field([], max_length=MAX_TOOLS)
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = Field({})
     return_token_strs: bool = False

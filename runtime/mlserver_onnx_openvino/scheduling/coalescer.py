@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 _Job = TypeVar("_Job")
-_LONGEST_WAIT_SECONDS = 0.005
+_MAX_WAIT_SECONDS = 0.005
 # The event loop counts as idle after this many iterations in a row that are this short.
 _IDLE_ITERATIONS = 2
 _IDLE_ITERATION_SECONDS = 0.00005
@@ -51,7 +51,7 @@ class Coalescer(Generic[_Job]):
             return  # These were flushed already.
         now = time.monotonic()
         idle = idle + 1 if now - since < _IDLE_ITERATION_SECONDS else 0
-        until = min(self._concurrent_until, self._first_added + _LONGEST_WAIT_SECONDS)
+        until = min(self._concurrent_until, self._first_added + _MAX_WAIT_SECONDS)
         if idle < _IDLE_ITERATIONS and now < until:
             self._loop.call_soon(self._flush_when_idle, jobs, now, idle)
         else:

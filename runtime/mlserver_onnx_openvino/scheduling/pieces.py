@@ -18,7 +18,7 @@ from ..core.threads import all_or_none
 _INLINE_BYTES = 1 << 20
 # A million tiny rows would otherwise spend minutes on the overhead of their runs. Under
 # the default size limit, a piece that this enlarges still has at most 128 KiB.
-_MOST_PIECES = 1024
+_MAX_PIECES = 1024
 _REST_SECONDS = 24 * 3600
 _Piece = TypeVar("_Piece")
 
@@ -71,7 +71,7 @@ async def run_in_pieces(
     def slices() -> Iterator[slice]:
         start = 0
         while start < total:
-            count = max(rows_of_next(), math.ceil(total / _MOST_PIECES))
+            count = max(rows_of_next(), math.ceil(total / _MAX_PIECES))
             yield slice(start, start := min(start + count, total))
 
     async def run_piece(rows: slice, start_by: float) -> InferResult:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Hashable
 
-_KEYS_KEPT = 1024
+_MAX_KEYS = 1024
 
 
 class RunTimes:
@@ -14,7 +14,7 @@ class RunTimes:
 
     def __init__(self) -> None:
         # Each key has a cell, and the least recently used are forgotten.
-        self._cell = functools.lru_cache(_KEYS_KEPT)(lambda _: [0.0])
+        self._cell = functools.lru_cache(_MAX_KEYS)(lambda _: [0.0])
 
     def estimate(self, key: Hashable, cost: int) -> float:
         """Seconds, or 0 if nothing with this key has run yet."""

@@ -24,8 +24,8 @@ _EXPIRY_SECONDS = 0.05
 # inputs to another core's cache. A batch runs on the event loop itself if it takes less
 # than that, plus about what the event loop spends on each of its requests anyway.
 _HANDOVER_SECONDS = 0.0002
-_HANDOVER_SECONDS_A_BYTE = 0.5e-9
-_INLINE_SECONDS_A_JOB = 0.0001
+_HANDOVER_SECONDS_PER_BYTE = 0.5e-9
+_INLINE_SECONDS_PER_JOB = 0.0001
 
 # For each busy instance in this process, of any model: how many threads it uses.
 _busy_threads: dict[object, int] = {}
@@ -160,8 +160,10 @@ class Scheduler:
         size = (
             sum(array.nbytes for array in first.items[0].values()) * cost / first.cost
         )
-        budget = _HANDOVER_SECONDS + size * _HANDOVER_SECONDS_A_BYTE
-        budget = min(budget + len(jobs) * _INLINE_SECONDS_A_JOB, WORTH_A_THREAD_SECONDS)
+        budget = _HANDOVER_SECONDS + size * _HANDOVER_SECONDS_PER_BYTE
+        budget = min(
+            budget + len(jobs) * _INLINE_SECONDS_PER_JOB, WORTH_A_THREAD_SECONDS
+        )
         return 0 < self._times.estimate(first.key, cost) <= budget
 
     def _expire(self) -> None:

@@ -11,9 +11,9 @@ from ..core.tensors import Array, Tensors
 from .jobs import Batch, Job, Occupancy
 
 # One more run costs about as much as this many tokens, so a run has no more padding.
-_MOST_PADDING = 24
+_MAX_PADDING = 24
 # Less work than this is not worth sharing among idle instances.
-_LEAST_SHARE = 64
+_MIN_SHARE = 64
 # A run looks for texts in this many requests, which are those whose turn is next.
 _REQUESTS_SEARCHED = 64
 # The first text of a series waits for its reply while at most this many tokens run.
@@ -72,7 +72,7 @@ class TokenBatching:
         limits = self._limits
         backlog = sum(job.cost for job in self._next(queue))
         if limits.rows > 1:
-            share = max(backlog // load.idle, _LEAST_SHARE)
+            share = max(backlog // load.idle, _MIN_SHARE)
             return [self._take_batch(queue, min(limits.tokens, share))]
         # These texts must run alone. With a long backlog, one instance takes a series
         # of them, which saves most wake-ups of the event loop. Others are left enough.
@@ -97,7 +97,7 @@ class TokenBatching:
             width = max(longest, entry[0])
             padded = width * (len(chosen) + 1)
             padding = padded - total - entry[0]
-            if chosen and (padded > capacity or padding > _MOST_PADDING * limits.pads):
+            if chosen and (padded > capacity or padding > _MAX_PADDING * limits.pads):
                 continue
             if chosen and self._count(job, entry) != self._count(*chosen[0]):
                 continue

@@ -12,29 +12,30 @@ from np_gzip_core.limits import SETTING
 from ..core.errors import Overloaded
 from ..core.messages import SMALL_BYTES
 from .memory import BUDGET_IN_SIZE_LIMITS, memory_budget
-from .tallies import Fixed, Tally
+from .shared_counters import FixedCounter, SharedCounter
 
-# One version may hold half of the budget, and can count on this share whatever the
-# others hold.
+# One version may hold half of the budget. It can always use this share, even if the
+# other versions have used up the budget.
 _RESERVED_SHARE = 1 / 64
 # Clients that retry at once would spend the CPU on being refused. Past this many
 # refusals in a second, each is delayed, by at most the pause below.
-_REFUSALS_A_SECOND = 400
-_LONGEST_PAUSE_SECONDS = 0.5
+_REFUSALS_PER_SECOND = 400
+_MAX_PAUSE_SECONDS = 0.5
 
 
 class Usage(NamedTuple):
     """What a model version holds, in all front ends."""
 
-    # Those in the queue or in a run.
-    requests: Tally
-    bytes: Tally
+    # This counts the requests that are in the queue or in a run.
+    requests: SharedCounter
+    bytes: SharedCounter
 
 
 class AdmissionController:
-    """Counts the requests of one model version. Only the event loop uses it.
+    """Counts the requests of one model version, on the event loop.
 
-    Front ends that admit at the same instant may each pass a limit by one request.
+    Front ends that admit requests at the same instant may each exceed a limit by one
+    request.
     """
 
     def __init__(
@@ -45,9 +46,10 @@ class AdmissionController:
         self.budget = memory_budget()
         self._next_refusal = 0.0
         self.emptied: asyncio.Event | None = None
-        self.usage = usage or Usage(Tally(), Tally())
+        self.usage = usage or Usage(SharedCounter(), SharedCounter())
         self.in_flight, self.used_bytes = self.usage
-        # This front end's requests in flight, and any that are still being uploaded.
+        # This counts this front end's requests in flight, including those still being
+        # uploaded.
         self.unanswered = 0
 
     def queue_full(self) -> Overloaded:
@@ -60,10 +62,10 @@ class AdmissionController:
         budget = self.budget
 
         def fits() -> bool:
-            own = self.used_bytes.total() + size
+            version_bytes = self.used_bytes.total() + size
             used = budget.used.total() + size
-            return own <= budget.capacity * _RESERVED_SHARE or (
-                own <= budget.capacity / 2 and used <= budget.capacity
+            return version_bytes <= budget.capacity * _RESERVED_SHARE or (
+                version_bytes <= budget.capacity / 2 and used <= budget.capacity
             )
 
         if not fits():
@@ -77,10 +79,13 @@ class AdmissionController:
             )
 
     def refusal_delay(self) -> float:
-        """How many seconds to hold back a 429. The first ones of a burst get 0."""
+        """Returns how many seconds to delay a 429.
+
+        The first refusals of a burst get 0.
+        """
         now = time.monotonic()
-        due = max(self._next_refusal, now - 1) + 1 / _REFUSALS_A_SECOND
-        self._next_refusal = min(due, now + _LONGEST_PAUSE_SECONDS)
+        due = max(self._next_refusal, now - 1) + 1 / _REFUSALS_PER_SECOND
+        self._next_refusal = min(due, now + _MAX_PAUSE_SECONDS)
         return max(0, self._next_refusal - now)
 
     async def wait_until_empty(self, timeout: float) -> None:
@@ -92,16 +97,21 @@ class AdmissionController:
 
 @functools.cache
 def unrouted_admission() -> AdmissionController:
-    """For bytes that belong to no model of ours, or not yet: they wait in no queue."""
-    usage = Usage(Tally(Fixed.UNROUTED_REQUESTS), Tally(Fixed.UNROUTED_BYTES))
+    """Returns the controller for bytes that belong to none of our models, or to none
+    yet.
+    """
+    usage = Usage(
+        SharedCounter(FixedCounter.UNROUTED_REQUESTS),
+        SharedCounter(FixedCounter.UNROUTED_BYTES),
+    )
     return AdmissionController(max_queue=0, instances=1, usage=usage)
 
 
 class Permit:
-    """One request's bytes, until `release` or the end of its `with` block.
+    """Counts one request's bytes, until `release` or the end of its `with` block.
 
-    The request has a place in the queue only between `enter_queue` and `leave_queue`,
-    so a client that is slow to send or to read keeps no other waiting.
+    The request is in the queue only between `enter_queue` and `leave_queue`. So a
+    client that is slow to send or to read keeps no other client waiting.
     """
 
     __slots__ = ("_controller", "_is_answered", "_is_queued", "_size", "acquired_at")
@@ -153,13 +163,16 @@ class Permit:
         self.hold(reply_bytes - self._size)
         if not self._is_answered:
             self._is_answered = True
-            controller.in_flight.add(-self._is_queued)
+            if self._is_queued:
+                controller.in_flight.add(-1)
             controller.unanswered -= 1
             if controller.emptied and not controller.unanswered:
                 controller.emptied.set()
 
     def hand_over(self, reply_bytes: int) -> "Permit":
-        """As `leave_queue`, but the reply goes to a new permit that outlives this."""
+        """Works like `leave_queue`, but charges the reply to a new permit that outlives
+        this one.
+        """
         self.release()
         successor = copy.copy(self)
         successor.hold(reply_bytes)

@@ -18,7 +18,7 @@ from ..protocols.v2.replies import output_tensors
 from .admission import Permit
 from .handle import ModelHandle
 
-# As `ModelDirectory.handle_for`.
+# This is the type of `ModelDirectory.handle_for`.
 FindHandle = Callable[[str, str | None], ModelHandle | None]
 
 _PLACEMENT = Placement("ensemble", "", "", 0, 0)
@@ -69,29 +69,36 @@ class EnsembleBackend(Backend):
             self._refuse_unknown(request.parameters)
         tensors = dict(request.inputs)
         tasks = list[asyncio.Task[None]]()
-        makers: dict[str, asyncio.Task[None]] = {}
+        producers: dict[str, asyncio.Task[None]] = {}
         with contextlib.ExitStack() as permits:
-            # A permit keeps its version open, even if that is replaced meanwhile.
-            places = [(h, permits.enter_context(h.reserve())) for h in self._handles()]
-            for step, place in zip(self._steps, places, strict=True):
-                awaited = {makers[t] for t in step.inputs.values() if t in makers}
-                run = self._run_step(step, *place, request, tensors, awaited)
+            # A permit keeps its version loaded, even if a new version replaces it
+            # meanwhile.
+            admitted = [
+                (h, permits.enter_context(h.reserve())) for h in self._handles()
+            ]
+            for step, handle_and_permit in zip(self._steps, admitted, strict=True):
+                awaited = {producers[t] for t in step.inputs.values() if t in producers}
+                run = self._run_step(
+                    step, *handle_and_permit, request, tensors, awaited
+                )
                 tasks.append(asyncio.create_task(run))
-                makers |= dict.fromkeys(step.outputs.values(), tasks[-1])
+                producers |= dict.fromkeys(step.outputs.values(), tasks[-1])
             await all_or_none(tasks)
         outputs = {s.name: self._output(s, tensors[s.name]) for s in signature.outputs}
         rows = len(next(iter(outputs.values()))) if self._is_batched else 1
         return InferResult(outputs, 0, time.monotonic() - started, _PLACEMENT, (rows,))
 
     def _refuse_unknown(self, parameters: Mapping[str, Any]) -> None:
-        """A parameter has to be one of some step, if it could be meant for any."""
+        """Refuses a parameter that no step knows, unless a step accepts any parameter."""
         known = set[str]()
         signature = self.info.signature
         for step, handle in zip(self._steps, self._handles(), strict=True):
             info = handle.interface.info
-            if (own := info.parameters_for(info.is_for_graph(step.inputs))) is None:
+            if (
+                step_parameters := info.parameters_for(info.is_for_graph(step.inputs))
+            ) is None:
                 return
-            known |= own
+            known |= step_parameters
         if known or signature.optional_inputs:
             refuse_unknown(parameters, known, [s.name for s in signature.all_inputs])
 
@@ -116,21 +123,23 @@ class EnsembleBackend(Backend):
             if step.inputs.get(spec.name) in tensors
         }
         deadline = min(request.deadline, started + handle.timeout)
-        own = InferRequest(request.id, inputs, request.parameters, raw, deadline)
-        own.caller = request.caller
+        step_request = InferRequest(
+            request.id, inputs, request.parameters, raw, deadline
+        )
+        step_request.caller = request.caller
         try:
             permit.enter_queue()
-            result = await handle.infer(own, permit)
+            result = await handle.infer(step_request, permit)
         except Exception as fault:
             error = as_request_error(fault)
             handle.metrics.add_failure(error.reason, time.monotonic() - started)
             raise error.within(f"the step of model {step.model!r}") from None
         outputs = output_tensors(result)
-        made = {tensor: outputs[name] for name, tensor in step.outputs.items()}
-        tensors |= made
+        produced = {tensor: outputs[name] for name, tensor in step.outputs.items()}
+        tensors |= produced
         permit.acquired_at = started
         handle.report_success(result, permit)
-        permit.leave_queue(sum(array.nbytes for array in made.values()))
+        permit.leave_queue(sum(array.nbytes for array in produced.values()))
 
     def _output(self, spec: TensorSpec, array: Array) -> Array:
         if mismatch := spec.mismatch(array := _fitted(array, spec)):
@@ -141,7 +150,10 @@ class EnsembleBackend(Backend):
         return array
 
     def _handles(self) -> list[ModelHandle]:
-        """That of each step. Raises `Unavailable` unless they all fit their steps."""
+        """Returns the handle of each step.
+
+        Raises `Unavailable` unless all fit their steps.
+        """
         if self._is_asking:
             raise Unavailable("it is among its own steps")
         self._is_asking = True
@@ -190,6 +202,8 @@ def _check_names(step: EnsembleStep, signature: Signature) -> None:
 
 def _fitted(array: Array, spec: TensorSpec) -> Array:
     """Adds or drops a batch dimension of 1, for a model that differs in batching."""
-    forms = [array, array[None], *([array[0, ...]] if array.shape[:1] == (1,) else [])]
-    wanted = array.shape if spec.shape is None else tuple(spec.shape)
-    return next((form for form in forms if fits(wanted, form.shape)), array)
+    shapes = [array, array[None], *([array[0, ...]] if array.shape[:1] == (1,) else [])]
+    expected = array.shape if spec.shape is None else tuple(spec.shape)
+    return next(
+        (candidate for candidate in shapes if fits(expected, candidate.shape)), array
+    )

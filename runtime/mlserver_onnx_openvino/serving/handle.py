@@ -1,4 +1,4 @@
-"""The one way from any transport to a loaded model."""
+"""The single entry point from any transport to a loaded model."""
 
 import contextlib
 import logging
@@ -20,15 +20,15 @@ from .admission import AdmissionController, Permit, Usage
 from .metrics import VersionMetrics, metrics
 
 _MAX_CODEC_THREADS = 4
-_REQUESTS_A_FOLD = 512
+_REQUESTS_PER_FOLD = 512
 # An unloaded version waits this long, plus its `timeout`, for its last requests.
 _CLOSE_SECONDS = 60
-# A long text takes many minutes, and its caller can see that it is getting on.
+# A generator waits longer, as a long text takes many minutes while its caller watches.
 _GENERATOR_CLOSE_SECONDS = 3600
 
 
 class HandleWatcher(Protocol):
-    """Keeps a handle in step with those of its version in the other front ends."""
+    """Keeps a handle in step with the handles of its version in the other front ends."""
 
     def on_fallback(self, placement: Placement) -> None: ...
 
@@ -54,7 +54,9 @@ class ModelHandle:
         options: ModelOptions,
         shared: tuple[Usage, VersionMetrics] | None = None,
     ) -> None:
-        """A further front end gives `shared`, to count with the supervisor's handle."""
+        """Another front end passes `shared`, to count together with the main process's
+        handle.
+        """
         self.interface = interface
         self.backend = backend
         self.watcher: HandleWatcher | None = None
@@ -74,7 +76,8 @@ class ModelHandle:
         self.admission = AdmissionController(
             options.max_queue, backend.info.concurrency, usage
         )
-        # For transports, to decode and encode what is too large for the event loop.
+        # Transports use these threads to decode and encode what is too large for the
+        # event loop.
         self.threads = WorkerThreads(min(available_cpus(), _MAX_CODEC_THREADS))
         self.metrics = series
         self._requests = 0
@@ -87,9 +90,11 @@ class ModelHandle:
         return self.backend.problem()
 
     def reserve(self) -> Permit:
-        """A permit for a request that has yet to be read, or `Overloaded`."""
+        """Returns a permit for a request that has yet to be read, or raises
+        `Overloaded`.
+        """
         self._requests += 1
-        if not self._requests % _REQUESTS_A_FOLD:
+        if not self._requests % _REQUESTS_PER_FOLD:
             self.metrics.fold()
         return Permit(self.admission)
 
@@ -114,7 +119,9 @@ class ModelHandle:
     async def stream(
         self, request: InferRequest, permit: Permit
     ) -> AsyncGenerator[InferResult, None]:
-        """As `infer`, but yields each part of the result as soon as it is made."""
+        """Works like `infer`, but yields each part of the result as soon as it is
+        ready.
+        """
         permit.charge(request.size)
         request.hold = permit.hold
         async with contextlib.aclosing(self.backend.stream(request)) as parts:
@@ -124,7 +131,8 @@ class ModelHandle:
 
     def report_success(self, result: InferResult, permit: Permit) -> None:
         """Call this once the reply is encoded, with the last part of a stream."""
-        now = self.metrics.last_request_at = time.monotonic()
+        now = time.monotonic()
+        self.metrics.last_request_at = now
         self.metrics.success.observe(now - permit.acquired_at)
         if self._log_all:
             logger.info(
@@ -149,30 +157,32 @@ class ModelHandle:
 
     def _record(self, request: InferRequest, result: InferResult) -> None:
         series = self.metrics
-        progress = result.generation
-        if progress is None or progress.is_last:
+        stats = result.generation
+        if stats is None or stats.is_last:
             series.queue.observe(result.queued_seconds)
             series.inference.observe(result.run_seconds)
             if spans.tracer:
                 spans.add_spans(self.interface, request, result)
-        # A request that had several runs knows only the time of them all.
+        # A request that had several runs knows only their total time.
         seconds = result.run_seconds / (len(result.batch_rows) or 1)
-        if progress and progress.token_gaps:
-            seconds = sum(progress.token_gaps) / len(progress.token_gaps)
+        if stats and stats.token_gaps:
+            seconds = sum(stats.token_gaps) / len(stats.token_gaps)
         for rows in result.batch_rows:
             series.batch.observe(rows)
             runs = series.runs[rows]
             runs[0] += 1
             runs[1] += seconds
-        if progress:
-            series.add_progress(progress)
+        if stats:
+            series.add_progress(stats)
         if result.diverted:
             series.fallbacks["request"] += 1
         if result.placement.fallback_reason:
             self.note_fallback(result.placement)
 
     def note_fallback(self, placement: Placement) -> None:
-        """Once a request has moved the model off OpenVINO, it is off it everywhere."""
+        """Records that a request has moved the model off OpenVINO, and tells all front
+        ends.
+        """
         if placement.fallback_reason and not self.placement.fallback_reason:
             self.placement = placement
             self.metrics.set_placement(placement)
@@ -181,8 +191,8 @@ class ModelHandle:
                 self.watcher.on_fallback(placement)
 
 
-def _token_counts(progress: GenerationStats) -> str:
+def _token_counts(stats: GenerationStats) -> str:
     return (
-        f" prompt_tokens={progress.prompt_tokens}"
-        f" completion_tokens={progress.completion_tokens}"
+        f" prompt_tokens={stats.prompt_tokens}"
+        f" completion_tokens={stats.completion_tokens}"
     )

@@ -9,14 +9,14 @@ from np_gzip_core.limits import max_request_bytes
 
 from ..config.server_settings import server_settings
 from ..core.errors import Abandoned
-from .tallies import Fixed, Tally
+from .shared_counters import FixedCounter, SharedCounter
 
 # The budget, as a multiple of the request size limit.
 BUDGET_IN_SIZE_LIMITS = 8
 _TICK_SECONDS = 0.25
 # A transfer is slow once it is this many seconds behind this rate.
 _SLACK_SECONDS = 2.0
-_SLOW_BYTES_A_SECOND = 64 * 1024
+_SLOW_BYTES_PER_SECOND = 64 * 1024
 
 
 class MemoryBudget:
@@ -24,8 +24,8 @@ class MemoryBudget:
 
     def __init__(self) -> None:
         self.capacity = BUDGET_IN_SIZE_LIMITS * max_request_bytes()
-        self.used = Tally(Fixed.HELD_BYTES)
-        self._shortages = Tally(Fixed.SHORTAGES)
+        self.used = SharedCounter(FixedCounter.HELD_BYTES)
+        self._shortages = SharedCounter(FixedCounter.SHORTAGES)
         self._known_shortages = 0
         self.transfers: set[Transfer] = set()
         self.ticking_loop: asyncio.AbstractEventLoop | None = None
@@ -38,7 +38,7 @@ class MemoryBudget:
             transfer.drop("the caller was too slow, and its memory was needed")
 
     def report_shortage(self) -> None:
-        """Has the other front ends drop their slow transfers, at their next tick."""
+        """Makes the other front ends drop their slow transfers at their next tick."""
         self._shortages.add(1)
         self._known_shortages += 1
 
@@ -48,7 +48,9 @@ class MemoryBudget:
         loop.call_later(_TICK_SECONDS, self._tick, loop)
 
     def _tick(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Time is counted in ticks, so a pause of our own counts against no client."""
+        """Counts time in ticks, so that a pause of this process is not held against a
+        client.
+        """
         timeout = server_settings().client_timeout_seconds
         for transfer in list(self.transfers):
             transfer.slack -= _TICK_SECONDS
@@ -101,7 +103,7 @@ class Transfer:
             raise Abandoned(self._cause) from None
 
     def progress(self, size: int) -> None:
-        earned = size / _SLOW_BYTES_A_SECOND
+        earned = size / _SLOW_BYTES_PER_SECOND
         self.slack = min(max(self.slack, 0) + earned, _SLACK_SECONDS)
         self.silence = 0.0
 

@@ -31,7 +31,7 @@ from ..core.messages import CPU, OPENVINO, GenerationStats, Placement
 from ..core.tensors import Array
 from .admission import AdmissionController
 from .memory import memory_budget
-from .tallies import Tally
+from .shared_counters import SharedCounter
 
 _VERSION = ["model", "version"]
 _SECONDS = (
@@ -39,8 +39,8 @@ _SECONDS = (
     *(0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0),
 )
 _ROWS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
-_TOKENS_A_FOLD = 4096
-# By kind and name: what a version's metric means, and its further labels.
+_TOKENS_PER_FOLD = 4096
+# For each type and name of metric, this has its description and its other labels.
 _FAMILIES: dict[Any, dict[str, list[str]]] = {
     HistogramMetricFamily: {
         "queue_seconds": ["Time that a request waited for an instance"],
@@ -69,7 +69,10 @@ _FAMILIES: dict[Any, dict[str, list[str]]] = {
 
 
 class Histogram:
-    """`observe` only appends to a list, from any thread. `fold` does the counting."""
+    """A histogram whose `observe` only appends to a list, from any thread.
+
+    `fold` counts the values.
+    """
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds = bounds
@@ -87,7 +90,7 @@ class Histogram:
             self._sum += sum(values)
 
     def take(self) -> tuple[Array, float]:
-        """What has been observed since the last time, for another's `merge`."""
+        """Returns and resets what has been observed, for another histogram's `merge`."""
         self.fold()
         with self._lock:
             taken = self._counts, self._sum
@@ -120,13 +123,18 @@ def count_in_buckets(bounds: Sequence[float], values: Sequence[float]) -> Array:
 
 
 def _no_refusals() -> Counter[str]:
-    """A series that starts above 0 shows no increase, and so raises no alert."""
+    """Starts each counter at 0.
+
+    A series that first appears above 0 would raise no alert.
+    """
     return Counter(dict.fromkeys(REASONS, 0))
 
 
 @dataclass
-class Increase:
-    """What a further front end has added to a `VersionMetrics`, by attribute."""
+class MetricsDelta:
+    """What another front end has added to a `VersionMetrics`, by the name of the
+    attribute.
+    """
 
     histograms: dict[str, tuple[Array, float]]
     counters: dict[str, Counter[str]]
@@ -141,7 +149,7 @@ class VersionMetrics:
     A reload keeps them, and they disappear when no handle refers to them any more.
     """
 
-    def __init__(self, queued_at_copies: Tally | None = None) -> None:
+    def __init__(self, queued_at_copies: SharedCounter | None = None) -> None:
         self.queue = Histogram(_SECONDS)
         self.inference = Histogram(_SECONDS)
         self.decode = Histogram(_SECONDS)
@@ -164,18 +172,23 @@ class VersionMetrics:
         self.last_request_at = 0.0
         self.runs = defaultdict[int, list[float]](lambda: [0, 0.0])
         self.fallbacks = Counter[str](request=0, model=0)
-        # As in `Statistics`, for the copies of the model in further front ends.
+        # These are the counts of `Statistics`, for the model's copies in the other
+        # front ends.
         self.counts = Counter[str]()
-        self.queued_at_copies = queued_at_copies or Tally()
+        self.queued_at_copies = queued_at_copies or SharedCounter()
 
-    def take(self) -> Increase:
-        """What has been recorded since the last time, for the supervisor's `merge`."""
-        # It counts for itself that a model has left OpenVINO.
+    def take(self) -> MetricsDelta:
+        """Returns and resets what has been recorded, for the main process's `merge`."""
+        # The main process counts for itself that a model has left OpenVINO.
         self.fallbacks["model"] = 0
-        own = vars(self).items()
-        taken = Increase(
-            {name: each.take() for name, each in own if isinstance(each, Histogram)},
-            {name: +each for name, each in own if isinstance(each, Counter)},
+        attributes = vars(self).items()
+        taken = MetricsDelta(
+            {
+                name: each.take()
+                for name, each in attributes
+                if isinstance(each, Histogram)
+            },
+            {name: +each for name, each in attributes if isinstance(each, Counter)},
             dict(self.runs),
             self.failure_seconds,
             self.last_request_at,
@@ -186,7 +199,7 @@ class VersionMetrics:
         self.failure_seconds = 0.0
         return taken
 
-    def merge(self, increase: Increase) -> None:
+    def merge(self, increase: MetricsDelta) -> None:
         for name, observed in increase.histograms.items():
             getattr(self, name).merge(*observed)
         for name, counts in increase.counters.items():
@@ -205,8 +218,8 @@ class VersionMetrics:
 
     def series(self) -> Iterator[tuple[str, Sequence[str], Histogram | float]]:
         """The name of each metric, the values of its further labels, and its value."""
-        found = [backend.statistics() for backend in list(self.backends)]
-        counts = sum((each.counts for each in found), self.counts.copy())
+        statistics = [backend.statistics() for backend in list(self.backends)]
+        counts = sum((each.counts for each in statistics), self.counts.copy())
         yield "queue_seconds", (), self.queue
         yield "inference_seconds", (), self.inference
         yield "codec_seconds", ["decode"], self.decode
@@ -214,7 +227,7 @@ class VersionMetrics:
         yield "batch_rows", (), self.batch
         in_flight = (each.in_flight.total() for each in self.admissions)
         yield "requests_in_flight", (), sum(in_flight)
-        queued = sum(each.queued for each in found) + self.queued_at_copies.total()
+        queued = sum(each.queued for each in statistics) + self.queued_at_copies.total()
         yield "queue_depth", (), queued
         yield from ((name, (), counts[name]) for name in ("batch_reruns", "restarts"))
         yield from (
@@ -228,7 +241,7 @@ class VersionMetrics:
             yield from (("tokens", [key], n) for key, n in self.tokens.items())
             for name in ("preemptions", "prefix_cache_evictions"):
                 yield name, (), counts[name]
-            size = sum(each.prefix_cache_bytes for each in found)
+            size = sum(each.prefix_cache_bytes for each in statistics)
             yield "prefix_cache_bytes", (), size
 
     def add_failure(self, reason: str, seconds: float) -> None:
@@ -236,33 +249,37 @@ class VersionMetrics:
         self.failure_seconds += seconds
         self.last_request_at = time.monotonic()
 
-    def add_progress(self, progress: GenerationStats) -> None:
-        for seconds in progress.first_token_seconds:
+    def add_progress(self, stats: GenerationStats) -> None:
+        for seconds in stats.first_token_seconds:
             self.first_token.observe(seconds)
-        for seconds in progress.token_gaps:
+        for seconds in stats.token_gaps:
             self.token_gap.observe(seconds)
-        made = len(progress.first_token_seconds) + len(progress.token_gaps)
-        self.tokens["prompt"] += progress.prompt_tokens * progress.is_first
-        self.tokens["cached"] += progress.cached_tokens * progress.is_last
-        self.tokens["completion"] += made
-        if self.tokens["completion"] % _TOKENS_A_FOLD < made:
+        generated = len(stats.first_token_seconds) + len(stats.token_gaps)
+        if stats.is_first:
+            self.tokens["prompt"] += stats.prompt_tokens
+        if stats.is_last:
+            self.tokens["cached"] += stats.cached_tokens
+        self.tokens["completion"] += generated
+        if self.tokens["completion"] % _TOKENS_PER_FOLD < generated:
             self.fold()
 
     def set_placement(self, placement: Placement) -> None:
         self.provider = placement.provider
-        self.fallbacks["model"] += bool(placement.fallback_reason)
+        if placement.fallback_reason:
+            self.fallbacks["model"] += 1
 
 
 class Metrics(Collector):
     def __init__(self) -> None:
         self._versions = weakref.WeakValueDictionary[tuple[str, str], VersionMetrics]()
-        # For requests that reached no model. The names in them must not become labels.
+        # This counts requests that reached no model. The names in them must not become
+        # labels.
         self.unrouted_refusals = _no_refusals()
-        # By model and outcome.
+        # The key is the model and the outcome.
         self.reloads = Counter[tuple[str, str]]()
         self.frontends = 1
         self.frontend_restarts = 0
-        # Adds what the further front ends have recorded. Await it before reading.
+        # This adds what the other front ends have recorded. Await it before reading.
         self.refresh: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(0)
 
     def of(self, model: str, version: str | None) -> VersionMetrics:
@@ -274,8 +291,8 @@ class Metrics(Collector):
             for kind, table in _FAMILIES.items()
             for name, (meaning, *labels) in table.items()
         }
-        for version, own in list(self._versions.items()):
-            for name, labels, value in own.series():
+        for version, version_metrics in list(self._versions.items()):
+            for name, labels, value in version_metrics.series():
                 if isinstance(value, Histogram):
                     value.add_to(families[name], [*version, *labels])
                 else:

@@ -10,42 +10,48 @@ from ..core.tensors import Array, Tensors
 
 class Measure(NamedTuple):
     name: str
-    # From the wanted answer and another, to a score for each decision: 1 is the same.
+    # This takes the expected answer and another, and returns a score for each decision.
+    # 1 means that they are the same.
     compare: Callable[[Tensors, Tensors], Array]
-    # Rounding changes its scores only a little, as it flips no decision.
+    # Rounding changes such a measure only a little, as it flips no decision.
     is_continuous: bool = False
-    # It compares answers of any shapes, such as lists of what was found.
+    # Such a measure can compare answers of different shapes, such as lists of entities.
     takes_any_shapes: bool = False
 
 
-def _same_label(wanted: Tensors, got: Tensors) -> Array:
-    return np.asarray(wanted["label"][..., 0] == got["label"][..., 0])
+def _same_label(expected: Tensors, actual: Tensors) -> Array:
+    return np.asarray(expected["label"][..., 0] == actual["label"][..., 0])
 
 
-def _same_text(wanted: Tensors, got: Tensors) -> Array:
-    return np.asarray(wanted["text_output"] == got["text_output"])
+def _same_text(expected: Tensors, actual: Tensors) -> Array:
+    return np.asarray(expected["text_output"] == actual["text_output"])
 
 
-def _cosine(wanted: Tensors, got: Tensors) -> Array:
-    a, b = (answer["embedding"].astype(float) for answer in (wanted, got))
+def _cosine(expected: Tensors, actual: Tensors) -> Array:
+    a, b = (answer["embedding"].astype(float) for answer in (expected, actual))
     lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
     return np.where((a == b).all(axis=1), 1, (a * b).sum(axis=1) / (lengths + 1e-30))
 
 
-def as_matches(matched: int, wanted: int, got: int) -> Array:
-    """A score for each thing that either answer has found. Their mean is the F1."""
-    return np.arange(max(wanted + got, 1)) < (2 * matched if wanted + got else 1)
+def as_matches(matched: int, expected: int, actual: int) -> Array:
+    """Returns a score for each item that either answer has.
+
+    Their mean is the F1 score.
+    """
+    return np.arange(max(expected + actual, 1)) < (
+        2 * matched if expected + actual else 1
+    )
 
 
-def _by_error(wanted: Tensors, got: Tensors) -> Array:
-    """The output that agrees least decides."""
+def _by_error(expected: Tensors, actual: Tensors) -> Array:
+    """Returns 1 minus the relative error, for the output that agrees least."""
     scores = []
-    for name, a in wanted.items():
+    for name, a in expected.items():
         if a.dtype.kind != "f":
-            scores.append(np.mean(a == got[name]) if a.size else 1.0)
+            scores.append(np.mean(a == actual[name]) if a.size else 1.0)
             continue
         a = a.astype(float)
-        b = got[name].astype(float)
+        b = actual[name].astype(float)
         differs = ~((a == b) | (np.isnan(a) & np.isnan(b)))
         size = np.linalg.norm(a[np.isfinite(a)]) + 1e-30
         error = np.linalg.norm(a[differs] - b[differs]) / size

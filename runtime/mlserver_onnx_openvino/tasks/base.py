@@ -18,7 +18,7 @@ from ..engine.plan import ExecutionPlan
 from ..generation.layout import FeatureInput, GenerationPlan
 from ..generation.spec import SequenceSpec
 from . import agreement
-from .detection import Clues
+from .detection import ModelMetadata
 from .requests import Tokenization, TokenizeRequest
 from .samples import SAMPLE_TEXTS, filled
 
@@ -30,11 +30,11 @@ class TaskModel:
     """The model that a task is loaded for."""
 
     name: str
-    # Where its files lie, nearest first.
+    # The folders that hold its files, nearest first.
     folders: Sequence[Path]
     plan: ExecutionPlan
     generation: GenerationPlan | None = None
-    # No setting chose the task, so it may assume nothing that the files do not say.
+    # No setting chose the task, so it may assume only what the files say.
     is_detected: bool = False
 
 
@@ -42,26 +42,29 @@ class Task(abc.ABC):
     """Turns a request into items of work.
 
     The constructor takes the parsed options and a `TaskModel`. It reads the model's
-    files, and may raise `LoadError`. It also imports what the task needs of its
-    `extra`, as the registry is imported without any. Methods block, and are called from
-    several threads at once.
+    files, and may raise `LoadError`. It also imports the libraries of the task's
+    `extra`, since the registry must be importable without them. All methods may block,
+    and are called from several threads at once.
     """
 
-    # The `type` in the `pipeline` setting, and that setting's other keys.
+    # `name` is the `type` in the `pipeline` setting, and `options_type` has that
+    # setting's other keys.
     name: ClassVar[str]
     options_type: ClassVar[type[Options]]
     # The extra of our package that installs its libraries.
     extra: ClassVar[str] = "text"
     parameters_type: ClassVar[type[Parameters]] = Parameters
-    # Optimum's task for `pull`, by a part of the name of a model's architecture.
+    # For `pull`, this maps a part of an architecture's name to Optimum's name for the
+    # task.
     exports: ClassVar[Mapping[str, str]] = {}
-    # A body for `generate` to show a new user, if a text in each input is none.
+    # A body for `generate` to show a new user. By default, each input gets a short
+    # text.
     example: ClassVar[Mapping[str, Any]] = {}
     # The name of a file to show a new user, if the task takes a file instead.
     example_file: ClassVar[str | None] = None
     # OpenTelemetry's `gen_ai.operation.name` for the task, if there is one.
     operation: ClassVar[str | None] = None
-    # The data decides how many results a request gets, as with entities in a text.
+    # The number of results depends on the data, as it does for the entities in a text.
     has_variable_results: ClassVar[bool] = False
     # How `optimize` compares two answers.
     measure: ClassVar[agreement.Measure] = agreement.RELATIVE_ERROR
@@ -69,20 +72,20 @@ class Task(abc.ABC):
     inputs: Sequence[TensorSpec]
     outputs: Sequence[TensorSpec]
     optional_inputs: Sequence[TensorSpec] = ()
-    # The most tokens of a text, if it takes any.
+    # The most tokens that a text may have, if the task takes texts.
     max_length: int | None = None
 
     @abc.abstractmethod
     def __init__(self, options: Any, model: TaskModel) -> None: ...
 
     @staticmethod
-    def detect(clues: Clues) -> bool:
+    def detect(metadata: ModelMetadata) -> bool:
         """Whether a model without a `pipeline` setting has this task."""
         return False
 
     @classmethod
     def sample_requests(cls) -> list[tuple[Tensors, dict[str, Any]]]:
-        """Inputs and parameters of a usual size, for `check` and `optimize` to time."""
+        """Returns typical inputs and parameters, for `check` and `optimize` to time."""
         return [(filled(cls.inputs, text.encode()), {}) for text in SAMPLE_TEXTS]
 
     def tokenize(self, body: TokenizeRequest) -> Tokenization:
@@ -95,7 +98,10 @@ class Task(abc.ABC):
 
     @property
     def parameter_names(self) -> frozenset[str] | None:
-        """A request with any other parameter is refused. None stands for all."""
+        """A request with any other parameter is refused.
+
+        None means that any is accepted.
+        """
         return self.accepted_parameters()
 
     @classmethod
@@ -111,9 +117,10 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def preprocess(self, request: InferRequest, parameters: Any) -> Iterable[Any]:
-        """The request's items. All are made before the first runs, so keep them small.
+        """Returns the request's items.
 
-        `parameters` is of `parameters_type`.
+        All items are made before the first one runs, so keep them small. `parameters`
+        is an instance of `parameters_type`.
         """
 
 
@@ -147,12 +154,12 @@ class GraphTask(Task):
 
 
 class GeneratorTask(Task):
-    """A task whose items are sequences, which the scheduler in `generation` runs."""
+    """A task whose items are sequences, which the generation engine runs."""
 
-    # What all their KV caches may take.
+    # The limit on the size of all KV caches together.
     cache_bytes: int
     keeps_prefixes = False
-    # What the log should say of the model.
+    # The log should show these warnings about the model.
     warnings: Sequence[str] = ()
 
     @staticmethod
@@ -175,9 +182,9 @@ class GeneratorTask(Task):
 
 
 class MultiStepTask(GeneratorTask):
-    """A generator whose next sequence depends on what the one before has made."""
+    """A generator whose next sequence depends on the tokens of the one before."""
 
-    # What a request holds from its first round to its last.
+    # The memory that a request holds from its first step to its last.
     bytes_per_request: int
 
     @abc.abstractmethod
@@ -188,12 +195,14 @@ class MultiStepTask(GeneratorTask):
         """
 
     def preprocess(self, request: InferRequest, parameters: Any) -> Iterable[Any]:
-        """Only the first is known beforehand."""
+        """Returns only the first sequence, as the others depend on it."""
         return itertools.islice(filter(None, self.steps(request, parameters)), 1)
 
 
 def choose_output(model: TaskModel, name: str | None, *defaults: str) -> TensorSpec:
-    """The output that the `output` option names, or a default one, or the first."""
+    """Returns the output that the `output` option names, or a default one, or the
+    first.
+    """
     outputs = {spec.name: spec for spec in model.plan.signature.outputs}
     name = name or next(filter(outputs.__contains__, [*defaults, *outputs]))
     if name not in outputs:

@@ -1,4 +1,4 @@
-"""What a task's `detect` goes by."""
+"""The facts about a model that a task's `detect` uses."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,17 +11,18 @@ from ..core.tensors import Signature
 
 
 @dataclass(frozen=True)
-class Clues:
+class ModelMetadata:
     folders: Sequence[Path]
     graph: Signature
     config: Config
-    # False if a file is broken. The graph then decides, and its task reports the file.
+    # This is false if a file is broken. The graph then decides, and its task reports
+    # the file.
     is_readable: bool = True
-    # sentence-transformers' word for the kind of model.
+    # This is sentence-transformers' name for the type of model.
     model_type: str = ""
 
     @classmethod
-    def read(cls, folders: Sequence[Path], graph: Signature) -> "Clues":
+    def read(cls, folders: Sequence[Path], graph: Signature) -> "ModelMetadata":
         try:
             config = read_config(folders)
             wrapper = read_wrapper(folders)
@@ -31,7 +32,7 @@ class Clues:
 
     @property
     def outputs(self) -> dict[str, list[int]]:
-        """The shape of each."""
+        """The shape of each output, by its name."""
         return {spec.name: list(spec.shape or ()) for spec in self.graph.outputs}
 
     @property

@@ -12,12 +12,12 @@ from ..core.parameters import Parameters
 from ..core.tensors import Array, Tensors
 from .agreement import SAME_LABEL
 from .base import TaskModel, choose_output
-from .detection import Clues
-from .support.picture_task import PictureOptions, Pictures, PictureTask
+from .detection import ModelMetadata
+from .support.image_task import ImageOptions, Images, ImageTask
 from .support.scores import OUTPUTS, Classes
 
 
-class _Options(PictureOptions):
+class _Options(ImageOptions):
     top_k: Count = 5
     activation: Activation | None = None
     output: str | None = None
@@ -27,7 +27,7 @@ class _Parameters(Parameters):
     top_k: PositiveInt | None = None
 
 
-class ImageClassification(PictureTask):
+class ImageClassification(ImageTask):
     name = "image_classification"
     options_type = _Options
     parameters_type = _Parameters
@@ -36,12 +36,12 @@ class ImageClassification(PictureTask):
     exports = {"ForImageClassification": "image-classification"}
 
     @staticmethod
-    def detect(clues: Clues) -> bool:
-        config = clues.config
+    def detect(metadata: ModelMetadata) -> bool:
+        config = metadata.config
         return (
-            clues.graph.input_names == {"pixel_values"}
+            metadata.graph.input_names == {"pixel_values"}
             and (config.is_for("ForImageClassification") or not config.architectures)
-            and len(clues.outputs.get("logits", ())) == 2
+            and len(metadata.outputs.get("logits", ())) == 2
         )
 
     def __init__(self, options: _Options, model: TaskModel) -> None:
@@ -51,7 +51,7 @@ class ImageClassification(PictureTask):
         self._top_k = options.top_k
         self._classes = Classes(model, output, self.config, options.activation)
 
-    def split(self, outputs: Tensors, items: Sequence[Pictures]) -> list[Array]:
+    def split(self, outputs: Tensors, items: Sequence[Images]) -> list[Array]:
         rows = len(items[0].files)
         return [outputs[self._output].astype(np.float32).reshape(rows, -1)]
 

@@ -12,8 +12,8 @@ from ..core.parameters import Parameters
 from ..core.tensors import Array, Tensors, TensorSpec
 from .agreement import COSINE
 from .base import TaskModel, choose_output
-from .detection import Clues
-from .support.picture_task import PictureOptions, Pictures, PictureTask
+from .detection import ModelMetadata
+from .support.image_task import ImageOptions, Images, ImageTask
 
 _PROJECTED = "image_embeds"
 _POOLED = "pooler_output"
@@ -22,22 +22,22 @@ _TOKENS = "last_hidden_state"
 _BY_FIRST_TOKEN = ("dinov2", "dinov2_with_registers", "dinov3_vit", "vit", "deit")
 
 
-class _Options(PictureOptions):
+class _Options(ImageOptions):
     output: str | None = None
     pooling: Literal["cls", "mean"] | None = None
     normalize: bool = False
 
 
-class ImageEmbedding(PictureTask):
+class ImageEmbedding(ImageTask):
     name = "image_embedding"
     options_type = _Options
     measure = COSINE
 
     @staticmethod
-    def detect(clues: Clues) -> bool:
-        outputs = clues.outputs.keys()
+    def detect(metadata: ModelMetadata) -> bool:
+        outputs = metadata.outputs.keys()
         return (
-            clues.graph.input_names == {"pixel_values"}
+            metadata.graph.input_names == {"pixel_values"}
             and not outputs.isdisjoint((_PROJECTED, _POOLED, _TOKENS))
             and "logits" not in outputs
         )
@@ -80,7 +80,7 @@ class ImageEmbedding(PictureTask):
         width = -1 if -1 in sizes else math.prod(sizes)
         self.outputs = [TensorSpec("embedding", "FP32", (-1, width))]
 
-    def split(self, outputs: Tensors, items: Sequence[Pictures]) -> list[Array]:
+    def split(self, outputs: Tensors, items: Sequence[Images]) -> list[Array]:
         found = outputs[self._output].astype(np.float32, copy=False)
         if self._pooling:
             found = found[:, 0] if self._pooling == "cls" else found.mean(1)

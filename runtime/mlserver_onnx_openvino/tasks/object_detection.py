@@ -14,8 +14,8 @@ from ..core.parameters import Parameters
 from ..core.tensors import Array, Tensors, TensorSpec
 from .agreement import Measure, as_matches
 from .base import TaskModel
-from .detection import Clues
-from .support.picture_task import PictureOptions, Pictures, PictureTask
+from .detection import ModelMetadata
+from .support.image_task import ImageOptions, Images, ImageTask
 from .support.scores import ClassNames, activate, columns
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ _YOLOS_PATCH = 16
 _SAME_OVERLAP = 0.8
 
 
-class _Options(PictureOptions):
+class _Options(ImageOptions):
     # It bounds the longer side, if `resize` is the shorter one.
     longest: Count = 1333
     threshold: _Share = 0.5
@@ -66,7 +66,7 @@ def _same_objects(wanted: Tensors, got: Tensors) -> Array:
     return as_matches(int(matched), *same.shape)
 
 
-class ObjectDetection(PictureTask):
+class ObjectDetection(ImageTask):
     """For DETR's family, which gives a fixed number of boxes and their classes."""
 
     name = "object_detection"
@@ -84,10 +84,10 @@ class ObjectDetection(PictureTask):
     options: _Options
 
     @staticmethod
-    def detect(clues: Clues) -> bool:
-        takes_pixels = clues.graph.input_names - {"pixel_mask"} == {"pixel_values"}
-        has_boxes = clues.outputs.keys() >= {"logits", "pred_boxes"}
-        return takes_pixels and has_boxes and "pred_masks" not in clues.outputs
+    def detect(metadata: ModelMetadata) -> bool:
+        takes_pixels = metadata.graph.input_names - {"pixel_mask"} == {"pixel_values"}
+        has_boxes = metadata.outputs.keys() >= {"logits", "pred_boxes"}
+        return takes_pixels and has_boxes and "pred_masks" not in metadata.outputs
 
     def __init__(self, options: _Options, model: TaskModel) -> None:
         super().__init__(options, model)
@@ -114,7 +114,7 @@ class ObjectDetection(PictureTask):
         return read_detector(model.folders)
 
     def fitted(self, picture: "Image.Image") -> "Image.Image":
-        from .support import pictures
+        from .support import images as pictures
 
         options = self.options
         resample = self.options.resample
@@ -129,7 +129,7 @@ class ObjectDetection(PictureTask):
             picture, options.resize, options.longest, multiple, resample
         )
 
-    def split(self, outputs: Tensors, items: Sequence[Pictures]) -> list[Any]:
+    def split(self, outputs: Tensors, items: Sequence[Images]) -> list[Any]:
         logits, boxes = (
             outputs[k].astype(np.float32) for k in ("logits", "pred_boxes")
         )

@@ -14,11 +14,11 @@ from ..core.parameters import Parameters
 from ..core.tensors import Array, Tensors, TensorSpec
 from .agreement import Measure
 from .base import TaskModel
-from .detection import Clues
+from .detection import ModelMetadata
 from .samples import SAMPLE_TEXTS, filled
 from .support.scores import activate, columns
 from .support.window_task import (
-    MOST_CHARACTERS,
+    MAX_CHARACTERS,
     Scored,
     Window,
     WindowOptions,
@@ -27,7 +27,7 @@ from .support.window_task import (
 
 _LOGITS = ("start_logits", "end_logits")
 # Most of these models were trained on windows of this many tokens.
-_USUAL_LENGTH = 384
+_DEFAULT_LENGTH = 384
 # This many spans of each window count. Several may be the same words.
 _CANDIDATES = 12
 
@@ -71,8 +71,8 @@ class QuestionAnswering(WindowTask):
     )
 
     @staticmethod
-    def detect(clues: Clues) -> bool:
-        return clues.takes_only_text and clues.outputs.keys() >= set(_LOGITS)
+    def detect(metadata: ModelMetadata) -> bool:
+        return metadata.takes_only_text and metadata.outputs.keys() >= set(_LOGITS)
 
     @classmethod
     def sample_requests(cls) -> list[tuple[Tensors, dict[str, object]]]:
@@ -85,7 +85,7 @@ class QuestionAnswering(WindowTask):
         super().__init__(options, model)
         if not {spec.name for spec in model.plan.signature.outputs} >= set(_LOGITS):
             raise LoadError(f"{self.name} needs the outputs {' and '.join(_LOGITS)}")
-        self.length = min(self.length, options.max_length or _USUAL_LENGTH)
+        self.length = min(self.length, options.max_length or _DEFAULT_LENGTH)
         self.max_length = self.length
 
     def preprocess(self, request: InferRequest, _: _Parameters) -> Iterator[Window]:
@@ -98,10 +98,10 @@ class QuestionAnswering(WindowTask):
                 f"expected one question or context, or as many of each, got "
                 f"{len(questions)} questions and {len(contexts)} contexts"
             )
-        if len(contexts[0]) * (count // len(contexts)) > MOST_CHARACTERS:
+        if len(contexts[0]) * (count // len(contexts)) > MAX_CHARACTERS:
             raise TextTooLong(
                 f"the context, once for each question, is over the limit of "
-                f"{MOST_CHARACTERS} characters: ask fewer at a time"
+                f"{MAX_CHARACTERS} characters: ask fewer at a time"
             )
         for number in range(count):
             if number < len(questions):

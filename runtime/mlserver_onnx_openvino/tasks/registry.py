@@ -1,4 +1,4 @@
-"""The built-in tasks, and the way from a `pipeline` setting to a loaded task."""
+"""Lists the built-in tasks, and loads the task that a `pipeline` setting names."""
 
 import importlib
 import traceback
@@ -51,7 +51,7 @@ def load_task(
     model: TaskModel,
     waits_for_imports: bool = True,
 ) -> Task:
-    """This blocks. `import_pipeline` explains the flag."""
+    """Loads a task, which blocks. `import_pipeline` explains `waits_for_imports`."""
     if "." in name:
         with _as_load_error(name):
             pipeline = import_pipeline(name, model.folders, waits_for_imports)(
@@ -59,17 +59,19 @@ def load_task(
             )
             pipeline.options = getattr(pipeline, "options", dict(options))
             return CustomTask(pipeline, model)
-    if (kind := TASKS.get(name)) is None:
+    if (task_type := TASKS.get(name)) is None:
         raise LoadError(
             f"pipeline.type: expected {', '.join(sorted(TASKS))}, none or "
             f"module.Class, got {name!r}"
         )
     with _as_load_error(name):
         try:
-            return kind(parse_options(kind.options_type, options, "pipeline"), model)
+            return task_type(
+                parse_options(task_type.options_type, options, "pipeline"), model
+            )
         except ModuleNotFoundError as error:
             raise LoadError(
-                f"pipeline {name} needs {error.name}: {install_advice(kind.extra)}"
+                f"pipeline {name} needs {error.name}: {install_advice(task_type.extra)}"
             ) from None
 
 

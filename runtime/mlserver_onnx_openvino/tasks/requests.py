@@ -11,13 +11,14 @@ from ..generation.text.requests import TextOrIds
 @dataclass(frozen=True)
 class EmbeddingRequest(RequestBody):
     texts: Sequence[TextOrIds]
-    # Cohere's word for what the texts are, which chooses among the model's prompts.
+    # This is Cohere's name for the role of the texts. It selects one of the model's
+    # prompts.
     input_type: str | None = None
 
 
 @dataclass(frozen=True)
 class RerankRequest(RequestBody):
-    """Its scores run from 0 to 1, whatever the model's own activation is."""
+    """Asks for scores from 0 to 1, whatever the model's own activation is."""
 
     query: str
     documents: Sequence[str]
@@ -25,19 +26,19 @@ class RerankRequest(RequestBody):
 
 @dataclass(frozen=True)
 class TokenizeRequest(RequestBody):
-    """A text or a chat gets `tokens` and `pieces`. Token ids get `text`."""
+    """Asks for the tokens of a text or a chat, or for the text of token ids."""
 
     source: TextOrIds | ChatRequest
-    # For a text, the special tokens around it. For a chat, the start of the answer.
+    # This adds the special tokens around a text, or the start of the answer to a chat.
     is_framed: bool = True
 
 
 @dataclass(frozen=True)
 class TranscriptionRequest(RequestBody):
-    """Its result also has `language`, `duration` and each field of the segments."""
+    """Asks for the transcript of one file."""
 
     file: bytes
-    # Or `translate`, into English.
+    # This is `transcribe`, or `translate` for a text in English.
     task: str
 
 

@@ -17,17 +17,17 @@ from ..core.tensors import Array, Tensors, TensorSpec
 from ..scheduling.tokens import Text
 from .agreement import Measure
 from .base import TaskModel, choose_output
-from .detection import Clues
+from .detection import ModelMetadata
 from .requests import RerankRequest
 from .support.scores import activate
-from .support.text_task import MOST_TEXTS, TextOptions, TextParameters, TextTask
+from .support.text_task import MAX_TEXTS, TextOptions, TextParameters, TextTask
 
 _ACTIVATIONS: dict[str, Activation] = {"Sigmoid": "sigmoid", "Identity": "none"}
 
 
 # Cohere's default.
-_USUAL_DOCUMENT_TOKENS = 4096
-_MOST_DOCUMENT_TOKENS = 1 << 17
+_DEFAULT_DOCUMENT_TOKENS = 4096
+_MAX_DOCUMENT_TOKENS = 1 << 17
 # Two windows share this many tokens, so that no sentence of usual length is only cut.
 _OVERLAP = 64
 
@@ -37,7 +37,7 @@ class _Options(TextOptions):
 
 
 class _Parameters(TextParameters):
-    max_tokens_per_doc: Annotated[int, Field(ge=1, le=_MOST_DOCUMENT_TOKENS)] | None = (
+    max_tokens_per_doc: Annotated[int, Field(ge=1, le=_MAX_DOCUMENT_TOKENS)] | None = (
         None
     )
 
@@ -72,14 +72,14 @@ class Rerank(TextTask):
     outputs = (TensorSpec("score", "FP32", (-1,)),)
 
     @staticmethod
-    def detect(clues: Clues) -> bool:
-        if not clues.scores_texts:
+    def detect(metadata: ModelMetadata) -> bool:
+        if not metadata.scores_texts:
             return False
-        width = clues.outputs["logits"][1]
-        config = clues.config
+        width = metadata.outputs["logits"][1]
+        config = metadata.config
         is_one_score = width == 1 or (width == -1 and len(config.id2label) == 1)
         return is_one_score and (
-            clues.model_type == "CrossEncoder" or _looks_like_reranker(config)
+            metadata.model_type == "CrossEncoder" or _looks_like_reranker(config)
         )
 
     def __init__(self, options: _Options, model: TaskModel) -> None:
@@ -116,15 +116,15 @@ class Rerank(TextTask):
         else:
             (query,) = decoded(request.inputs["query"], "query")
             documents = request.inputs["documents"]
-        if not 1 <= len(documents) <= MOST_TEXTS:
+        if not 1 <= len(documents) <= MAX_TEXTS:
             raise InvalidRequest(
-                f"input 'documents': expected 1 to {MOST_TEXTS} texts, "
+                f"input 'documents': expected 1 to {MAX_TEXTS} texts, "
                 f"got {len(documents)}"
             )
         for count, pair in enumerate(self._pairs(query, documents, parameters)):
-            if count == MOST_TEXTS:
+            if count == MAX_TEXTS:
                 raise InvalidRequest(
-                    f"the documents have over {MOST_TEXTS} windows: send fewer at a "
+                    f"the documents have over {MAX_TEXTS} windows: send fewer at a "
                     "time, or lower `max_tokens_per_doc`"
                 )
             yield pair
@@ -137,7 +137,7 @@ class Rerank(TextTask):
         )
         limit = parameters.max_tokens_per_doc
         if truncate is None:
-            limit = limit or max(_USUAL_DOCUMENT_TOKENS, self.tokens.max_length)
+            limit = limit or max(_DEFAULT_DOCUMENT_TOKENS, self.tokens.max_length)
         (query_ids,) = self.tokens.tokenise([query])
         for number in range(len(documents)):
             (text,) = decoded(documents[number : number + 1], "documents")

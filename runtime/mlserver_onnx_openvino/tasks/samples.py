@@ -1,4 +1,4 @@
-"""Made-up texts, pictures and sounds of a usual size."""
+"""Synthetic texts, images and audio of a typical size."""
 
 import io
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ import numpy as np
 
 from ..core.tensors import Tensors, TensorSpec
 
-# How many tokens a generator makes for a sample that does not say. They are greedy, so
-# that two forms of it can be compared.
+# A generator uses these parameters for a sample that has none. Decoding is greedy, so
+# that two variants of the model can be compared.
 GENERATING = {"max_tokens": 32, "temperature": 0}
 _SENTENCES = (
     "The library on the market square will stay open until nine on Fridays.",
@@ -17,7 +17,7 @@ _SENTENCES = (
     "She repaired the clock with a spring that she had found in an old camera.",
     "Most of the guests arrived by train, and walked the last mile in the rain.",
 )
-# About 15 to 130 tokens, and 50 on average.
+# These have about 15 to 130 tokens, and 50 on average.
 SAMPLE_TEXTS = [
     " ".join((_SENTENCES * 2)[i % 4 :][:n])
     for i, n in enumerate((2, 1, 4, 2, 8, 1, 3, 5))
@@ -35,17 +35,18 @@ def filled(specs: Sequence[TensorSpec], content: bytes) -> Tensors:
     }
 
 
-def sample_picture() -> bytes | None:
+def sample_image() -> bytes | None:
     try:
         from PIL import Image
     except ImportError:
         return None
     colours = np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8)
-    Image.fromarray(colours).resize((640, 480)).save(file := io.BytesIO(), "JPEG")
+    file = io.BytesIO()
+    Image.fromarray(colours).resize((640, 480)).save(file, "JPEG")
     return file.getvalue()
 
 
-def sample_sounds() -> list[bytes]:
+def sample_audio() -> list[bytes]:
     """English sentences of about five seconds, spoken by Piper's LJSpeech voice.
 
     Noise would not do: on that, Whisper often repeats itself up to its limit.

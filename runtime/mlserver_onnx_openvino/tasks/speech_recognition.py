@@ -24,7 +24,7 @@ from ..generation.layout import CacheLayout, FeatureInput
 from .agreement import Measure, as_matches
 from .base import MultiStepTask, Steps, TaskModel
 from .requests import TranscriptionRequest
-from .samples import filled, sample_sounds
+from .samples import filled, sample_audio
 from .speech.decoding import DecodeOptions, Whisper
 from .speech.features import FeatureExtractor
 from .speech.rules import SpeechTokens
@@ -32,12 +32,12 @@ from .speech.transcriber import Transcriber
 from .speech.transcript import Transcripts
 from .speech.voice_activity import RATE, VoiceDetector
 
-_MOST_FILES = 64
+_MAX_FILES = 64
 # The vocabulary of a model that knows only English is one token shorter.
 _MULTILINGUAL_SIZE = 51865
 # By default, the caches may take a quarter of the container's memory.
-_MEMORY_SHARE = 4
-_USUAL_POSITIONS = 448
+_MEMORY_DIVISOR = 4
+_DEFAULT_POSITIONS = 448
 _Job = Literal["transcribe", "translate"]
 
 
@@ -54,14 +54,17 @@ class _Parameters(Parameters):
     temperature: Annotated[float, Field(ge=0, le=1)] = 0
 
 
-def _same_words(wanted: Tensors, got: Tensors) -> Array:
-    """Without case and punctuation. In a script without spaces, each sign is a word."""
+def _same_words(expected: Tensors, actual: Tensors) -> Array:
+    """Compares words without case or punctuation.
+
+    In Chinese or Japanese, each character is one.
+    """
     a, b = (
         re.findall(
             r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+",
             b" ".join(x["text_output"]).decode().lower(),
         )
-        for x in (wanted, got)
+        for x in (expected, actual)
     )
     blocks = difflib.SequenceMatcher(None, a, b, autojunk=False).get_matching_blocks()
     return as_matches(sum(block.size for block in blocks), len(a), len(b))
@@ -90,7 +93,7 @@ class SpeechRecognition(MultiStepTask):
 
     @classmethod
     def sample_requests(cls) -> list[tuple[Tensors, dict[str, Any]]]:
-        return [(filled(cls.inputs, sound), {}) for sound in sample_sounds()]
+        return [(filled(cls.inputs, sound), {}) for sound in sample_audio()]
 
     def __init__(self, options: _Options, model: TaskModel) -> None:
         from ..config.hub.tokenizer import read_tokenizer
@@ -114,55 +117,57 @@ class SpeechRecognition(MultiStepTask):
         vocabulary = read_tokenizer(model.folders, config).vocabulary
         tokens = _special_tokens(vocabulary.special_tokens, model, speech, layout)
         extractor = FeatureExtractor(extractor_config, layout.features.shape)
-        positions = layout.positions or _USUAL_POSITIONS
+        positions = layout.positions or _DEFAULT_POSITIONS
         self._model = Whisper(tokens, vocabulary, extractor, layout, positions)
         self._detector = VoiceDetector()
         self.max_length = positions // 2 - 1
-        # A window's samples, those that wait behind it, and its features.
+        # A request holds a window's samples, the samples that are buffered after it,
+        # and its features.
         self.bytes_per_request = 4 * (
             2 * extractor.window + math.prod(layout.features.shape)
         )
-        self.cache_bytes = options.max_cache_bytes or memory_limit() // _MEMORY_SHARE
-        if (
-            least := layout.row_bytes(positions, layout.encoded_length)
-        ) > self.cache_bytes:
+        self.cache_bytes = options.max_cache_bytes or memory_limit() // _MEMORY_DIVISOR
+        window_bytes = layout.row_bytes(positions, layout.encoded_length)
+        if window_bytes > self.cache_bytes:
             raise LoadError(
-                f"pipeline.max_cache_bytes: expected at least {least}, which one "
+                f"pipeline.max_cache_bytes: expected at least {window_bytes}, which one "
                 f"window takes, got {self.cache_bytes}"
             )
         forced = {token for _, token in speech.forced_decoder_ids}
         self._task = speech.task or _named(tokens.tasks, forced) or "transcribe"
-        stated = options.language or speech.language or _named(tokens.languages, forced)
+        language = (
+            options.language or speech.language or _named(tokens.languages, forced)
+        )
         try:
-            self._language = self._checked(stated, self._task)
+            self._language = self._checked(language, self._task)
         except InvalidRequest as error:
             raise LoadError(error.message) from None
 
     def steps(self, request: InferRequest, parameters: _Parameters) -> Steps:
         body = request.body if isinstance(request.body, TranscriptionRequest) else None
         files = [body.file] if body else list(request.inputs["audio"])
-        if not 1 <= len(files) <= _MOST_FILES:
+        if not 1 <= len(files) <= _MAX_FILES:
             raise InvalidRequest(
-                f"input 'audio': expected 1 to {_MOST_FILES} files, got {len(files)}"
+                f"input 'audio': expected 1 to {_MAX_FILES} files, got {len(files)}"
             )
         task = body.task if body else parameters.task or self._task
         language = self._checked(parameters.language or self._language, task)
         prompt = self._prompt(parameters.prompt)
         options = DecodeOptions(language, task, prompt, parameters.temperature)
-        places = [f"element {index} of input 'audio'" for index in range(len(files))]
+        labels = [f"element {index} of input 'audio'" for index in range(len(files))]
         if body:
-            places = ["file"]
+            labels = ["file"]
         # All files are checked before any is transcribed.
         readers = []
-        for place, file in zip(places, files, strict=True):
-            with _errors_within(place):
+        for label, file in zip(labels, files, strict=True):
+            with _errors_within(label):
                 readers.append(self._open_audio(file))
                 yield from readers[-1].check()
         transcripts = []
-        for place in places:
+        for label in labels:
             audio = readers.pop(0)
             transcriber = Transcriber(self._model, self._detector, audio, options)
-            with _errors_within(place):
+            with _errors_within(label):
                 yield from transcriber.run()
                 if not transcriber.segments:
                     audio.refuse_other_tracks()
@@ -170,12 +175,14 @@ class SpeechRecognition(MultiStepTask):
         return Transcripts(transcripts)
 
     def _checked(self, language: str | None, task: str) -> str | None:
-        own = self._model.tokens
-        if task not in (own.tasks or ["transcribe"]):
+        special = self._model.tokens
+        if task not in (special.tasks or ["transcribe"]):
             raise InvalidRequest(f"the model knows only English, and cannot {task:.40}")
         if not language:
-            return None if own.languages else "en"
-        if (code := language_code(language)) not in (known := own.languages or ["en"]):
+            return None if special.languages else "en"
+        code = language_code(language)
+        known = special.languages or ["en"]
+        if code not in known:
             raise InvalidRequest(
                 f"'language': expected one of {' '.join(sorted(known))}",
                 f"got {language!r:.40}",
@@ -183,15 +190,16 @@ class SpeechRecognition(MultiStepTask):
         return code
 
     def _prompt(self, text: str) -> list[int]:
-        """The last tokens of the prompt, as in OpenAI's API."""
-        most = self.max_length or 0
-        ending = text.strip()[-most * MAX_CHARACTERS_PER_TOKEN :]
+        """Returns the last tokens of the prompt, as OpenAI's API keeps only those."""
+        max_tokens = self.max_length or 0
+        ending = text.strip()[-max_tokens * MAX_CHARACTERS_PER_TOKEN :]
         if not ending:
             return []
-        # Split like this, no special token in the text is read as one.
+        # Splitting the text like this keeps any special token in it from being read as
+        # one.
         parts = re.split(r"(?<=<)(?=\|)", f" {ending}")
         ids = [token for part in self._model.vocabulary.encode(parts) for token in part]
-        return ids[-most:]
+        return ids[-max_tokens:]
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from ..core.tensors import Array, Tensors, TensorSpec
 from ..scheduling.tokens import Text
 from .agreement import SAME_LABEL
 from .base import TaskModel, choose_output
-from .detection import Clues
+from .detection import ModelMetadata
 from .support.scores import OUTPUTS, Classes
 from .support.text_task import Parts, TextOptions, TextParameters, TextTask
 
@@ -41,8 +41,8 @@ class TextClassification(TextTask):
     outputs = OUTPUTS
 
     @staticmethod
-    def detect(clues: Clues) -> bool:
-        return clues.scores_texts
+    def detect(metadata: ModelMetadata) -> bool:
+        return metadata.scores_texts
 
     def __init__(self, options: ClassifierOptions, model: TaskModel) -> None:
         super().__init__(options, model)

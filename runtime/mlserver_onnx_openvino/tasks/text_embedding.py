@@ -17,7 +17,7 @@ from ..core.tensors import Array, Tensors, TensorSpec, listed
 from ..scheduling.tokens import Text
 from .agreement import COSINE
 from .base import TaskModel, choose_output
-from .detection import Clues
+from .detection import ModelMetadata
 from .requests import EmbeddingRequest
 from .support.text_task import Parts, TextOptions, TextParameters, TextTask
 
@@ -61,12 +61,12 @@ class TextEmbedding(TextTask):
     inputs = (TensorSpec("text_input", "BYTES", (-1,)),)
 
     @staticmethod
-    def detect(clues: Clues) -> bool:
-        outputs = clues.outputs
-        has_modules = find(clues.folders, "modules.json")
-        is_part = clues.config.is_encoder_decoder and not has_modules
+    def detect(metadata: ModelMetadata) -> bool:
+        outputs = metadata.outputs
+        has_modules = find(metadata.folders, "modules.json")
+        is_part = metadata.config.is_encoder_decoder and not has_modules
         has_vectors = not (EMBEDDING_OUTPUTS.isdisjoint(outputs) or "logits" in outputs)
-        return clues.takes_only_text and (
+        return metadata.takes_only_text and (
             _OWN_VECTOR in outputs or (has_vectors and not is_part)
         )
 

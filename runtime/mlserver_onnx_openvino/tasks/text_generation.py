@@ -12,13 +12,13 @@ from ..generation.text import token_tensors
 from ..generation.text.parameters import KNOWN, GenerationOptions, GenerationParameters
 from ..generation.text.requests import CompletionRequest
 from .base import GeneratorTask, TaskModel
-from .detection import Clues
+from .detection import ModelMetadata
 from .requests import Tokenization, TokenizeRequest
 from .samples import GENERATING
 from .support.tokenizing import tokenized
 
-# How many tokens are made if neither the request nor the model says. OpenAI's chat has
-# no such limit.
+# These are the numbers of tokens to generate if neither the request nor the model says:
+# on V2's routes, and on OpenAI's completions. A chat has no such limit.
 _DEFAULT_TOKENS = 256
 _COMPLETION_TOKENS = 16
 
@@ -37,9 +37,9 @@ class TextGeneration(GeneratorTask):
     )
 
     @staticmethod
-    def detect(clues: Clues) -> bool:
-        is_decoder = clues.config.is_decoder_only and "logits" in clues.outputs
-        return is_decoder and "input_ids" in clues.graph.input_names
+    def detect(metadata: ModelMetadata) -> bool:
+        is_decoder = metadata.config.is_decoder_only and "logits" in metadata.outputs
+        return is_decoder and "input_ids" in metadata.graph.input_names
 
     @classmethod
     def sample_requests(cls) -> list[tuple[Tensors, dict[str, Any]]]:

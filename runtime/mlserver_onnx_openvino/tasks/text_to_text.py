@@ -20,12 +20,13 @@ from .agreement import SAME_TEXT
 from .base import GraphTask, TaskModel, choose_output
 from .support.text_task import TextOptions, TextParameters
 
-# Each text is a whole generation, so the request size limit is no bound here.
-_MOST_TEXTS = 1024
-# Other requests get their turn after a run of this many.
-_TEXTS_A_RUN = 8
+# Each text is a whole generation, so the limit on a request's size is not enough here.
+_MAX_TEXTS = 1024
+# Other requests get a turn after each run of this many texts.
+_TEXTS_PER_RUN = 8
 _LENGTH_INPUTS = ("sequence_length", "input_lengths")
-# The request parameter that usually feeds an input. Any other is fed by its own name.
+# This maps an input to the request parameter that usually feeds it. Any other input is
+# fed by the parameter of its own name.
 _USUAL = {
     "max_output_len": "max_tokens",
     "request_output_len": "max_tokens",
@@ -39,9 +40,10 @@ _DEFAULTS = {"max_tokens": 64, "top_k": 1, "top_p": 1.0, "temperature": 1.0}
 
 class _Options(TextOptions):
     prefix: str = ""
-    # The most that a request may ask for: a run cannot be interrupted.
+    # A run cannot be interrupted, so a request may ask for at most this many tokens.
     max_tokens_limit: Count = 1024
-    # Input name to parameter name, and parameter name to its value when absent.
+    # `parameters` maps an input to its parameter. `defaults` has the values of absent
+    # parameters.
     parameters: dict[str, str] | None = None
     defaults: dict[str, bool | int | float] | None = None
 
@@ -98,7 +100,9 @@ class TextToText(GraphTask):
         return self._fed | {"truncate"}
 
     def prepare(self, engine: Engine) -> None:
-        """A decoder-only graph writes its prompt first, and within `max_length`."""
+        """Finds out whether the graph repeats its prompt, and counts that in
+        `max_length`.
+        """
         if self._counts_prompt or "max_length" not in engine.plan.signature.input_names:
             return
         with contextlib.suppress(RequestError):
@@ -113,14 +117,16 @@ class TextToText(GraphTask):
     def preprocess(
         self, request: InferRequest, parameters: _Parameters
     ) -> Iterator[_Group]:
-        """Nothing says on which side a graph wants padding, so texts get none."""
-        given = request.inputs["text_input"]
+        """Groups texts by length, as nothing says on which side the graph expects
+        padding.
+        """
+        inputs = request.inputs["text_input"]
         rows = self._tokens.rows
-        fewest, most = (1, _MOST_TEXTS) if rows < 0 else (rows, rows)
-        if not fewest <= len(given) <= most:
+        min_texts, max_texts = (1, _MAX_TEXTS) if rows < 0 else (rows, rows)
+        if not min_texts <= len(inputs) <= max_texts:
             raise InvalidRequest(
-                f"input 'text_input': expected {fewest} to {most} texts, "
-                f"got {len(given)}"
+                f"input 'text_input': expected {min_texts} to {max_texts} texts, "
+                f"got {len(inputs)}"
             )
         self._refuse_unfed(request.parameters)
         if (parameters.max_tokens or 0) > (limit := self._options.max_tokens_limit):
@@ -128,17 +134,21 @@ class TextToText(GraphTask):
                 f"parameter 'max_tokens' is over the limit of {limit} "
                 "(the pipeline's max_tokens_limit)"
             )
-        texts = self._texts(decoded(given, "text_input"), parameters.truncate)
+        texts = self._texts(decoded(inputs, "text_input"), parameters.truncate)
         by_length: dict[int, list[int]] = {}
         for index, text in enumerate(texts):
             by_length.setdefault(len(text.ids), []).append(index)
-        size = _TEXTS_A_RUN if rows < 0 else rows
-        for equal in by_length.values():
-            for some in (equal[at : at + size] for at in range(0, len(equal), size)):
-                yield _Group(some, [texts[row] for row in some], request.parameters)
+        size = _TEXTS_PER_RUN if rows < 0 else rows
+        for same_length in by_length.values():
+            for group in (
+                same_length[at : at + size] for at in range(0, len(same_length), size)
+            ):
+                yield _Group(group, [texts[row] for row in group], request.parameters)
 
     def _refuse_unfed(self, parameters: Mapping[str, Any]) -> None:
-        """The usual parameters may feed no input only if they ask for nothing."""
+        """Refuses a sampling parameter that feeds no input, unless its value turns it
+        off.
+        """
         neutral: dict[str, Any] = {"bad_words": "", "stop_words": ""}
         if parameters.get("top_k") != 1 and parameters.get("temperature") != 0:
             neutral |= {"top_k": 1, "top_p": 1, "temperature": 1}
@@ -148,8 +158,8 @@ class TextToText(GraphTask):
                     f"parameter {key!r} feeds no input of the graph: leave it out"
                 )
 
-    def _texts(self, given: Sequence[str], truncate: bool | None) -> list[Text]:
-        prefixed = [self._options.prefix + text for text in given]
+    def _texts(self, texts: Sequence[str], truncate: bool | None) -> list[Text]:
+        prefixed = [self._options.prefix + text for text in texts]
         may_cut = self._options.truncate if truncate is None else truncate
         pairs = zip(self._tokens.tokenise(prefixed), prefixed, strict=True)
         return [self._tokens.assemble([ids], may_cut, [text]) for ids, text in pairs]
@@ -194,11 +204,14 @@ class TextToText(GraphTask):
             raise RequestError(
                 f"the graph gave {len(written)} rows for {len(rows)} texts"
             )
-        # A graph that takes no length makes its default one, which may be too long.
-        most = None if "max_tokens" in self._fed else parameters.get("max_tokens")
+        # A graph without an input for the length generates its default length, which
+        # may be too long.
+        max_tokens = None if "max_tokens" in self._fed else parameters.get("max_tokens")
         # A graph with a fixed number of rows was filled up with copies.
         pairs = zip(rows, written, strict=False)
-        return [{row: self._tokens.decode(ids[:most]).encode() for row, ids in pairs}]
+        return [
+            {row: self._tokens.decode(ids[:max_tokens]).encode() for row, ids in pairs}
+        ]
 
     def postprocess(
         self,
@@ -211,7 +224,8 @@ class TextToText(GraphTask):
 
     def _rows(self, outputs: Tensors) -> list[list[int]]:
         ids = outputs[self._output]
-        rows = ids[:, 0] if ids.ndim == 3 else np.atleast_2d(ids)  # The best beam.
+        # Of several beams, the first is the best.
+        rows = ids[:, 0] if ids.ndim == 3 else np.atleast_2d(ids)
         lengths = outputs.get("output_length", np.full(len(rows), rows.shape[1]))
         pairs = zip(rows, lengths.reshape(len(rows), -1)[:, 0], strict=True)
         return [row[:length].tolist() for row, length in pairs]

@@ -14,7 +14,7 @@ from ..core.parameters import Parameters
 from ..core.tensors import Array, Tensors, TensorSpec
 from .agreement import Measure, as_matches
 from .base import TaskModel, choose_output
-from .detection import Clues
+from .detection import ModelMetadata
 from .support.scores import ClassNames, activate, columns
 from .support.window_task import Scored, Window, WindowOptions, WindowTask
 
@@ -85,11 +85,11 @@ class TokenClassification(WindowTask):
     )
 
     @staticmethod
-    def detect(clues: Clues) -> bool:
+    def detect(metadata: ModelMetadata) -> bool:
         return (
-            clues.takes_only_text
-            and clues.config.is_for("ForTokenClassification")
-            and len(clues.outputs.get("logits", ())) == 3
+            metadata.takes_only_text
+            and metadata.config.is_for("ForTokenClassification")
+            and len(metadata.outputs.get("logits", ())) == 3
         )
 
     def __init__(self, options: _Options, model: TaskModel) -> None:

@@ -12,9 +12,9 @@ from ..core.strings import decoded
 from ..core.tensors import Array, Tensors, TensorSpec, listed
 from ..scheduling.tokens import Text
 from .base import TaskModel
-from .detection import Clues
+from .detection import ModelMetadata
 from .support.scores import activate
-from .support.text_task import MOST_TEXTS
+from .support.text_task import MAX_TEXTS
 from .text_classification import (
     ClassifierOptions,
     ClassifierParameters,
@@ -24,7 +24,7 @@ from .text_classification import (
 _LABELS = "candidate_labels"
 _PLACE = "{}"
 # The reply repeats each label for each text. A long word may be a single unknown token.
-_LONGEST_LABEL = 1000
+_MAX_LABEL_LENGTH = 1000
 
 
 class _Options(ClassifierOptions):
@@ -55,10 +55,10 @@ class ZeroShotClassification(TextClassification):
     )
 
     @staticmethod
-    def detect(clues: Clues) -> bool:
-        labels = list(clues.config.id2label.values())
+    def detect(metadata: ModelMetadata) -> bool:
+        labels = list(metadata.config.id2label.values())
         return (
-            clues.scores_texts
+            metadata.scores_texts
             and len(labels) > 1
             and _index(labels, "entail") is not None
         )
@@ -95,9 +95,9 @@ class ZeroShotClassification(TextClassification):
             raise InvalidRequest(f"expected either 'text_pair' or {_LABELS!r}")
         texts = inputs["text_input"]
         width = len(inputs[_LABELS])
-        if not 1 <= len(texts) * width <= MOST_TEXTS:
+        if not 1 <= len(texts) * width <= MAX_TEXTS:
             raise InvalidRequest(
-                f"expected 1 to {MOST_TEXTS} pairs of a text and a label, got "
+                f"expected 1 to {MAX_TEXTS} pairs of a text and a label, got "
                 f"{len(texts)} texts and {width} labels"
             )
         return self._pairs(texts, decoded(inputs[_LABELS], _LABELS), parameters)
@@ -120,10 +120,10 @@ class ZeroShotClassification(TextClassification):
             )
         hypotheses = []
         for number, label in enumerate(labels):
-            if len(label) > _LONGEST_LABEL:
+            if len(label) > _MAX_LABEL_LENGTH:
                 raise InvalidRequest(
                     f"element {number} of input {_LABELS!r}: expected at most "
-                    f"{_LONGEST_LABEL} characters, got {len(label)}"
+                    f"{_MAX_LABEL_LENGTH} characters, got {len(label)}"
                 )
             sentence = template.replace(_PLACE, label)
             (ids,) = self.tokens.tokenise([sentence])

@@ -1,1 +1,3 @@
-"""HTTP and gRPC: read bytes, call a protocol and a model's handle, write bytes."""
+"""HTTP and gRPC. A transport reads bytes, calls a codec and a model's handle, and
+writes bytes.
+"""

@@ -17,13 +17,13 @@ _OPEN_METHOD = re.compile(
 
 
 class ApiKey:
-    """Keeps only a digest, so neither the key nor its length shows in any timing."""
+    """Holds only a digest of the key, so that no timing reveals the key or its length."""
 
     def __init__(self, key: str) -> None:
         self._digest = hashlib.sha256(key.encode()).digest()
 
     def check(self, authorization: bytes) -> None:
-        """Takes the header's value. The error never quotes it."""
+        """Checks the value of the `Authorization` header. The error never quotes it."""
         scheme, _, token = authorization.strip().partition(b" ")
         if scheme.lower() != b"bearer":
             raise Unauthenticated("expected an API key, as `Authorization: Bearer KEY`")

@@ -14,7 +14,7 @@ from ..protocols.codec import INLINE_BYTES
 async def inflate_request(
     data: Buffer, what: str, threads: WorkerThreads | None = None
 ) -> bytes:
-    """`data` is gzip or zlib, and `what` names it in errors.
+    """Inflates gzip or zlib data. `what` names the data in errors.
 
     Large data is inflated in `threads`. The default is one thread for the whole server,
     so that many small compression bombs take no more memory than one.

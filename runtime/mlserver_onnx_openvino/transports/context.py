@@ -8,17 +8,18 @@ from ..core.errors import NotFound, Unavailable
 from ..serving.handle import ModelHandle
 from .auth import ApiKey
 
-# A key of the ASGI scope. The fast server sets it if `receive` will not have to wait.
+# The fast server sets this key of the ASGI scope if `receive` will not have to wait.
 HAS_WHOLE_BODY = "openvino.has_whole_body"
 # The fast server has this key in each scope. If the application makes it true, the
 # request's task is cancelled when its client leaves.
 CANCELS = "openvino.cancels_on_disconnect"
 # The CloudEvents headers that are the same in all replies of one model.
 EventHeaders = tuple[tuple[bytes, bytes], ...]
-# The labels of a finished request: its route, or None on gRPC; its HTTP status or the
-# name of its gRPC code; and the model and version that it asked for, if it reached one.
+# The labels of a finished request are its route (None on gRPC), its HTTP status or gRPC
+# code, and the model and version that it reached.
 RequestKey = tuple[str | None, int | str, str | None, str | None]
-# The route of a request within a gRPC stream, which is no call of its own.
+# This stands for the route of a request within a gRPC stream, which is not a call
+# itself.
 STREAMED = ""
 
 
@@ -27,13 +28,13 @@ def unknown_model(name: str, version: str | None) -> NotFound:
 
 
 def model_title(name: str, version: str | None) -> str:
-    """As in MLServer's own errors."""
+    """Names a model as MLServer's own errors do."""
     return f"Model {name:.200}" + (f" with version {version:.200}" if version else "")
 
 
 class ModelDirectory(Protocol):
     def handle_for(self, name: str, version: str | None) -> ModelHandle | None:
-        """None means that MLServer's own route answers for this model.
+        """Returns the model's handle, or None if MLServer's own route answers for it.
 
         Raises a `RequestError` if there is no such model, or if it is not ready.
         """
@@ -41,7 +42,7 @@ class ModelDirectory(Protocol):
     def names(self) -> list[str]: ...
 
     def handles(self) -> list[ModelHandle]:
-        """That of the default version of each of our models."""
+        """Returns the handle of the default version of each of our models."""
 
     def loading(self) -> dict[str, list[str]]:
         """The aliases of each model that is loading and does not serve yet."""
@@ -49,10 +50,13 @@ class ModelDirectory(Protocol):
 
 class DescribedModels(ModelDirectory, Protocol):
     def described(self, name: str, version: str | None) -> ModelHandle:
-        """As `handle_for`, for the routes that only describe one of our models."""
+        """Works like `handle_for`, for the routes that only describe one of our models."""
 
     def all_described(self, name: str, version: str | None) -> list[ModelHandle]:
-        """No version stands for all of a model's, and no name for all models."""
+        """Without a version, this returns all of a model's versions.
+
+        Without a name, all models.
+        """
 
 
 class ServerMetrics(Protocol):
@@ -65,11 +69,11 @@ class ServerMetrics(Protocol):
 
 @dataclass
 class ServerContext:
-    """Shared by both transports, and used only on the event loop."""
+    """What both transports share. Only the event loop uses it."""
 
     models: ModelDirectory
     metrics: ServerMetrics
-    # By a model's name.
+    # This takes a model's name.
     event_headers: Callable[[str], EventHeaders]
     api_key: ApiKey | None = None
     draining: bool = False

@@ -26,7 +26,7 @@ def has_hung_up(transport: asyncio.Transport) -> bool:
 
 
 class HalfClosedTransport:
-    """Stands in for the transport from the client's EOF on, while a reply is owed."""
+    """Replaces the transport after the client's EOF, while a reply is still owed."""
 
     def __init__(
         self, transport: asyncio.Transport, has_reply_begun: Callable[[], bool]
@@ -52,8 +52,8 @@ class HalfClosedTransport:
     def _poll(self) -> None:
         if self._transport.is_closing():
             return
-        own = self._transport.get_extra_info("socket")
-        if own.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        client_socket = self._transport.get_extra_info("socket")
+        if client_socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             self._transport.abort()
             return
         if not (self._is_ahead or self._has_reply_begun()):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from starlette.types import Scope
 
 from ..core.caller import Caller
-from ..core.logs import LONGEST_ID
+from ..core.logs import MAX_ID_LENGTH
 from .context import EventHeaders
 
 REQUEST_ID = b"x-request-id"
@@ -26,7 +26,7 @@ def error_id_header(request_id: str) -> tuple[bytes, bytes]:
 
 def header_safe(text: str) -> str:
     """The text, percent-encoded if it holds anything that a header cannot."""
-    text = text[:LONGEST_ID]
+    text = text[:MAX_ID_LENGTH]
     if text.isascii() and text.isprintable() and text == text.strip():
         return text
     return urllib.parse.quote(text, _VISIBLE_ASCII, errors="replace")

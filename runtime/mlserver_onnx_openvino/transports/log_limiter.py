@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from ..core.errors import RequestError
 from ..core.logs import logger, printable
 
-# These say nothing about the request itself, so one line is much like the next.
+# These reasons say nothing about the request itself, so their log lines are all alike.
 _REASONS = {"queue_full", "timeout", "unavailable", "abandoned", "unauthenticated"}
 _WINDOW_SECONDS = 5
-_LINES_A_WINDOW = 50
+_LINES_PER_WINDOW = 50
 
 
 @dataclass
@@ -30,11 +30,14 @@ class LogLimiter:
         return window is not None and not window.lines_left
 
     def deserves_line(self, label: str, error: RequestError) -> bool:
-        """If not, the refusal is counted in the line at the end of the window."""
+        """Returns whether to log the refusal.
+
+        If not, it is counted in the window's summary.
+        """
         if error.reason not in _REASONS:
             return True
         key = label, error.reason
-        window = self._windows.get(key) or self._open(key, _LINES_A_WINDOW)
+        window = self._windows.get(key) or self._open(key, _LINES_PER_WINDOW)
         if window.lines_left:
             window.lines_left -= 1
             return True
@@ -43,7 +46,8 @@ class LogLimiter:
         return False
 
     def _open(self, key: tuple[str, str], lines: int) -> _Window:
-        window = self._windows[key] = _Window(lines)
+        window = _Window(lines)
+        self._windows[key] = window
         asyncio.get_running_loop().call_later(_WINDOW_SECONDS, self._close, key)
         return window
 
@@ -58,7 +62,7 @@ class LogLimiter:
                 key[1],
                 printable(window.last_error),
             )
-        if window.unlogged > _LINES_A_WINDOW:
+        if window.unlogged > _LINES_PER_WINDOW:
             self._open(key, 0)
 
 

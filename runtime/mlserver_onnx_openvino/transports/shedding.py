@@ -5,7 +5,8 @@ import heapq
 import resource
 from typing import Protocol
 
-# The rest is for new models, their processes and the scans of the repository.
+# The other descriptors are kept for new models, their processes and scans of the
+# repository.
 _SHARE_OF_DESCRIPTORS = 0.75
 # Closing this share at a time spreads the cost of the search.
 _SHARE_SHED = 1 / 16
@@ -16,14 +17,16 @@ class Sheddable(Protocol):
     def transport(self) -> asyncio.Transport: ...
 
     def awaits_client(self) -> bool:
-        """Whether the server owes it nothing, as it has no whole request."""
+        """Returns whether the connection has no complete request that waits for a
+        reply.
+        """
 
 
 class OpenConnections:
-    """Those of all ports. Only the event loop uses it."""
+    """The connections of all ports. Only the event loop uses it."""
 
     def __init__(self) -> None:
-        # When each was last heard from, by the loop's clock.
+        # This has the time of each connection's last data, on the loop's clock.
         self.heard_at: dict[Sheddable, float] = {}
 
     def add(self, connection: Sheddable) -> None:

@@ -15,9 +15,10 @@ from ..serving.handle import ModelHandle
 from ..serving.metrics import metrics
 from .log_limiter import log_limiter
 
-# A string costs about this many times more to encode than its pointer's size suggests.
+# A string costs about this many times more to encode than the size of its pointer
+# suggests.
 _TEXT_FACTOR = 32
-# In log lines, in the place of a handle's label.
+# Log lines have this in place of a handle's label, if the request reached no model.
 NO_MODEL = "model=-"
 
 
@@ -27,7 +28,10 @@ async def respond(
     permit: Permit,
     deadline: float = math.inf,
 ) -> Encoded:
-    """`deadline` is the `time.monotonic` at which the caller stops waiting."""
+    """Decodes, runs and encodes a request.
+
+    `deadline` is the time on `time.monotonic` at which the caller stops waiting.
+    """
     deadline = min(deadline, time.monotonic() + handle.timeout)
     request = _decode_inline(handle, codec, deadline) or await handle.threads.start_by(
         deadline, _decode, handle, codec, deadline, False
@@ -47,7 +51,7 @@ async def respond(
 async def respond_in_parts(
     handle: ModelHandle, codec: MessageCodec[Encoded], permit: Permit
 ) -> AsyncGenerator[Encoded, None]:
-    """As `respond`, for each part of a stream."""
+    """Works like `respond`, but yields each part of a stream."""
     deadline = time.monotonic() + handle.timeout
     part = None
     request = _decode_inline(handle, codec, deadline) or await handle.threads.start_by(
@@ -105,7 +109,7 @@ async def delay_refusal(handle: ModelHandle | None, error: RequestError) -> None
 def _decode_inline(
     handle: ModelHandle, codec: MessageCodec[Encoded], deadline: float
 ) -> InferRequest | None:
-    """None if the work is too much for the event loop."""
+    """Returns None if decoding is too much work for the event loop."""
     try:
         return _decode(handle, codec, deadline, True) if codec.is_small else None
     except NeedsThread:

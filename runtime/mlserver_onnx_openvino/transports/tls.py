@@ -10,7 +10,10 @@ from ..config.server_settings import PREFIX
 
 
 class Certificate:
-    """Raises a `ValueError` that names the variables, if the files are of no use."""
+    """A certificate and its key.
+
+    If the files are unusable, `ValueError` names the variable.
+    """
 
     def __init__(self, chain: Path, key: Path) -> None:
         self._chain = chain
@@ -32,13 +35,15 @@ class Certificate:
 
     def for_rest(self, has_http2: bool = True) -> ssl.SSLContext:
         # HTTP/1.1 comes first, as it is the cheaper of the two here.
-        return self._context(["http/1.1", *["h2"] * has_http2])
+        return self._context(["http/1.1", "h2"] if has_http2 else ["http/1.1"])
 
     def for_grpc(self) -> ssl.SSLContext:
         return self._context(["h2"])
 
     def _context(self, protocols: list[str]) -> ssl.SSLContext:
-        """`protocols` are offered by ALPN. TLS before 1.2 is refused."""
+        """Returns a context that offers `protocols` by ALPN, and refuses TLS before
+        1.2.
+        """
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         # Without a password, OpenSSL would ask for one on the terminal and wait.
         context.load_cert_chain(self._chain, self._key, password="")

@@ -12,7 +12,7 @@ from .tracing import Tracer
 
 # Large enough for a padded edge or a leading token not to blur the ratios.
 _SIZE = 32
-_MOST_ELEMENTS = 1 << 20
+_MAX_ELEMENTS = 1 << 20
 # When all sizes double, a tensor that has one of them twice grows twice as much as the
 # inputs do.
 _SUPERLINEAR = 1.8
@@ -40,7 +40,7 @@ def measure_growth(graph: Graph, generator: ProbeGenerator, tracer: Tracer) -> G
         ((1, first), (2, first)),
     ]:
         shapes = generator.shapes(*smaller), generator.shapes(*larger)
-        if shapes[0] == shapes[1] or sum(map(math.prod, shapes[1])) > _MOST_ELEMENTS:
+        if shapes[0] == shapes[1] or sum(map(math.prod, shapes[1])) > _MAX_ELEMENTS:
             continue
         try:
             traces = [tracer(generator.inputs(s, Style.POSITIVE)) for s in shapes]

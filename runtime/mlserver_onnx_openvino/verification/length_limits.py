@@ -24,7 +24,7 @@ from .graph.protos import assign, attribute, names_read
 
 _PARTIAL_GRAPH = "partial.onnx"
 # Beyond this, even the part of the graph that is run could take too much memory.
-_LONGEST_TABLE = 1 << 14
+_MAX_TABLE_LENGTH = 1 << 14
 # Some models start to count positions at 2 or so.
 _LARGEST_OFFSET = 4
 
@@ -61,7 +61,7 @@ def _tables(graph: Graph) -> dict[int, str]:
     found: dict[int, str] = {}
     for node in graph.nodes:
         for size in _sizes_of_table(graph, node):
-            if size not in found and 1 < size <= _LONGEST_TABLE:
+            if size not in found and 1 < size <= _MAX_TABLE_LENGTH:
                 found[size] = _first_use(graph, node.output[0])
     return dict(sorted(found.items()))
 

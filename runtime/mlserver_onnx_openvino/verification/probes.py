@@ -20,11 +20,11 @@ LARGEST_ORDINARY = 256.0
 # Sizes to try for free dimensions, in order. Networks that halve an image many times
 # accept only the later ones.
 _SIZES = (7, 12, 32, 64, 224, 256, 1, 2, 3, 4)
-_MOST_ELEMENTS = 1 << 24
+_MAX_ELEMENTS = 1 << 24
 # A graph may refuse every probe only at its last node, as BART does without an end
 # token. The search for shapes is therefore bounded, in rows and in time.
-_MOST_TEXT_ROWS = 12
-_MOST_SECONDS_REFUSED = 20
+_MAX_TEXT_ROWS = 12
+_MAX_SECONDS_REFUSED = 20
 # Up to these sizes, a probe costs too little to leave any out.
 _FEW_ELEMENTS = 1 << 12
 _FEW_WEIGHT_BYTES = 1 << 24
@@ -115,12 +115,12 @@ class ProbeGenerator:
         probes: list[Probe] = []
         tried = list[list[tuple[int, ...]]]()
         accepted = 0
-        most_rows = _MOST_TEXT_ROWS if self._tables else max(_SIZES)
+        max_rows = _MAX_TEXT_ROWS if self._tables else max(_SIZES)
         for size in _SIZES:
             # The second set differs in its rows too, unless the model takes only one.
-            for rows in (3, 1) if accepted else (1, min(size, most_rows)):
+            for rows in (3, 1) if accepted else (1, min(size, max_rows)):
                 shapes = self.shapes(rows, size)
-                too_large = sum(map(math.prod, shapes)) > _MOST_ELEMENTS and bool(tried)
+                too_large = sum(map(math.prod, shapes)) > _MAX_ELEMENTS and bool(tried)
                 if shapes in tried or too_large:
                     continue
                 tried.append(shapes)
@@ -146,7 +146,7 @@ class ProbeGenerator:
         in_all = is_first or sum(map(math.prod, shapes)) <= self._few_elements
         probes: list[Probe] = []
         for style in self.styles if in_all else (Style.POSITIVE, Style.SIGNED):
-            if not probes and self._seconds_refused > _MOST_SECONDS_REFUSED:
+            if not probes and self._seconds_refused > _MAX_SECONDS_REFUSED:
                 break
             inputs = self.inputs(shapes, style)
             started = time.monotonic()

@@ -41,7 +41,7 @@ from .trials import (
 _LARGEST_MEMORY_FACTOR = 1000
 
 
-def _seconds_a_byte(run: Run, samples: Sequence[Sample]) -> float:
+def _seconds_per_byte(run: Run, samples: Sequence[Sample]) -> float:
     """By the sample that suffers least from a run's overhead."""
     rates = []
     for sample in samples:
@@ -93,7 +93,7 @@ class GraphVerifier:
                 self._prepared, self._generator, serving, self._tracer
             )
         if not plan.unbatched_reason:
-            plan.seconds_a_byte = _seconds_a_byte(serving, plan.samples)
+            plan.seconds_per_byte = _seconds_per_byte(serving, plan.samples)
         self._find_bounds()
         return plan
 

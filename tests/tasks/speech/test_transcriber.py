@@ -12,7 +12,7 @@ from mlserver_onnx_openvino.config.hub.tokenizer import FastVocabulary
 from mlserver_onnx_openvino.config.hub.whisper import Extractor
 from mlserver_onnx_openvino.generation.layout import CacheLayout
 from mlserver_onnx_openvino.generation.sampler import Sampler
-from mlserver_onnx_openvino.tasks.samples import sample_sounds
+from mlserver_onnx_openvino.tasks.samples import sample_audio
 from mlserver_onnx_openvino.tasks.speech.audio import AudioReader
 from mlserver_onnx_openvino.tasks.speech.decoding import DecodeOptions, Whisper
 from mlserver_onnx_openvino.tasks.speech.features import FeatureExtractor
@@ -45,7 +45,7 @@ MODEL = Whisper(
     LAYOUT,
     200,
 )
-SENTENCE = samples_of(sample_sounds()[0])[: 3 * RATE]
+SENTENCE = samples_of(sample_audio()[0])[: 3 * RATE]
 
 
 def transcribe(samples, answer, no_speech=0.5, language=lambda start: EN):

@@ -17,7 +17,7 @@ from .supervisor import ProcessSupervisor
 
 
 class RemoteBackend(ClientBackend):
-    """Sends each request to the process that has the fewest.
+    """Sends each request to the process that has the fewest requests.
 
     While no process has the model, requests wait for one to come back.
     """
@@ -43,7 +43,7 @@ class RemoteBackend(ClientBackend):
         self._is_closed = False
         self.process_count = count
         self.weight_bytes = model.plan.weight_bytes
-        self._links: list[ModelClient] = []
+        self._clients: list[ModelClient] = []
         self._supervisors = [
             ProcessSupervisor(model, new_process, self._on_change) for _ in range(count)
         ]
@@ -56,14 +56,17 @@ class RemoteBackend(ClientBackend):
         total = Statistics()
         for supervisor in self._supervisors:
             total.counts.update(supervisor.past_counts.copy())
-        for link in self._links:
-            total.queued += link.statistics.queued
-            total.prefix_cache_bytes += link.statistics.prefix_cache_bytes
-            total.counts.update(link.statistics.counts)
+        for client in self._clients:
+            total.queued += client.statistics.queued
+            total.prefix_cache_bytes += client.statistics.prefix_cache_bytes
+            total.counts.update(client.statistics.counts)
         return total
 
     def fall_back(self, reason: str) -> None:
-        """The process has done so by itself. This is for after a restart."""
+        """The process has fallen back by itself.
+
+        This keeps it that way after a restart.
+        """
         self._model.plan.fallback_reason = reason
 
     async def close(self) -> None:
@@ -76,18 +79,19 @@ class RemoteBackend(ClientBackend):
         self._on_change()
 
     def _on_change(self) -> None:
-        self._links = [each.link for each in self._supervisors if each.link]
+        self._clients = [each.client for each in self._supervisors if each.client]
         self._changed.set()
         self._changed = asyncio.Event()
 
     def _least_busy(self) -> ModelClient | None:
-        return min(self._links, key=lambda link: link.request_count, default=None)
+        return min(self._clients, key=lambda client: client.request_count, default=None)
 
     async def route(self, deadline: float) -> tuple[ModelClient, int]:
-        while not (link := self._least_busy()):
+        while not (client := self._least_busy()):
             if self._is_closed:
                 raise Unavailable("the model was unloaded")
-            if all(problems := [each.problem for each in self._supervisors]):
+            problems = [each.problem for each in self._supervisors]
+            if all(problems):
                 problem = without_paths(str(problems[0]))
                 raise Unavailable(f"the model cannot restart: {problem}")
             try:
@@ -97,4 +101,4 @@ class RemoteBackend(ClientBackend):
                 raise TimedOut(
                     "the model is restarting, and was not back within its `timeout`"
                 ) from None
-        return link, 0
+        return client, 0

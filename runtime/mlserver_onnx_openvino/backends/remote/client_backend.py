@@ -11,17 +11,17 @@ from .client import Interrupted, ModelClient
 
 
 class ClientBackend(Backend):
-    """A request that another one has interrupted is sent again."""
+    """Sends a request again if its process was ended because of another request."""
 
     @abc.abstractmethod
     async def route(self, deadline: float) -> tuple[ModelClient, int]:
-        """A link, and the model's number at its other end."""
+        """Returns a client, and the model's number in that client's process."""
 
     async def infer(self, request: InferRequest) -> InferResult:
         while True:
-            link, target = await self.route(request.deadline)
+            client, target = await self.route(request.deadline)
             try:
-                return await link.infer(request, target)
+                return await client.infer(request, target)
             except Interrupted:
                 if time.monotonic() >= request.deadline:
                     raise
@@ -29,9 +29,9 @@ class ClientBackend(Backend):
     async def stream(self, request: InferRequest) -> AsyncGenerator[InferResult, None]:
         has_begun = False
         while True:
-            link, target = await self.route(request.deadline)
+            client, target = await self.route(request.deadline)
             try:
-                async with contextlib.aclosing(link.stream(request, target)) as parts:
+                async with contextlib.aclosing(client.stream(request, target)) as parts:
                     async for part in parts:
                         has_begun = True
                         yield part

@@ -18,14 +18,14 @@ from ..spec import SpecSource
 from .client import ModelClient
 
 _POLL_SECONDS = 0.25
-# A process reports every second, unless it is stopped or some code keeps its GIL. After
-# the first of these times it is not ready, and after the second it is killed.
+# A process reports every second, unless it is stopped or some code holds its GIL. After
+# the first of these times it counts as not ready, and after the second it is killed.
 _UNREADY_SECONDS = 5
 _HUNG_SECONDS = 30
 
 
 class ProcessSupervisor:
-    """Runs on the event loop. It calls `on_change` when `link` or `problem` changes."""
+    """Runs on the event loop, and calls `on_change` when `client` or `problem` changes."""
 
     def __init__(
         self,
@@ -36,11 +36,11 @@ class ProcessSupervisor:
         self._model = model
         self._new_process = new_process
         self._on_change = on_change
-        # None while the model is not loaded.
-        self.link: ModelClient | None = None
+        # This is None while the model is not loaded.
+        self.client: ModelClient | None = None
         # Why the last attempt to bring the model back failed.
         self.problem: str | None = None
-        # Those of the processes that are gone, and the restarts.
+        # These count the restarts, and the events of the processes that are gone.
         self.past_counts = Counter[str]()
         # If the first load fails, there is no second.
         self.first_load = asyncio.Future[ModelInfo]()
@@ -51,8 +51,8 @@ class ProcessSupervisor:
 
     @property
     def is_ready(self) -> bool:
-        link = self.link
-        return bool(link and link.silent_seconds < _UNREADY_SECONDS)
+        client = self.client
+        return bool(client and client.silent_seconds < _UNREADY_SECONDS)
 
     async def close(self) -> None:
         self.first_load.cancel()
@@ -81,34 +81,36 @@ class ProcessSupervisor:
 
     async def _run_process(self) -> None:
         process = self._new_process()
-        link = ModelClient()
-        link.handover = process.handover
+        client = ModelClient()
+        client.handover = process.handover
         self._hung_seconds = math.inf
-        watching = asyncio.create_task(self._watch(process, link))
+        watching = asyncio.create_task(self._watch(process, client))
         try:
             spec = await run_detached(self._model.spec)
             started = time.monotonic()
-            info = await link.open(process.socket, spec)
-            longest = min(spec.options.max_run_seconds or _HUNG_SECONDS, _HUNG_SECONDS)
-            # It may have to compile again, and cannot report meanwhile.
-            compiling = 2 * (time.monotonic() - started)
-            link.silent_seconds = 0
-            self._hung_seconds = max(longest, _UNREADY_SECONDS) + compiling
-            self._publish(link, info)
+            info = await client.open(process.socket, spec)
+            run_limit = min(
+                spec.options.max_run_seconds or _HUNG_SECONDS, _HUNG_SECONDS
+            )
+            # The process may have to compile again, and cannot report while it does.
+            compile_allowance = 2 * (time.monotonic() - started)
+            client.silent_seconds = 0
+            self._hung_seconds = max(run_limit, _UNREADY_SECONDS) + compile_allowance
+            self._publish(client, info)
             cause = printable(await watching)
         except RequestError as error:
             raise LoadError(f"while it loaded, {error.message}") from None
         finally:
             watching.cancel()
-            self._withdraw(link)
-            link.fail("the model was unloaded")
+            self._withdraw(client)
+            client.fail("the model was unloaded")
             await process.kill()
         logger.error("model %r is being restarted, as %s", self._model.name, cause)
-        self.past_counts += link.statistics.counts
+        self.past_counts += client.statistics.counts
         self.past_counts["restarts"] += 1
 
-    def _publish(self, link: ModelClient, info: ModelInfo) -> None:
-        self.link = link
+    def _publish(self, client: ModelClient, info: ModelInfo) -> None:
+        self.client = client
         self.problem = None
         if self.first_load.done():
             logger.info("model %r is back", self._model.name)
@@ -116,33 +118,34 @@ class ProcessSupervisor:
             self.first_load.set_result(info)
         self._on_change()
 
-    def _withdraw(self, link: ModelClient) -> None:
-        if self.link is link:
-            self.link = None
+    def _withdraw(self, client: ModelClient) -> None:
+        if self.client is client:
+            self.client = None
             self._on_change()
 
-    async def _watch(self, process: ChildProcess, link: ModelClient) -> str:
+    async def _watch(self, process: ChildProcess, client: ModelClient) -> str:
         """Waits until the process is lost, and fails its calls. Returns the cause."""
         while (
-            not link.closed.is_set()
+            not client.closed.is_set()
             and process.child.poll() is None
-            and link.silent_seconds < self._hung_seconds
+            and client.silent_seconds < self._hung_seconds
         ):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(link.closed.wait(), _POLL_SECONDS)
-            link.silent_seconds += _POLL_SECONDS
-        self._withdraw(link)
-        if link.silent_seconds >= self._hung_seconds:
+                await asyncio.wait_for(client.closed.wait(), _POLL_SECONDS)
+            client.silent_seconds += _POLL_SECONDS
+        self._withdraw(client)
+        if client.silent_seconds >= self._hung_seconds:
             how = f"did not respond for {self._hung_seconds:.0f} s, and was killed"
         else:
-            # Its last words may still be in the socket.
+            # Its last message may still be in the socket.
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(link.closed.wait(), _POLL_SECONDS)
-            if link.blame:
-                how = f"was ended: {link.blame[1].message}"
+                await asyncio.wait_for(client.closed.wait(), _POLL_SECONDS)
+            if client.blame:
+                how = f"was ended: {client.blame[1].message}"
             elif (code := await process.exit_code()) is not None:
                 how = describe_exit(code)
             else:
                 how = "closed its connection"
-        link.fail(cause := f"the model's process {how}")
+        cause = f"the model's process {how}"
+        client.fail(cause)
         return cause

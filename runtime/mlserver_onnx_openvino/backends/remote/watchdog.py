@@ -15,16 +15,16 @@ from .server import ModelServer
 
 _TICK_SECONDS = 0.05
 # A run that nobody waits for gets this long to finish, or as long as a restart takes.
-_LEAST_GRACE_SECONDS = 1.0
-# Runs that have taken this share of the container's memory are ended when less than
-# that share is left, before the kernel chooses something to kill.
-_LAST_SHARE = 0.06
+_MIN_GRACE_SECONDS = 1.0
+# When less than this share of the container's memory is free, we end the runs that have
+# taken more than this share. Otherwise the kernel would choose something to kill.
+_RESERVE_SHARE = 0.06
 
 _Verdict = tuple[list[ActiveRun], RequestError]
 
 
 class Watchdog:
-    """Looks at the active runs from the event loop, while there is any work.
+    """Checks the active runs from the event loop, while there is any work.
 
     It calls `end` once, with the calls that are to blame and the error for them.
     """
@@ -40,12 +40,14 @@ class Watchdog:
         self._end = end
         self._max_seconds = spec.options.max_run_seconds
         self._max_bytes = spec.tuning.max_memory_bytes
-        self._last_bytes = memory_limit() * _LAST_SHARE
-        self._grace = max(_LEAST_GRACE_SECONDS, load_seconds)
+        self._reserve_bytes = memory_limit() * _RESERVE_SHARE
+        self._grace = max(_MIN_GRACE_SECONDS, load_seconds)
         self._is_ticking = False
-        # The time and the process's memory at the last look.
-        self._looked_at, self._memory = time.monotonic(), self._own_memory()
-        # The memory before each run began, and when its last caller left.
+        # These are the time and the process's memory at the last check.
+        self._checked_at = time.monotonic()
+        self._memory = self._memory_in_use()
+        # For each run, these have the memory before it began, and when its last caller
+        # left.
         self._memory_before: dict[ActiveRun, int] = {}
         self._abandoned_at: dict[ActiveRun, float] = {}
 
@@ -55,20 +57,20 @@ class Watchdog:
             self._is_ticking = True
             asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
-    def _own_memory(self) -> int:
+    def _memory_in_use(self) -> int:
         return own_memory() - self._server.input_bytes
 
     def _tick(self) -> None:
         runs = active_runs.all()
         now = time.monotonic()
-        memory = self._own_memory()
-        if active_runs.compiled_at > self._looked_at:
+        memory = self._memory_in_use()
+        if active_runs.compiled_at > self._checked_at:
             self._memory_before = {}
             self._memory = memory
         self._memory_before = {
             r: self._memory_before.get(r, self._memory) for r in runs
         }
-        self._looked_at = now
+        self._checked_at = now
         self._memory = memory
         verdict = runs and (
             self._too_long(runs, now)
@@ -95,14 +97,14 @@ class Watchdog:
         return None
 
     def _too_large(self, runs: list[ActiveRun]) -> _Verdict | None:
-        """Memory cannot be told apart by run, so all active ones share the blame."""
+        """Memory cannot be attributed to one run, so all active runs share the blame."""
         grown = self._memory - min(self._memory_before.values())
         if grown > self._max_bytes * len(runs):
             return runs, OutOfMemory(
                 f"a run took more than {self._max_bytes:.0f} bytes of memory "
                 "(the model's `max_memory_bytes`)"
             )
-        if grown > self._last_bytes and free_memory() < self._last_bytes:
+        if grown > self._reserve_bytes and free_memory() < self._reserve_bytes:
             return runs, OutOfMemory(
                 f"a run had taken {grown} bytes of memory, and the server was running "
                 "out of it (see the model's `max_memory_bytes`)"

@@ -20,14 +20,12 @@ from ...tasks.image_classification import ImageClassification
 from ...tasks.registry import TASKS
 from ...tasks.support.media import input_for
 from ..measure.samples import SampleRequest, ask
-from ..measure.subject import Subject
+from ..measure.target import Target
 
-_LONGEST_PLAIN = 64
+_MAX_PLAIN_VALUES = 64
 
 
-async def curl_command(
-    subject: Subject, backend: Backend, sample: SampleRequest
-) -> str:
+async def curl_command(target: Target, backend: Backend, sample: SampleRequest) -> str:
     arrays = sample.inputs
     if (
         backend.info.task
@@ -38,10 +36,10 @@ async def curl_command(
         if any(map(input_for, values.values())):
             # The sample for a user's own pipeline is a picture too.
             task = TASKS.get(backend.info.task.name, ImageClassification)
-            return _curl(subject, "generate", "--data-binary", f"@{task.example_file}")
+            return _curl(target, "generate", "--data-binary", f"@{task.example_file}")
         flat = {name: value.decode() for name, value in values.items()}
         return _curl(
-            subject, "generate", "-d", json.dumps(flat | dict(sample.parameters))
+            target, "generate", "-d", json.dumps(flat | dict(sample.parameters))
         )
     # Random floats would make the command as long as the tensor.
     plain = {
@@ -55,28 +53,28 @@ async def curl_command(
     except RequestError:
         plain = arrays
     body = {"inputs": [_entry(name, array) for name, array in plain.items()]}
-    action = "infer:raw" if sample.raw and subject.source.options.pipeline else "infer"
-    return _curl(subject, action, "-d", json.dumps(body, separators=(",", ":")))
+    action = "infer:raw" if sample.raw and target.source.options.pipeline else "infer"
+    return _curl(target, action, "-d", json.dumps(body, separators=(",", ":")))
 
 
-def _curl(subject: Subject, action: str, *options: str) -> str:
-    name = urllib.parse.quote(subject.name, safe="")
-    url = f"http://127.0.0.1:{_port(subject)}/v2/models/{name}/{action}"
+def _curl(target: Target, action: str, *options: str) -> str:
+    name = urllib.parse.quote(target.name, safe="")
+    url = f"http://127.0.0.1:{_port(target)}/v2/models/{name}/{action}"
     return shlex.join(["curl", url, *options])
 
 
 def _entry(name: str, array: Array) -> dict[str, Any]:
     entry = {"name": name, "datatype": datatype_of(array), "shape": array.shape}
-    if array.size <= _LONGEST_PLAIN:
+    if array.size <= _MAX_PLAIN_VALUES:
         data = [v.decode() if type(v) is bytes else v for v in array.ravel().tolist()]
         return entry | {"parameters": {"content_type": "np"}, "data": data}
     chunk = to_base64(gzip.compress(to_bytes(array), mtime=0))
     return entry | {"parameters": {"content_type": "np_gzip"}, "data": [chunk]}
 
 
-def _port(subject: Subject) -> int:
-    """That of the nearest settings.json that would have the model below it."""
-    for folder in (subject.home, *subject.home.parents[:2]):
+def _port(target: Target) -> int:
+    """Returns the port in the nearest settings.json at or above the model's folder."""
+    for folder in (target.home, *target.home.parents[:2]):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             return int(json.loads((folder / "settings.json").read_bytes())["http_port"])
     return 8080  # MLServer's default.

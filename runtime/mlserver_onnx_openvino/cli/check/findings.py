@@ -18,10 +18,10 @@ from ..measure.choices import (
     written_out,
 )
 from ..measure.samples import SampleRequest, graph_inputs
-from ..measure.serving import Settings, Verified
-from ..measure.stand_ins import stand_ins
-from ..measure.subject import Subject
-from ..measure.timing import CONCURRENCY, LEAST_GAIN, Stopwatch
+from ..measure.serving import Overrides, Verified
+from ..measure.synthetic import synthetic_requests
+from ..measure.target import Target
+from ..measure.timing import CONCURRENCY, MIN_GAIN, Stopwatch
 from .curl import curl_command
 
 Findings = dict[str, Any]
@@ -29,79 +29,84 @@ Say = Callable[[str], None]
 
 
 async def check_model(
-    subject: Subject, shapes: dict[str, tuple[int, ...]], say: Say
+    target: Target, shapes: dict[str, tuple[int, ...]], say: Say
 ) -> Findings:
     say("comparing OpenVINO with the CPU provider")
     cache = VerificationCache.configured(is_read=False)
     verified = await Verified.make(
-        subject, subject.files, Settings(), shapes, cache=cache
+        target, target.files, Overrides(), shapes, cache=cache
     )
     with contextlib.closing(verified):
         say("compiling")
-        async with verified.opened(Settings()) as backend:
+        async with verified.opened(Overrides()) as backend:
             plan = verified.plan
             task = verified.task()
-            findings = _describe(subject, plan, backend.info)
-            advice = Settings()
+            findings = _describe(target, plan, backend.info)
+            advice = Overrides()
             if isinstance(task, GeneratorTask):
                 findings["warnings"] += task.warnings
-            if samples := await stand_ins(backend, plan, keeps_shapes=bool(shapes)):
+            if samples := await synthetic_requests(
+                backend, plan, keeps_shapes=bool(shapes)
+            ):
                 runs = graph_inputs(backend, task, samples)
                 runs.sort(key=lambda run: sum(array.size for array in run.values()))
                 middle = runs[len(runs) // 2] if runs else {}
                 findings["timed_shapes"] = {n: a.shape for n, a in middle.items()}
-                findings["curl"] = await curl_command(subject, backend, samples[0])
-                advice = await _time(subject, verified, backend, samples, findings, say)
-    return findings | {"settings": written_out(subject, advice)}
+                findings["curl"] = await curl_command(target, backend, samples[0])
+                advice = await _time(target, verified, backend, samples, findings, say)
+    return findings | {"settings": written_out(target, advice)}
 
 
 async def _time(
-    subject: Subject,
+    target: Target,
     verified: Verified,
-    given: Backend,
+    baseline: Backend,
     samples: list[SampleRequest],
     findings: Findings,
     say: Say,
-) -> Settings:
-    """Notes the figures in `findings`, and returns the settings that they call for."""
-    stopwatch = Stopwatch(given, samples, CONCURRENCY)
+) -> Overrides:
+    """Adds the timings to `findings`, and returns the settings that were fastest."""
+    stopwatch = Stopwatch(baseline, samples, CONCURRENCY)
 
-    async def time(settings: Settings) -> tuple[float, Settings, ModelInfo]:
-        opening = verified.opened(settings) if settings != Settings() else None
-        async with opening or contextlib.nullcontext(given) as backend:
+    async def time(settings: Overrides) -> tuple[float, Overrides, ModelInfo]:
+        opening = verified.opened(settings) if settings != Overrides() else None
+        async with opening or contextlib.nullcontext(baseline) as backend:
             provider = backend.info.placement.provider
             size = settings.max_batch_size
-            say(f"timing {provider}" + f", batches of {size}" * bool(size))
+            batches = f", batches of {size}" if size else ""
+            say(f"timing {provider}{batches}")
             speed = await stopwatch.time(backend)
         figures = {k: getattr(speed, k) for k in ("latency_ms", "requests_a_second")}
         findings["speed"].setdefault(provider, figures)
         return speed.gain, settings, backend.info
 
-    gain, advice, info = await time(Settings())
+    gain, advice, info = await time(Overrides())
     # The model was verified only for the provider of its settings, and the CPU's.
-    choices = provider_choices(subject, verified.kind)
+    choices = provider_choices(target, verified.kind)
     for settings in choices[1:] if is_on_openvino(info) else ():
-        if (found := await time(settings))[0] >= gain * LEAST_GAIN:
-            gain, advice, info = found
+        timing = await time(settings)
+        if timing[0] >= gain * MIN_GAIN:
+            gain, advice, info = timing
     findings["faster_provider"] = info.placement.provider
-    choices = batch_choices(subject, advice, info, verified.plan, samples[0].raw)
+    choices = batch_choices(target, advice, info, verified.plan, samples[0].raw)
     gains = {info.max_batch_size: gain}
     for settings in (each for each in choices if each.max_batch_size is not None):
         gains[settings.max_batch_size or 0] = (await time(settings))[0]
     if len(gains) > 1:
         size = max(filter(None, gains), key=gains.__getitem__)
-        pays = gains[size] >= gains[0] * LEAST_GAIN
+        pays = gains[size] >= gains[0] * MIN_GAIN
         findings["batching"] |= {
             "requests": size,
             "gain": gains[size] / gains[0],
             "pays": pays,
         }
-        if size * pays != info.max_batch_size:
-            advice = advice.changed(size * pays)
+        best_size = size if pays else 0
+        if best_size != info.max_batch_size:
+            advice = advice.changed(best_size)
     return advice
 
 
-def _describe(subject: Subject, plan: ExecutionPlan, info: ModelInfo) -> Findings:
+def _describe(target: Target, plan: ExecutionPlan, info: ModelInfo) -> Findings:
     def tensors(specs: tuple[TensorSpec, ...]) -> list[dict[str, Any]]:
         return [
             {"name": s.name, "datatype": s.datatype, "shape": s.shape} for s in specs
@@ -114,8 +119,8 @@ def _describe(subject: Subject, plan: ExecutionPlan, info: ModelInfo) -> Finding
     )
     return {
         "servable": True,
-        "file": str(subject.files.model),
-        "settings_folder": str(subject.home),
+        "file": str(target.files.model),
+        "settings_folder": str(target.home),
         "task": task.name if task else None,
         "inputs": tensors(signature.inputs),
         "optional_inputs": tensors(signature.optional_inputs),
@@ -124,7 +129,7 @@ def _describe(subject: Subject, plan: ExecutionPlan, info: ModelInfo) -> Finding
         "operators_off_openvino": dict(plan.off_openvino),
         "agreement": {
             "requests": plan.compared,
-            # None: a shape or an integer differs.
+            # This is None if a shape or an integer differs.
             "largest_difference": difference if difference < float("inf") else None,
             "tolerance": plan.tolerance.relative,
         },

@@ -13,7 +13,7 @@ from ...core.messages import InferRequest, InferResult
 from ...core.tensors import Tensors
 from ...tasks.base import GraphTask, Task
 
-# A sample waits for as long as the others before it take.
+# A sample may wait for as long as the samples before it take.
 _PATIENCE_SECONDS = 24 * 3600
 
 
@@ -21,7 +21,7 @@ _PATIENCE_SECONDS = 24 * 3600
 class SampleRequest:
     inputs: Tensors
     parameters: Mapping[str, Any] = field(default_factory=dict)
-    # It is for the graph, past any pipeline.
+    # A raw sample bypasses any pipeline, and goes to the graph.
     raw: bool = False
     # Where it came from, for messages.
     origin: str = ""
@@ -45,16 +45,16 @@ def ask(backend: Backend, sample: SampleRequest) -> Awaitable[InferResult]:
 def graph_inputs(
     backend: Backend, task: Task | None, samples: Sequence[SampleRequest]
 ) -> list[Tensors]:
-    """One set for each run. There are none for a model that generates text."""
-    found: list[Tensors] = []
+    """Returns the graph's inputs for each run. A generator has none."""
+    runs: list[Tensors] = []
     for request in map(
         as_request, samples if backend.info.kind is not ModelKind.GENERATOR else ()
     ):
         if isinstance(task, GraphTask) and not request.raw:
             parameters = task.parameters_of(request)
-            found += (task.collate([x]) for x in task.preprocess(request, parameters))
+            runs += (task.collate([x]) for x in task.preprocess(request, parameters))
         else:
             if isinstance(backend, ConfiguredBackend):
                 backend.reshape_inputs(request.inputs)
-            found.append(request.inputs)
-    return found
+            runs.append(request.inputs)
+    return runs

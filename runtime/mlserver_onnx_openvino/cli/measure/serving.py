@@ -18,31 +18,34 @@ from ...loading.loader import open_verified, tuning_for
 from ...loading.model_source import options_of
 from ...loading.verified import VerifiedModel
 from ...tasks.base import Task
-from .subject import Subject
+from .target import Target
 
 ON_CPU = {"providers": [CPU], "provider_options": None}
 ON_OPENVINO = {"providers": None, "provider_options": None}
-# With any batch size, a verification finds out whether rows are independent.
+# With any batch size, verification finds out whether the rows are independent.
 _ANY_BATCH = 8
 
 
 @dataclass(frozen=True)
-class Settings:
-    """What is laid over a model's own settings."""
+class Overrides:
+    """Settings that override a model's own."""
 
     extra: Mapping[str, Any] = field(default_factory=dict)
     max_batch_size: int | None = None
 
-    def changed(self, max_batch_size: int | None = None, **extra: Any) -> "Settings":
+    def changed(self, max_batch_size: int | None = None, **extra: Any) -> "Overrides":
         size = self.max_batch_size if max_batch_size is None else max_batch_size
-        return Settings({**self.extra, **extra}, size)
+        return Overrides({**self.extra, **extra}, size)
 
 
 class Verified:
-    """One form of a model, which was verified once for all settings, until `close`."""
+    """One variant of a model, which is verified once for all settings.
 
-    def __init__(self, subject: Subject, model: VerifiedModel) -> None:
-        self._subject = subject
+    Close it afterwards.
+    """
+
+    def __init__(self, target: Target, model: VerifiedModel) -> None:
+        self._target = target
         self._model = model
         self.plan = model.plan
         self.kind = model.kind
@@ -51,57 +54,62 @@ class Verified:
     @classmethod
     async def make(
         cls,
-        subject: Subject,
+        target: Target,
         files: ModelFiles,
-        settings: Settings,
+        overrides: Overrides,
         shapes: dict[str, tuple[int, ...]] | None = None,
         is_judged: bool = False,
         cache: VerificationCache | None = None,
     ) -> "Verified":
-        """If `settings` choose the CPU provider, it cannot be opened on OpenVINO.
+        """Verifies a variant.
 
-        `is_judged` says that the caller compares its answers with the original's.
+        If `overrides` choose the CPU provider, it cannot open on OpenVINO.
+
+        `is_judged` means that the caller compares its answers with the original's.
         """
         options, tuning = _tuned(
-            subject, files, settings.changed(_ANY_BATCH, verify=True)
+            target, files, overrides.changed(_ANY_BATCH, verify=True)
         )
         tuning = replace(tuning, accepts_drift=tuning.accepts_drift or is_judged)
         model = await VerifiedModel.make(
-            subject.name, files, options, tuning, shapes, cache
+            target.name, files, options, tuning, shapes, cache
         )
-        return cls(subject, model)
+        return cls(target, model)
 
     @contextlib.asynccontextmanager
-    async def opened(self, settings: Settings) -> AsyncIterator[Backend]:
-        """In a process of its own, if a server would give it one."""
-        subject = self._subject
-        config = self._subject.source.config
-        options, tuning = _tuned(subject, self._model.files, settings)
+    async def opened(self, overrides: Overrides) -> AsyncIterator[Backend]:
+        """Opens the model, in a process of its own if a server would give it one."""
+        target = self._target
+        config = self._target.source.config
+        options, tuning = _tuned(target, self._model.files, overrides)
         backend, _ = await open_verified(self._model.lent(options, tuning), options)
         try:
             yield (
-                ConfiguredBackend(subject.name, backend, config) if config else backend
+                ConfiguredBackend(target.name, backend, config) if config else backend
             )
         finally:
             await backend.close()
 
     def task(self) -> Task | None:
-        """A copy in this process, whose steps the caller may run. This blocks."""
+        """Loads the task in this process, so that the caller can run its steps.
+
+        This blocks.
+        """
         return open_task(self._model.spec())[0]
 
     def close(self) -> None:
         self._model.close()
 
 
-def options_with(subject: Subject, settings: Settings) -> ModelOptions:
-    own = subject.source.options.model_dump(exclude_unset=True)
-    return options_of(own | dict(settings.extra), None)
+def options_with(target: Target, overrides: Overrides) -> ModelOptions:
+    current = target.source.options.model_dump(exclude_unset=True)
+    return options_of(current | dict(overrides.extra), None)
 
 
 def _tuned(
-    subject: Subject, files: ModelFiles, settings: Settings
+    target: Target, files: ModelFiles, overrides: Overrides
 ) -> tuple[ModelOptions, Tuning]:
-    options = options_with(subject, settings)
-    size = settings.max_batch_size
-    size = subject.source.max_batch_size if size is None else size
+    options = options_with(target, overrides)
+    size = overrides.max_batch_size
+    size = target.source.max_batch_size if size is None else size
     return options, tuning_for(options, files, available_cpus(), size)

@@ -12,16 +12,16 @@ from ...backends.base import Backend
 from .samples import SampleRequest, ask
 
 # A smaller gain may be chance, and is not worth a change.
-LEAST_GAIN = 1.1
+MIN_GAIN = 1.1
 # How many callers a model is timed with, unless the user says otherwise.
 CONCURRENCY = 16
 _ROUNDS = 5
 _ROUND_SECONDS = 0.25
-_MOST_REQUESTS = 4096
+_MAX_REQUESTS = 4096
 # On a noisy machine, rounds are added until the gain's standard error is this small, or
 # the rounds have taken this long.
 _STANDARD_ERROR = 0.025
-_MOST_SECONDS = 12
+_MAX_SECONDS = 12
 # After two rounds, a model this far behind the one to beat is timed no further.
 _HOPELESS = 0.7
 _LATENCY_REQUESTS = 8
@@ -61,10 +61,11 @@ class Stopwatch:
         if not self._count:
             await self._choose_count()
         both = list(dict.fromkeys([backend, self._baseline]))
-        await self._seconds(backend, self._next(self._callers))  # Shapes warm up.
+        # This first run warms up the shapes.
+        await self._seconds(backend, self._next(self._callers))
         rates = list[float]()
         gains = list[float]()
-        until = time.monotonic() + _MOST_SECONDS
+        until = time.monotonic() + _MAX_SECONDS
         while needs_another_round(gains, to_beat, time.monotonic() < until):
             work = self._next(self._count)
             seconds = {each: await self._seconds(each, work) for each in both}
@@ -79,9 +80,9 @@ class Stopwatch:
         work = self._next(self._callers)
         seconds = min([await self._seconds(self._baseline, work) for _ in range(2)])
         # With a single request each, the callers would never meet a busy model.
-        least = 2 if seconds < 4 * _ROUND_SECONDS else 1
-        each = max(least, math.ceil(_ROUND_SECONDS / seconds))
-        self._count = min(each * self._callers, _MOST_REQUESTS)
+        minimum = 2 if seconds < 4 * _ROUND_SECONDS else 1
+        per_caller = max(minimum, math.ceil(_ROUND_SECONDS / seconds))
+        self._count = min(per_caller * self._callers, _MAX_REQUESTS)
 
     def _next(self, count: int) -> list[SampleRequest]:
         return list(itertools.islice(self._turns, count))

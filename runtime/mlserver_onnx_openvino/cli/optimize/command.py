@@ -19,9 +19,9 @@ from ...engine.workspace import Workspace
 from ...tasks.base import MultiStepTask
 from ..measure.choices import provider_choices
 from ..measure.samples import SampleRequest, graph_inputs
-from ..measure.serving import Settings, Verified
-from ..measure.stand_ins import stand_ins
-from ..measure.subject import Subject
+from ..measure.serving import Overrides, Verified
+from ..measure.synthetic import synthetic_requests
+from ..measure.target import Target
 from ..measure.timing import Stopwatch
 from .data_split import DataSplit, divide
 from .forms import Form, FormMaker
@@ -36,7 +36,7 @@ _NO_SAMPLES = (
     "without --samples, INT8 is not tried, and the times are those of made-up requests"
 )
 _OWN_TEXTS = "without --samples, it is judged on a few English texts of our own"
-_OWN_SOUNDS = "without --samples, it is judged on a few spoken sentences of our own"
+_BUILT_IN_AUDIO = "without --samples, it is judged on a few spoken sentences of our own"
 # Writing and confirming the winner takes about as long as measuring the original did.
 _RESERVE_FACTOR = 1.5
 
@@ -45,13 +45,13 @@ class Optimization:
     """`run` may be called once. `say` gets a line for each step, and each warning."""
 
     def __init__(
-        self, subject: Subject, options: OptimizeOptions, say: Callable[[str], None]
+        self, target: Target, options: OptimizeOptions, say: Callable[[str], None]
     ) -> None:
-        self._subject = subject
+        self._target = target
         self._options = options
         self._say = say
-        self._output = VersionFolder(subject, options.output)
-        self._original = Form("as given", subject.files)
+        self._output = VersionFolder(target, options.output)
+        self._original = Form("as given", target.files)
         self._warnings: list[str] = []
         self._stack = contextlib.AsyncExitStack()
 
@@ -67,31 +67,31 @@ class Optimization:
             ) from None
 
     async def _run(self, deadline: float) -> Report:
-        subject = self._subject
+        target = self._target
         options = self._options
         started = time.monotonic()
         for warning in self._output.warnings():
             self._warn(warning)
         self._say("verifying the model as given")
         verified = await self._verify_original()
-        backend = await self._stack.enter_async_context(verified.opened(Settings()))
+        backend = await self._stack.enter_async_context(verified.opened(Overrides()))
         split, runs = await self._prepare_samples(backend, verified)
         stopwatch = Stopwatch(backend, split.judging, options.concurrency)
         judge = await self._next_token_judge(verified, split)
         trials = Trials(
-            subject, backend, split, stopwatch, options.min_agreement, self._say, judge
+            target, backend, split, stopwatch, options.min_agreement, self._say, judge
         )
         trials.candidates.append(
-            await trials.measure(self._original, verified, Settings(), backend)
+            await trials.measure(self._original, verified, Overrides(), backend)
         )
         scratch = self._stack.enter_context(contextlib.closing(Workspace()))
-        for_openvino = tune(subject.source.options, 1, 0).accepts_drift
+        for_openvino = tune(target.source.options, 1, 0).accepts_drift
         maker = FormMaker(self._original, scratch.path, for_openvino)
         if options.weights:
             self._say(f"making {(change := WEIGHTS[options.weights])}")
             form = await maker.make(change, maker.request(change))
             return await self._finish(trials, split, Trial(change, form))
-        search = Search(subject, trials, maker, runs, self._stack, self._say)
+        search = Search(target, trials, maker, runs, self._stack, self._say)
         reserve = (time.monotonic() - started) * _RESERVE_FACTOR
         try:
             async with asyncio.timeout(deadline - reserve - time.monotonic()):
@@ -101,14 +101,14 @@ class Optimization:
         return await self._finish(trials, split, trials.best)
 
     async def _verify_original(self) -> Verified:
-        subject = self._subject
+        target = self._target
         shapes = self._options.shapes
-        on_openvino = provider_choices(subject)[0]
-        verified = await Verified.make(subject, subject.files, on_openvino, shapes)
+        on_openvino = provider_choices(target)[0]
+        verified = await Verified.make(target, target.files, on_openvino, shapes)
         self._stack.callback(verified.close)
-        if verified.kind is ModelKind.GENERATOR and on_openvino != Settings():
+        if verified.kind is ModelKind.GENERATOR and on_openvino != Overrides():
             # A generator is verified in another form for each provider.
-            verified = await Verified.make(subject, subject.files, Settings(), shapes)
+            verified = await Verified.make(target, target.files, Overrides(), shapes)
             self._stack.callback(verified.close)
         if self._options.weights and verified.kind is not ModelKind.GENERATOR:
             raise LoadError(
@@ -137,18 +137,16 @@ class Optimization:
     async def _prepare_samples(
         self, backend: Backend, verified: Verified
     ) -> tuple[DataSplit, Runs]:
-        subject = self._subject
+        target = self._target
         options = self._options
         plan = verified.plan
         if options.samples:
-            types = replace(
-                subject.content_types, columns=subject.source.options.columns
-            )
+            types = replace(target.content_types, columns=target.source.options.columns)
             samples = read_samples(options.samples, backend.info, types)
             self._say(f"running {len(samples)} samples")
             split = await divide(samples, backend, self._warn)
-        elif samples := await stand_ins(backend, plan, bool(options.shapes)):
-            own = _OWN_SOUNDS if "audio" in samples[0].inputs else _OWN_TEXTS
+        elif samples := await synthetic_requests(backend, plan, bool(options.shapes)):
+            own = _BUILT_IN_AUDIO if "audio" in samples[0].inputs else _OWN_TEXTS
             self._warn(own if verified.kind is ModelKind.GENERATOR else _NO_SAMPLES)
             split = await divide(samples, backend, lambda _: None, calibrates=False)
         else:
@@ -160,7 +158,7 @@ class Optimization:
 
     async def _finish(self, trials: Trials, split: DataSplit, best: Trial) -> Report:
         def report(winner: Trial | None) -> Report:
-            given = self._subject, self._options, split, trials
+            given = self._target, self._options, split, trials
             return make_report(*given, winner, self._warnings)
 
         is_asked_for = bool(self._options.weights)
@@ -186,13 +184,13 @@ class Optimization:
     async def _measure_again(self, trials: Trials, best: Trial, draft: Path) -> Trial:
         """The best of many figures is likely too good, and a file may be missing."""
         assert best.form
-        config = self._subject.source.config
+        config = self._target.source.config
         files = ModelFiles.locate(draft, filename=config.filename if config else None)
         files = replace(files, folders=self._output.served_from(draft))
         original = trials.candidates[0].info
         is_judged = not (original and original.kind is ModelKind.GENERATOR)
         verified = await Verified.make(
-            self._subject, files, best.settings, is_judged=is_judged
+            self._target, files, best.settings, is_judged=is_judged
         )
         with contextlib.closing(verified):
             async with verified.opened(best.settings) as backend:

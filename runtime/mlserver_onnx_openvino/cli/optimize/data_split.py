@@ -15,18 +15,18 @@ from ...protocols.v2.replies import output_tensors
 from ...tasks.samples import GENERATING
 from ..measure.samples import SampleRequest, ask
 
-# A third calibrates. The other 200 can show that at most one decision in 100 changes.
+# A third of the samples calibrate. The other 200 can show that at most one decision in
+# 100 changes.
 WANTED = 300
-_MOST_CALIBRATING = 128
+_MAX_CALIBRATION_SAMPLES = 128
 
 
 @dataclass(frozen=True)
 class DataSplit:
     calibrating: list[SampleRequest]
     judging: list[SampleRequest]
-    # The original's answer to each of `judging`.
+    # These are the original's answers to `judging`, and to `calibrating`.
     expected: list[Tensors]
-    # And to each of `calibrating`.
     calibrated: list[Tensors]
 
 
@@ -36,7 +36,7 @@ async def divide(
     warn: Callable[[str], None],
     calibrates: bool = True,
 ) -> DataSplit:
-    """No sample is in both parts, not even as a copy."""
+    """Splits the samples. No sample is in both parts, not even as a copy."""
     if original.info.kind is ModelKind.GENERATOR:
         samples = [
             replace(s, parameters=GENERATING | dict(s.parameters) | {"temperature": 0})
@@ -60,9 +60,11 @@ async def divide(
             f"there are {len(answered)} different samples, and {WANTED} are wanted. "
             "With fewer, the agreement is only a rough guide"
         )
-    count = min((len(answered) + 1) // 3, _MOST_CALIBRATING) * calibrates
-    taken, given = map(list, zip(*answered, strict=True))
-    return DataSplit(taken[:count], taken[count:], given[count:], given[:count])
+    count = min((len(answered) + 1) // 3, _MAX_CALIBRATION_SAMPLES) if calibrates else 0
+    kept, kept_answers = map(list, zip(*answered, strict=True))
+    return DataSplit(
+        kept[:count], kept[count:], kept_answers[count:], kept_answers[:count]
+    )
 
 
 async def answers(

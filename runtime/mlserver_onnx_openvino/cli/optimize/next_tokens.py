@@ -17,10 +17,10 @@ from ..measure.serving import Verified
 from .agreement import Agreement
 
 # The original's distributions are held in memory, at 4 bytes for each possible token.
-_MOST_POSITIONS = 768
+_MAX_POSITIONS = 768
 _PROMPT_TOKENS = 128
 _ANSWER_TOKENS = 16
-# What is judged if the user gives no samples.
+# These texts are judged if the user gives no samples.
 TEXTS = (
     "The harbour froze in the second week of January, which nobody alive could "
     "remember. Children walked out to the nearest buoy, and the ferryman, having "
@@ -47,7 +47,9 @@ TEXTS = (
 
 
 class NextTokenJudge:
-    """It blocks. Each text is a prompt and the start of the original's answer."""
+    """Compares a variant with the original, on each prompt and the start of the
+    original's answer.
+    """
 
     def __init__(self, original: Verified, samples: Sequence[SampleRequest]) -> None:
         task = original.task()
@@ -64,21 +66,23 @@ class NextTokenJudge:
                 count = min(_ANSWER_TOKENS, spec.sampling.max_tokens - 1)
                 self._expected.append(_distributions(decoder, prompt, answer, count))
                 self._texts.append((prompt, answer))
-                if sum(map(len, self._expected)) >= _MOST_POSITIONS:
+                if sum(map(len, self._expected)) >= _MAX_POSITIONS:
                     break
 
-    def judge(self, form: Verified) -> Agreement:
+    def judge(self, variant: Verified) -> Agreement:
         divergences = []
         are_same = []
-        with decoder_of(form) as decoder:
-            for (prompt, answer), wanted in zip(
+        with decoder_of(variant) as decoder:
+            for (prompt, answer), expected in zip(
                 self._texts, self._expected, strict=True
             ):
-                got = _distributions(decoder, prompt, answer, len(answer))
+                actual = _distributions(decoder, prompt, answer, len(answer))
                 # A token that both rule out has minus infinity on both sides.
-                gaps = np.subtract(wanted, got, np.zeros_like(got), where=wanted != got)
-                divergences.append((np.exp(wanted) * gaps).sum(-1))
-                are_same.append(wanted.argmax(-1) == got.argmax(-1))
+                gaps = np.subtract(
+                    expected, actual, np.zeros_like(actual), where=expected != actual
+                )
+                divergences.append((np.exp(expected) * gaps).sum(-1))
+                are_same.append(expected.argmax(-1) == actual.argmax(-1))
         divergence = float(np.nan_to_num(np.concatenate(divergences), nan=1e9).mean())
         worst = max(float(np.nan_to_num(each, nan=1e9).mean()) for each in divergences)
         same = float(np.concatenate(are_same).mean())
@@ -106,7 +110,10 @@ def decoder_of(verified: Verified) -> Iterator[Decoder]:
 def _distributions(
     decoder: Decoder, prompt: Prompt, answer: list[int], count: int
 ) -> Array:
-    """A row for each position. `answer` is filled up to `count` greedy tokens."""
+    """Returns a row for each position.
+
+    It fills `answer` up to `count` greedy tokens.
+    """
     cache, logits = decoder.prefill(prompt, gives_all_logits=True)
     rows = [logits]
     for index in range(count):

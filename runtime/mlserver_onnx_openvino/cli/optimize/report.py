@@ -9,9 +9,9 @@ from typing import Any
 from ...core.logs import printable
 from ...core.resources import available_cpus, cpu_name, integer_instructions
 from ..measure.choices import written_out
-from ..measure.subject import Subject
-from ..measure.timing import LEAST_GAIN
-from .agreement import least_floor
+from ..measure.target import Target
+from ..measure.timing import MIN_GAIN
+from .agreement import min_floor_for
 from .data_split import DataSplit
 from .trials import Trial, Trials
 
@@ -32,7 +32,7 @@ class OptimizeOptions:
 
 
 def make_report(
-    subject: Subject,
+    target: Target,
     options: OptimizeOptions,
     split: DataSplit,
     trials: Trials,
@@ -53,11 +53,11 @@ def make_report(
             "agreement": asdict(candidate.agreement),
             "agrees": trials.agrees(candidate),
             "layers_in_float": list(request.spared) if request else [],
-            "settings": written_out(subject, candidate.settings),
+            "settings": written_out(target, candidate.settings),
         }
 
     return {
-        "model": str(subject.files.model),
+        "model": str(target.files.model),
         "measured_on": {
             "cpu": cpu_name(),
             "instructions": integer_instructions(),
@@ -83,7 +83,7 @@ def render(report: Report) -> str:
     width = max(len(candidate["name"]) for candidate in candidates)
     lines = [f"{'Trial':<{width}}  {'  '.join(_TITLES)}"]
     lines += [f"{each['name']:<{width}}  {_figures(each)}" for each in candidates]
-    least = f"{least_floor(report['min_agreement']):g}"
+    least = f"{min_floor_for(report['min_agreement']):g}"
     rule = f"by a continuous measure no sample may be below {least}"
     if candidates[0]["agreement"]["kl_divergence"] is not None:
         rule = f"a share of {least} of the next tokens must be the same"
@@ -105,7 +105,7 @@ def render(report: Report) -> str:
         ]
     else:
         lines.append(
-            f"Nothing that agrees was {LEAST_GAIN}x as fast as the model as given, so "
+            f"Nothing that agrees was {MIN_GAIN}x as fast as the model as given, so "
             "nothing was written."
         )
     return "\n".join(map(printable, lines))

@@ -23,7 +23,7 @@ _KINDS = (
     "file"
 )
 # More would not change the result, and each takes memory and time.
-MOST_SAMPLES = 640
+MAX_SAMPLES = 640
 # What reading a damaged or encrypted archive raises.
 _DAMAGE = (ValueError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error)
 
@@ -51,13 +51,13 @@ def read_samples(
 
 
 def _spread(count: int) -> list[int]:
-    taken = min(count, MOST_SAMPLES)
+    taken = min(count, MAX_SAMPLES)
     return [number * count // taken for number in range(taken)]
 
 
 def _files(folder: Path, info: ModelInfo) -> Iterator[SampleRequest]:
-    takes_sound = "audio" in info.signature.input_names
-    wanted, kind = ("audio", "sounds") if takes_sound else ("image", "pictures")
+    takes_audio = "audio" in info.signature.input_names
+    wanted, kind = ("audio", "sounds") if takes_audio else ("image", "pictures")
 
     def is_wanted(path: Path) -> bool:
         if path.name.startswith(".") or not path.is_file():

@@ -10,8 +10,8 @@ from ...conversion.request import WEIGHTS, Change, ConvertRequest
 from ...core.errors import LoadError
 from ...core.tensors import Tensors
 from ..measure.choices import batch_choices, instance_choices, provider_choices
-from ..measure.serving import Settings, Verified
-from ..measure.subject import Subject
+from ..measure.serving import Overrides, Verified
+from ..measure.target import Target
 from .forms import Form, FormMaker
 from .trials import Trial, Trials
 
@@ -38,27 +38,27 @@ class Search:
 
     def __init__(
         self,
-        subject: Subject,
+        target: Target,
         trials: Trials,
         maker: FormMaker,
         runs: Runs,
         stack: contextlib.AsyncExitStack,
         say: Callable[[str], None],
     ) -> None:
-        self._subject = subject
+        self._target = target
         self._trials = trials
         self._maker = maker
         self._runs = runs
         self._stack = stack
         self._say = say
-        self._providers = provider_choices(subject, runs.kind)
+        self._providers = provider_choices(target, runs.kind)
         self._verified: dict[str, Verified] = {}
         self._sensitive: list[str] | None = None
 
     async def run(self, original: Form, verified: Verified) -> None:
         self._verified[original.name] = verified
         plan = verified.plan
-        others = [each for each in self._usable(verified) if each != Settings()]
+        others = [each for each in self._usable(verified) if each != Overrides()]
         await self._trials.run(original, verified, others)
         for change in WEIGHTS.values() if verified.kind is ModelKind.GENERATOR else ():
             await self._try(change, self._maker.request(change))
@@ -98,14 +98,14 @@ class Search:
         return self._sensitive
 
     async def _try(
-        self, name: str, request: ConvertRequest, choices: Sequence[Settings] = ()
+        self, name: str, request: ConvertRequest, choices: Sequence[Overrides] = ()
     ) -> list[Trial]:
         self._say(f"making and verifying {name}")
         try:
             form = await self._maker.make(name, request)
             first = (choices or self._providers)[0]
             verified = await Verified.make(
-                self._subject,
+                self._target,
                 form.files,
                 first,
                 is_judged=self._runs.kind is not ModelKind.GENERATOR,
@@ -117,7 +117,7 @@ class Search:
         self._verified[name] = verified
         return await self._trials.run(form, verified, choices or self._usable(verified))
 
-    def _usable(self, verified: Verified) -> list[Settings]:
+    def _usable(self, verified: Verified) -> list[Overrides]:
         """A form that OpenVINO cannot run would be timed on the CPU provider twice."""
         return (
             self._providers[-1:] if verified.plan.fallback_reason else self._providers
@@ -128,11 +128,11 @@ class Search:
             best = self._trials.best
             assert best.form and best.info
             verified = self._verified[best.form.name]
-            subject = self._subject
+            target = self._target
             if knob == "instances":
-                choices = instance_choices(subject, best.settings, best.info)
+                choices = instance_choices(target, best.settings, best.info)
             else:
                 plan = verified.plan
                 raw = self._runs.are_raw
-                choices = batch_choices(subject, best.settings, best.info, plan, raw)
+                choices = batch_choices(target, best.settings, best.info, plan, raw)
             await self._trials.run(best.form, verified, choices, best.agreement)

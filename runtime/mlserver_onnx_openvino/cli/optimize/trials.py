@@ -11,16 +11,16 @@ from ...core.tensors import Tensors
 from ...verification.graph.storage import files_of
 from ..measure.choices import is_on_openvino
 from ..measure.samples import SampleRequest
-from ..measure.serving import Settings, Verified, options_with
-from ..measure.subject import Subject
-from ..measure.timing import LEAST_GAIN, Speed, Stopwatch
+from ..measure.serving import Overrides, Verified, options_with
+from ..measure.target import Target
+from ..measure.timing import MIN_GAIN, Speed, Stopwatch
 from .agreement import Agreement, judge
 from .data_split import DataSplit, answers
 from .forms import Form
 from .next_tokens import NextTokenJudge
 
 # One candidate has to be ahead of another by this much to take its place.
-_LEAST_STEP = 1.05
+_MIN_STEP = 1.05
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Trial:
 
     title: str
     form: Form | None = None
-    settings: Settings = Settings()  # noqa: RUF009 (it is frozen)
+    settings: Overrides = Overrides()  # noqa: RUF009 (it is frozen)
     info: ModelInfo | None = None
     size: int | None = None
     speed: Speed | None = None
@@ -46,7 +46,7 @@ class Trials:
 
     def __init__(
         self,
-        subject: Subject,
+        target: Target,
         original: Backend,
         split: DataSplit,
         stopwatch: Stopwatch,
@@ -55,7 +55,7 @@ class Trials:
         next_tokens: NextTokenJudge | None,
     ) -> None:
         self._next_tokens = next_tokens
-        self._subject = subject
+        self._target = target
         self._original = original
         self._split = split
         self._stopwatch = stopwatch
@@ -67,7 +67,7 @@ class Trials:
     def best(self) -> Trial:
         best = self.candidates[0]
         for each in self.candidates[1:]:
-            if self.agrees(each) and each.gain > best.gain * _LEAST_STEP:
+            if self.agrees(each) and each.gain > best.gain * _MIN_STEP:
                 best = each
         return best
 
@@ -76,7 +76,7 @@ class Trials:
         return found is not None and found.reaches(self._min_agreement)
 
     def is_better(self, candidate: Trial) -> bool:
-        return self.agrees(candidate) and candidate.gain >= LEAST_GAIN
+        return self.agrees(candidate) and candidate.gain >= MIN_GAIN
 
     def note_problem(self, title: str, problem: object) -> None:
         self._say(f"{title}: {problem}")
@@ -86,7 +86,7 @@ class Trials:
         self,
         form: Form,
         verified: Verified,
-        choices: Sequence[Settings],
+        choices: Sequence[Overrides],
         agreement: Agreement | None = None,
     ) -> list[Trial]:
         """Given an `agreement`, the choices are known not to change the answers."""
@@ -107,7 +107,7 @@ class Trials:
         self,
         form: Form,
         verified: Verified,
-        settings: Settings,
+        settings: Overrides,
         backend: Backend,
         agreement: Agreement | None = None,
     ) -> Trial:
@@ -143,13 +143,13 @@ class Trials:
             found = await answers(backend, samples)
         return judge(self._original.info, samples, expected, found)
 
-    def _describe(self, settings: Settings, info: ModelInfo) -> str:
+    def _describe(self, settings: Overrides, info: ModelInfo) -> str:
         words = ["OpenVINO" if is_on_openvino(info) else "CPU provider"]
         words.append(f"{info.instances} instance{'s' * (info.instances > 1)}")
         if info.max_batch_size > 1:
             words.append(f"batches of {info.max_batch_size}")
         if "max_batch_tokens" in settings.extra:
-            tokens = options_with(self._subject, settings).max_batch_tokens
+            tokens = options_with(self._target, settings).max_batch_tokens
             words.append(f"batches of {tokens} tokens")
         return ", ".join(words)
 

@@ -20,8 +20,8 @@ from ...loading.snapshot import files_below
 from ...model_store.entries import task_files
 from ...verification.graph.storage import files_of
 from ..measure.choices import written_out
-from ..measure.serving import Settings
-from ..measure.subject import Subject
+from ..measure.serving import Overrides
+from ..measure.target import Target
 from ..output import require_new_folder
 from .forms import Form
 
@@ -36,10 +36,10 @@ _OWN_FILES = (SETTINGS_FILE, "settings.json", REPORT_FILE)
 class VersionFolder:
     """The constructor raises `LoadError` if `path` is no place for a new version."""
 
-    def __init__(self, subject: Subject, path: Path) -> None:
-        self._subject = subject
+    def __init__(self, target: Target, path: Path) -> None:
+        self._target = target
         self.path = path
-        source = subject.source
+        source = target.source
         own = source.location if source.location.is_dir() else source.location.parent
         # The folder that has the original's versions, or would have.
         self._versions = own.parent if own.name == source.version else own
@@ -53,11 +53,11 @@ class VersionFolder:
             raise LoadError(f"--output: cannot write to {parent}")
 
     def warnings(self) -> Iterator[str]:
-        source = self._subject.source
+        source = self._target.source
         name = self.path.name
         if not self._is_sibling:
             return
-        if source.location.is_file() and (self._subject.home / SETTINGS_FILE).exists():
+        if source.location.is_file() and (self._target.home / SETTINGS_FILE).exists():
             yield f"versions are not looked for while {SETTINGS_FILE} has a `uri`"
         if isinstance(policy := source.options.versions, list) and name not in policy:
             yield f"the model serves only the versions {policy}: add {name} to them"
@@ -65,7 +65,7 @@ class VersionFolder:
             yield f"{name} is older than {source.version}, so it will not take over"
 
     @contextlib.contextmanager
-    def draft(self, form: Form, settings: Settings) -> Iterator[Path]:
+    def draft(self, form: Form, settings: Overrides) -> Iterator[Path]:
         """A hidden folder with all of the version but its report, during the block."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -87,7 +87,7 @@ class VersionFolder:
 
     def _copy_permissions(self, draft: Path) -> None:
         """Nobody may read of the new version what they may not of the original."""
-        files = self._subject.files
+        files = self._target.files
         settings = find(files.folders, SETTINGS_FILE)
         mode = self._graph_mode() & (settings.stat().st_mode if settings else -1)
         for name in (SETTINGS_FILE, REPORT_FILE):
@@ -97,7 +97,7 @@ class VersionFolder:
     def _graph_mode(self) -> int:
         """The permissions that all of the original's graphs and weights have."""
         mode = 0o777
-        files = self._subject.files
+        files = self._target.files
         for graph in files.parts or (files.model,):
             for file in files_of(graph):
                 mode &= file.stat().st_mode
@@ -105,20 +105,20 @@ class VersionFolder:
 
     def served_from(self, draft: Path) -> tuple[Path, ...]:
         """The folders in which a server will look for the version's files."""
-        outer = self._subject.files.folders
+        outer = self._target.files.folders
         return (draft, *(f for f in outer if self._is_sibling and not self._is_own(f)))
 
     def _is_own(self, folder: Path) -> bool:
         """Whether it is the original version's, and not shared by all versions."""
-        return folder != self._subject.home and folder != self._versions
+        return folder != self._target.home and folder != self._versions
 
     def _copy_companions(self, draft: Path) -> None:
         """The nearest file of each name wins, as it does for the original."""
-        subject = self._subject
-        graphs = [subject.files.model, *subject.files.parts]
+        target = self._target
+        graphs = [target.files.model, *target.files.parts]
         weights = {file for graph in graphs for file in files_of(graph)}
-        has_code = has_user_code(subject.source.options.pipeline)
-        for folder in reversed(subject.files.folders):
+        has_code = has_user_code(target.source.options.pipeline)
+        for folder in reversed(target.files.folders):
             if self._is_sibling and not self._is_own(folder):
                 continue
             files = (
@@ -131,13 +131,13 @@ class VersionFolder:
                 is_ours = file.name in _OWN_FILES or draft.parent in file.parents
                 if not (is_weights or is_ours):
                     _copy(file, draft / file.relative_to(folder))
-        if (config := subject.source.config) and not self._is_sibling:
+        if (config := target.source.config) and not self._is_sibling:
             _copy(config.path, draft / CONFIG_FILE)
             for name in config.label_files:
                 _copy(config.path.parent / name, draft / name)
 
     def _copy_graphs(self, form: Form, draft: Path) -> None:
-        config = self._subject.source.config
+        config = self._target.source.config
         usual = (config.filename if config else None) or "model.onnx"
         mode = self._graph_mode()
         for graph in form.graphs:
@@ -146,24 +146,24 @@ class VersionFolder:
             for file in data:
                 _copy(file, draft / file.relative_to(graph.parent), mode)
 
-    def _settings(self, settings: Settings) -> Values:
-        subject = self._subject
-        values = written_out(subject, settings)
+    def _settings(self, settings: Overrides) -> Values:
+        target = self._target
+        values = written_out(target, settings)
         parameters = values["parameters"] = dict(values.get("parameters") or {})
         parameters.pop("uri", None)
         if parameters.pop("version", None) and self._is_sibling:
             parameters["version"] = self.path.name
         if not self._is_sibling:
             del values["name"]
-            if subject.source.options.versions != "all":
+            if target.source.options.versions != "all":
                 values = merged(values, {"parameters": {"extra": {"versions": "all"}}})
             return values
-        if "implementation" not in subject.values:
+        if "implementation" not in target.values:
             del values["implementation"]
-        if "name" not in subject.values:
+        if "name" not in target.values:
             del values["name"]
         # The model's own file goes on deciding all that the search has not.
-        shared = subject.home / SETTINGS_FILE
+        shared = target.home / SETTINGS_FILE
         return _without(values, read_settings(shared) if shared.exists() else {})
 
 

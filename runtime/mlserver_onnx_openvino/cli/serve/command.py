@@ -19,14 +19,16 @@ _TEXT = "A cat sleeps."
 
 def serve(options: argparse.Namespace) -> None:
     keys = ("host", "http_port", "grpc_port", "metrics_port")
-    chosen = {k: v for k in keys if (v := getattr(options, k)) is not None}
+    settings = {k: v for k in keys if (v := getattr(options, k)) is not None}
     with tempfile.TemporaryDirectory(prefix="mlserver-serve-") as scratch:
         root = root_for(options.targets, Path(scratch), options.revision, options.file)
-        run_server(root, chosen, _announce)
+        run_server(root, settings, _announce)
 
 
 def _announce(url: str, has_key: bool, models: Sequence[ModelInterface]) -> None:
-    key = ' -H "Authorization: Bearer $MLSERVER_OPENVINO_API_KEY"' * has_key
+    key = ""
+    if has_key:
+        key = ' -H "Authorization: Bearer $MLSERVER_OPENVINO_API_KEY"'
     lines = [f"Ready at {url}"]
     for model in models:
         task = model.info.task
@@ -37,7 +39,10 @@ def _announce(url: str, has_key: bool, models: Sequence[ModelInterface]) -> None
 
 
 def _request(url: str, model: ModelInterface, task: str) -> list[str]:
-    """For a model without a built-in task, the request for its tensors."""
+    """Returns curl's arguments.
+
+    A model without a built-in task gets a request for its metadata.
+    """
     path = f"{url}/v2/models/{urllib.parse.quote(model.name, safe='')}"
     if task not in TASKS:
         return [path]

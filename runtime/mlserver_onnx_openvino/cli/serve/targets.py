@@ -1,9 +1,10 @@
-"""From the targets on the command line to one folder that a server can watch."""
+"""Turns the targets on the command line into one folder that a server can watch."""
 
 import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ...config.settings_files import SETTINGS_FILE, read_settings
 from ...core.errors import LoadError
@@ -16,10 +17,14 @@ from ..pull.selection import HUB_NAME
 def root_for(
     targets: Sequence[str], scratch: Path, revision: str | None, graphs: Sequence[str]
 ) -> Path:
-    """A lone path is served where it is. Other targets get links in `scratch`."""
+    """Returns that folder.
+
+    A single path is served where it is. Other targets get links in `scratch`.
+    """
     paths = [Path(os.path.abspath(target)) for target in targets]
     for target, path in zip(targets, paths, strict=True):
-        # A folder of that name here makes a misspelt path likelier than a hub's name.
+        # If the first part names a folder here, a misspelt path is likelier than a hub
+        # name.
         is_name = HUB_NAME.fullmatch(target) and not path.parent.exists()
         if not (path.exists() or is_name):
             raise LoadError(
@@ -47,11 +52,12 @@ def root_for(
             home.symlink_to(path)
             continue
         home.mkdir()
-        for name, file in (
-            {} if path.exists() else fetch(target, revision, graphs).items()
-        ):
-            (home / name).parent.mkdir(parents=True, exist_ok=True)
-            (home / name).symlink_to(file)
-        own = {"uri": str(path)} if path.exists() else {"extra": {"aliases": [target]}}
-        (home / SETTINGS_FILE).write_text(json.dumps({"parameters": own}))
+        if path.exists():
+            parameters: dict[str, Any] = {"uri": str(path)}
+        else:
+            parameters = {"extra": {"aliases": [target]}}
+            for name, file in fetch(target, revision, graphs).items():
+                (home / name).parent.mkdir(parents=True, exist_ok=True)
+                (home / name).symlink_to(file)
+        (home / SETTINGS_FILE).write_text(json.dumps({"parameters": parameters}))
     return scratch

@@ -20,8 +20,8 @@ _BY_ARCHITECTURE = {
     "ForVideoClassification": "video classification",
     "VisionEncoderDecoderModel": "image to text",
 }
-_OF_SOUND = frozenset({"input_values", "input_features"})
-_OF_PICTURES = frozenset({"pixel_values", "flattened_patches"})
+_AUDIO_KINDS = frozenset({"input_values", "input_features"})
+_IMAGE_KINDS = frozenset({"pixel_values", "flattened_patches"})
 
 
 def other_kind(config: Config, inputs: Collection[str] = ()) -> str | None:
@@ -31,13 +31,13 @@ def other_kind(config: Config, inputs: Collection[str] = ()) -> str | None:
     for head, kind in _BY_ARCHITECTURE.items():
         if config.is_for(head):
             return kind
-    if names & _OF_SOUND and config.model_type != "whisper":
+    if names & _AUDIO_KINDS and config.model_type != "whisper":
         return (
             "speech recognition other than Whisper's"
             if has_decoder
             else "understanding sound"
         )
-    if names & _OF_PICTURES and "input_ids" in names:
+    if names & _IMAGE_KINDS and "input_ids" in names:
         return "image to text" if has_decoder else "pictures together with text"
     return (
         "generating from embeddings, such as a picture's"

@@ -25,7 +25,7 @@ _POOLINGS: dict[Pooling, tuple[str, str]] = {
 _ENCODERS = "bert roberta distilbert camembert albert xlm-roberta xlnet"
 _ENCODER_FILES = [f"sentence_{name}_config.json" for name in _ENCODERS.split()]
 # Each of these changes the tokens that the model gets.
-_LACKED_ENCODER_KEYS = (
+_UNSUPPORTED_ENCODER_KEYS = (
     *("processing_kwargs", "query_length", "document_length", "query_expansion"),
     *("tokenizer_args", "processor_kwargs"),
 )
@@ -80,7 +80,7 @@ def read_encoder(folders: Sequence[Path]) -> Encoder:
     path = find(folders, *_ENCODER_FILES)
     encoder = parse(Encoder, path)
     lacked = [
-        key for key in _LACKED_ENCODER_KEYS if (encoder.model_extra or {}).get(key)
+        key for key in _UNSUPPORTED_ENCODER_KEYS if (encoder.model_extra or {}).get(key)
     ]
     if lacked or "message" in encoder.modality_config:
         what = lacked[0] if lacked else "a chat template"

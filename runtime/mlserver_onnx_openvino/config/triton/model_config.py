@@ -15,10 +15,10 @@ Shape = tuple[int, ...]
 class DeclaredTensor:
     """An input or an output. Its shapes include any batch dimension."""
 
-    # None where the file leaves it to the graph.
+    # This is None if the file leaves the datatype to the graph.
     datatype: str | None
     shape: Shape | None
-    # The shape in the graph, if `reshape` says that it is another.
+    # This is the shape in the graph, if `reshape` says that it differs.
     inner_shape: Shape | None = None
     is_optional: bool = False
     labels: Labels | None = None
@@ -29,9 +29,9 @@ class DeclaredTensor:
 @dataclass(frozen=True)
 class EnsembleStep:
     model: str
-    # None stands for the newest.
+    # None means the newest version.
     version: str | None
-    # From the names of the model's tensors to those of the ensemble's.
+    # These map the names of the model's tensors to the names of the ensemble's.
     inputs: dict[str, str]
     outputs: dict[str, str]
 
@@ -39,7 +39,7 @@ class EnsembleStep:
 @dataclass(frozen=True)
 class TritonConfig:
     path: Path
-    # The field that names a backend which we are not. Nothing else is read then.
+    # The field that names another backend than ours, if any. Nothing else is read then.
     other_backend: str | None = None
     filename: str | None = None
     has_version_policy: bool = False
@@ -57,13 +57,19 @@ class TritonConfig:
     message: bytes = b""
 
     def versions_among(self, folders: list[Path]) -> list[Path]:
-        """Triton serves no folder such as `v2`. We do if nothing speaks against it."""
+        """Triton does not serve a folder such as `v2`.
+
+        We do if no plain number or policy exists.
+        """
         plain = [folder for folder in folders if is_plain_number(folder.name)]
         return plain if plain or self.has_version_policy else folders
 
 
 def find_config(home: Path, location: Path) -> Path | None:
-    """`home` has the model's settings, and `location` is its file or its folder."""
+    """Finds a model's config.pbtxt.
+
+    `home` is the folder of the model's settings, and `location` is its file or folder.
+    """
     folders = [home, location if location.is_dir() else location.parent]
     folders += [folder.parent for folder in folders if is_version(folder.name)]
     paths = (folder / CONFIG_FILE for folder in folders)

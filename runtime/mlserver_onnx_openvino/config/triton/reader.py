@@ -27,7 +27,7 @@ _OURS = {
     "backend": ("", "onnxruntime", "openvino"),
     "platform": ("", "onnxruntime_onnx", "ensemble"),
 }
-_LONGEST_TIMEOUT_SECONDS = 86400
+_MAX_TIMEOUT_SECONDS = 86400
 # The parser quotes the whole line, which may be the whole file.
 _QUOTED_LINE = re.compile(r"^(\d+):(\d+) : (?:'.*': )?", re.DOTALL)
 
@@ -111,7 +111,7 @@ def _scheduling_options(config: Any) -> dict[str, Any]:
     # With the action DELAY, a request that is late is only moved to the back.
     if queue.default_timeout_microseconds and queue.timeout_action == queue.REJECT:
         seconds = queue.default_timeout_microseconds / 1e6
-        options["timeout"] = min(seconds, _LONGEST_TIMEOUT_SECONDS)
+        options["timeout"] = min(seconds, _MAX_TIMEOUT_SECONDS)
     counts = [group.count for group in config.instance_group if not group.passive]
     if any(count > 0 for count in counts):
         options["instances"] = sum(max(count, 1) for count in counts)

@@ -1,4 +1,4 @@
-"""What shape a request asks its answer to have: a schema, tool calls, or neither."""
+"""The shape that a request wants its answer to have: a schema, tool calls, or neither."""
 
 import functools
 from collections.abc import Callable
@@ -13,9 +13,9 @@ from .tool_formats import ToolFormat
 
 class AnswerShape(NamedTuple):
     grammar: Grammar | None = None
-    # It makes a parser for each sequence.
+    # This makes a parser for each sequence.
     new_parser: Callable[[], OutputParser] | None = None
-    # The parser needs these, even if they are special tokens.
+    # The parser must see these strings, even if they are special tokens.
     marks: tuple[str, ...] = ()
 
 
@@ -28,34 +28,41 @@ def text_shape(schema: Schema | None, compiler: GrammarCompiler) -> AnswerShape:
 def chat_shape(
     chat: ChatRequest,
     schema: Schema | None,
-    form: ToolFormat | None,
+    tool_format: ToolFormat | None,
     thinking: Thinking,
     compiler: GrammarCompiler,
 ) -> AnswerShape:
-    """`form` is None if the chat offers no tools."""
+    """`tool_format` is None if the chat offers no tools."""
     tools = {
         tool.name: {"type": "object", **tool.parameters}
         for tool in chat.tools
         if chat.named_tool in (None, tool.name)
     }
     parallel_calls = bool(
-        chat.parallel_calls and not chat.named_tool and form and form.opening
+        chat.parallel_calls
+        and not chat.named_tool
+        and tool_format
+        and tool_format.opening
     )
     grammar = None
     if schema is not None or chat.holds_calls:
         spec = GrammarSpec(
             schema=None if chat.must_call else schema,
             tools=tools,
-            tool_format=form,
+            tool_format=tool_format,
             parallel_calls=parallel_calls,
             allows_text=schema is None and not chat.must_call,
             thinking=thinking,
         )
         grammar = compiler.compile(spec)
-    if form is None and thinking == Thinking.NEVER:
+    if tool_format is None and thinking == Thinking.NEVER:
         return AnswerShape(grammar)
-    marks = (THINK, END_THINK, *((form.opening, form.closing) if form else ()))
+    marks = (
+        THINK,
+        END_THINK,
+        *((tool_format.opening, tool_format.closing) if tool_format else ()),
+    )
     new_parser = functools.partial(
-        OutputParser, thinking, form, set(tools), parallel_calls
+        OutputParser, thinking, tool_format, set(tools), parallel_calls
     )
     return AnswerShape(grammar, new_parser, marks)

@@ -12,7 +12,7 @@ from ...core.errors import InvalidRequest
 from .template import ChatTemplate
 
 Message = dict[str, Any]
-_LONGEST_TRIAL = 1 << 23
+_MAX_TRIAL_CHARACTERS = 1 << 23
 _MARK = re.compile(r"part\d+of", re.IGNORECASE)
 
 
@@ -35,7 +35,7 @@ def arrange(
 
 
 def _arrangements(messages: list[Message]) -> Iterator[list[Message]]:
-    """From the least change to the most, and each only once."""
+    """Yields each distinct arrangement, from the smallest change to the largest."""
     merged = _with_one_system_message(messages)
     tried = []
     for whole in (messages, merged, _with_system_in_user_message(merged)):
@@ -55,7 +55,7 @@ def _with_one_system_message(messages: list[Message]) -> list[Message]:
 
 
 def _with_system_in_user_message(messages: list[Message]) -> list[Message]:
-    """As Gemma's and Mistral's templates do where they do keep a system message."""
+    """Moves the system message into the first user message, as Gemma's template does."""
     if [message["role"] for message in messages[:2]] != ["system", "user"]:
         return messages
     system, user, *others = messages
@@ -63,7 +63,7 @@ def _with_system_in_user_message(messages: list[Message]) -> list[Message]:
 
 
 def _with_calls_apart(messages: list[Message]) -> list[Message]:
-    """An answer that has both text and tool calls becomes two answers."""
+    """Splits each answer that has both text and tool calls into two answers."""
     result = []
     for message in messages:
         if message["content"] and "tool_calls" in message:
@@ -104,7 +104,7 @@ def _check_nothing_dropped(
                 for call in message["tool_calls"]
             ]
         trial.append(marked)
-    prompt = template.fill(trial, _LONGEST_TRIAL, False, variables, tools)
+    prompt = template.fill(trial, _MAX_TRIAL_CHARACTERS, False, variables, tools)
     kept = {text.lower() for text in _MARK.findall(prompt)}
     for text, part in parts.items():
         if text not in kept:

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from ...config.hub.tokenizer import FastVocabulary
 from ...core.errors import InvalidRequest, TextTooLong
-from ...core.long_texts import most_characters, too_many_characters
+from ...core.long_texts import max_characters_for, too_many_characters
 from .arrangement import arrange
 from .output_parser import END_THINK, THINK
 from .requests import ChatRequest
@@ -24,17 +24,18 @@ _SAMPLE_CHARACTERS = 1 << 16
 
 
 class ChatEncoder:
-    """Any thread may use it.
+    """Renders and tokenises a chat. Any thread may use it.
 
     The template runs twice: on the messages as they are, and on a copy in which each
-    character that could start a special token is masked. The first gives the prompt's
-    text. The special tokens in the second are the template's own.
+    character that could start a special token is masked. The first run gives the
+    prompt's text. The special tokens in the second are the template's own.
     """
 
     def __init__(self, template: ChatTemplate, vocabulary: FastVocabulary) -> None:
         self._template = template
         self._vocabulary = vocabulary
-        # The way that it writes tool calls, or why it cannot be given tools.
+        # This is the template's format for tool calls, or the reason why it cannot take
+        # tools.
         self.tool_format, tool_turns = find_tool_format(template)
         self.may_think = END_THINK in template.source or (
             vocabulary.tokenizer.token_to_id(END_THINK) is not None
@@ -67,43 +68,45 @@ class ChatEncoder:
     def encode(
         self, chat: ChatRequest, max_length: int, starts_answer: bool = True
     ) -> list[int]:
-        longest = most_characters(max_length)
+        max_characters = max_characters_for(max_length)
         tools = [as_template_tool(tool) for tool in chat.tools]
         calls = [message.get("tool_calls") for message in chat.messages]
         size = sum(len(repr(each)) for each in (tools, chat.variables, *calls) if each)
-        if size > longest:
+        if size > max_characters:
             raise TextTooLong(
-                f"the tools, calls and chat_template_kwargs have over {longest} "
+                f"the tools, calls and chat_template_kwargs have over {max_characters} "
                 "characters"
             )
         messages = []
         for message in chat.messages:
             # What lies past the limit is never read.
-            room = max(longest + 1 - size, 0)
+            room = max(max_characters + 1 - size, 0)
             texts = {k: v for k, v in message.items() if type(v) is str and k != "role"}
             messages.append(message | {k: v[:room] for k, v in texts.items()})
             size += sum(map(len, texts.values()))
         messages = arrange(self._template, messages, chat.variables, tools or None)
         text = self._template.render(
-            messages, longest, chat.variables, tools or None, starts_answer
+            messages, max_characters, chat.variables, tools or None, starts_answer
         )
-        (ids,) = self._vocabulary.encode([text[:longest]])
-        if max(len(text), size) > longest:
+        (ids,) = self._vocabulary.encode([text[:max_characters]])
+        if max(len(text), size) > max_characters:
             raise too_many_characters("the prompt", len(ids), max_length)
         masked = self._template.render(
             [self._mask(message) | {"role": message["role"]} for message in messages],
-            longest,
+            max_characters,
             self._mask(chat.variables),
             self._mask(tools) or None,
             starts_answer,
         )
-        own_ids = [self._ids[token] for token in self._special.findall(masked)]
-        if own_ids == [number for number in ids if number in self._tokens]:
+        template_ids = [self._ids[token] for token in self._special.findall(masked)]
+        if template_ids == [number for number in ids if number in self._tokens]:
             return ids
         return self._encode_strictly(text, masked)
 
     def _encode_strictly(self, text: str, masked: str) -> list[int]:
-        """Only the special tokens that `masked` has too are read as such."""
+        """Tokenises the text so that only the special tokens in `masked` count as
+        special.
+        """
         parts = []
         end = 0
         for match in self._special.finditer(masked):
@@ -132,9 +135,10 @@ class ChatEncoder:
 
     @functools.cached_property
     def _strict(self) -> tuple[FastVocabulary, dict[int, int]]:
-        """A copy that reads special tokens as text, and has an alias for each.
+        """A copy of the tokenizer that reads special tokens as text, and an alias for
+        each.
 
-        It is as large as the original, so it waits for the first chat that needs it.
+        It is as large as the original, so it is made for the first chat that needs it.
         """
         copy: Any = Tokenizer.from_str(self._vocabulary.tokenizer.to_str())
         copy.add_special_tokens(list(self._ids))
@@ -165,5 +169,7 @@ def _sample_turns(template: ChatTemplate) -> str:
 
 
 def _any_of(texts: Collection[str]) -> str:
-    """A pattern that prefers the longest. Without any text, it matches nothing."""
+    """Returns a pattern that matches the longest of the texts, or nothing if there is
+    none.
+    """
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"

@@ -1,4 +1,4 @@
-"""Divides a chat's answer, as it is made, into reasoning, content and tool calls."""
+"""Splits a chat's answer into reasoning, content and tool calls, while it is generated."""
 
 import enum
 import secrets
@@ -13,7 +13,7 @@ END_THINK = "</think>"
 
 
 class Thinking(enum.Enum):
-    """Where a prompt leaves a model, with regard to its reasoning."""
+    """Whether the model is reasoning, or may start to, at the end of its prompt."""
 
     NEVER = enum.auto()
     MAY_START = enum.auto()
@@ -21,23 +21,23 @@ class Thinking(enum.Enum):
 
 
 class OutputParser:
-    """Follows one sequence. Text that may be the start of a mark is held back."""
+    """Follows one sequence. It holds back text that may be the start of a marker."""
 
     def __init__(
         self,
         thinking: Thinking,
-        form: ToolFormat | None = None,
+        tool_format: ToolFormat | None = None,
         tools: Collection[str] = (),
         parallel_calls: bool = True,
     ) -> None:
         self._thinking = thinking
-        self._form = form
+        self._tool_format = tool_format
         self._tools = tools
         self._parallel_calls = parallel_calls
         self.call_count = 0
         self._held = ""
         self._closing = ""
-        # White space after a mark belongs to the mark.
+        # White space after a marker belongs to the marker.
         self._skips_space = thinking == Thinking.HAS_STARTED
 
     @property
@@ -49,36 +49,43 @@ class OutputParser:
     def is_reasoning(self) -> bool:
         return self._thinking == Thinking.HAS_STARTED
 
-    def feed(self, text: str, is_last: bool, found: CompletionDelta) -> str:
-        """Returns the content that is now certain, and notes all else in `found`."""
+    def feed(self, text: str, is_last: bool, delta: CompletionDelta) -> str:
+        """Returns the content that is now certain, and adds reasoning and calls to
+        `delta`.
+        """
         self._held += text
-        if not self._read_reasoning(is_last, found):
+        if not self._read_reasoning(is_last, delta):
             return ""
         content = ""
-        while self._skip() and (form := self._form) and not self.is_done:
-            before, opening = self._split_at_opening(form, is_last)
-            calls = form.read(opening[len(form.opening) :], self._tools)
+        while self._skip() and (tool_format := self._tool_format) and not self.is_done:
+            before, opening = self._split_at_opening(tool_format, is_last)
+            calls = tool_format.read(opening[len(tool_format.opening) :], self._tools)
             if calls is None:
-                self._held = "" if is_last else opening
-                return content + before + opening * is_last
-            content = content + before
-            self._held = calls[1]
-            self._closing = form.closing
+                if is_last:
+                    self._held = ""
+                    return content + before + opening
+                self._held = opening
+                return content + before
+            new_calls, self._held = calls
+            content += before
+            self._closing = tool_format.closing
             self._skips_space = True
-            for name, arguments in calls[0] if self._parallel_calls else calls[0][:1]:
+            if not self._parallel_calls:
+                new_calls = new_calls[:1]
+            for name, arguments in new_calls:
                 # Mistral's templates take only ids of nine letters and digits.
                 identifier = secrets.token_hex(5)[:9]
-                found.calls.append(
+                delta.calls.append(
                     ToolCall(self.call_count, identifier, name, arguments)
                 )
                 self.call_count += 1
-        if self._form is None:
+        if self._tool_format is None:
             content = content + self._held
             self._held = ""
         return content
 
-    def _read_reasoning(self, is_last: bool, found: CompletionDelta) -> bool:
-        """Whether the answer proper has begun."""
+    def _read_reasoning(self, is_last: bool, delta: CompletionDelta) -> bool:
+        """Consumes any reasoning, and returns whether the answer itself has begun."""
         if self._thinking == Thinking.MAY_START:
             start = self._held.lstrip()
             if start.startswith(THINK):
@@ -91,7 +98,8 @@ class OutputParser:
             reasoning, mark, rest = self._held.partition(END_THINK)
             if not (mark or is_last):
                 reasoning = reasoning[: partial_start(reasoning, END_THINK)]
-            found.reasoning += (reasoning := reasoning.rstrip())
+            reasoning = reasoning.rstrip()
+            delta.reasoning += reasoning
             self._held = rest if mark else self._held[len(reasoning) :]
             if mark:
                 self._thinking = Thinking.NEVER
@@ -99,7 +107,10 @@ class OutputParser:
         return self._thinking == Thinking.NEVER
 
     def _skip(self) -> bool:
-        """Drops a closing mark and white space. False until other text has come."""
+        """Drops a closing marker and white space.
+
+        Returns False until other text has come.
+        """
         if self._closing:
             start = self._held.lstrip()
             if len(start) < len(self._closing) and self._closing.startswith(start):
@@ -111,15 +122,17 @@ class OutputParser:
             self._skips_space = not self._held
         return not self._skips_space
 
-    def _split_at_opening(self, form: ToolFormat, is_last: bool) -> tuple[str, str]:
+    def _split_at_opening(
+        self, tool_format: ToolFormat, is_last: bool
+    ) -> tuple[str, str]:
         """The content before a call, and what is or may become that call."""
         held = self._held
-        if not form.opening:
+        if not tool_format.opening:
             if not "{".startswith(held.lstrip()[:1]):
-                self._form = None
+                self._tool_format = None
                 return held, ""
             return "", held
-        at = held.find(form.opening)
-        if at < 0:
-            at = len(held) if is_last else partial_start(held, form.opening)
-        return held[:at], held[at:]
+        start = held.find(tool_format.opening)
+        if start < 0:
+            start = len(held) if is_last else partial_start(held, tool_format.opening)
+        return held[:start], held[start:]

@@ -13,7 +13,7 @@ class Tool:
     description: str | None
     # The JSON schema of its arguments.
     parameters: dict[str, Any]
-    # Even a call that the model chose to make must fit that.
+    # If this is set, even a call that the model chose to make must fit the schema.
     is_strict: bool = False
 
 
@@ -21,12 +21,13 @@ class Tool:
 class ChatRequest(RequestBody):
     operation = "chat"
 
-    # As chat templates take them.
+    # The messages have the form that chat templates take.
     messages: list[dict[str, Any]]
     # Further variables for the chat template.
     variables: dict[str, Any] = field(default_factory=dict)
     top_logprobs: int | None = None
-    # Those that the model may call. It has to if `must_call`, and then maybe just one.
+    # The model may call these tools. It has to if `must_call` is set, and `named_tool`
+    # narrows the choice to one.
     tools: Sequence[Tool] = ()
     must_call: bool = False
     named_tool: str | None = None

@@ -21,7 +21,7 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 
 
 _OURS = ("messages", "add_generation_prompt", "tools", "documents")
-# It shows where the last message ends in the prompt.
+# This is appended to the last message, to find where that message ends in the prompt.
 _END_MARK = "END_OF_THE_LAST_MESSAGE "
 
 
@@ -39,9 +39,10 @@ class _TemplateHolder(HubFile):
 
 
 class ChatTemplate:
-    """It is someone else's code, so it runs in Jinja's sandbox. Any thread may use it.
+    """A chat template in Jinja's sandbox, as it is someone else's code.
 
     The template gets the variables, functions and filters that transformers gives it.
+    Any thread may use it.
     """
 
     def __init__(self, folders: Sequence[Path], name: str = "default") -> None:
@@ -65,12 +66,12 @@ class ChatTemplate:
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],
-        longest: int,
+        max_characters: int,
         variables: Mapping[str, Any] | None = None,
         tools: Sequence[Any] | None = None,
         starts_answer: bool = True,
     ) -> str:
-        """The prompt. It is given up once it has more than `longest` characters.
+        """Returns the prompt. Rendering stops once it is longer than `max_characters`.
 
         If the last message is the assistant's, the prompt ends within that message.
         """
@@ -79,37 +80,39 @@ class ChatTemplate:
             raise InvalidRequest(f"'chat_template_kwargs' may not set {listed(taken)}")
         *earlier, last = messages
         if last["role"] != "assistant" or "tool_calls" in last or not starts_answer:
-            return self.fill(messages, longest, starts_answer, variables, tools)
+            return self.fill(messages, max_characters, starts_answer, variables, tools)
         marked = {**last, "content": last["content"] + _END_MARK}
-        text = self.fill([*earlier, marked], longest, False, variables, tools)
+        text = self.fill([*earlier, marked], max_characters, False, variables, tools)
         start, mark, rest = text.rpartition(_END_MARK.strip())
-        if len(text) > longest and not mark:
+        if len(text) > max_characters and not mark:
             return text
         if not mark:
             raise InvalidRequest(
                 "the assistant's last message cannot be continued, as the model's chat "
                 "template leaves it out"
             )
-        # A template that has trimmed the mark's space would have trimmed the message.
+        # If the template trimmed the space after the mark, it would have trimmed the
+        # message too.
         return start if rest.startswith(" ") else start.rstrip()
 
     def fill(
         self,
         messages: Sequence[Mapping[str, Any]],
-        longest: int,
+        max_characters: int,
         starts_answer: bool,
         variables: Mapping[str, Any],
         tools: Sequence[Any] | None = None,
     ) -> str:
         pieces = []
         size = 0
-        ours = dict(zip(_OURS, (messages, starts_answer, tools, None), strict=True))
+        reserved = dict(zip(_OURS, (messages, starts_answer, tools, None), strict=True))
         try:
             for piece in self._template.generate(
-                {**variables, **self._special_tokens, **ours}
+                {**variables, **self._special_tokens, **reserved}
             ):
                 pieces.append(piece)
-                if (size := size + len(piece)) > longest:
+                size += len(piece)
+                if size > max_characters:
                     break
         except Exception as error:  # A template can raise anything.
             raise InvalidRequest(
@@ -119,9 +122,11 @@ class ChatTemplate:
         return "".join(pieces)
 
 
-def _find_source(folders: Sequence[Path], wanted: str) -> tuple[Path, str]:
-    other = f"additional_chat_templates/{wanted}.jinja"
-    if path := find(folders, "chat_template.jinja" if wanted == "default" else other):
+def _find_source(folders: Sequence[Path], template_name: str) -> tuple[Path, str]:
+    named_file = f"additional_chat_templates/{template_name}.jinja"
+    if path := find(
+        folders, "chat_template.jinja" if template_name == "default" else named_file
+    ):
         try:
             refuse_placeholder(path)
             return path, read_text(path)
@@ -129,10 +134,10 @@ def _find_source(folders: Sequence[Path], wanted: str) -> tuple[Path, str]:
             raise LoadError(f"cannot read {path.name}: {error}") from None
     for name in ("tokenizer_config.json", "chat_template.json"):
         if path := find(folders, name):
-            given = parse(_TemplateHolder, path).chat_template
-            if isinstance(given, str):
-                given = (_NamedTemplate(name="default", template=given),)
-            if source := {t.name: t.template for t in given}.get(wanted):
+            templates = parse(_TemplateHolder, path).chat_template
+            if isinstance(templates, str):
+                templates = (_NamedTemplate(name="default", template=templates),)
+            if source := {t.name: t.template for t in templates}.get(template_name):
                 return path, source
     raise NoChatTemplate(
         "it has no chat template, in chat_template.jinja or tokenizer_config.json"
@@ -140,7 +145,7 @@ def _find_source(folders: Sequence[Path], wanted: str) -> tuple[Path, str]:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would escape the text for HTML."""
+    """Replaces Jinja's own filter, which would escape the text for HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -148,5 +153,5 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _format_now(form: str) -> str:
-    return datetime.datetime.now().strftime(form)
+def _format_now(pattern: str) -> str:
+    return datetime.datetime.now().strftime(pattern)

@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls. A chat template shows which is its own."""
+"""The formats in which models write tool calls. A chat template shows which it uses."""
 
 import json
 from collections.abc import Collection
@@ -13,10 +13,11 @@ class ToolFormat:
     """A call is a JSON object with the tool's name and its arguments."""
 
     name: str
-    # The marks around a call. Without an opening, a call must be the whole answer.
+    # These markers surround a call. Without an opening, a call must be the whole
+    # answer.
     opening: str
     closing: str
-    # What the model was trained to write between each mark and the JSON.
+    # The model was trained to write this between each marker and the JSON.
     padding: str
     arguments_key: str
     # All calls are in one JSON list.
@@ -25,21 +26,22 @@ class ToolFormat:
     def read(
         self, text: str, tools: Collection[str]
     ) -> tuple[list[tuple[str, str]], str] | None:
-        """From what follows an opening: names with their arguments, and the rest.
+        """Parses the text after an opening marker.
 
-        None if it is not, or not yet, a call of these tools.
+        Returns each call's name and arguments, and the rest of the text. Returns None
+        if the text is not, or not yet, a call of these tools.
         """
         text = text.lstrip()
         try:
             value, end = _DECODER.raw_decode(text)
-            given = value if self.is_list and isinstance(value, list) else [value]
-            calls = [self._call(each, tools) for each in given]
+            entries = value if self.is_list and isinstance(value, list) else [value]
+            calls = [self._call(each, tools) for each in entries]
         except (ValueError, RecursionError):
             return None
         return (calls, text[end:]) if calls else None
 
-    def _call(self, given: Any, tools: Collection[str]) -> tuple[str, str]:
-        match given:
+    def _call(self, entry: Any, tools: Collection[str]) -> tuple[str, str]:
+        match entry:
             case {"name": str(name), **rest} if name in tools:
                 arguments = rest.get("arguments", rest.get("parameters"))
                 if isinstance(arguments, dict):
@@ -55,12 +57,14 @@ FORMATS = (
 
 
 def format_of(turn: str, tool: str) -> ToolFormat | None:
-    """`turn` is what a chat template wrote for an answer that calls `tool`."""
-    for form in FORMATS:
-        if form.opening:
-            parts = turn.split(form.opening)[1:]
+    """Finds the format of `turn`, which a template wrote for an answer that calls
+    `tool`.
+    """
+    for tool_format in FORMATS:
+        if tool_format.opening:
+            parts = turn.split(tool_format.opening)[1:]
         else:
-            parts = [turn] if f'"{form.arguments_key}"' in turn else []
-        if any(form.read(part, [tool]) for part in parts):
-            return form
+            parts = [turn] if f'"{tool_format.arguments_key}"' in turn else []
+        if any(tool_format.read(part, [tool]) for part in parts):
+            return tool_format
     return None

@@ -39,19 +39,23 @@ def as_template_tool(tool: Tool) -> dict[str, Any]:
 
 
 def find_tool_format(template: ChatTemplate) -> tuple[ToolFormat | str, str]:
-    """Its format or why it has none, and what it wrote for a call and its result."""
+    """Returns the template's format or why it has none, and its text for a call and a
+    result.
+    """
     tools = [as_template_tool(_TOOL)]
     try:
-        asking = template.fill(_CHAT[:1], _LONGEST, True, {}, tools)
-        if str(_TOOL.description) not in asking:
+        question_only = template.fill(_CHAT[:1], _LONGEST, True, {}, tools)
+        if str(_TOOL.description) not in question_only:
             return "its chat template has no place for them", ""
-        whole = template.fill(_CHAT, _LONGEST, True, {}, tools)
+        conversation = template.fill(_CHAT, _LONGEST, True, {}, tools)
     except InvalidRequest as error:
         return error.as_text(), ""
-    if _RESULT not in whole:
+    if _RESULT not in conversation:
         return "its chat template has no place for their results", ""
-    turns = whole[sum(itertools.takewhile(bool, map(operator.eq, asking, whole))) :]
-    names = ", ".join(form.name for form in FORMATS)
+    matches = map(operator.eq, question_only, conversation)
+    common_length = sum(itertools.takewhile(bool, matches))
+    turns = conversation[common_length:]
+    names = ", ".join(tool_format.name for tool_format in FORMATS)
     unknown = (
         f"its chat template writes calls in none of the formats that we read ({names})"
     )

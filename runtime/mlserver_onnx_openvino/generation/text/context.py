@@ -11,19 +11,22 @@ from ..layout import CacheLayout
 @dataclass(frozen=True)
 class Context:
     layout: CacheLayout
-    # The most tokens of a prompt, and of all that the decoder reads.
-    longest_prompt: int
-    longest_sequence: int
+    # The most tokens of a prompt, and of the decoder's whole sequence.
+    max_prompt_tokens: int
+    max_sequence_tokens: int
     cache_bytes: int
 
     def room_after(self, prompt: Prompt, beams: int = 1) -> int:
-        """How many tokens can be made. Raises `InvalidRequest` if none can."""
-        sent = len(prompt.encoder_inputs or prompt.tokens)
+        """Returns how many tokens can be generated.
+
+        Raises `TextTooLong` if none can.
+        """
+        prompt_length = len(prompt.encoder_inputs or prompt.tokens)
         start = len(prompt.tokens)
-        if sent > self.longest_prompt:
+        if prompt_length > self.max_prompt_tokens:
             raise TextTooLong(
-                f"the prompt has {sent} tokens, and the model's context has "
-                f"{self.longest_prompt}"
+                f"the prompt has {prompt_length} tokens, and the model's context has "
+                f"{self.max_prompt_tokens}"
             )
 
         def size(length: int) -> int:
@@ -31,15 +34,15 @@ class Context:
 
         if size(start) > self.cache_bytes:
             raise TextTooLong(
-                f"the prompt's {sent} tokens need {size(start)} bytes of cache, over "
+                f"the prompt's {prompt_length} tokens need {size(start)} bytes of cache, over "
                 f"the limit of {self.cache_bytes} (the pipeline's `max_cache_bytes`)"
             )
-        # The last token that is made is never read.
-        lengths = range(start, max(self.longest_sequence, start + 1))
+        # The last generated token is never read, so it needs no room.
+        lengths = range(start, max(self.max_sequence_tokens, start + 1))
         return bisect.bisect_right(lengths, self.cache_bytes, key=size)
 
 
-def longest_within(layout: CacheLayout, cache_bytes: int) -> int:
+def max_tokens_within(layout: CacheLayout, cache_bytes: int) -> int:
     """The most tokens whose cache fits in the budget."""
     lengths = range(1, 2**31)
     return bisect.bisect_right(

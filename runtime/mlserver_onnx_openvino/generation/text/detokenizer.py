@@ -8,9 +8,9 @@ from ...core.strings import partial_start
 
 Decode = Callable[[Sequence[int]], str]
 
-# What a tokenizer gives for bytes that are not, or not yet, a whole character.
+# A tokenizer gives this for bytes that are not, or not yet, a whole character.
 _BROKEN = "\ufffd"
-_LONGEST_CONTEXT = 8
+_MAX_CONTEXT_TOKENS = 8
 # transformers' `clean_up_tokenization_spaces` removes the spaces from these, in order.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _MAY_BECOME_SPACED = re.compile(r" [ 'nvr]*\Z")
@@ -18,10 +18,13 @@ _MAY_BECOME_SPACED = re.compile(r" [ 'nvr]*\Z")
 
 @dataclass(frozen=True)
 class Stops:
-    """Stop strings. Decoding drops special tokens, so marks stand for those."""
+    """Stop strings. Decoding drops special tokens, so a marker character stands for
+    each.
+    """
 
     texts: Sequence[str] = ()
-    # By the token's id. No text holds these characters, as they are lone surrogates.
+    # The key is the token's id. The markers are lone surrogates, which no text
+    # contains.
     marks: Mapping[int, str] = field(default_factory=dict)
 
     @classmethod
@@ -33,7 +36,7 @@ class Stops:
         for number, code in zip(named, range(0xD800, 0xE000), strict=False):
             marks[number] = chr(code)
             marked = [t.replace(special_tokens[number], chr(code)) for t in marked]
-        # A model can also spell such a token out.
+        # A model can also spell such a token out in ordinary tokens.
         return cls(list(dict.fromkeys([*texts, *marked])), marks)
 
 
@@ -78,7 +81,7 @@ class Detokenizer:
         return any(stop in text + marks for stop in self._stops)
 
     def add(self, token: int) -> str:
-        """The text that has become certain."""
+        """Returns the text that has become certain with this token."""
         if mark := self._marks.get(token):
             return self._until_stop(self._cleaned(mark, is_last=False), is_last=False)
         self._new.append(token)
@@ -90,10 +93,15 @@ class Detokenizer:
         return self._until_stop(self._cleaned(text, is_last=False), is_last=False)
 
     def finish(self, is_cut: bool) -> str:
-        """The text that was held back. `is_cut` says that the model was not done."""
+        """Returns the text that was held back.
+
+        `is_cut` means that the model was not done.
+        """
         if self.has_stopped:
             return ""
-        text = self._new_text().rstrip(_BROKEN * is_cut)
+        text = self._new_text()
+        if is_cut:
+            text = text.rstrip(_BROKEN)
         return self._until_stop(self._cleaned(text, is_last=True), is_last=True)
 
     def _new_text(self) -> str:
@@ -114,10 +122,10 @@ class Detokenizer:
 
     def _until_stop(self, text: str, is_last: bool) -> str:
         text = self._unsent + text
-        found = [(at + len(s), at) for s in self._stops if (at := text.find(s)) >= 0]
-        if found:
+        matches = [(at + len(s), at) for s in self._stops if (at := text.find(s)) >= 0]
+        if matches:
             self.has_stopped = True
-            return text[: min(found)[1]].translate(self._unmark)
+            return text[: min(matches)[1]].translate(self._unmark)
         starts = () if is_last else (partial_start(text, s) for s in self._stops)
         end = min(starts, default=len(text))
         self._unsent = text[end:]
@@ -126,7 +134,7 @@ class Detokenizer:
 
 def _context_of(prompt: Sequence[int], decode: Decode) -> list[int]:
     """The fewest tokens at the end of the prompt that are whole characters."""
-    for count in range(1, min(len(prompt), _LONGEST_CONTEXT) + 1):
+    for count in range(1, min(len(prompt), _MAX_CONTEXT_TOKENS) + 1):
         if (text := decode(prompt[-count:])) and _BROKEN not in text:
             return list(prompt[-count:])
     return []

@@ -1,4 +1,4 @@
-"""From a request's texts, messages or token ids to the sequences to generate."""
+"""Turns a request's texts, messages or token ids into the sequences to generate."""
 
 import array
 import contextlib
@@ -13,7 +13,7 @@ from ...config.hub.model_config import read_config
 from ...config.hub.tokenizer import FastVocabulary, read_tokenizer
 from ...core.caller import Caller
 from ...core.errors import InvalidRequest, LoadError
-from ...core.long_texts import most_characters, too_many_characters
+from ...core.long_texts import max_characters_for, too_many_characters
 from ...core.paths import without_paths
 from ...core.resources import memory_limit
 from ...core.tensors import Tensors
@@ -25,34 +25,34 @@ from ..chat.requests import ChatRequest
 from ..chat.template import ChatTemplate, NoChatTemplate
 from ..chat.tool_formats import ToolFormat
 from ..decoder import Prompt
-from ..jobs import MOST_LOGPROBS, too_many_logprobs
+from ..jobs import MAX_LOGPROBS, too_many_logprobs
 from ..layout import GenerationPlan
 from ..spec import SequenceSpec
 from . import token_tensors
 from .cache_scope import cache_scope
-from .context import Context, longest_within
+from .context import Context, max_tokens_within
 from .detokenizer import Detokenizer, Stops
 from .output_processor import Echo, TextOutputProcessor
 from .parameters import GenerationOptions, GenerationParameters
 from .requests import CompletionRequest, TextOrIds
 from .rules import SamplingRules, Words
 
-_MOST_PROMPTS = 1024
-_MOST_ECHOED_CHARACTERS = 1 << 24
+_MAX_PROMPTS = 1024
+_MAX_ECHOED_CHARACTERS = 1 << 24
 # By default, the caches may take a quarter of the container's memory.
-_MEMORY_SHARE = 4
+_MEMORY_DIVISOR = 4
 
 
 @dataclass(frozen=True)
 class _Plan:
-    """What all prompts of one request have in common."""
+    """What all prompts of one request share."""
 
     rules: SamplingRules
     shape: AnswerShape
     cache_scope: bytes
     default_tokens: int | None = None
     top_logprobs: int | None = None
-    # The text goes on from the prompt's last word.
+    # The generated text continues the prompt's last word.
     continues: bool = True
 
 
@@ -70,39 +70,42 @@ class InputProcessor:
         self.setup = read_tokenizer(folders, config)
         if plan is None:
             raise CannotGenerate("it has no KV cache").explained()
-        self._layout = layout = plan.layout
+        layout = plan.layout
+        self._layout = layout
         shapes = (spec.shape for spec in plan.whole.signature.inputs)
         self._takes_one_row = any(shape and shape[0] == 1 for shape in shapes)
-        # What the log should say of the model.
+        # The log should show these warnings about the model.
         self.warnings: list[str] = []
         self._prefix = options.prefix
         if self._prefix is None:
             self._prefix = config.prefix if layout.has_encoder else ""
         self._load_generation_config()
         self._load_chat_template()
-        self.cache_bytes = options.max_cache_bytes or memory_limit() // _MEMORY_SHARE
-        if (least := layout.row_bytes(1, 1)) > self.cache_bytes:
+        self.cache_bytes = options.max_cache_bytes or memory_limit() // _MEMORY_DIVISOR
+        if (smallest := layout.row_bytes(1, 1)) > self.cache_bytes:
             raise LoadError(
-                f"pipeline.max_cache_bytes: expected at least {least}, which the "
+                f"pipeline.max_cache_bytes: expected at least {smallest}, which the "
                 f"shortest prompt takes, got {self.cache_bytes}"
             )
         longest = options.max_length or layout.positions or self.setup.max_length
-        longest = longest or longest_within(layout, self.cache_bytes)
+        longest = longest or max_tokens_within(layout, self.cache_bytes)
         # An encoder with relative positions can read more than it was trained on.
-        of_decoder = min(longest, layout.positions or longest)
-        self.max_length = longest if layout.has_encoder else of_decoder
-        self._context = Context(layout, self.max_length, of_decoder, self.cache_bytes)
+        decoder_length = min(longest, layout.positions or longest)
+        self.max_length = longest if layout.has_encoder else decoder_length
+        self._context = Context(
+            layout, self.max_length, decoder_length, self.cache_bytes
+        )
         self._grammars = GrammarCompiler(self.setup.vocabulary, layout.vocabulary)
         self._shares_prefixes = options.prefix_cache == "shared"
 
     def chat_ids(self, chat: ChatRequest, starts_answer: bool = True) -> list[int]:
         encoder = self._encoder_for(chat)
-        return encoder.encode(chat, self._context.longest_prompt, starts_answer)
+        return encoder.encode(chat, self._context.max_prompt_tokens, starts_answer)
 
     def from_chat(
-        self, chat: ChatRequest, given: GenerationParameters, caller: Caller | None
+        self, chat: ChatRequest, parameters: GenerationParameters, caller: Caller | None
     ) -> Iterator[SequenceSpec]:
-        rules = self._rules(given, self._chat_config)
+        rules = self._rules(parameters, self._chat_config)
         encoder = self._encoder_for(chat)
         ids = self.chat_ids(chat)
         last = chat.messages[-1]
@@ -113,34 +116,36 @@ class InputProcessor:
             thinking = Thinking.HAS_STARTED
         elif encoder.may_think and not (continues or ending.endswith(END_THINK)):
             thinking = Thinking.MAY_START
-        form = encoder.tool_format if chat.tools else None
-        assert not isinstance(form, str)
-        shape = chat_shape(chat, given.answer_schema, form, thinking, self._grammars)
+        tool_format = encoder.tool_format if chat.tools else None
+        assert not isinstance(tool_format, str)
+        shape = chat_shape(
+            chat, parameters.answer_schema, tool_format, thinking, self._grammars
+        )
         if continues and shape.grammar:
             raise InvalidRequest(
                 "the assistant's last message cannot be continued within a schema: end "
                 "the chat with another role"
             )
-        scope = cache_scope(given, caller, self._shares_prefixes)
+        scope = cache_scope(parameters, caller, self._shares_prefixes)
         plan = _Plan(rules, shape, scope, None, chat.top_logprobs, continues)
         yield from self._specs(ids, plan)
 
     def from_texts(
         self,
         body: CompletionRequest,
-        given: GenerationParameters,
+        parameters: GenerationParameters,
         caller: Caller | None,
         default_tokens: int,
     ) -> Iterator[SequenceSpec]:
-        rules = self._rules(given, self._config, body.echo)
+        rules = self._rules(parameters, self._config, body.echo)
         prompts = body.prompts
         echoed_logprobs = 0
         echoed_characters = 0
-        _check_count("text_input", len(prompts) * given.n)
+        _check_count("text_input", len(prompts) * parameters.n)
         if body.echo and self._layout.has_encoder:
             raise InvalidRequest("parameter 'echo' is for models without an encoder")
-        shape = text_shape(given.answer_schema, self._grammars)
-        scope = cache_scope(given, caller, self._shares_prefixes)
+        shape = text_shape(parameters.answer_schema, self._grammars)
+        scope = cache_scope(parameters, caller, self._shares_prefixes)
         plan = _Plan(rules, shape, scope, default_tokens, body.top_logprobs)
         for index, prompt in enumerate(prompts):
             try:
@@ -148,50 +153,54 @@ class InputProcessor:
                 echo_text = self._as_text(prompt) if body.echo else None
                 specs = self._specs(ids, plan, echo_text)
             except InvalidRequest as error:
-                place = f"prompt {index}"
-                raise (error.within(place) if len(prompts) > 1 else error) from None
+                prompt_name = f"prompt {index}"
+                raise (
+                    error.within(prompt_name) if len(prompts) > 1 else error
+                ) from None
             if echo_text is not None:
-                echoed_characters += len(echo_text) * given.n
+                echoed_characters += len(echo_text) * parameters.n
                 if body.top_logprobs is not None:
-                    echoed_logprobs += len(ids) * (1 + body.top_logprobs) * given.n
-            if echoed_logprobs > MOST_LOGPROBS:
+                    echoed_logprobs += len(ids) * (1 + body.top_logprobs) * parameters.n
+            if echoed_logprobs > MAX_LOGPROBS:
                 raise too_many_logprobs()
-            if echoed_characters > _MOST_ECHOED_CHARACTERS:
+            if echoed_characters > _MAX_ECHOED_CHARACTERS:
                 raise InvalidRequest(
-                    f"parameter 'echo' would repeat over {_MOST_ECHOED_CHARACTERS} "
+                    f"parameter 'echo' would repeat over {_MAX_ECHOED_CHARACTERS} "
                     "characters: send fewer prompts at a time"
                 )
             yield from specs
 
     def from_tokens(
-        self, inputs: Tensors, common: GenerationParameters, caller: Caller | None
+        self, inputs: Tensors, parameters: GenerationParameters, caller: Caller | None
     ) -> Iterator[SequenceSpec]:
         """The inputs are those of `token_tensors`."""
         _check_count("input_ids", len(inputs["input_ids"]))
-        if common.n > 1:
+        if parameters.n > 1:
             raise InvalidRequest("parameter 'n' is for texts: repeat the row instead")
-        shape = text_shape(common.answer_schema, self._grammars)
-        scope = cache_scope(common, caller, self._shares_prefixes)
-        words = Words.of(common, self._config, self.setup.vocabulary)
+        shape = text_shape(parameters.answer_schema, self._grammars)
+        scope = cache_scope(parameters, caller, self._shares_prefixes)
+        words = Words.of(parameters, self._config, self.setup.vocabulary)
         # The schema is compiled, and need not be read again for each row.
-        others = common.model_dump(exclude_unset=True, exclude={"response_format"})
-        rows = token_tensors.read_rows(inputs, self._context.longest_sequence)
-        for ids, own in rows:
-            given = GenerationParameters.parse(others | own)
-            rules = self._rules(given, self._config, words=words)
+        common_values = parameters.model_dump(
+            exclude_unset=True, exclude={"response_format"}
+        )
+        rows = token_tensors.read_rows(inputs, self._context.max_sequence_tokens)
+        for ids, row_values in rows:
+            row_parameters = GenerationParameters.parse(common_values | row_values)
+            rules = self._rules(row_parameters, self._config, words=words)
             yield from self._specs(ids, _Plan(rules, shape, scope))
 
     def _rules(
         self,
-        given: GenerationParameters,
+        parameters: GenerationParameters,
         config: GenerationConfig,
-        echoes: bool = False,
+        has_echo: bool = False,
         words: Words | None = None,
     ) -> SamplingRules:
-        if given.max_tokens == 0 and not echoes:
+        if parameters.max_tokens == 0 and not has_echo:
             raise InvalidRequest("parameter 'max_tokens': expected above 0, got 0")
-        words = words or Words.of(given, config, self.setup.vocabulary)
-        rules = SamplingRules(given, config, self._layout.vocabulary, words)
+        words = words or Words.of(parameters, config, self.setup.vocabulary)
+        rules = SamplingRules(parameters, config, self._layout.vocabulary, words)
         if rules.beams > 1 and self._takes_one_row:
             raise InvalidRequest(
                 f"the model's graph takes one sequence, not {rules.beams} beams: send "
@@ -214,16 +223,16 @@ class InputProcessor:
         size = self._layout.vocabulary
         config = read_generation_config(self._folders).within(size)
         start = config.decoder_start_token_id
-        has_own = self._layout.has_encoder and start is not None
-        self._start = start if has_own else config.bos_token_id
+        has_start_token = self._layout.has_encoder and start is not None
+        self._start = start if has_start_token else config.bos_token_id
         if self._layout.has_encoder and self._start is None:
             raise LoadError(
                 "generation_config.json: expected decoder_start_token_id, as the model "
                 "has an encoder"
             )
         # A chat template ends each turn with the tokenizer's own end token.
-        own = [] if self.setup.end_id is None else [self.setup.end_id]
-        ends = {"eos_token_id": (*config.eos_token_id, *own)}
+        tokenizer_ends = [] if self.setup.end_id is None else [self.setup.end_id]
+        ends = {"eos_token_id": (*config.eos_token_id, *tokenizer_ends)}
         self._chat_config = config.model_copy(update=ends).within(size)
         self._config = config if config.eos_token_id else self._chat_config
 
@@ -247,9 +256,9 @@ class InputProcessor:
 
     def _tokenise(self, text: str) -> list[int]:
         text = f"{self._prefix}{text}"
-        longest = self._context.longest_prompt
-        (ids,) = self.setup.vocabulary.encode([text[: most_characters(longest)]])
-        if len(text) > most_characters(longest):
+        longest = self._context.max_prompt_tokens
+        (ids,) = self.setup.vocabulary.encode([text[: max_characters_for(longest)]])
+        if len(text) > max_characters_for(longest):
             raise too_many_characters("the prompt", len(ids), longest)
         before, after = self.setup.frame
         return [*before, *ids, *after]
@@ -270,23 +279,27 @@ class InputProcessor:
     def _specs(
         self, ids: Sequence[int], plan: _Plan, echo_text: str | None = None
     ) -> list[SequenceSpec]:
-        """One for each of the choices that the request asks for."""
+        """Returns a sequence for each of the choices that the request asks for."""
         layout = self._layout
         vocabulary = self.setup.vocabulary
         start = [] if self._start is None else [self._start]
-        if not (sent := ids if layout.has_encoder else ids or start):
+        if not (prompt_ids := ids if layout.has_encoder else ids or start):
             raise InvalidRequest("the prompt is empty")
-        self._check_ids(sent)
+        self._check_ids(prompt_ids)
         # A list would take nine times the memory while the prompt waits.
-        sent = array.array("i", sent)
-        prompt = Prompt(sent, start) if layout.has_encoder else Prompt((), sent)
+        prompt_ids = array.array("i", prompt_ids)
+        prompt = (
+            Prompt(prompt_ids, start) if layout.has_encoder else Prompt((), prompt_ids)
+        )
         rules = plan.rules
         grammar, new_parser, marks = plan.shape
         room = self._context.room_after(prompt, rules.beams)
         sampling = rules.sampling(len(prompt.tokens), room, plan.default_tokens)
         specials = vocabulary.special_tokens
-        may_cut = any(rules.given.stop) or not specials.keys() >= {*rules.given.end_id}
-        if grammar and (may_cut or not sampling.end_tokens):
+        can_end_early = any(rules.parameters.stop) or not specials.keys() >= {
+            *rules.parameters.end_id
+        }
+        if grammar and (can_end_early or not sampling.end_tokens):
             raise InvalidRequest(
                 "an answer within a schema must end with a special token: leave out "
                 "`stop`, `stop_token_ids` and `ignore_eos`"
@@ -297,7 +310,7 @@ class InputProcessor:
             top_logprobs=plan.top_logprobs,
         )
         continues = plan.continues and vocabulary.continues_words
-        new_text = functools.partial(
+        new_detokenizer = functools.partial(
             Detokenizer,
             vocabulary.decode,
             ids if continues and not layout.has_encoder else (),
@@ -308,12 +321,12 @@ class InputProcessor:
         echo = None
         if echo_text is not None:
             has_logprobs = plan.top_logprobs is not None
-            echo = Echo(echo_text, sent, None if has_logprobs else [])
+            echo = Echo(echo_text, prompt_ids, None if has_logprobs else [])
         specs = []
-        for choice in range(rules.given.n):
+        for choice in range(rules.parameters.n):
             parser = new_parser() if new_parser else None
             output = TextOutputProcessor(
-                new_text(), vocabulary.bytes_of, parser, echo, grammar
+                new_detokenizer(), vocabulary.bytes_of, parser, echo, grammar
             )
             specs.append(
                 SequenceSpec(
@@ -324,8 +337,8 @@ class InputProcessor:
 
 
 def _check_count(name: str, count: int) -> None:
-    if not 1 <= count <= _MOST_PROMPTS:
+    if not 1 <= count <= _MAX_PROMPTS:
         raise InvalidRequest(
-            f"input {name!r}: expected 1 to {_MOST_PROMPTS} prompts, each counted "
+            f"input {name!r}: expected 1 to {_MAX_PROMPTS} prompts, each counted "
             f"`n` times, got {count}"
         )

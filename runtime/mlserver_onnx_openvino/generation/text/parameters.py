@@ -30,8 +30,8 @@ ALIASES = {
     "beam_width": "num_beams",
     "num_return_sequences": "n",
 }
-# What transformers, OpenAI, vLLM, TGI or TensorRT-LLM offer and we do not take from a
-# request, each with the value that asks for nothing.
+# transformers, OpenAI, vLLM, TGI or TensorRT-LLM have these parameters, and we do not.
+# Each is accepted only with the value here, which turns it off.
 REFUSED: Mapping[str, Any] = {
     **UNSUPPORTED,
     "best_of": 1,
@@ -46,13 +46,13 @@ REFUSED: Mapping[str, Any] = {
     **dict.fromkeys(("exclude_input_in_output", "skip_special_tokens"), True),
 }
 _LISTS = ("stop", "bad_words", "end_id")
-_MOST_STOPS = 64
-_LONGEST_STOP = 1024
-_LONGEST_NGRAM = 100
+_MAX_STOPS = 64
+_MAX_STOP_LENGTH = 1024
+_MAX_NGRAM_LENGTH = 100
 _HIGHEST = 1000
-_MOST_BIASES = 1024
-_MOST_CHOICES = 128
-MOST_BEAMS = 16
+_MAX_BIASES = 1024
+_MAX_CHOICES = 128
+MAX_BEAMS = 16
 
 
 class GenerationOptions(Options):
@@ -66,9 +66,9 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-_Stop = Annotated[str, Field(max_length=_LONGEST_STOP)]
+_Stop = Annotated[str, Field(max_length=_MAX_STOP_LENGTH)]
 _Name = Annotated[str, Field(max_length=1024)]
-_Few = Field(max_length=_MOST_STOPS)
+_Few = Field(max_length=_MAX_STOPS)
 _Texts = Annotated[list[_Stop], _Few, BeforeValidator(_listed, str | list[str])]
 _Ids = Annotated[list[NonNegativeInt], _Few, BeforeValidator(_listed, int | list[int])]
 # MLServer's gRPC messages have no parameter for a float, so it may come as text.
@@ -96,16 +96,19 @@ class ResponseFormat(Parameters):
 
 
 class GenerationParameters(Parameters):
-    """What a request says. None leaves the choice to the model's own files."""
+    """A request's parameters, as it sent them.
 
-    # The keys that we lack are kept, as one may switch off a model's default.
+    None leaves the choice to the model's files.
+    """
+
+    # Keys that we do not support are kept, as one may turn off a default of the model.
     model_config = ConfigDict(extra="allow")
 
     max_tokens: NonNegativeInt | None = None
     min_tokens: NonNegativeInt | None = None
     stop: _Texts = Field([])
     bad_words: _Texts = Field([])
-    n: int = Field(1, ge=1, le=_MOST_CHOICES)
+    n: int = Field(1, ge=1, le=_MAX_CHOICES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     do_sample: bool | None = None
     temperature: Annotated[float, Field(ge=0, le=_HIGHEST), *_OR_TEXT] | None = None
@@ -115,7 +118,7 @@ class GenerationParameters(Parameters):
     repetition_penalty: (
         Annotated[float, Field(ge=0.001, le=_HIGHEST), *_OR_TEXT] | None
     ) = None
-    no_repeat_ngram_size: int | None = Field(None, ge=0, le=_LONGEST_NGRAM)
+    no_repeat_ngram_size: int | None = Field(None, ge=0, le=_MAX_NGRAM_LENGTH)
     eos_token_id: _Ids = Field([])
     end_id: _Ids = Field([])
     forced_bos_token_id: NonNegativeInt | None = None
@@ -125,8 +128,8 @@ class GenerationParameters(Parameters):
     logit_bias: dict[
         Annotated[int, Strict(False), Field(ge=0)],
         Annotated[float, Field(ge=-100, le=100)],
-    ] = Field({}, max_length=_MOST_BIASES)
-    num_beams: int | None = Field(None, ge=1, le=MOST_BEAMS)
+    ] = Field({}, max_length=_MAX_BIASES)
+    num_beams: int | None = Field(None, ge=1, le=MAX_BEAMS)
     length_penalty: Annotated[float, Field(ge=-10, le=10), *_OR_TEXT] | None = None
     early_stopping: bool | Literal["never"] | None = None
     response_format: ResponseFormat | None = None
@@ -136,35 +139,36 @@ class GenerationParameters(Parameters):
     safety_identifier: _Name | None = None
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
-        _refuse_lacking(given)
-        return super().parse(_without_aliases(given))
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        _refuse_unsupported(values)
+        return super().parse(_without_aliases(values))
 
     @property
     def answer_schema(self) -> dict[str, Any] | None:
-        if (wanted := self.response_format) is None or wanted.type == "text":
+        response_format = self.response_format
+        if response_format is None or response_format.type == "text":
             return None
-        return (
-            wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
-        )
+        if response_format.json_schema:
+            return response_format.json_schema.definition
+        return {"type": "object"}
 
 
-# All that a request may have. The last changes no text.
+# These are all the keys that a request may have. `use_cache` never changes the text.
 KNOWN = frozenset({*GenerationParameters.model_fields, *ALIASES, *REFUSED, "use_cache"})
 
 
-def _refuse_lacking(given: Mapping[str, Any]) -> None:
-    for key in sorted(REFUSED.keys() & given.keys()):
-        if not is_off(given[key], REFUSED[key]):
+def _refuse_unsupported(values: Mapping[str, Any]) -> None:
+    for key in sorted(REFUSED.keys() & values.keys()):
+        if not is_off(values[key], REFUSED[key]):
             raise InvalidRequest(
                 f"parameter {key!r} is not supported: leave it out",
-                f"got {given[key]!r:.40}",
+                f"got {values[key]!r:.40}",
             )
 
 
-def _without_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
+def _without_aliases(values: Mapping[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
-    for key, value in given.items():
+    for key, value in values.items():
         name = ALIASES.get(key, key)
         is_absent = value is None or (name in _LISTS and value in ("", []))
         if not is_absent and merged.setdefault(name, value) != value:

@@ -12,6 +12,6 @@ TextOrIds = str | list[int]
 @dataclass(frozen=True)
 class CompletionRequest(RequestBody):
     prompts: Sequence[TextOrIds]
-    # None asks for no log-probabilities, and 0 for only those of the text's own tokens.
+    # None asks for no log-probabilities. 0 asks only for those of the generated tokens.
     top_logprobs: int | None = None
     echo: bool = False

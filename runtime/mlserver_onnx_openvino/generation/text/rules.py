@@ -1,4 +1,4 @@
-"""A request's parameters, laid over the model's `generation_config.json`."""
+"""Combines a request's parameters with the model's `generation_config.json`."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -15,11 +15,11 @@ from ...config.hub.tokenizer import Vocabulary
 from ...core.errors import InvalidRequest
 from ..sampling_params import SamplingParams
 from .detokenizer import Stops
-from .parameters import MOST_BEAMS, GenerationParameters
+from .parameters import MAX_BEAMS, GenerationParameters
 
 # transformers applies this if a model samples and names no `top_k`.
 _DEFAULT_TOP_K = 50
-# The parameters that simply replace the file's key of the same name.
+# These parameters replace the file's key of the same name.
 _OVERRIDING = (
     *("temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
     *("no_repeat_ngram_size", "forced_bos_token_id"),
@@ -46,128 +46,160 @@ class Words(NamedTuple):
     @classmethod
     def of(
         cls,
-        given: GenerationParameters,
+        parameters: GenerationParameters,
         config: GenerationConfig,
         vocabulary: Vocabulary,
     ) -> "Words":
-        stops = [*filter(None, given.stop)] or [*filter(None, config.stop_strings)]
-        forms = []
-        for word in filter(str.strip, given.bad_words):
+        stops = [*filter(None, parameters.stop)] or [*filter(None, config.stop_strings)]
+        spellings = []
+        for word in filter(str.strip, parameters.bad_words):
             # A word has other tokens at the start of a text than after a space.
-            forms += [word, word.lstrip(), f" {word.lstrip()}"]
-        banned = [tuple(run) for run in vocabulary.encode(forms) if run]
+            spellings += [word, word.lstrip(), f" {word.lstrip()}"]
+        banned = [tuple(tokens) for tokens in vocabulary.encode(spellings) if tokens]
         return cls(Stops.of(stops, vocabulary.special_tokens), banned)
 
 
 class SamplingRules:
-    """The constructor raises `InvalidRequest` for what this model cannot do."""
+    """A request's sampling rules for one model.
+
+    It raises `InvalidRequest` if they cannot apply.
+    """
 
     def __init__(
         self,
-        given: GenerationParameters,
+        parameters: GenerationParameters,
         config: GenerationConfig,
-        size: int,
+        vocabulary_size: int,
         words: Words | None = None,
     ) -> None:
-        """`size` is that of the logits."""
-        _check_ids(given, size)
-        self.given = given
-        own = {key: getattr(given, key) for key in _OVERRIDING}
-        config = self._config = config.model_copy(
-            update={key: value for key, value in own.items() if value is not None}
+        """`vocabulary_size` is the number of logits."""
+        _check_ids(parameters, vocabulary_size)
+        self.parameters = parameters
+        overrides = {key: getattr(parameters, key) for key in _OVERRIDING}
+        config = config.model_copy(
+            update={key: value for key, value in overrides.items() if value is not None}
         )
+        self._config = config
         self.words = words or Words(Stops(), ())
-        usual = () if given.ignore_eos else given.eos_token_id or config.eos_token_id
-        ends = (*usual, *given.end_id)
-        randomness = _randomness(given, config)
+        default_ends = (
+            ()
+            if parameters.ignore_eos
+            else parameters.eos_token_id or config.eos_token_id
+        )
+        ends = (*default_ends, *parameters.end_id)
+        randomness = _randomness(parameters, config)
         samples = bool(randomness.get("temperature"))
-        self.beams = _beams(given, config, samples)
-        _refuse_lacking_defaults(given.model_extra or {}, config, samples, self.beams)
-        banned = [run for run in config.bad_words_ids if run not in set(zip(ends))]
-        banned += (run for run in self.words.banned if max(run) < size)
+        self.beams = _beams(parameters, config, samples)
+        _refuse_unsupported_defaults(
+            parameters.model_extra or {}, config, samples, self.beams
+        )
+        banned = [
+            tokens for tokens in config.bad_words_ids if tokens not in set(zip(ends))
+        ]
+        banned += (
+            tokens for tokens in self.words.banned if max(tokens) < vocabulary_size
+        )
         self._common: dict[str, Any] = {
             **randomness,
-            "seed": None if given.seed is None else given.seed % 2**64,
+            "seed": None if parameters.seed is None else parameters.seed % 2**64,
             "end_tokens": ends,
             "banned": (*banned, *zip(config.suppress_tokens)),
             "banned_first": config.begin_suppress_tokens,
             "forced_last": next(iter(config.forced_eos_token_id), None),
-            "logit_bias": tuple(given.logit_bias.items()),
+            "logit_bias": tuple(parameters.logit_bias.items()),
             "beams": self.beams,
             "renormalises": config.renormalize_logits,
         }
         for key in _COPIED:
-            source = config if key in GenerationConfig.model_fields else given
+            source = config if key in GenerationConfig.model_fields else parameters
             self._common[key] = getattr(source, key)
 
     def sampling(
         self, prompt_length: int, room: int, default: int | None
     ) -> SamplingParams:
-        """`room` is how many tokens fit behind the decoder's prompt.
+        """Returns the parameters for one prompt, after which `room` tokens fit.
 
-        `default` is the number of tokens if neither request nor model names one.
+        `default` is the number of tokens to generate if neither the request nor the
+        model says.
         """
-        given = self.given
+        parameters = self.parameters
         config = self._config
-        if given.forced_bos_token_id is not None and prompt_length > 1:
+        if parameters.forced_bos_token_id is not None and prompt_length > 1:
             raise InvalidRequest(
                 "parameter 'forced_bos_token_id' is for models with an encoder: put "
                 "the token at the end of the prompt"
             )
         by_length = max((config.max_length or 0) - prompt_length, 0)
-        least = config.min_new_tokens if given.min_tokens is None else given.min_tokens
-        most = given.max_tokens or config.max_new_tokens or by_length or default
+        min_tokens = (
+            config.min_new_tokens
+            if parameters.min_tokens is None
+            else parameters.min_tokens
+        )
+        max_tokens = (
+            parameters.max_tokens or config.max_new_tokens or by_length or default
+        )
         return SamplingParams(
-            max_tokens=0 if given.max_tokens == 0 else min(most or room, room),
-            min_tokens=config.min_length - prompt_length if least is None else least,
+            max_tokens=0
+            if parameters.max_tokens == 0
+            else min(max_tokens or room, room),
+            min_tokens=config.min_length - prompt_length
+            if min_tokens is None
+            else min_tokens,
             forced_first=config.forced_bos_token_id if prompt_length == 1 else None,
             **self._common,
         )
 
 
-def _check_ids(given: GenerationParameters, size: int) -> None:
+def _check_ids(parameters: GenerationParameters, vocabulary_size: int) -> None:
     named = {
-        "eos_token_id": given.eos_token_id,
-        "end_id": given.end_id,
-        "forced_bos_token_id": [given.forced_bos_token_id or 0],
-        "logit_bias": list(given.logit_bias),
+        "eos_token_id": parameters.eos_token_id,
+        "end_id": parameters.end_id,
+        "forced_bos_token_id": [parameters.forced_bos_token_id or 0],
+        "logit_bias": list(parameters.logit_bias),
     }
     for key, ids in named.items():
-        if (highest := max(ids, default=0)) >= size:
+        if (highest := max(ids, default=0)) >= vocabulary_size:
             raise InvalidRequest(
-                f"parameter {key!r}: expected ids from 0 to {size - 1}, got {highest}"
+                f"parameter {key!r}: expected ids from 0 to {vocabulary_size - 1}, got {highest}"
             )
 
 
-def _beams(given: GenerationParameters, config: GenerationConfig, samples: bool) -> int:
-    """A request that asks for sampling switches off the model's own beams."""
+def _beams(
+    parameters: GenerationParameters, config: GenerationConfig, samples: bool
+) -> int:
+    """Returns the number of beams.
+
+    A request to sample turns off the model's default beams.
+    """
     beams = config.num_beams
     if samples and beams > 1:
-        if given.num_beams or config.do_sample:
+        if parameters.num_beams or config.do_sample:
             raise InvalidRequest(
                 f"a search with {beams} beams cannot sample too: send "
                 '"temperature": 0, or "num_beams": 1'
             )
         return 1
-    if beams > MOST_BEAMS:
+    if beams > MAX_BEAMS:
         raise InvalidRequest(
             f"the model's own default num_beams={beams} is over the limit: send "
-            f'"num_beams": {MOST_BEAMS}'
+            f'"num_beams": {MAX_BEAMS}'
         )
-    if given.n > beams > 1:
+    if parameters.n > beams > 1:
         raise InvalidRequest(f"parameter 'n': expected at most the {beams} beams")
     return beams
 
 
-def _refuse_lacking_defaults(
-    given: Mapping[str, Any], config: GenerationConfig, samples: bool, beams: int
+def _refuse_unsupported_defaults(
+    parameters: Mapping[str, Any], config: GenerationConfig, samples: bool, beams: int
 ) -> None:
-    """The request may have switched off what the model's own file asks for."""
+    """Refuses a default of the model that we do not support, unless the request turns
+    it off.
+    """
     for key, value in config.lacking.items():
-        is_idle = (key in OF_BEAMS and beams == 1) or (
+        has_no_effect = (key in OF_BEAMS and beams == 1) or (
             key in OF_SAMPLING and not samples
         )
-        if not (key in given or is_idle):
+        if not (key in parameters or has_no_effect):
             off = "false" if UNSUPPORTED[key] is None else UNSUPPORTED[key]
             raise InvalidRequest(
                 f"the model's own default {key}={value!r:.40} is not supported: remove "
@@ -176,21 +208,26 @@ def _refuse_lacking_defaults(
 
 
 def _randomness(
-    given: GenerationParameters, config: GenerationConfig
+    parameters: GenerationParameters, config: GenerationConfig
 ) -> dict[str, Any]:
-    """A request that names a way to sample is sampled, whatever the model's default."""
+    """Returns the options for sampling, or none for greedy decoding.
+
+    A request that sets any of them is sampled, whatever the model's default is.
+    """
     is_asked_for = (
-        given.temperature is not None
-        or bool(given.min_p)
-        or (given.top_k or 0) > 1
-        or (given.top_p is not None and given.top_p < 1)
+        parameters.temperature is not None
+        or bool(parameters.min_p)
+        or (parameters.top_k or 0) > 1
+        or (parameters.top_p is not None and parameters.top_p < 1)
     )
     samples = (
         (config.do_sample or is_asked_for)
-        if given.do_sample is None
-        else given.do_sample
+        if parameters.do_sample is None
+        else parameters.do_sample
     )
-    top_k = _DEFAULT_TOP_K * config.do_sample if config.top_k is None else config.top_k
+    top_k = config.top_k
+    if top_k is None:
+        top_k = _DEFAULT_TOP_K if config.do_sample else 0
     if not samples or top_k == 1 or config.top_p == 0:
         return {}
     others = config.model_dump(include={"temperature", "top_p", "min_p"})

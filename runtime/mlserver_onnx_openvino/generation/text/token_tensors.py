@@ -13,7 +13,8 @@ from np_gzip_core.limits import max_request_bytes
 from ...core.errors import InvalidRequest
 from ...core.tensors import Signature, Tensors, TensorSpec
 
-# For each input that has a value for each row: its datatype, and its parameter.
+# These inputs have a value for each row. Each entry has the datatype, and the parameter
+# that the input sets.
 _OPTIONAL = {
     "runtime_top_k": ("UINT32", "top_k"),
     "runtime_top_p": ("FP32", "top_p"),
@@ -49,7 +50,10 @@ SIGNATURE = Signature(
 def read_rows(
     inputs: Tensors, longest: int
 ) -> Iterator[tuple[list[int], dict[str, Any]]]:
-    """Each row's prompt and parameters. None may ask for over `longest` tokens."""
+    """Yields each row's prompt and parameters.
+
+    No row may ask for over `longest` tokens.
+    """
     rows, width = inputs["input_ids"].shape
     for name, array in inputs.items():
         if len(array) != rows:
@@ -57,14 +61,15 @@ def read_rows(
                 f"input {name!r}: expected {rows} rows as in 'input_ids', "
                 f"got {len(array)}"
             )
-    if len(np.unique(widths := inputs.get("beam_width", 1))) > 1:
+    widths = inputs.get("beam_width", 1)
+    if len(np.unique(widths)) > 1:
         raise InvalidRequest("input 'beam_width': expected the same value in each row")
     # The reply has four bytes for each token that any beam may make.
     beams = max(int(np.max(widths)), 1)
     longest = min(longest, max(max_request_bytes() // 4 // rows // beams, 1))
-    for name, most in (("sequence_length", width), ("max_output_len", longest)):
-        if not 1 <= inputs[name].min() <= inputs[name].max() <= most:
-            raise InvalidRequest(f"input {name!r}: expected values from 1 to {most}")
+    for name, highest in (("sequence_length", width), ("max_output_len", longest)):
+        if not 1 <= inputs[name].min() <= inputs[name].max() <= highest:
+            raise InvalidRequest(f"input {name!r}: expected values from 1 to {highest}")
     for row, ids in enumerate(inputs["input_ids"]):
         parameters = {
             key: inputs[name][row].item()
@@ -76,12 +81,12 @@ def read_rows(
         yield ids[: inputs["sequence_length"][row].item()].tolist(), parameters
 
 
-def write_rows(made: Sequence[Sequence[int]], inputs: Tensors) -> Tensors:
+def write_rows(generated: Sequence[Sequence[int]], inputs: Tensors) -> Tensors:
     rows = len(inputs["input_ids"])
     longest = inputs["max_output_len"].max()
-    ids = np.zeros((len(made), longest), np.int32)
-    for row, tokens in enumerate(made):
+    ids = np.zeros((len(generated), longest), np.int32)
+    for row, tokens in enumerate(generated):
         ids[row, : len(tokens)] = tokens
     ids = ids.reshape(rows, -1, longest)
-    lengths = np.array(list(map(len, made)), np.int32).reshape(rows, -1)
+    lengths = np.array(list(map(len, generated)), np.int32).reshape(rows, -1)
     return {"output_ids": ids, "sequence_length": lengths}

@@ -36,8 +36,11 @@ class TranscriptionCodec(OpenAiCodec[AudioBody]):
     job: ClassVar[str] = "transcribe"
 
     def _parse(self, data: bytes) -> dict[str, Any]:
-        """All of a form's values are text. An empty one counts as left out."""
-        given: dict[str, Any] = {}
+        """Parses the form, whose values are all text.
+
+        An empty value counts as absent.
+        """
+        fields: dict[str, Any] = {}
         for name, content in parse_form(data, self.content_type):
             try:
                 value = content if name == "file" else content.decode() or None
@@ -46,16 +49,16 @@ class TranscriptionCodec(OpenAiCodec[AudioBody]):
                     f"field {name!r:.80}: expected UTF-8 text"
                 ) from None
             if (key := name.removesuffix("[]")) == "timestamp_granularities":
-                given.setdefault(key, []).append(value)
-            elif name in given:
+                fields.setdefault(key, []).append(value)
+            elif name in fields:
                 raise InvalidRequest(f"field {name!r:.80} is given twice")
             else:
-                given[name] = value
-        if given.get("stream"):
-            given["stream"] = given["stream"].lower()
+                fields[name] = value
+        if fields.get("stream"):
+            fields["stream"] = fields["stream"].lower()
         with contextlib.suppress(KeyError, TypeError, ValueError):
-            given["temperature"] = float(given["temperature"])
-        return given
+            fields["temperature"] = float(fields["temperature"])
+        return fields
 
     def _read(self) -> tuple[RequestBody, int]:
         return TranscriptionRequest(self._body.file, self.job), 1

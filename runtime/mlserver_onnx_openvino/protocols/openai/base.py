@@ -18,8 +18,8 @@ from ..interface import ModelInterface
 from ..json_body import dumps, parse_object
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-# What a Python object for a text, or for a token id, takes beyond its content.
-_BYTES_A_VALUE = 48
+# A Python object for a text or a token id takes this much beyond its content.
+_BYTES_PER_VALUE = 48
 
 
 def _as_rows(value: Any) -> Any:
@@ -36,7 +36,10 @@ TextsOrIds = Annotated[
 
 
 class Body(Parameters):
-    """The keys of a route. Any other might be meant to change the answer."""
+    """The keys of a route.
+
+    Other keys are refused, as they might be meant to change the answer.
+    """
 
     # A body may also have the parameters of its task, except for these.
     withheld: ClassVar[Collection[str]] = ()
@@ -52,10 +55,11 @@ _Body = TypeVar("_Body", bound=Body)
 class OpenAiCodec(HttpCodec, Generic[_Body]):
     """Call `open` before `decode`, as it is the body that names the model."""
 
-    # The pipeline types that answer.
+    # The route serves the models that have one of these tasks.
     tasks: ClassVar[tuple[str, ...]]
     body_type: type[_Body]
-    # That of the request, and that which its body has in the OpenAPI document.
+    # `content_type` is the request's header, and `body_format` is for the OpenAPI
+    # document.
     content_type = b""
     body_format: ClassVar[str] = "application/json"
 
@@ -97,7 +101,7 @@ class OpenAiCodec(HttpCodec, Generic[_Body]):
         self, model: ModelInterface, deadline: float, inline: bool
     ) -> InferRequest:
         body, count = self._read()
-        size = self._size + _BYTES_A_VALUE * count
+        size = self._size + _BYTES_PER_VALUE * count
         return InferRequest(
             self.id,
             {},
@@ -111,11 +115,11 @@ class OpenAiCodec(HttpCodec, Generic[_Body]):
 
     @abc.abstractmethod
     def _read(self) -> tuple[RequestBody, int]:
-        """The request, and how many texts it has."""
+        """Returns the request, and how many texts it has."""
 
 
 class NumbersCodec(OpenAiCodec[_Body]):
-    """For a task whose one output holds floats."""
+    """The codec for a task whose only output holds floats."""
 
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
         (values,) = result.outputs.values()

@@ -1,4 +1,4 @@
-"""The messages and tools of OpenAI's chats, and their way to a `ChatRequest`."""
+"""The messages and tools of OpenAI's chats, and their conversion to a `ChatRequest`."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
@@ -11,25 +11,27 @@ from ...core.parameters import Parameters
 from ...core.tensors import listed
 from ...generation.chat.requests import ChatRequest, Tool
 
-MOST_TOOLS = 128
+MAX_TOOLS = 128
 # Some templates take time that grows with the square of this.
-MOST_MESSAGES = 2048
+MAX_MESSAGES = 2048
 ToolMode = Literal["none", "auto", "required"]
 
 
 class Closed(Parameters):
-    """An object in which an unknown key might be meant to change the answer."""
+    """An object that refuses unknown keys, as they might be meant to change the answer."""
 
     model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
     @classmethod
-    def _without_empty(cls, given: Any) -> Any:
-        """A client sends our own reply back with its other members empty."""
-        if not isinstance(given, dict):
-            return given
+    def _without_empty(cls, values: Any) -> Any:
+        """Drops empty values, as a client sends our reply back with its unused fields
+        empty.
+        """
+        if not isinstance(values, dict):
+            return values
         known = cls.model_fields
-        return {k: v for k, v in given.items() if v or (k in known and v is not None)}
+        return {k: v for k, v in values.items() if v or (k in known and v is not None)}
 
 
 class Function(Closed):
@@ -91,7 +93,7 @@ class Message(Closed):
     reasoning_content: str | None = None
     tool_calls: list[Call] = Field([])
     tool_call_id: str | None = None
-    # OpenAI's client adds its own reading of `content` to a reply.
+    # OpenAI's client adds its parsed copy of `content` to a reply.
     parsed: Any = None
 
     @model_validator(mode="after")
@@ -117,7 +119,7 @@ class Message(Closed):
 
 
 Messages = Annotated[
-    list[Message], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
+    list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
 ]
 
 
@@ -128,7 +130,7 @@ def chat_request(
     named: str | None = None,
     **others: Any,
 ) -> ChatRequest:
-    """`others` are further fields of the request."""
+    """Builds the request. `others` are further fields of `ChatRequest`."""
     names = [function.name for function in functions]
     if len(set(names)) < len(names):
         raise InvalidRequest("parameter 'tools': expected each name only once")

@@ -18,7 +18,7 @@ from ..interface import ModelInterface
 from ..json_body import dumps
 from .base import Body, OpenAiCodec, TextsOrIds
 from .chat_messages import (
-    MOST_TOOLS,
+    MAX_TOOLS,
     ChatTool,
     Messages,
     NamedTool,
@@ -28,8 +28,8 @@ from .chat_messages import (
 from .text_offsets import TextOffsets
 
 TopCount = Annotated[int, Field(ge=0, le=20)]
-# JSON has no infinity. This is OpenAI's value for a token that cannot come.
-_LEAST_LOGPROB = -9999.0
+# JSON has no infinity. OpenAI gives this value to a token that is impossible.
+_MIN_LOGPROB = -9999.0
 
 
 class _StreamOptions(Parameters):
@@ -53,7 +53,7 @@ class CompletionsBody(_GenerationBody):
 
 class ChatBody(_GenerationBody):
     messages: Messages
-    tools: list[ChatTool] = Field([], max_length=MOST_TOOLS)
+    tools: list[ChatTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolMode | NamedTool = Field(
         "auto", description="'none', 'auto', 'required' or a function by its name"
     )
@@ -75,7 +75,7 @@ class _GenerationCodec(OpenAiCodec[_Body]):
         name = super().open(data)
         self.is_stream = self._body.stream
         self._created = int(time.time())
-        # Both are by the index of a choice.
+        # The key of both is the index of a choice.
         self._offsets = defaultdict[int, TextOffsets](TextOffsets)
         self._begun = set[int]()
         return name
@@ -102,18 +102,18 @@ class _GenerationCodec(OpenAiCodec[_Body]):
 
     def _reply(self, choices: list[dict[str, Any]], has_usage: bool) -> bytes:
         prompt = self._stats.prompt_tokens
-        made = self._stats.completion_tokens
+        completion = self._stats.completion_tokens
         usage = {
             "prompt_tokens": prompt,
-            "completion_tokens": made,
-            "total_tokens": prompt + made,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": self._stats.cached_tokens},
         }
-        whole, chunk = self._OBJECTS
+        reply_object, chunk_object = self._OBJECTS
         return dumps(
             {
                 "id": self.id,
-                "object": chunk if self.is_stream else whole,
+                "object": chunk_object if self.is_stream else reply_object,
                 "created": self._created,
                 "model": self._model,
                 "choices": choices,
@@ -132,9 +132,8 @@ class CompletionsCodec(_GenerationCodec[CompletionsBody]):
 
     def _read(self) -> tuple[RequestBody, int]:
         body = self._body
-        return CompletionRequest(body.prompt, body.logprobs, body.echo), len(
-            body.prompt
-        )
+        request = CompletionRequest(body.prompt, body.logprobs, body.echo)
+        return request, len(body.prompt)
 
     def _choice(self, index: int, delta: CompletionDelta) -> dict[str, Any]:
         if self._body.logprobs is None:
@@ -202,19 +201,22 @@ def logprob_entry(entry: TokenLogprob) -> dict[str, Any]:
 
 
 def _alternatives(entry: TokenLogprob) -> dict[str, float] | None:
-    """The text's own token is always among them, as on OpenAI's server."""
+    """Returns the most likely tokens.
+
+    As on OpenAI's server, the chosen one is among them.
+    """
     if entry.logprob is None:
         return None
-    found: dict[str, float] = {}
+    alternatives: dict[str, float] = {}
     for token, value in [*entry.top, (entry.token, entry.logprob)]:
-        found.setdefault(_shown(token), _finite(value))
-    return found
+        alternatives.setdefault(_shown(token), _finite(value))
+    return alternatives
 
 
 def _shown(token: bytes) -> str:
-    """A part of a character is escaped, so that different tokens stay different."""
+    """Escapes any part of a character, so that different tokens stay different."""
     return token.decode(errors="backslashreplace")
 
 
 def _finite(value: float) -> float:
-    return max(value, _LEAST_LOGPROB)
+    return max(value, _MIN_LOGPROB)

@@ -11,12 +11,15 @@ from ..codec import server_sent_event
 from ..json_body import dumps
 from .completions import logprob_entry
 
-# By an item's type: the start of its id, and the type of its one part.
+# For an item's type, this has the prefix of its id and the type of its only part.
 _KINDS = {"reasoning": ("rs", "reasoning_text"), "message": ("msg", "output_text")}
 
 
 class ResponseWriter:
-    """`response` is the reply so far. Each event is encoded at once, as it then is."""
+    """`response` is the reply so far.
+
+    Each event is encoded at once, as the reply changes later.
+    """
 
     def __init__(self, identifier: str, model: str, settings: dict[str, Any]) -> None:
         self._id = identifier
@@ -41,7 +44,8 @@ class ResponseWriter:
             events.append(self.event(f"response.{name}", response=self.response))
         if delta.reasoning:
             events += self._write("reasoning", delta.reasoning, [])
-        # Those of tokens that have given no text yet wait for the next that does.
+        # The log-probabilities of tokens that gave no text wait for the next token that
+        # does.
         self._logprobs += map(logprob_entry, delta.logprobs)
         is_in_message = bool(self._open and self._open["type"] == "message")
         is_empty = stats.is_last and not (self._items or delta.calls)
@@ -61,26 +65,26 @@ class ResponseWriter:
     def _write(self, kind: str, text: str, logprobs: list[Any]) -> Iterator[bytes]:
         prefix, part_type = _KINDS[kind]
         if not self._open or self._open["type"] != kind:
-            is_message = kind == "message"
-            own: dict[str, Any] = (
-                {"role": "assistant"} if is_message else {"summary": []}
-            )
-            yield from self._start(prefix, type=kind, content=[], **own)
             part: dict[str, Any] = {"type": part_type, "text": ""}
-            part |= {"annotations": [], "logprobs": []} if is_message else {}
+            if kind == "message":
+                yield from self._start(prefix, type=kind, content=[], role="assistant")
+                part |= {"annotations": [], "logprobs": []}
+            else:
+                yield from self._start(prefix, type=kind, content=[], summary=[])
             self._items[-1]["content"].append(part)
-            yield self._of_part("content_part.added", part=part)
+            yield self._part_event("content_part.added", part=part)
         (part,) = self._items[-1]["content"]
         part["text"] += text
         part.get("logprobs", []).extend(logprobs)
-        yield self._of_part(f"{part_type}.delta", delta=text, logprobs=logprobs)
+        yield self._part_event(f"{part_type}.delta", delta=text, logprobs=logprobs)
 
     def _call(self, call: ToolCall) -> Iterator[bytes]:
-        own = {"call_id": call.id, "name": call.name, "arguments": ""}
-        yield from self._start("fc", type="function_call", **own)
-        self._items[-1]["arguments"] = arguments = call.arguments
-        yield self._of_item("function_call_arguments.delta", delta=arguments)
-        yield self._of_item(
+        fields = {"call_id": call.id, "name": call.name, "arguments": ""}
+        yield from self._start("fc", type="function_call", **fields)
+        arguments = call.arguments
+        self._items[-1]["arguments"] = arguments
+        yield self._item_event("function_call_arguments.delta", delta=arguments)
+        yield self._item_event(
             "function_call_arguments.done", arguments=arguments, name=call.name
         )
         yield from self._close("completed")
@@ -90,23 +94,24 @@ class ResponseWriter:
         identifier = f"{prefix}_{self._id}_{len(self._items)}"
         self._open = {"id": identifier, "status": "in_progress", **fields}
         self._items.append(self._open)
-        yield self._of_item("output_item.added", item=self._open)
+        yield self._item_event("output_item.added", item=self._open)
 
     def _close(self, status: str) -> Iterator[bytes]:
         if item := self._open:
             for part in item.get("content", ()):
                 whole = {"text": part["text"], "logprobs": part.get("logprobs", [])}
-                yield self._of_part(f"{part['type']}.done", **whole)
-                yield self._of_part("content_part.done", part=part)
+                yield self._part_event(f"{part['type']}.done", **whole)
+                yield self._part_event("content_part.done", part=part)
             item["status"] = status
             self._open = None
-            yield self._of_item("output_item.done", item=item)
+            yield self._item_event("output_item.done", item=item)
 
     def _finish(
         self, delta: CompletionDelta, stats: GenerationStats
     ) -> Iterator[bytes]:
         is_cut = delta.finish_reason == "length"
-        yield from self._close(status := "incomplete" if is_cut else "completed")
+        status = "incomplete" if is_cut else "completed"
+        yield from self._close(status)
         # Each token of the prompt that is not read from the KV cache is written to it.
         written_tokens = stats.prompt_tokens - stats.cached_tokens
         self.response |= {
@@ -125,12 +130,12 @@ class ResponseWriter:
         }
         yield self.event(f"response.{status}", response=self.response)
 
-    def _of_item(self, name: str, /, **fields: Any) -> bytes:
+    def _item_event(self, name: str, /, **fields: Any) -> bytes:
         if "item" not in fields:
             fields["item_id"] = self._items[-1]["id"]
         return self.event(
             f"response.{name}", output_index=len(self._items) - 1, **fields
         )
 
-    def _of_part(self, name: str, /, **fields: Any) -> bytes:
-        return self._of_item(name, content_index=0, **fields)
+    def _part_event(self, name: str, /, **fields: Any) -> bytes:
+        return self._item_event(name, content_index=0, **fields)

@@ -14,8 +14,8 @@ from ..interface import ModelInterface
 from ..json_body import dumps
 from .base import Body, OpenAiCodec, error_message
 from .chat_messages import (
-    MOST_MESSAGES,
-    MOST_TOOLS,
+    MAX_MESSAGES,
+    MAX_TOOLS,
     Closed,
     Function,
     Message,
@@ -83,7 +83,9 @@ class _OfAFunction(Closed):
 
 
 class _Tool(Function, _OfAFunction):
-    """In this order the type is checked first, and an error names a hosted tool."""
+    """With the bases in this order, the type is checked first, so an error names a
+    hosted tool.
+    """
 
 
 class _NamedTool(_OfAFunction):
@@ -108,11 +110,11 @@ class ResponsesBody(Body):
     input: (
         str
         | Annotated[
-            list[_Item], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
+            list[_Item], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
         ]
     )
     instructions: str | None = None
-    tools: list[_Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
+    tools: list[_Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolMode | _NamedTool = Field(
         "auto", description="'none', 'auto', 'required' or a function by its name"
     )
@@ -187,17 +189,22 @@ class ResponsesCodec(OpenAiCodec[ResponsesBody]):
 
 
 def _messages(body: ResponsesBody) -> Iterator[dict[str, Any]]:
-    """The reasoning, the text and the calls of one answer are one chat message."""
+    """Yields the chat's messages.
+
+    One answer's reasoning, text and calls become one message.
+    """
     if body.instructions:
         yield {"role": "system", "content": body.instructions}
-    given = body.input
+    items = body.input
+    if isinstance(items, str):
+        items = [_Message(role="user", content=items)]
     answer = dict[str, Any]()
-    for item in (
-        [_Message(role="user", content=given)] if isinstance(given, str) else given
-    ):
+    for item in items:
         is_answer = isinstance(item, _Message) and item.role == "assistant"
-        goes_on = isinstance(item, _Call) or (is_answer and "content" not in answer)
-        if answer and not goes_on:
+        continues_answer = isinstance(item, _Call) or (
+            is_answer and "content" not in answer
+        )
+        if answer and not continues_answer:
             yield answer | {"role": "assistant"}
             answer = {}
         if isinstance(item, _Call):

@@ -24,9 +24,11 @@ class TextOffsets:
         return offsets
 
     def _length_in_text(self, token: str) -> int:
-        there = self._text[self._offset : self._offset + len(token)]
+        in_text = self._text[self._offset : self._offset + len(token)]
         # A stream may still hold back the text of its last tokens.
-        if token.startswith(there):
+        if token.startswith(in_text):
             return len(token)
         # Decoding drops the space before a text's first word, and special tokens.
-        return len(token) - 1 if token[0] == " " and there.startswith(token[1:]) else 0
+        return (
+            len(token) - 1 if token[0] == " " and in_text.startswith(token[1:]) else 0
+        )

@@ -73,7 +73,9 @@ def to_array(values: list[Any], dtype: np.dtype[Any]) -> Array:
 
 
 def narrow(wide: Array, dtype: np.dtype[Any]) -> Array:
-    """Cast numbers to a smaller type of their kind, if it can hold them."""
+    """Casts numbers to a smaller type of their kind, or refuses them if it cannot hold
+    them.
+    """
     if wide.dtype == dtype:
         return wide
     if dtype.kind == "f":
@@ -99,11 +101,11 @@ def _whole(value: float, dtype: np.dtype[Any]) -> int:
 
 def _require(values: list[Any], kinds: set[type], dtype: np.dtype[Any]) -> None:
     if not kinds.issuperset(map(type, values)):
-        odd = next(value for value in values if type(value) not in kinds)
-        wanted = {"O": "strings", "b": "true or false"}.get(dtype.kind, "numbers")
-        shown = {NoneType: "null", list: "a list"}.get(type(odd)) or f"{odd!r:.40}"
+        wrong = next(value for value in values if type(value) not in kinds)
+        expected = {"O": "strings", "b": "true or false"}.get(dtype.kind, "numbers")
+        shown = {NoneType: "null", list: "a list"}.get(type(wrong)) or f"{wrong!r:.40}"
         raise InvalidRequest(
-            f"expected {wanted} for {datatype_name(dtype)}", f"got {shown}"
+            f"expected {expected} for {datatype_name(dtype)}", f"got {shown}"
         )
 
 

@@ -17,7 +17,10 @@ from .rest import json_data
 
 
 def is_v2(message: dict[str, Any], signature: Signature) -> bool:
-    """MLServer takes V2 requests on these paths. A model may name an input "inputs"."""
+    """Tells a V2 request from a flat one, as MLServer takes both on these paths.
+
+    A model may have an input that is named "inputs".
+    """
     entries = message.get("inputs")
     if type(entries) is not list:
         return False
@@ -65,7 +68,10 @@ def _entry(spec: TensorSpec, value: Any) -> dict[str, Any]:
 
 
 def _fit(count: int, declared: Sequence[int]) -> list[int]:
-    """The innermost free dimension takes what the fixed ones leave; others are 1."""
+    """Returns a shape for flat values.
+
+    The last free dimension takes the rest, and others are 1.
+    """
     shape = [abs(size) for size in declared]
     free = [axis for axis, size in enumerate(declared) if size == -1]
     fixed = math.prod(shape)
@@ -77,10 +83,10 @@ def _fit(count: int, declared: Sequence[int]) -> list[int]:
 
 
 def keeps_lists(members: Mapping[str, Any], info: ModelInfo) -> bool:
-    """Whether a task's reply has lists even for single values.
+    """Returns whether a task's reply has lists even for single values.
 
-    Triton leaves the list out around a single value. For our own tasks we do so only
-    where no other data could have made it several.
+    Triton leaves out the list around a single value. For our tasks, we do so only where
+    no other data could have given several values.
     """
     task = info.task
     if task is None or task.parameters is None:

@@ -17,7 +17,7 @@ from ...core.errors import InvalidRequest
 from ...core.tensors import Array
 from ..json_body import check_key_count
 from .grpc_messages import pb
-from .request import LONGEST_CACHED_HEADER, MAX_TENSORS, NP_GZIP
+from .request import MAX_CACHED_HEADER_BYTES, MAX_TENSORS, NP_GZIP
 from .response import Output, V2Response
 
 _FIELD_OF = {
@@ -44,15 +44,15 @@ _DTYPE_OF = {
 _LENGTH_DELIMITED = 2
 _VARINT = 0
 _FIXED64 = 1
-_MOST_FIELDS = 4 * MAX_TENSORS
+_MAX_FIELDS = 4 * MAX_TENSORS
 _ID_TAG = 3 << 3 | _LENGTH_DELIMITED
 _INPUT_TAG = 5 << 3 | _LENGTH_DELIMITED
 _RAW_INPUT_TAG = 7 << 3 | _LENGTH_DELIMITED
-# Kinds of parameter that Triton's clients send and MLServer's messages lack.
+# Triton's clients send these types of parameter, which MLServer's messages lack.
 _DOUBLE_PARAM = 4
 _UINT64_PARAM = 5
 
-# Name, datatype, shape and content type.
+# This has an output's name, datatype, shape and content type.
 _OutputHeader = tuple[str, str, tuple[int, ...], str | None]
 
 
@@ -63,7 +63,8 @@ _recent_heads = cachetools.FIFOCache[int, tuple[bytes, bytes]](256)
 
 
 def split_request(wire: Buffer) -> tuple[Buffer, str, list[memoryview]]:
-    """A request without its id and raw contents, its id, and views of those contents.
+    """Returns a request without its id and raw contents, its id, and views of those
+    contents.
 
     protobuf would copy the contents.
     """
@@ -75,7 +76,7 @@ def split_request(wire: Buffer) -> tuple[Buffer, str, list[memoryview]]:
     head, taken = _without(view, (_ID_TAG, _RAW_INPUT_TAG))
     ids = taken[_ID_TAG]
     raws = taken[_RAW_INPUT_TAG]
-    if len(raws) == 1 and not ids and len(head) <= LONGEST_CACHED_HEADER:
+    if len(raws) == 1 and not ids and len(head) <= MAX_CACHED_HEADER_BYTES:
         prefix = bytes(view[: len(view) - len(raws[0])])
         if prefix.startswith(head) and prefix[len(head)] == _RAW_INPUT_TAG:
             _recent_heads[len(wire)] = prefix, bytes(head)
@@ -93,49 +94,52 @@ def envelope(wire: Buffer) -> Buffer:
 def _without(
     view: memoryview, tags: tuple[int, int]
 ) -> tuple[Buffer, dict[int, list[memoryview]]]:
-    """A message without two fields, and their values.
+    """Returns a message without two of its fields, and the values of those fields.
 
     An unusual message is left whole, for protobuf to read or refuse.
     """
     kept = []
-    at = 0
+    position = 0
     length = len(view)
     taken: dict[int, list[memoryview]] = {tags[0]: [], tags[1]: []}
-    for _ in range(_MOST_FIELDS):
-        if at + 1 >= length:
+    for _ in range(_MAX_FIELDS):
+        if position + 1 >= length:
             break
-        tag = view[at]
-        size = view[at + 1]
-        start = at + 2
+        tag = view[position]
+        size = view[position + 1]
+        start = position + 2
         if size >= 0x80:
-            size, start = _varint(view, at + 1)
+            size, start = _varint(view, position + 1)
         if tag & 0x87 != _LENGTH_DELIMITED:
             break
         if tag in taken:
             taken[tag].append(view[start : start + size])
         else:
-            kept.append(view[at : start + size])
-        at = start + size
+            kept.append(view[position : start + size])
+        position = start + size
     else:
         raise InvalidRequest(
             f"the request's tensors and parameters are over the limit of {MAX_TENSORS}"
         )
-    if at != length:
+    if position != length:
         return view, {tag: [] for tag in tags}
     return b"".join(kept), taken
 
 
-def _varint(wire: Buffer, at: int) -> tuple[int, int]:
-    """A length and the index after it. An invalid one is longer than the message."""
+def _varint(wire: Buffer, position: int) -> tuple[int, int]:
+    """Returns a length and the index after it.
+
+    An invalid length exceeds the message.
+    """
     value = 0
     shift = 0
-    for byte in wire[at : at + 5]:
-        at += 1
+    for byte in wire[position : position + 5]:
+        position += 1
         value |= (byte & 0x7F) << shift
         if byte < 0x80:
-            return value, at
+            return value, position
         shift += 7
-    return len(wire), at
+    return len(wire), position
 
 
 def parse(wire: Buffer) -> Any:

@@ -11,7 +11,7 @@ from ..interface import ModelInterface
 from . import grpc as v2_grpc
 from .codec import V2Codec
 from .layouts import LayoutCache, RequestLayout, read_layout
-from .request import LONGEST_CACHED_HEADER, given_id
+from .request import MAX_CACHED_HEADER_BYTES, given_id
 from .response import V2Response
 
 
@@ -19,20 +19,22 @@ class GrpcCodec(V2Codec[bytes]):
     """Call `open` before `decode`."""
 
     def open(self, message: Buffer) -> tuple[str, str]:
-        """Read only the id, and the model's name and version, which are returned."""
-        head, own_id, self._raws = v2_grpc.split_request(message)
+        """Reads the request's id, and returns the model's name and version."""
+        head, header_id, self._raws = v2_grpc.split_request(message)
         # A large message of typed contents is parsed in full later, in a thread.
         self._head = head
         self.is_small = len(head) <= INLINE_BYTES
         self._parsed = None
-        if self._raws and len(head) <= LONGEST_CACHED_HEADER:
-            name, version, other_id = _known_address(bytes(head))
+        if self._raws and len(head) <= MAX_CACHED_HEADER_BYTES:
+            name, version, parameter_id = _known_address(bytes(head))
         elif self.is_small:
             self._parsed = v2_grpc.parse(head)
-            name, version, other_id = _address(self._parsed)
+            name, version, parameter_id = _address(self._parsed)
         else:
-            name, version, other_id = _address(v2_grpc.parse(v2_grpc.envelope(head)))
-        self.id = own_id or other_id or self.id
+            name, version, parameter_id = _address(
+                v2_grpc.parse(v2_grpc.envelope(head))
+            )
+        self.id = header_id or parameter_id or self.id
         return name, version
 
     def _read(self, model: ModelInterface) -> tuple[RequestLayout, Sequence[Any]]:
@@ -56,8 +58,8 @@ class GrpcCodec(V2Codec[bytes]):
 def _address(request: Any) -> tuple[str, str, str | None]:
     """The model's name and version, and any id that is still in the message."""
     parameters = v2_grpc.read_parameters(request.parameters)
-    found = given_id({"id": request.id, "parameters": parameters})
-    return request.model_name, request.model_version, found
+    request_id = given_id({"id": request.id, "parameters": parameters})
+    return request.model_name, request.model_version, request_id
 
 
 @functools.lru_cache(256)

@@ -16,6 +16,7 @@ elif (pb := sys.modules.get(_NAME)) is None:
     _spec = importlib.util.spec_from_file_location(
         _NAME, _package / "grpc/dataplane_pb2.py"
     )
-    # Under its own name, so that MLServer would get the same classes.
-    pb = sys.modules[_NAME] = importlib.util.module_from_spec(_spec)
+    # It is registered under its real name, so that MLServer would get the same classes.
+    pb = importlib.util.module_from_spec(_spec)
+    sys.modules[_NAME] = pb
     _spec.loader.exec_module(pb)

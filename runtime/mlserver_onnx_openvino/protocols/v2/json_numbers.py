@@ -39,7 +39,7 @@ _local = _PerThread()
 
 @dataclass(slots=True)
 class NumberSpan:
-    """Where in a body an array lies, brackets included. It holds only numbers."""
+    """The position of an array of numbers in a body, including its brackets."""
 
     body: bytes
     start: int
@@ -60,24 +60,24 @@ class NumberSpan:
                 return np.empty(shape, dtype)
         if self.end - self.start <= _PIECE_BYTES and not self.is_nested:
             values = _parse(self.body[self.start : self.end], dtype)
-            found = len(values)
+            value_count = len(values)
         else:
             body = self.body
             start = self.start + 1
             end = self.end - 1
             # Each value takes two bytes at least, whatever the shape may claim.
             values = np.empty(min(count, (end - start + 1) // 2), dtype)
-            found = 0
+            value_count = 0
             for piece in _pieces(body, start, end):
                 flat = piece.translate(_BRACKETS_TO_SPACES) if self.is_nested else piece
                 parsed = _parse(b"[%b]" % flat, dtype)
                 if not len(parsed) and len(piece) < end - start:
                     raise _malformed()
-                if found + len(parsed) <= len(values):
-                    values[found : found + len(parsed)] = parsed
-                found += len(parsed)
-        if found != count:
-            check_nesting([found], shape)
+                if value_count + len(parsed) <= len(values):
+                    values[value_count : value_count + len(parsed)] = parsed
+                value_count += len(parsed)
+        if value_count != count:
+            check_nesting([value_count], shape)
         return values.reshape(shape)
 
     def _check_nesting(self, shape: Sequence[int]) -> None:
@@ -93,7 +93,8 @@ class NumberSpan:
             last = marks[-1:]
         depth = len(skeleton[:64]) - len(skeleton[:64].lstrip(b"["))
         if 1 < depth <= len(shape):
-            *outer, inner = *shape[: depth - 1], math.prod(shape[depth - 1 :])
+            outer = shape[: depth - 1]
+            inner = math.prod(shape[depth - 1 :])
             if math.prod(outer) * max(inner, 1) <= len(skeleton):
                 expected = b"[%b]" % (b"," * (inner - 1))
                 for size in reversed(outer):

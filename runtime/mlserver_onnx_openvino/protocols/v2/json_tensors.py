@@ -42,7 +42,7 @@ def cut_data(body: bytes) -> tuple[bytes, list[Any]]:
 
 
 class Frame:
-    """What surrounds the values in a body from which `cut_data` took one tensor's."""
+    """The bytes around the values, in a body from which `cut_data` took one tensor."""
 
     def __init__(self, rest: bytes) -> None:
         before, _, after = rest.partition(b'"%b0"' % _PLACEHOLDER)
@@ -50,22 +50,25 @@ class Frame:
         self._after = b"]" + after
 
     def value_in(self, body: bytes) -> Any:
-        """What `cut_data` would take from a body that has this frame too, or None."""
+        """Returns what `cut_data` would take from the body, or None if its frame
+        differs.
+        """
         if not (body.startswith(self._before) and body.endswith(self._after)):
             return None
         inside = len(self._before)
         end = len(body) - len(self._after) + 1
         if body[inside : inside + 1] == b'"':
-            value, found_end = _one_string(body, inside - 1, inside + 1)
-            return value if found_end == end else None
-        # Without a string there is no further key. `NumberSpan` refuses anything else.
+            value, string_end = _one_string(body, inside - 1, inside + 1)
+            return value if string_end == end else None
+        # Without a string, there can be no other key. `NumberSpan` refuses anything but
+        # numbers.
         if inside >= end or body.find(b'"', inside, end) >= 0:
             return None
         return NumberSpan(body, inside - 1, end, body.find(b"[", inside, end) >= 0)
 
 
 def parse_v2(body: bytes, rest: bytes, values: list[Any]) -> dict[str, Any]:
-    """As `parse_object`, given what `cut_data` has made of the body."""
+    """Parses a body like `parse_object`, given the results of `cut_data` for it."""
     if not values:
         return parse_object(body)
     try:
@@ -88,7 +91,10 @@ def parse_v2(body: bytes, rest: bytes, values: list[Any]) -> dict[str, Any]:
 
 
 def _numbers(body: bytes, start: int, inside: int) -> tuple[NumberSpan | None, int]:
-    """The array at `start` and the index after it, or 0 if it is not all numbers."""
+    """Returns the array at `start` and the index after it.
+
+    The index is 0 if it is not all numbers.
+    """
     quote = body.find(b'"', inside)
     stop = len(body) if quote < 0 else quote
     if (brace := body.find(b"}", inside, stop)) >= 0:
@@ -103,7 +109,10 @@ def _numbers(body: bytes, start: int, inside: int) -> tuple[NumberSpan | None, i
 
 
 def _one_string(body: bytes, start: int, inside: int) -> tuple[list[str] | None, int]:
-    """The array at `start` and the index after it, or 0 if it is not one string."""
+    """Returns the array at `start` and the index after it.
+
+    The index is 0 if it is not one string.
+    """
     if closing := _END_OF_ARRAY.match(body, body.find(b'"', inside) + 1):
         try:
             return orjson.loads(memoryview(body)[start : closing.end()]), closing.end()

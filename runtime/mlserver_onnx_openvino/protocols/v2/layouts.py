@@ -16,7 +16,7 @@ from ...config.model_info import ModelInfo
 from ...core.parameters import flag, refuse_unknown
 from ..interface import ModelInterface
 from .json_tensors import Frame
-from .request import LONGEST_CACHED_HEADER, RequestHeader, read_header
+from .request import MAX_CACHED_HEADER_BYTES, RequestHeader, read_header
 from .response import RequestedOutput, read_requested_outputs
 
 _MAX_LAYOUTS = 256
@@ -53,7 +53,7 @@ class LayoutCache:
         return cache
 
     def get(self, key: LayoutKey) -> RequestLayout | None:
-        if len(key[1]) > LONGEST_CACHED_HEADER:
+        if len(key[1]) > MAX_CACHED_HEADER_BYTES:
             return None
         try:
             return self._layouts[key]
@@ -63,7 +63,7 @@ class LayoutCache:
     def put(self, key: LayoutKey, layout: RequestLayout) -> None:
         # A pipeline could change a nested parameter, and later requests would see that.
         types = map(type, layout.header.parameters.values())
-        if {dict, list}.isdisjoint(types) and len(key[1]) <= LONGEST_CACHED_HEADER:
+        if {dict, list}.isdisjoint(types) and len(key[1]) <= MAX_CACHED_HEADER_BYTES:
             with self._lock:
                 self._layouts[key] = layout
 

@@ -21,14 +21,14 @@ MAX_TENSORS = 1024
 MAX_NESTING = 32
 BASE64 = "base64"
 NP_GZIP = CONTENT_TYPE
-# MLServer's clients mark plain data with these. The two tabular ones allow conversions.
+# MLServer's clients mark plain data with these. `np` and `pd` also allow conversions.
 NUMPY = "np"
 PLAIN = "str"
 PANDAS = "pd"
 TABULAR = (NUMPY, PANDAS)
 CONTENT_TYPES = (NUMPY, PLAIN, PANDAS, BASE64, NP_GZIP)
-# What is remembered of recent requests is bounded by this many bytes for each.
-LONGEST_CACHED_HEADER = 2048
+# Only a header of up to this many bytes is cached.
+MAX_CACHED_HEADER_BYTES = 2048
 _NO_PARAMETERS: Mapping[str, Any] = {}
 
 
@@ -45,20 +45,22 @@ class InputHeader:
 class RequestHeader:
     inputs: list[InputHeader]
     parameters: Mapping[str, Any]
-    # The name and parameters of each output asked for. Empty: all of them.
+    # The name and the parameters of each requested output. If this is empty, all are
+    # returned.
     outputs: list[tuple[str, Mapping[str, Any]]]
     # What the inputs will take once decoded, as far as their shapes tell.
     declared_bytes: int
-    # That of the whole request; and whether it or any input's is a tabular one.
+    # The content type of the whole request, and whether it or any input's is `np` or
+    # `pd`.
     content_type: str | None
     is_tabular: bool
 
 
 def given_id(message: Mapping[str, Any]) -> str | None:
-    found = message.get("id")
-    if found in (None, "") and type(parameters := message.get("parameters")) is dict:
-        found = parameters.get("id")
-    return str(found) if type(found) in (str, int) and found != "" else None
+    value = message.get("id")
+    if value in (None, "") and type(parameters := message.get("parameters")) is dict:
+        value = parameters.get("id")
+    return str(value) if type(value) in (str, int) and value != "" else None
 
 
 def read_header(message: Mapping[str, Any], defaults: ContentTypes) -> RequestHeader:
@@ -74,9 +76,9 @@ def read_header(message: Mapping[str, Any], defaults: ContentTypes) -> RequestHe
         try:
             if name in inputs:
                 raise InvalidRequest("it is given twice")
-            own = parameters_of(entry)
+            input_parameters = parameters_of(entry)
             content_type = (
-                own.get("content_type")
+                input_parameters.get("content_type")
                 or parameters.get("content_type")
                 or defaults.inputs.get(name, defaults.model)
             )
@@ -84,14 +86,19 @@ def read_header(message: Mapping[str, Any], defaults: ContentTypes) -> RequestHe
             shape = reserve(entry.get("shape"), dtype, allowance)
         except (FormatError, RequestError) as error:
             raise about_input(name, error) from None
-        inputs[name] = InputHeader(name, dtype, shape, content_type, own)
+        inputs[name] = InputHeader(name, dtype, shape, content_type, input_parameters)
     outputs = [(e["name"], parameters_of(e)) for e in named_entries(message, "outputs")]
-    whole = parameters.get("content_type") or defaults.model
-    is_tabular = whole in TABULAR or any(
+    request_type = parameters.get("content_type") or defaults.model
+    is_tabular = request_type in TABULAR or any(
         tensor.content_type in TABULAR for tensor in inputs.values()
     )
     return RequestHeader(
-        list(inputs.values()), parameters, outputs, allowance.spent, whole, is_tabular
+        list(inputs.values()),
+        parameters,
+        outputs,
+        allowance.spent,
+        request_type,
+        is_tabular,
     )
 
 

@@ -1,4 +1,4 @@
-"""Which outputs a reply holds, and in what form, whatever the transport."""
+"""Chooses which outputs a reply holds and in what form, for any transport."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -56,7 +56,7 @@ class Output:
         )
 
     def as_chunks(self) -> list[str]:
-        """Always one: clients read only the first."""
+        """Returns a single chunk, as clients read only the first."""
         return [to_base64(pack(self.array))]
 
 
@@ -84,18 +84,18 @@ def read_requested_outputs(
     labels = info.labels_for(raw)
     declared = info.declared_outputs(raw)
     all_binary = flag(request.parameters, "binary_data_output")
-    chosen = request.parameters.get("content_type")
-    asked: Sequence[tuple[str, Mapping[str, Any]]] = request.outputs or [
+    request_type = request.parameters.get("content_type")
+    asked_for: Sequence[tuple[str, Mapping[str, Any]]] = request.outputs or [
         (spec.name, {}) for spec in signature.outputs
     ]
     requested: dict[str, RequestedOutput] = {}
-    for name, parameters in asked:
+    for name, parameters in asked_for:
         source = signature.output_named(name, model)
         if name in requested:
             raise InvalidRequest(f"output {name!r}: it is asked for twice")
         content_type = parameters.get("content_type")
         if not content_type:
-            inherited = chosen or defaults.outputs.get(source, defaults.model)
+            inherited = request_type or defaults.outputs.get(source, defaults.model)
             content_type = NP_GZIP if inherited == NP_GZIP else None
         classes = parameters.get("classification")
         if classes is not None and (type(classes) is not int or classes < 0):
@@ -117,14 +117,14 @@ def read_requested_outputs(
 
 def select_outputs(requested: list[RequestedOutput], tensors: Tensors) -> list[Output]:
     outputs = []
-    for wanted in requested:
-        array = tensors[wanted.source]
-        content_type = wanted.content_type
-        if wanted.classes:
-            array = _classify(wanted, array)
+    for request in requested:
+        array = tensors[request.source]
+        content_type = request.content_type
+        if request.classes:
+            array = _classify(request, array)
         if content_type == BASE64:
-            array = _as_base64(wanted.name, array)
-        outputs.append(Output(wanted.name, array, content_type, wanted.binary))
+            array = _as_base64(request.name, array)
+        outputs.append(Output(request.name, array, content_type, request.binary))
     return outputs
 
 
@@ -137,24 +137,27 @@ def _as_base64(name: str, array: Array) -> Array:
     return np.fromiter(encoded, object, array.size).reshape(array.shape)
 
 
-def _classify(wanted: RequestedOutput, scores: Array) -> Array:
+def _classify(request: RequestedOutput, scores: Array) -> Array:
     """Triton's classification extension: `value:index[:label]`, highest first."""
     if scores.dtype.kind not in "fiu":
         raise InvalidRequest(
-            f"output {wanted.name!r}: classification needs numbers, "
+            f"output {request.name!r}: classification needs numbers, "
             f"not {datatype_of(scores)}"
         )
-    declared = wanted.declared
+    declared = request.declared
     if declared and declared.is_unbatched:
         scores = scores.ravel()
     rows = scores.reshape(
         (len(scores), scores[:1].size) if scores.ndim > 1 else (1, -1)
     )
-    # With any other count, a label that we only found could be that of another class.
-    is_chosen = bool(declared and declared.labels)
-    labels = wanted.labels if is_chosen or len(wanted.labels) == rows.shape[1] else ()
+    # Labels that no config.pbtxt declares are used only if their number matches the
+    # classes.
+    is_declared = bool(declared and declared.labels)
+    labels = (
+        request.labels if is_declared or len(request.labels) == rows.shape[1] else ()
+    )
     descending = -rows if rows.dtype.kind == "f" else ~rows
-    best = np.argsort(descending, axis=1, kind="stable")[:, : wanted.classes]
+    best = np.argsort(descending, axis=1, kind="stable")[:, : request.classes]
     number = "{:.6f}" if rows.dtype.kind == "f" else "{}"
     classes = np.empty(best.shape, object)
     for (row, rank), index in np.ndenumerate(best):

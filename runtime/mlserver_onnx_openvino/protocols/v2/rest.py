@@ -55,7 +55,7 @@ def attach_binary(message: dict[str, Any], binary: memoryview) -> None:
 def bare_tensor(
     body: bytes, signature: Signature, is_batched: bool = False
 ) -> dict[str, Any]:
-    """The request that a body with no JSON at all stands for."""
+    """Returns the V2 request that a body without any JSON stands for."""
     if len(signature.inputs) != 1:
         names = listed(spec.name for spec in signature.inputs)
         raise InvalidRequest(
@@ -85,9 +85,11 @@ def write_response(response: V2Response) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if binary tensors follow that."""
     message = response.header()
     binaries = []
-    message["outputs"] = entries = []
+    entries: list[dict[str, Any]] = []
+    message["outputs"] = entries
     for output in response.outputs:
-        entries.append(entry := output.header())
+        entry = output.header()
+        entries.append(entry)
         if output.binary:
             binaries.append(output.as_bytes())
             entry.setdefault("parameters", {})["binary_data_size"] = len(binaries[-1])

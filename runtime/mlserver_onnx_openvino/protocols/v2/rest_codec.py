@@ -27,12 +27,15 @@ from .response import V2Response
 
 _ID = re.compile(rb'"id"\s*:\s*("(?:[^"\\]|\\.){1,1024}"|\d{1,18})')
 _LEADING_ID = re.compile(rb'\{\s*"id"\s*:\s*"([\w.:-]+)"(?=\s*,)')
-# An id is looked for in this many bytes at each end of a body that was not parsed.
+# In a body that was not parsed, we look for an id in this many bytes at each end.
 _SEARCHED_BYTES = 4096
 
 
 class RestCodec(V2Codec[RestBody], HttpCodec):
-    """`action` is the last part of the path. Call `set_body` before `decode`."""
+    """The codec for V2 over REST.
+
+    `action` is the last part of the path. Call `set_body` before `decode`.
+    """
 
     _keeps_lists = False
 
@@ -57,20 +60,20 @@ class RestCodec(V2Codec[RestBody], HttpCodec):
 
     def guess_id(self, data: bytes) -> None:
         """Find the id in a body that is partial, too large or not valid JSON."""
-        if found := _ID.search(data[:_SEARCHED_BYTES] + data[-_SEARCHED_BYTES:]):
+        if match := _ID.search(data[:_SEARCHED_BYTES] + data[-_SEARCHED_BYTES:]):
             with contextlib.suppress(orjson.JSONDecodeError):
-                self.id = str(orjson.loads(found[1]))
+                self.id = str(orjson.loads(match[1]))
 
     def _read(self, model: ModelInterface) -> tuple[RequestLayout, Sequence[Any]]:
         layouts = LayoutCache.of(model)
         text = self._body
         binary = None
         if self._json_length is None and (last := layouts.last_frame):
-            action, frame, known = last
+            action, frame, last_layout = last
             if action == self._action and (value := frame.value_in(text)) is not None:
                 self.is_parsed = True
                 self._is_flat = False
-                return known, [value]
+                return last_layout, [value]
         if self._json_length == 0 or (self._json_length is None and input_for(text)):
             return read_layout(model, self._bare_input(model), self._is_raw)
         if self._json_length is not None:
@@ -84,13 +87,13 @@ class RestCodec(V2Codec[RestBody], HttpCodec):
             rest[leading.end() :] if leading else rest,
         )
         layout = layouts.get(key)
-        if layout and (found := _values_for(layout, values, binary)):
+        if layout and (tensors := _values_for(layout, values, binary)):
             self.id = leading_id or self.id
             self.is_parsed = True
             self._is_flat = False
             if len(values) == 1 and not leading:
                 layouts.last_frame = self._action, Frame(rest), layout
-            return layout, found
+            return layout, tensors
         message = parse_v2(text, rest, values)
         self.id = given_id(message) or self.id
         self.is_parsed = True
@@ -102,19 +105,20 @@ class RestCodec(V2Codec[RestBody], HttpCodec):
             )
         if binary is not None:
             v2_rest.attach_binary(message, binary)
-        layout, found = read_layout(model, message, self._is_raw)
+        layout, tensors = read_layout(model, message, self._is_raw)
         # Keep the layout only if the shortcut above would have given the same request.
         shortcut = _values_for(layout, values, binary)
-        is_same = len(shortcut) == len(found) and (
-            binary is not None or all(map(operator.is_, shortcut, found))
+        is_same = len(shortcut) == len(tensors) and (
+            binary is not None or all(map(operator.is_, shortcut, tensors))
         )
         if is_same and given_id(message) == leading_id and b'"id"' not in key[1]:
             layouts.put(key, layout)
-        return layout, found
+        return layout, tensors
 
     def _bare_input(self, model: ModelInterface) -> Mapping[str, Any]:
-        """The request that a body without any JSON stands for."""
-        # The bytes of a tensor may happen to start as those of a file do.
+        """Returns the V2 request that a body without any JSON stands for."""
+        # The bytes of a tensor may happen to start like those of an image or audio
+        # file.
         is_tensor = self._json_length == 0 and _fills_graph(self._body, model.info)
         kind = None if is_tensor else input_for(self._body)
         raw = self._is_raw or model.info.is_for_graph([kind] if kind else [])
@@ -126,10 +130,12 @@ class RestCodec(V2Codec[RestBody], HttpCodec):
             return v2_rest.bare_tensor(self._body, signature, is_batched)
         if [spec.datatype for spec in signature.inputs] != ["BYTES"]:
             task = None if self._is_raw else model.info.task
-            own = model.info.signature.inputs if task else ()
-            wanted = listed(spec.name for spec in own) if own else "tensors"
+            task_inputs = model.info.signature.inputs if task else ()
+            expected = (
+                listed(spec.name for spec in task_inputs) if task_inputs else "tensors"
+            )
             raise InvalidRequest(
-                f"the body is {NOUNS[str(kind)]}, but the model takes {wanted}"
+                f"the body is {NOUNS[str(kind)]}, but the model takes {expected}"
             )
         self._keeps_lists = not raw and generate.keeps_lists({}, model.info)
         # Triton's clients would have sent the header, so the reply is plain JSON.
@@ -178,7 +184,9 @@ def _fills_graph(body: bytes, info: ModelInfo) -> bool:
 def _values_for(
     layout: RequestLayout, cut: list[Any], binary: memoryview | None
 ) -> list[Any]:
-    """Each input's values, if they are all in the JSON or all binary. Else nothing."""
+    """Returns each input's values if they are all in the JSON or all binary, or else
+    nothing.
+    """
     if binary is None:
         return cut
     views = []

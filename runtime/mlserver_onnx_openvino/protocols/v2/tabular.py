@@ -23,7 +23,10 @@ def fit_inputs(
     signature: Signature,
     columns: Sequence[str] | None,
 ) -> Tensors:
-    """Whatever still does not fit is left for the signature's own check."""
+    """Converts the inputs.
+
+    Whatever still does not fit is refused later, by the signature.
+    """
     specs = {spec.name: spec for spec in signature.all_inputs}
     if len(signature.inputs) == 1 and specs.keys().isdisjoint(inputs):
         (only,) = signature.inputs
@@ -73,7 +76,10 @@ def _matrix(frame: Tensors, spec: TensorSpec, columns: Sequence[str] | None) -> 
 
 
 def _by_number(frame: Tensors, spec: TensorSpec) -> list[str]:
-    """Columns that were never named are numbered. Names say nothing of the order."""
+    """Orders unnamed columns by their numbers.
+
+    Names would say nothing about the order.
+    """
     numbers = [str(number) for number in range(len(frame))]
     if frame.keys() != set(numbers):
         names = json.dumps(list(frame), ensure_ascii=False)
@@ -92,7 +98,7 @@ def _fitted(name: str, array: Array, spec: TensorSpec) -> Array:
 
 
 def cast_to(name: str, array: Array, spec: TensorSpec) -> Array:
-    """Any number becomes a float, but only an integer that fits becomes an integer."""
+    """Casts any number to a float, but to an integer only an integer that fits."""
     kinds = {"f": "fiub", "i": "iu", "u": "iu"}.get(spec.dtype.kind, "")
     try:
         return narrow(array, spec.dtype) if array.dtype.kind in kinds else array

@@ -23,10 +23,10 @@ from .request import BASE64, NP_GZIP, TABULAR, InputHeader, RequestHeader, about
 def read_tensors(
     header: RequestHeader, values: Sequence[Any], inline: bool
 ) -> tuple[Tensors, int]:
-    """The inputs, and the bytes that they take.
+    """Returns the inputs, and the bytes that they take.
 
     `values` has each input's `data`. Besides what JSON can hold, that may be a
-    `NumberSpan`, an array of a wider type, or a memoryview of the tensor's own bytes.
+    `NumberSpan`, an array of a wider type, or a memoryview of the tensor's bytes.
     """
     allowance = Allowance(header.declared_bytes)
     inputs = {}

@@ -31,14 +31,18 @@ def is_from_triton(message: Buffer) -> bool:
 
 def wrap(response: bytes, is_final: bool, error: str = "") -> bytes:
     """`response` is a serialised `ModelInferResponse`."""
-    mark = pb.ModelInferResponse()
-    mark.parameters["triton_final_response"].bool_param = is_final
+    flag_message = pb.ModelInferResponse()
+    flag_message.parameters["triton_final_response"].bool_param = is_final
     # `Any` has the same two fields on the wire, and takes the second as plain bytes.
-    whole = any_pb2.Any(type_url=error, value=response + mark.SerializeToString())
-    return bytes(whole.SerializeToString())
+    wrapper = any_pb2.Any(
+        type_url=error, value=response + flag_message.SerializeToString()
+    )
+    return bytes(wrapper.SerializeToString())
 
 
 def wrap_error(request_id: str, error: RequestError) -> bytes:
-    """Triton's Python client passes on only the text, so that has the id too."""
+    """Wraps an error. Triton's Python client passes on only the text, so that has the
+    id too.
+    """
     response = pb.ModelInferResponse(id=request_id).SerializeToString()
     return wrap(response, True, f"[request id: {request_id}] {error.as_text()}")

@@ -1,1 +1,1 @@
-"""Whisper's way from an audio file to a transcript."""
+"""Transcribes audio files with Whisper."""

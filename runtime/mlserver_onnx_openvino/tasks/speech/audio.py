@@ -23,9 +23,9 @@ _OPTIONS = {
     "max_pixels": "1",
 }
 _EXPECTED = "expected a WAV, FLAC, MP3, Ogg, WebM or M4A file, as bytes or base64"
-_LOWEST_RATE = 1000
-_HIGHEST_RATE = 384_000
-_MOST_CHANNELS = 64
+_MIN_RATE = 1000
+_MAX_RATE = 384_000
+_MAX_CHANNELS = 64
 # The most samples, of all channels together, that one packet may decode to.
 _LARGEST_FRAME = 1 << 20
 # Other requests get a turn after this many packets.
@@ -38,10 +38,11 @@ _NO_SAMPLES = np.zeros(0, np.float32)
 
 
 class AudioReader:
-    """`data` is the file, its base64, or a data URL. One thread at a time may use it.
+    """Reads one audio file, for one thread at a time.
 
-    A small file can hold hours of audio or millions of packets. So `check` and `peek`
-    are generators, which yield whenever other requests should get a turn.
+    `data` is the file, its base64, or a data URL. A small file can hold hours of audio
+    or millions of packets. So `check` and `peek` are generators, which yield whenever
+    other requests should get a turn.
     """
 
     def __init__(self, data: bytes, rate: int, max_seconds: float) -> None:
@@ -140,13 +141,13 @@ def _several_tracks(count: int, problem: str) -> InvalidRequest:
 
 
 def _check_format(rate: int, channels: int) -> None:
-    if not _LOWEST_RATE <= rate <= _HIGHEST_RATE:
+    if not _MIN_RATE <= rate <= _MAX_RATE:
         raise InvalidRequest(
-            f"expected {_LOWEST_RATE} to {_HIGHEST_RATE} samples a second, got {rate}"
+            f"expected {_MIN_RATE} to {_MAX_RATE} samples a second, got {rate}"
         )
-    if channels > _MOST_CHANNELS:
+    if channels > _MAX_CHANNELS:
         raise InvalidRequest(
-            f"expected at most {_MOST_CHANNELS} channels, got {channels}"
+            f"expected at most {_MAX_CHANNELS} channels, got {channels}"
         )
 
 

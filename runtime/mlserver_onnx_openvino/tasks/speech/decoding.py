@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ...config.hub.tokenizer import Vocabulary
 
 # A text that compresses better than this repeats itself, and is sampled instead.
-_MOST_COMPRESSION = 2.4
+_MAX_COMPRESSION = 2.4
 _FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 
 
@@ -35,7 +35,7 @@ class Whisper(NamedTuple):
 
 @dataclass(frozen=True)
 class DecodeOptions:
-    # None has the model detect it.
+    # With None, the model detects the language.
     language: str | None
     task: str
     prompt: Sequence[int]
@@ -47,7 +47,7 @@ class Phrase(NamedTuple):
 
     span: Span
     tokens: list[int]
-    # False if the text ended before the second timestamp.
+    # This is false if the text ended before the second timestamp.
     is_closed: bool
 
 
@@ -55,7 +55,7 @@ class Phrase(NamedTuple):
 class DecodedWindow:
     phrases: list[Phrase]
     language: str
-    # False if the model announced another phrase, or ran out of positions.
+    # This is false if the model announced another phrase, or ran out of positions.
     is_finished: bool
     temperature: float
     avg_logprob: float
@@ -93,7 +93,7 @@ class WindowDecoder:
             language = self._language_of(tokens[0])
             window = self._read(tokens[len(head) :], language, temperature, rules)
             has_ended = tokens[-1] == self._model.tokens.end
-            if has_ended or window.compression_ratio <= _MOST_COMPRESSION:
+            if has_ended or window.compression_ratio <= _MAX_COMPRESSION:
                 break
         return window
 
@@ -108,7 +108,10 @@ class WindowDecoder:
 
     def _language_of(self, token: int) -> str:
         languages = self._model.tokens.languages.items()
-        return next((code for code, own in languages if own == token), "en")
+        return next(
+            (code for code, language_token in languages if language_token == token),
+            "en",
+        )
 
     def _sequence(
         self, prompt: Sequence[int], head: list[list[int]], temperature: float

@@ -7,7 +7,7 @@ from ...config.hub.whisper import Extractor
 from ...core.tensors import Array
 
 _HIGHEST_HERTZ = 8000
-# The features keep this many powers of ten below their loudest.
+# The features keep a range of this many powers of ten below their loudest value.
 _RANGE = 8
 
 

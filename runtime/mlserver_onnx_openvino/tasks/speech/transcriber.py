@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .audio import AudioReader
 
 _Result = TypeVar("_Result")
-# As the rounds of a `MultiStepTask`, but with another result.
+# These are the steps of a `MultiStepTask`, with another type of result.
 _Steps = Generator[SequenceSpec | None, list[int], _Result]
 
 # Whisper overrules the detector if its own probability that nobody speaks is below
@@ -39,7 +39,10 @@ _SILENT_RANGE = 2e-4
 
 
 class Transcriber:
-    """Drive `run` as a `MultiStepTask`'s rounds. Then `segments` has the result."""
+    """Drive `run` as the steps of a `MultiStepTask`.
+
+    Then `transcript` has the result.
+    """
 
     def __init__(
         self,
@@ -207,8 +210,8 @@ def _nearest_pause(time: int, speech: list[Span]) -> int:
 
 def _fit_to_speech(phrase: Span, speech: list[Span]) -> Span:
     """Whisper starts a phrase where the last one ended, however long the pause."""
-    own = [span for span in speech if _covers(phrase, span)]
-    if not own:
+    covered = [span for span in speech if _covers(phrase, span)]
+    if not covered:
         return phrase
-    start = max(phrase.start, own[0].start - _PADDING)
-    return Span(start, min(phrase.stop, own[-1].stop + _PADDING))
+    start = max(phrase.start, covered[0].start - _PADDING)
+    return Span(start, min(phrase.stop, covered[-1].stop + _PADDING))

@@ -26,7 +26,7 @@ _END_PROBABILITY = 0.35
 _SHORTEST_PAUSE = RATE // 10
 SHORTEST_SPEECH = RATE // 4
 # The model misses words that are much quieter than this, which Whisper still hears.
-_LEAST_PEAK = 0.01
+_MIN_PEAK = 0.01
 
 
 class Span(NamedTuple):
@@ -69,8 +69,8 @@ class VoiceDetector:
 
     def _probabilities(self, samples: Array) -> Array:
         padded = np.pad(samples, (_CONTEXT, -len(samples) % _FRAME))
-        if 0 < (peak := np.abs(padded).max()) < _LEAST_PEAK:
-            padded *= _LEAST_PEAK / peak
+        if 0 < (peak := np.abs(padded).max()) < _MIN_PEAK:
+            padded *= _MIN_PEAK / peak
         frames = sliding_window_view(padded, _CONTEXT + _FRAME)[::_FRAME]
         state = np.zeros(_STATE_SHAPE, np.float32)
         inputs = {"input": np.ascontiguousarray(frames), "h": state, "c": state}

@@ -1,11 +1,11 @@
-"""The pictures and sounds that requests may carry, and how to tell them from text."""
+"""The image and audio files that requests may carry, and how to tell them from text."""
 
 import re
 
 from np_gzip_core.streams import from_base64
 
 IMAGE_FORMATS = ("JPEG", "PNG", "WEBP")
-# Each group is named after the input that takes such a file.
+# Each group is named after the input that takes that type of file.
 _START = re.compile(
     rb"(?P<audio>(RIFF|RF64)....WAVE|fLaC|ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]|OggS"
     rb"|\x1aE\xdf\xa3|\0...ftyp(?!hei|avi|mif))"
@@ -16,13 +16,13 @@ NOUNS = {"image": "a picture", "audio": "a sound file"}
 
 
 def input_for(data: bytes) -> str | None:
-    """`image` or `audio`, by the start of a file. None if it is neither."""
-    found = _START.match(data)
-    return found.lastgroup if found else None
+    """Returns `image` or `audio` by the first bytes of a file, or None for other data."""
+    match = _START.match(data)
+    return match.lastgroup if match else None
 
 
 def file_bytes(data: bytes) -> bytes:
-    """`data` is a file, its base64 or a data URL. Raises a `FormatError` otherwise."""
+    """Decodes a file that may be in base64 or a data URL, or raises `FormatError`."""
     if input_for(data):
         return data
     return from_base64(data.partition(b",")[2] if data.startswith(b"data:") else data)

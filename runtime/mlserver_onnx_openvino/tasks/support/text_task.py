@@ -22,7 +22,7 @@ from ..requests import Tokenization, TokenizeRequest
 from .tokenizing import tokenized
 
 # A tiny text becomes a whole vector, so the request size limit is no bound here.
-MOST_TEXTS = 16384
+MAX_TEXTS = 16384
 # Texts are tokenised in groups of this many.
 _GROUP = 64
 # Less than this takes about as long as the trip to a thread would.
@@ -150,9 +150,9 @@ class TextTask(GraphTask):
         parts_of: Callable[[slice], Iterable[Parts]],
     ) -> Iterator[Text]:
         """`parts_of` gives the text or the pair at each index of a slice."""
-        if not 1 <= count <= MOST_TEXTS:
+        if not 1 <= count <= MAX_TEXTS:
             raise InvalidRequest(
-                f"input {name!r}: expected 1 to {MOST_TEXTS} texts, got {count}"
+                f"input {name!r}: expected 1 to {MAX_TEXTS} texts, got {count}"
             )
         for start in range(0, count, _GROUP):
             group = parts_of(slice(start, start + _GROUP))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ...core.errors import InvalidRequest, TextTooLong
-from ...core.long_texts import most_characters
+from ...core.long_texts import max_characters_for
 from ...generation.chat.requests import ChatRequest
 from ..requests import Tokenization, TokenizeRequest
 
@@ -18,10 +18,13 @@ def tokenized(
     max_length: int,
     chat_ids: Callable[[ChatRequest, bool], list[int]] | None = None,
 ) -> Tokenization:
-    """A text may pass the model's length, as counting is what callers come for."""
+    """Tokenises or detokenises.
+
+    A text may exceed the model's length, as callers come to count.
+    """
     source = body.source
     vocabulary = setup.vocabulary
-    longest = most_characters(max_length)
+    longest = max_characters_for(max_length)
     if isinstance(source, ChatRequest):
         if chat_ids is None:
             raise InvalidRequest("the model cannot chat: send `prompt`")

@@ -9,7 +9,7 @@ from ...config.exports import is_cache
 from ...config.hub.model_config import Config
 from ...config.hub.tokenizer import read_tokenizer
 from ...core.errors import InvalidRequest, LoadError, TextTooLong
-from ...core.long_texts import most_characters, too_many_characters
+from ...core.long_texts import max_characters_for, too_many_characters
 from ...core.tensors import Tensors, TensorSpec
 from ...scheduling.tokens import Text
 from ..base import TaskModel
@@ -21,7 +21,7 @@ _FIRST_GUESS_CHARACTERS_PER_TOKEN = 12
 _SPARE_TOKENS = 128
 # The longest text if neither a file nor the graph has a limit. Attention's memory grows
 # with the square of the length, so there has to be one.
-_USUAL_LENGTH = 512
+_DEFAULT_LENGTH = 512
 _HOW_TO_CUT = "To have it cut, set `truncate: true` in the request or in the pipeline"
 
 
@@ -51,7 +51,7 @@ class Tokens:
         self.rows, self.width = ids.shape or (-1, -1)
         of_graph = [limit.longest for limit in model.plan.guards.length_limits]
         of_graph += [self.width] * (self.width > 0)
-        stated = max_length or setup.max_length or setup.saved_length or _USUAL_LENGTH
+        stated = max_length or setup.max_length or setup.saved_length or _DEFAULT_LENGTH
         self.max_length = min([stated, *of_graph])
         self._templates = setup.templates
         if self.max_length < len(self._templates[1]):
@@ -66,7 +66,7 @@ class Tokens:
         """
         length = max(length, self.max_length)
         enough = length + _SPARE_TOKENS
-        most = most_characters(length)
+        most = max_characters_for(length)
         found = self._encode(
             texts, first := min(enough * _FIRST_GUESS_CHARACTERS_PER_TOKEN, most)
         )
@@ -115,7 +115,7 @@ class Tokens:
     def _too_long(
         self, parts: Sequence[Sequence[int]], sources: Sequence[str], specials: int
     ) -> TextTooLong:
-        most = most_characters(self.max_length)
+        most = max_characters_for(self.max_length)
         count = specials + sum(map(len, self._encode(sources, most) or parts))
         is_partial = any(len(text) > most for text in sources)
         return TextTooLong(

@@ -13,12 +13,12 @@ from ...core.strings import decoded
 from ...core.tensors import Array, Tensors
 from ...scheduling.tokens import Text
 from ..base import TaskModel
-from .text_task import MOST_TEXTS, LengthOptions, TextTask
+from .text_task import MAX_TEXTS, LengthOptions, TextTask
 from .words import word_starts
 
 # In all texts of one request. Their tokens take about 30 bytes for each.
-MOST_CHARACTERS = 1_000_000
-_USUAL_STRIDE = 128
+MAX_CHARACTERS = 1_000_000
+_DEFAULT_STRIDE = 128
 _SHORTEST_WINDOW = 12
 
 
@@ -83,16 +83,16 @@ class WindowTask(TextTask):
         return result.logits
 
     def texts_of(self, array: Array, name: str) -> Sequence[str]:
-        if not 1 <= len(array) <= MOST_TEXTS:
+        if not 1 <= len(array) <= MAX_TEXTS:
             raise InvalidRequest(
-                f"input {name!r}: expected 1 to {MOST_TEXTS} texts, got {len(array)}"
+                f"input {name!r}: expected 1 to {MAX_TEXTS} texts, got {len(array)}"
             )
         # A character has at most four bytes, so most that are too long are not decoded.
-        if sum(map(len, array)) > 4 * MOST_CHARACTERS or (
-            sum(map(len, texts := decoded(array, name))) > MOST_CHARACTERS
+        if sum(map(len, array)) > 4 * MAX_CHARACTERS or (
+            sum(map(len, texts := decoded(array, name))) > MAX_CHARACTERS
         ):
             raise TextTooLong(
-                f"input {name!r}: its texts are over the limit of {MOST_CHARACTERS} "
+                f"input {name!r}: its texts are over the limit of {MAX_CHARACTERS} "
                 "characters: send them in several requests"
             )
         return texts
@@ -114,7 +114,7 @@ class WindowTask(TextTask):
         """As the overflow of transformers' tokenizers. `before` is any first text."""
         lengths = [len(part) for part in before]
         room = self.length - self.tokens.special_count(len(before) + 1) - sum(lengths)
-        usual = min(_USUAL_STRIDE, self.length // 2)
+        usual = min(_DEFAULT_STRIDE, self.length // 2)
         stride = usual if self._chosen_stride is None else self._chosen_stride
         # With more than this, a short text could take any number of windows.
         stride = min(stride, room * 3 // 4)

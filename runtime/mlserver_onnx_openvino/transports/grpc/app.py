@@ -19,8 +19,8 @@ from . import wire
 from .call import Call
 from .status import CODES, CallError
 
-# The most that the prefix of a message can announce.
-_LONGEST_MESSAGE_BYTES = 2**32 - 1
+# The prefix of a message cannot announce more than this.
+_MAX_MESSAGE_BYTES = 2**32 - 1
 _NOT_GRPC = b'{"error":"this port takes gRPC: POST application/grpc over HTTP/2"}'
 
 
@@ -45,7 +45,7 @@ class GrpcApp:
     ) -> None:
         self._handlers = list(handlers)
         self._interceptors_for = interceptors_for
-        self._max_message_bytes = max_message_bytes or _LONGEST_MESSAGE_BYTES
+        self._max_message_bytes = max_message_bytes or _MAX_MESSAGE_BYTES
         self._on_refusal = on_refusal
         # The handlers of methods that have no interceptors, by method.
         self._direct: dict[str, Any] = {}
@@ -113,10 +113,10 @@ class GrpcApp:
             finally:
                 await responses.aclose()
         else:
-            response = await (handler.unary_unary or handler.stream_unary)(
-                request, call
-            )
-            del request  # The client may be slow to take the response.
+            method = handler.unary_unary or handler.stream_unary
+            response = await method(request, call)
+            # Free the request now, as the client may be slow to take the response.
+            del request
             await call.write_message(serialise(response), is_last=True)
 
     async def _requests(self, call: Call, handler: Any) -> AsyncIterator[Any]:

@@ -1,4 +1,4 @@
-"""Asks gRPC calls for the API key."""
+"""Checks the API key of each gRPC call."""
 
 import time
 from collections.abc import AsyncIterator

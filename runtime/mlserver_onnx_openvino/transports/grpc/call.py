@@ -51,7 +51,7 @@ class Call:
     _is_body_sent = False
     _is_unary = False
     _is_cut_short = False
-    # A method leaves this here, for the memory of a large reply.
+    # A method stores this here, to hold the memory of a large reply until it is sent.
     reply_permit: Permit | None = None
     _code: grpc.StatusCode | None = None
     _details = ""
@@ -73,12 +73,13 @@ class Call:
             self._deadline = time.monotonic() + headers.timeout_seconds
 
     async def read_only_message(self) -> Buffer:
-        """For a method that takes a single request."""
+        """Reads the message of a method that takes a single request."""
         self._is_unary = True
         if HAS_WHOLE_BODY in self._scope:
             event = await self._receive()
             if whole := wire.whole_message(event.get("body", b""), self._limit):
-                return whole  # A small request usually arrives in one piece.
+                # A small request usually arrives in one piece.
+                return whole
             self._feed(event)
         message = await self.read_message()
         if message is None or await self.read_message() is not None:
@@ -88,38 +89,44 @@ class Call:
         return message
 
     async def read_message(self) -> Buffer | None:
-        """The next message, inflated if need be, or None after the last."""
-        reader = self._reader = self._reader or wire.MessageReader(self._limit)
+        """Returns the next message, inflated if it was compressed, or None after the
+        last.
+        """
+        self._reader = self._reader or wire.MessageReader(self._limit)
+        reader = self._reader
         try:
             # Between the messages of a stream, a client may pause as long as it likes.
             while not (
                 self._is_unary or reader.buffered_bytes or self._is_request_complete
             ):
                 self._feed(await self._receive())
-            found = reader.next_message() or await self._read_rest(reader)
+            complete = reader.next_message() or await self._read_rest(reader)
         except wire.MessageTooLong:
             raise self._too_large() from None
-        if found is None:
+        if complete is None:
             return None
-        message, is_compressed = found
+        message, is_compressed = complete
         return await self._inflate(message) if is_compressed else message
 
     async def _read_rest(
         self, reader: wire.MessageReader
     ) -> tuple[Buffer, bool] | None:
-        """The message names its model, so until it is whole its bytes are nobody's."""
+        """Reads the rest of a message.
+
+        Until it is complete, its bytes belong to no model.
+        """
         if not self._is_request_complete:
             with (
                 Permit(unrouted_admission()) as permit,
-                Transfer(permit.release) as wait,
+                Transfer(permit.release) as transfer,
             ):
                 permit.charge(reader.buffered_bytes)
                 while not self._is_request_complete:
                     size = self._feed(await self._receive())
-                    wait.progress(size)
+                    transfer.progress(size)
                     permit.charge(size)
-                    if found := reader.next_message():
-                        return found
+                    if complete := reader.next_message():
+                        return complete
         if reader.buffered_bytes:
             details = "the request ends in the middle of a message"
             raise CallError(grpc.StatusCode.INTERNAL, details)
@@ -147,7 +154,9 @@ class Call:
         self._is_cut_short = False
 
     async def pass_on(self, app: ASGIApp, message: Buffer) -> NoReturn:
-        """Has another gRPC application answer a call whose one message was read."""
+        """Has another gRPC application answer a call whose only message was read
+        already.
+        """
         self._is_cut_short = True
         body = wire.with_prefix(bytes(message))
         await app(self._scope, replaying(body, self._receive), self._send)
@@ -177,7 +186,8 @@ class Call:
         if event["type"] != "http.request":
             raise Abandoned.by_caller()
         self._reader = self._reader or wire.MessageReader(self._limit)
-        self._reader.feed(data := event.get("body", b""))
+        data = event.get("body", b"")
+        self._reader.feed(data)
         self._is_request_complete = not event.get("more_body")
         return len(data)
 
@@ -228,7 +238,10 @@ class Call:
         return self._code
 
     def set_status(self, code: grpc.StatusCode, details: str) -> None:
-        """The first status stands: it is the cause, and any later one a consequence."""
+        """Keeps only the first status, which is the cause.
+
+        A later one is a consequence.
+        """
         if self._code is None:
             self._code = code
             self._details = details

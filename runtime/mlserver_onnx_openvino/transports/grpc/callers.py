@@ -8,7 +8,7 @@ from ..headers import caller_of
 
 
 def grpc_caller(context: Any) -> Caller:
-    """`context` is that of grpc.aio, or our own `Call`."""
+    """Returns the caller. `context` is grpc.aio's context, or our own `Call`."""
     # A peer looks like `ipv4:127.0.0.1:5000` or `ipv6:%5B::1%5D:5000`.
     _, _, address = urllib.parse.unquote(context.peer()).partition(":")
     host, _, _ = address.rpartition(":")

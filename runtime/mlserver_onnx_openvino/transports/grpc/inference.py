@@ -126,7 +126,7 @@ def _hold_until_sent(permit: Permit, context: Any) -> None:
 
 
 def _as_metadata(headers: list[tuple[bytes, bytes]], context: Any) -> Sequence[Any]:
-    """grpcio wants text. Our own server would only have to encode that again."""
+    """Converts headers for grpcio, which wants text. Our own server takes the bytes."""
     if isinstance(context, Call):
         return headers
     return tuple((key.decode(), value.decode()) for key, value in headers)

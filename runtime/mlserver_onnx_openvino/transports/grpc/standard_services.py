@@ -49,7 +49,9 @@ def standard_services(
 
 
 class _Health:
-    """The whole server, whose name is empty, and each service are serving if ready."""
+    """Reports the server, whose name is empty, and each service as serving when it is
+    ready.
+    """
 
     def __init__(
         self,
@@ -73,8 +75,10 @@ class _Health:
         last = None
         while True:
             is_draining = self._context.draining
-            if (status := await self._status(request.service)) != last:
-                yield _Status(status=(last := status))
+            status = await self._status(request.service)
+            if status != last:
+                last = status
+                yield _Status(status=status)
             if is_draining:
                 await call.abort(
                     grpc.StatusCode.UNAVAILABLE, "the server is shutting down"

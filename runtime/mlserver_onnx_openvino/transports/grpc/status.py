@@ -4,7 +4,7 @@ import grpc
 
 from ...core.errors import RequestError
 
-# By HTTP status.
+# The key is the HTTP status.
 CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
@@ -17,7 +17,7 @@ CODES = {
     503: grpc.StatusCode.UNAVAILABLE,
 }
 # The text travels percent-encoded in a header, and clients take 8 KB of headers.
-_LONGEST_DETAILS_BYTES = 2000
+_MAX_DETAILS_BYTES = 2000
 
 
 class CallError(Exception):
@@ -30,4 +30,4 @@ class CallError(Exception):
 
 def status_details(error: RequestError | str) -> str:
     text = str(error).encode(errors="replace")
-    return text[:_LONGEST_DETAILS_BYTES].decode(errors="ignore")
+    return text[:_MAX_DETAILS_BYTES].decode(errors="ignore")

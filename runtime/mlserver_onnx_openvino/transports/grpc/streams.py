@@ -1,4 +1,4 @@
-"""gRPC's ModelStreamInfer, to which Triton and MLServer gave different replies."""
+"""gRPC's ModelStreamInfer, whose replies differ between Triton and MLServer."""
 
 import asyncio
 import contextlib
@@ -22,19 +22,23 @@ from ..steps import report_failure, respond_in_parts
 from .callers import grpc_caller
 from .status import CODES
 
-# A client can say with this metadata whose replies it reads: `triton` or `mlserver`.
+# With this metadata, a client can say which replies it reads: `triton` or `mlserver`.
 _FORM = "x-stream-form"
 # Past this many unanswered requests, a stream's next ones are left unread.
-_MOST_IN_FLIGHT = 256
+_MAX_IN_FLIGHT = 256
 _DRAIN_POLL_SECONDS = 0.1
 
-# MLServer's own method; and the responses of another runtime's model to one request.
+# The first is MLServer's own method. The second yields the responses of another
+# runtime's model to one request.
 StockStream = Callable[[AsyncIterator[Any], Any], AsyncIterator[Any]]
 AskOther = Callable[[Any, Any], AsyncIterator[Any]]
 
 
 class ModelStreamInfer:
-    """The first request shows whose client it is. It has no (de)serialisers."""
+    """The streaming method, without (de)serialisers.
+
+    The first request shows the client's type.
+    """
 
     def __init__(
         self, server: ServerContext, stock: StockStream, ask_other: AskOther
@@ -87,28 +91,32 @@ class _TritonStream:
         # None ends the stream, and so does an exception.
         self._replies = asyncio.Queue[bytes | Exception | None](1)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._places = asyncio.Semaphore(_MOST_IN_FLIGHT)
-        # The task of the last request whose reply keeps its place in the order.
+        self._slots = asyncio.Semaphore(_MAX_IN_FLIGHT)
+        # This is the task of the last request whose reply must keep its position in the
+        # order.
         self._last: asyncio.Task[Any] | None = None
 
     async def run(self, messages: AsyncIterator[Buffer]) -> AsyncGenerator[bytes, None]:
-        own = [asyncio.create_task(c) for c in (self._read(messages), self._watch())]
+        helpers = [
+            asyncio.create_task(c) for c in (self._read(messages), self._watch())
+        ]
         try:
             while isinstance(reply := await self._replies.get(), bytes):
                 yield reply
             if reply:
                 raise reply
         finally:
-            for task in [*own, *self._tasks]:
+            for task in [*helpers, *self._tasks]:
                 task.cancel()
 
     async def _read(self, messages: AsyncIterator[Buffer]) -> None:
         try:
             async for message in messages:
-                await self._places.acquire()
-                self._tasks.add(task := asyncio.create_task(self._answer(message)))
+                await self._slots.acquire()
+                task = asyncio.create_task(self._answer(message))
+                self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
-                task.add_done_callback(lambda _: self._places.release())
+                task.add_done_callback(lambda _: self._slots.release())
         except Exception as error:
             await self._end(error)
         else:
@@ -178,7 +186,8 @@ class _TritonStream:
                         last = reply
                     else:
                         await self._send(reply, before)
-            # The wait for its turn and for the client takes no place in the queue.
+            # While the reply waits for its turn and for the client, it is not in the
+            # queue.
             permit.leave_queue(len(last))
             await self._send(last, before)
 

@@ -16,7 +16,7 @@ from .status import CallError, status_details
 
 Headers = list[tuple[bytes, bytes]]
 
-# Before each message: whether it is compressed, and its length.
+# Each message starts with whether it is compressed, and its length.
 _PREFIX = struct.Struct(">BI")
 _CONTENT_TYPE = re.compile(rb"application/grpc(\+proto)?\s*(;.*)?", re.IGNORECASE)
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
@@ -57,7 +57,9 @@ class MessageReader:
             self.buffered_bytes += len(data)
 
     def next_message(self) -> tuple[Buffer, bool] | None:
-        """A message and whether it is compressed, or None until one is complete."""
+        """Returns a message and whether it is compressed, or None until one is
+        complete.
+        """
         if self.buffered_bytes < _PREFIX.size:
             return None
         if len(self._chunks[0]) < _PREFIX.size:
@@ -98,7 +100,10 @@ def with_prefix(message: bytes) -> bytes:
 
 @functools.lru_cache(64)
 def read_headers(headers: tuple[tuple[bytes, bytes], ...]) -> CallHeaders | None:
-    """None if the request is not gRPC. A client's calls often have equal headers."""
+    """Returns None if the request is not gRPC.
+
+    Cached, as a client's headers often repeat.
+    """
     fields = dict(headers)
     if not _CONTENT_TYPE.fullmatch(fields.get(b"content-type", b"")):
         return None
@@ -111,12 +116,12 @@ def read_headers(headers: tuple[tuple[bytes, bytes], ...]) -> CallHeaders | None
 
 
 def _read_timeout(value: bytes) -> float:
-    if not (found := _TIMEOUT.fullmatch(value)):
+    if not (match := _TIMEOUT.fullmatch(value)):
         raise CallError(
             grpc.StatusCode.INTERNAL,
             f"expected up to 8 digits and a unit as grpc-timeout, got {value[:40]!r}",
         )
-    return int(found[1]) * _SECONDS_IN[found[2]]
+    return int(match[1]) * _SECONDS_IN[match[2]]
 
 
 def _read_metadata(headers: Iterable[tuple[bytes, bytes]]) -> Iterator[Metadatum]:
@@ -150,7 +155,10 @@ def write_metadata(
 
 @functools.lru_cache(16)
 def write_status(code: grpc.StatusCode, details: str) -> Sequence[tuple[bytes, bytes]]:
-    """In a storm of refusals, the same status is written again and again."""
+    """Returns the headers of a status.
+
+    Cached, as a storm of refusals repeats one status.
+    """
     headers = [(b"grpc-status", b"%d" % code.value[0])]
     if details:
         # HTTP/2 forbids a space at either end of a value, so those are escaped too.

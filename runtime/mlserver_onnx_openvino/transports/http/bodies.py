@@ -19,7 +19,7 @@ Headers = Mapping[bytes, bytes]
 HeaderList = list[tuple[bytes, bytes]]
 
 JSON = (b"content-type", b"application/json")
-SMALLEST_COMPRESSED = 500
+MIN_COMPRESSED_BYTES = 500
 # A larger reply is handed to the server in parts, and charged to the memory budget
 # until the client has taken them.
 PART_BYTES = 256 * 1024
@@ -34,7 +34,9 @@ _REFUSED_CODING = re.compile(rb"q=0(\.0*)?$")
 async def read_body(
     receive: Receive, headers: Headers, chunks: list[bytes], permit: Permit
 ) -> bytes:
-    """`chunks` collects the pieces, so that the caller has them even after an error."""
+    """Reads a body. The pieces go into `chunks`, so the caller has them even after an
+    error.
+    """
     limit = max_request_bytes()
     size = 0
     if (announced := int(headers.get(b"content-length", 0))) > limit:
@@ -58,7 +60,8 @@ def take_chunk(
     """Add a received piece of a body to `chunks`, and return its size."""
     if message["type"] != "http.request":
         raise Abandoned("the caller hung up before the end of the body")
-    chunks.append(chunk := message.get("body", b""))
+    chunk = message.get("body", b"")
+    chunks.append(chunk)
     if size_so_far + len(chunk) > max_request_bytes():
         raise TooLarge(over_limit("the request's body"))
     permit.charge(len(chunk))
@@ -66,7 +69,7 @@ def take_chunk(
 
 
 def replaying(body: bytes, receive: Receive) -> Receive:
-    """For another application to read a body that has been read."""
+    """Returns a `receive` through which another application can read the body again."""
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:
@@ -116,7 +119,7 @@ async def send_body(send: Send, status: int, headers: HeaderList, body: bytes) -
 
 
 async def send_closing(send: Send, error: Abandoned) -> None:
-    """For a client that was given up on, in case it still reads: Request Timeout."""
+    """Sends 408 to a client that we gave up on, in case it is still reading."""
     await send_body(send, 408, [JSON, (b"connection", b"close")], error_body(error))
 
 

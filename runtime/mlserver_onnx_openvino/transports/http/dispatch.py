@@ -1,4 +1,4 @@
-"""The first stop of an HTTP request, which picks our application or MLServer's."""
+"""Routes an HTTP request to our application or to MLServer's."""
 
 import asyncio
 import time
@@ -50,11 +50,15 @@ class DispatchMiddleware:
         self.fallback = fallback
         self._has_cors = has_cors
         self._passed_on = 0
-        # Whether some model has a route of its own at a path, which then goes first.
+        # This says whether some model has a custom route at a path. Such a route takes
+        # precedence.
         self.is_taken: Callable[[str], bool] = lambda _: False
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        """Returns the chosen application's coroutine, which saves one of its own."""
+        """Returns the chosen application's coroutine.
+
+        Not being a coroutine itself saves time.
+        """
         if scope["type"] != "http":
             if scope["type"] == "websocket" and self._context.api_key:
                 return send({"type": "websocket.close"})
@@ -97,7 +101,7 @@ class DispatchMiddleware:
         method = scope["method"]
         headers = dict(scope["headers"])
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        # A browser sends no credentials with this, and no route of a model gets it.
+        # A browser sends no credentials with a CORS preflight, and it reaches no model.
         is_preflight = method == "OPTIONS" and headers.keys() >= _PREFLIGHT_HEADERS
         if not (is_open_route(method, path) or (is_preflight and self._has_cors)):
             key.check(headers.get(b"authorization", b""))
@@ -114,7 +118,8 @@ class DispatchMiddleware:
                 except RequestError as fault:
                     error = as_request_error(fault)
                 else:
-                    # What another runtime makes of a request is its own business.
+                    # The memory that another runtime uses for a request is not ours to
+                    # count.
                     permit.release()
                     current_caller.set(http_caller(scope))
                     await self.fallback(scope, replay, send)

@@ -11,14 +11,14 @@ from ...serving.handle import ModelHandle
 from ..context import ServerContext
 from ..log_limiter import log_limiter
 from ..steps import NO_MODEL, delay_refusal, report_failure, respond, respond_in_parts
-from .bodies import SMALLEST_COMPRESSED
+from .bodies import MIN_COMPRESSED_BYTES
 from .openai import OpenAiRequest
 from .request import HttpRequest, V2Request
 from .routes import Route
 
-# Keys of the scope: the request's `Route`, and its `ModelHandle` or the error that the
-# look-up gave. An error comes this way too, to get an id and CORS headers. None
-# means that the body names the model.
+# These keys of the scope hold the request's `Route`, and its `ModelHandle` or the error
+# of the look-up. An error comes this way too, so that it gets an id and CORS headers.
+# None means that the body names the model.
 ROUTE = "openvino.route"
 TARGET = "openvino.target"
 
@@ -35,8 +35,8 @@ class InferenceApp:
         target: ModelHandle | RequestError | None = scope[TARGET]
         started = time.monotonic()
         metrics = self._context.metrics
-        kind = OpenAiRequest if route.is_openai else V2Request
-        request: HttpRequest[Any] = kind(scope, receive, send, route.action)
+        request_type = OpenAiRequest if route.is_openai else V2Request
+        request: HttpRequest[Any] = request_type(scope, receive, send, route.action)
         name = None
         version = None
         metrics.rest_in_progress += 1
@@ -87,13 +87,14 @@ class InferenceApp:
                     return
                 body, json_length = await respond(handle, codec, permit)
                 coding = None
-                if len(body) >= SMALLEST_COMPRESSED and self._compress_replies:
+                if len(body) >= MIN_COMPRESSED_BYTES and self._compress_replies:
                     body, coding = await request.compress(body, handle)
                 await request.send_reply(body, json_length, coding, events, permit)
                 return
         except Exception as fault:
             error = as_request_error(fault)
-        # Out here, the exception no longer keeps the request's tensors alive.
+        # Outside the `except` block, the exception no longer keeps the request's
+        # tensors alive.
         await _fail(handle, request, error, started)
 
 

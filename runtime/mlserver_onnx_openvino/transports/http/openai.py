@@ -19,7 +19,10 @@ from .routes import CODECS
 
 
 class OpenAiRequest(HttpRequest[OpenAiCodec[Any]]):
-    """Its body names the model, so `find_handle` reads it before it is admitted."""
+    """A request whose body names the model.
+
+    `find_handle` reads the body before admission.
+    """
 
     _size = 0
 
@@ -44,7 +47,7 @@ class OpenAiRequest(HttpRequest[OpenAiCodec[Any]]):
 
 
 def model_entries(models: ModelDirectory) -> list[dict[str, Any]]:
-    """For `/v1/models`."""
+    """Returns the entries of `/v1/models`."""
     entry = {"object": "model", "created": 0, "owned_by": "mlserver"}
     return [{"id": name, **entry} for name in _all_names(models)]
 
@@ -54,15 +57,20 @@ def _all_names(models: ModelDirectory) -> list[str]:
     return sorted({*models.names(), *aliases})
 
 
-def _find(models: ModelDirectory, given: str) -> ModelHandle | None:
-    """By a name or an alias, with or without `:version`. A name beats an alias."""
-    for name, version in ((given, None), given.rpartition(":")[::2]):
+def _find(models: ModelDirectory, requested: str) -> ModelHandle | None:
+    """Finds a model by a name or an alias, with or without `:version`.
+
+    A name beats an alias.
+    """
+    for name, version in ((requested, None), requested.rpartition(":")[::2]):
         with contextlib.suppress(NotFound):
             return models.handle_for(name, version)
         aliases = dict(models.loading())
         for handle in models.handles():
             aliases[handle.interface.name] = handle.options.aliases or []
-        owners = [owner for owner, own in aliases.items() if name in own]
+        owners = [
+            owner for owner, model_aliases in aliases.items() if name in model_aliases
+        ]
         if name in models.names():
             continue
         if len(owners) > 1:
@@ -70,14 +78,14 @@ def _find(models: ModelDirectory, given: str) -> ModelHandle | None:
         if owners:
             return models.handle_for(owners[0], version)
     raise NotFound(
-        f"model {given!r:.100} is not served. The models are "
+        f"model {requested!r:.100} is not served. The models are "
         f"{listed(_all_names(models))}, and `aliases` in a model's parameters.extra "
         "gives it further names"
     )
 
 
 def _only_model(models: ModelDirectory, tasks: Sequence[str]) -> str:
-    """For a request that names none, as Cohere's first API allows."""
+    """Finds the model for a request that names none, as Cohere's first API allows."""
     names = []
     for handle in models.handles():
         info = handle.interface.info
@@ -93,9 +101,9 @@ def _only_model(models: ModelDirectory, tasks: Sequence[str]) -> str:
 
 
 def _handle_for(
-    models: ModelDirectory, given: str | None, tasks: Sequence[str]
+    models: ModelDirectory, requested: str | None, tasks: Sequence[str]
 ) -> ModelHandle:
-    name = given or _only_model(models, tasks)
+    name = requested or _only_model(models, tasks)
     handle = _find(models, name)
     task = handle.interface.info.task if handle else None
     if handle and task and task.name in tasks:

@@ -22,8 +22,9 @@ _FLAT = {
     "additionalProperties": True,
 }
 _FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
-# By the end of a model's path: what the route does, and its body if it is a POST.
-_OF_A_MODEL: dict[str, tuple[str, Json | None]] = {
+# For the last part of a model's path, this has the route's summary, and its body if it
+# is a POST.
+_MODEL_ROUTES: dict[str, tuple[str, Json | None]] = {
     "infer": ("V2 inference", _V2),
     "infer_stream": ("V2 inference, as server-sent events", _V2),
     "infer:raw": ("V2 inference, past the model's pipeline", _V2),
@@ -45,28 +46,30 @@ def with_our_routes(stock: Json) -> Json:
         summary: str,
         body: Json | None,
         takes_files: bool,
-        form: str = "application/json",
+        content_type: str = "application/json",
     ) -> None:
-        place = {"in": "path", "required": True, "schema": {"type": "string"}}
+        in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
         operation: Json = {
             "summary": summary,
-            "parameters": [{"name": n, **place} for n in re.findall(r"{(\w+)}", path)],
+            "parameters": [
+                {"name": n, **in_path} for n in re.findall(r"{(\w+)}", path)
+            ],
             "responses": {
                 "200": {"description": "The answer"},
                 "default": {"description": "A JSON object whose `error` has the cause"},
             },
         }
         if body:
-            content = {form: {"schema": body}} | (_FILE if takes_files else {})
+            content = {content_type: {"schema": body}} | (_FILE if takes_files else {})
             operation["requestBody"] = {"required": True, "content": content}
         # MLServer's own description of the reply still holds.
         method = "post" if body else "get"
-        own = paths.setdefault(path, {})
-        operation["responses"] |= own.get(method, {}).get("responses", {})
+        path_item = paths.setdefault(path, {})
+        operation["responses"] |= path_item.get(method, {}).get("responses", {})
         operation["responses"].pop("422", None)
-        own[method] = operation
+        path_item[method] = operation
 
-    for action, (summary, body) in _OF_A_MODEL.items():
+    for action, (summary, body) in _MODEL_ROUTES.items():
         for path in MODEL_PATHS:
             add(f"{path}/{action}", summary, body, True)
     add("/infer:raw", "infer:raw, on the server's only model", _V2, True)
@@ -81,23 +84,32 @@ def with_our_routes(stock: Json) -> Json:
 
 
 def _body_of(codec: type[OpenAiCodec[Any]], schemas: Json) -> Json:
-    """The keys that the route reads, those that its task reads, and the harmless."""
-    kind = codec.body_type
-    body = _schema_of(kind, schemas)
-    of_task = _schema_of(TASKS[codec.tasks[0]].parameters_type, schemas)["properties"]
-    passed_on = {
-        key: of_task.get(ALIASES.get(key, key)) for key in sorted(codec.task_keys())
+    """Returns the schema of a body: the route's keys, its task's keys, and the ignored
+    keys.
+    """
+    body_type = codec.body_type
+    body = _schema_of(body_type, schemas)
+    task_properties = _schema_of(TASKS[codec.tasks[0]].parameters_type, schemas)[
+        "properties"
+    ]
+    task_keys = {
+        key: task_properties.get(ALIASES.get(key, key))
+        for key in sorted(codec.task_keys())
     }
-    ignored = {key: {"description": "Accepted, without effect"} for key in kind.ignored}
-    known = {key: schema for key, schema in passed_on.items() if schema}
+    ignored = {
+        key: {"description": "Accepted, without effect"} for key in body_type.ignored
+    }
+    known = {key: schema for key, schema in task_keys.items() if schema}
     body["properties"] = known | ignored | body["properties"]
-    schemas[kind.__name__] = body
-    return {"$ref": _SCHEMAS + kind.__name__}
+    schemas[body_type.__name__] = body
+    return {"$ref": _SCHEMAS + body_type.__name__}
 
 
-def _schema_of(kind: type[BaseModel], schemas: Json) -> Json:
+def _schema_of(body_type: type[BaseModel], schemas: Json) -> Json:
     """Two bodies may have parts of one name, so each part is named after its body."""
-    schema = kind.model_json_schema(ref_template=f"{_SCHEMAS}{kind.__name__}.{{model}}")
+    schema = body_type.model_json_schema(
+        ref_template=f"{_SCHEMAS}{body_type.__name__}.{{model}}"
+    )
     for name, part in schema.pop("$defs", {}).items():
-        schemas[f"{kind.__name__}.{name}"] = part
+        schemas[f"{body_type.__name__}.{name}"] = part
     return schema

@@ -35,10 +35,11 @@ _PEEK_SECONDS = 0.05
 class HttpRequest(abc.ABC, Generic[Codec]):
     """Reads a body, and sends a reply, events or an error, in some protocol."""
 
-    # For the metrics. It is set once the outcome is known.
+    # This is for the metrics. It is set once the outcome is known.
     status: int | None = None
     _has_reply_started = False
-    # For a server that cancels no task: this one waits for the client to leave.
+    # If the server does not cancel tasks itself, this task waits for the client to
+    # leave.
     listener: asyncio.Task[None] | None = None
 
     def __init__(
@@ -85,7 +86,7 @@ class HttpRequest(abc.ABC, Generic[Codec]):
         self._chunks = []
 
     async def find_id(self, may_wait: bool) -> None:
-        """After a failure, this is the last chance to find an id in the body."""
+        """Looks for the request's id in its body, after a failure."""
         # A refusal may be delayed, and must not hold on to the body meanwhile.
         self.drop_body()
 
@@ -110,8 +111,8 @@ class HttpRequest(abc.ABC, Generic[Codec]):
     ) -> Awaitable[None]:
         headers = reply_headers(self.codec.id, events)
         if json_length is None:
-            own = self.codec.reply_type
-            headers.append((b"content-type", own) if own else bodies.JSON)
+            reply_type = self.codec.reply_type
+            headers.append((b"content-type", reply_type) if reply_type else bodies.JSON)
         else:
             headers += [_BINARY, (_HEADER_LENGTH, b"%d" % json_length)]
         if coding:
@@ -140,7 +141,9 @@ class HttpRequest(abc.ABC, Generic[Codec]):
         events: EventHeaders,
         permit: Permit,
     ) -> None:
-        """The status waits for the first part, so an early error gets its own."""
+        """Sends a stream. The status waits for the first part, so an early error gets
+        its own status.
+        """
         async with contextlib.aclosing(parts):
             part = await anext(parts, None)
             self._has_reply_started = True

@@ -30,7 +30,7 @@ _PREFIXED: dict[str, type[OpenAiCodec[Any]]] = {
     "audio/transcriptions": TranscriptionCodec,
     "audio/translations": TranslationCodec,
 }
-# By path, the routes whose body names the model.
+# These are the routes whose body names the model, by their paths.
 CODECS: dict[str, type[OpenAiCodec[Any]]] = {
     **{
         f"{p}/{name}": kind for p in OPENAI_PREFIXES for name, kind in _PREFIXED.items()
@@ -48,7 +48,7 @@ _PATH = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    # None stands for the server's only model.
+    # None means the server's only model.
     name: str | None
     version: str | None
     action: str
@@ -58,7 +58,7 @@ class Route:
     is_openai: bool = False
 
     def find_handle(self, models: ModelDirectory) -> ModelHandle | None:
-        """As `ModelDirectory.handle_for`."""
+        """Works like `ModelDirectory.handle_for`."""
         name = self.name or _only_model(models)
         handle = models.handle_for(name, self.version)
         if handle is None and self.action == _RAW:
@@ -73,10 +73,10 @@ def match(path: str, root_path: str) -> Route | None:
         return Route(None, None, _RAW, path)
     if path in CODECS:
         return Route(None, None, path, path, is_openai=True)
-    found = _PATH.fullmatch(path)
-    if found is None:
+    path_match = _PATH.fullmatch(path)
+    if path_match is None:
         return None
-    name, version, action = found.groups()
+    name, version, action = path_match.groups()
     versioned = "/versions/{model_version}" if version else ""
     return Route(
         name, version, action, f"/v2/models/{{model_name}}{versioned}/{action}"

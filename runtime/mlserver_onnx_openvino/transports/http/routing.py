@@ -12,16 +12,16 @@ MODEL_PATHS = (
 
 
 class YieldingRoute(Route):
-    """Gives way to a model's custom handler for the same request."""
+    """A route that gives way to a model's custom handler for the same request."""
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        found = super().matches(scope)
-        if found[0] is not Match.NONE and any(
+        result = super().matches(scope)
+        if result[0] is not Match.NONE and any(
             isinstance(route, APIRoute) and route.matches(scope)[0] is Match.FULL
             for route in scope["app"].routes
         ):
             return Match.NONE, {}
-        return found
+        return result
 
 
 def model_of(request: Request) -> tuple[str, str | None]:

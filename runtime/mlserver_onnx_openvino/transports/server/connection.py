@@ -14,7 +14,8 @@ from ..shedding import open_connections
 
 HeaderList = list[tuple[bytes, bytes]]
 
-# Longer than the minute after which load balancers usually drop an idle connection.
+# This is longer than the minute after which load balancers usually drop an idle
+# connection.
 IDLE_SECONDS = 75
 # How long a client gets to close its side, once it has been sent everything.
 _LINGER_SECONDS = 2
@@ -24,7 +25,7 @@ _ASGI = {"version": "3.0", "spec_version": "2.3"}
 
 @dataclass
 class ServerState:
-    """Shared by all connections of one port."""
+    """What all connections of one port share."""
 
     app: ASGIApp
     root_path: str = ""
@@ -66,7 +67,9 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
 
     @abc.abstractmethod
     def awaits_client(self) -> bool:
-        """Whether the server owes it nothing, as it has no whole request."""
+        """Returns whether the connection has no complete request that waits for a
+        reply.
+        """
 
     @abc.abstractmethod
     def shutdown(self) -> None:
@@ -110,9 +113,10 @@ class Connection(asyncio.BufferedProtocol, abc.ABC):
         self._unsent_bytes = 0
 
     def write_at_once(self, at_once: bool) -> None:
-        """Otherwise uvloop does all writes together, at the end of its iteration.
+        """Chooses whether each write goes out at once.
 
-        That is cheaper when there are many, but keeps a single client waiting.
+        Otherwise uvloop does all writes together, at the end of its iteration. That is
+        cheaper when there are many, but keeps a single client waiting.
         """
         self.writes_at_once = at_once
         # With TLS, a limit of 0 would leave writing paused for good.

@@ -93,7 +93,8 @@ class Exchange(abc.ABC):
                 body = b"".join(self._chunks)
                 self._chunks = []
                 self.buffered_bytes = 0
-                self._is_body_delivered = is_last = self.has_whole_body
+                is_last = self.has_whole_body
+                self._is_body_delivered = is_last
                 if is_last:
                     self._on_body_read()
                 return {"type": "http.request", "body": body, "more_body": not is_last}

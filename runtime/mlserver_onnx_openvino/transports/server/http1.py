@@ -14,7 +14,7 @@ from ..half_close import HalfClosedTransport, has_hung_up
 from .connection import Connection, HeaderList, ServerState
 from .exchange import Exchange
 
-LONGEST_HEAD_BYTES = 1024 * 1024
+MAX_HEAD_BYTES = 1024 * 1024
 # Reading pauses while the application leaves this much of a body unread.
 _UNREAD_BYTES = 1024 * 1024
 _STATUS_LINES = {
@@ -39,11 +39,14 @@ class Http1Connection(Connection):
         # The head that is arriving.
         self._target = b""
         self._headers: HeaderList = []
-        # The first is being answered. Any others were pipelined, and wait for it.
+        # The first exchange is being answered. Any others were pipelined, and wait for
+        # it.
         self._exchanges: deque[Http1Exchange] = deque()
-        # The one whose body is arriving. It may have been answered already.
+        # This is the exchange whose body is arriving. It may have been answered
+        # already.
         self._incoming: Http1Exchange | None = None
-        # Received since the parser last completed a head or a piece of a body.
+        # This counts the bytes since the parser last completed a head or a piece of a
+        # body.
         self._unparsed_bytes = 0
         self._head_seconds = 0
         self._is_read_paused = False
@@ -62,8 +65,8 @@ class Http1Connection(Connection):
                 cause = error.__context__
                 cause = cause if isinstance(cause, _BadHead) else error
                 self._reject(400, f"the request is not valid HTTP: {cause}")
-        if self._unparsed_bytes > LONGEST_HEAD_BYTES and not self._is_broken:
-            limit = f"the limit of {LONGEST_HEAD_BYTES} bytes"
+        if self._unparsed_bytes > MAX_HEAD_BYTES and not self._is_broken:
+            limit = f"the limit of {MAX_HEAD_BYTES} bytes"
             self._reject(431, f"the request's line and headers are over {limit}")
 
     def on_url(self, part: bytes) -> None:
@@ -89,7 +92,8 @@ class Http1Connection(Connection):
         scope = self.make_scope(version, parser.get_method(), target, self._headers)
         # Any trailers go to this new list, and are dropped with it.
         self._headers = []
-        self._incoming = exchange = Http1Exchange(self, scope)
+        exchange = Http1Exchange(self, scope)
+        self._incoming = exchange
         if version != "1.1" or not parser.should_keep_alive():
             exchange.keep_alive = False
         self._exchanges.append(exchange)
@@ -124,7 +128,10 @@ class Http1Connection(Connection):
             self.is_closing or self._reads_to_end
         ):
             self._is_read_paused = pause
-            (self.transport.pause_reading if pause else self.transport.resume_reading)()
+            if pause:
+                self.transport.pause_reading()
+            else:
+                self.transport.resume_reading()
 
     def on_response_complete(self, keep_alive: bool) -> None:
         self._exchanges.popleft()
@@ -139,12 +146,13 @@ class Http1Connection(Connection):
     def tick(self) -> None:
         super().tick()
         if self._is_read_paused and not self.is_closing and has_hung_up(self.transport):
-            # All that it sent is in the socket's buffer, and its end comes after that.
+            # All that the client sent is in the socket's buffer, and its EOF comes
+            # after that.
             self._is_read_paused = False
             self._reads_to_end = True
             self.transport.resume_reading()
-        # Each byte of a head resets the idle time, so that alone would not end a
-        # trickle.
+        # Each byte of a head resets the idle time, so the idle limit alone would never
+        # end a client that trickles.
         if self._unparsed_bytes and not (self._incoming or self._exchanges):
             self._head_seconds += 1
             limit = server_settings().head_timeout_seconds
@@ -159,7 +167,9 @@ class Http1Connection(Connection):
         return not (is_answering or self.transport.get_write_buffer_size())
 
     def eof_received(self) -> bool:
-        """True keeps the connection open, for the replies to whole requests."""
+        """Returns True to keep the connection open, for the replies to complete
+        requests.
+        """
         exchanges = self._exchanges
         if exchanges and exchanges[-1] is self._incoming:
             exchanges.pop().disconnect()
@@ -192,10 +202,11 @@ class Http1Connection(Connection):
         del self._parser
 
     def _decline_upgrade(self) -> bytes:
-        """The request's head without its Upgrade header, for a new parser to read.
+        """Returns the request's head without its Upgrade header, for a new parser to
+        read.
 
-        A server may ignore that header. But the parser takes the upgrade for granted,
-        and stops before the body.
+        A server may ignore that header. But the parser assumes that the upgrade
+        happens, and stops before the body.
         """
         method = self._parser.get_method()
         version = self._parser.get_http_version()
@@ -255,7 +266,8 @@ class Http1Exchange(Exchange):
         else:
             body = self._frame(body, is_last)
         self.is_head_sent = True
-        if (is_alone := len(self._state.tasks) == 1) != connection.writes_at_once:
+        is_alone = len(self._state.tasks) == 1
+        if is_alone != connection.writes_at_once:
             connection.write_at_once(is_alone)
         if len(body) <= _JOINED_BYTES:
             connection.transport.write(head + body)

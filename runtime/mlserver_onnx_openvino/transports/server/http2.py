@@ -46,12 +46,13 @@ class Http2Connection(Connection):
         self.h2.initiate_connection(_SETTINGS)
         self.h2.set_local_window_size(_CONNECTION_WINDOW_BYTES)
         self._streams: dict[int, Http2Exchange] = {}
-        # Those whose `send` waits for the client to read.
+        # These are the streams whose `send` waits for the client to read.
         self.blocked: set[Http2Exchange] = set()
         self._is_flush_due = False
         self._is_going_away = False
         self._last_headers: object = None
-        # How long the client's preface has been awaited, or None once it has come.
+        # This counts how long we have waited for the client's preface. It is None once
+        # that has come.
         self._preface_seconds: int | None = 0
         # For each complete response that is not all sent: how many bytes are left, and
         # for how many seconds that has not changed.
@@ -64,8 +65,8 @@ class Http2Connection(Connection):
         self.write_at_once(True)  # `flush_soon` does the combining here.
         # These connections never time out, so TCP has to notice a client that is gone.
         with contextlib.suppress(OSError):
-            own = transport.get_extra_info("socket")
-            own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+            client_socket = transport.get_extra_info("socket")
+            client_socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
 
     def feed(self, data: bytes | memoryview) -> None:
         try:
@@ -80,7 +81,9 @@ class Http2Connection(Connection):
             self.flush()
 
     def flush_soon(self) -> None:
-        """All responses of one iteration of the event loop then share one write."""
+        """Schedules a write, which all responses of one iteration of the event loop
+        share.
+        """
         if not self._is_flush_due:
             self._is_flush_due = True
             self.loop.call_soon(self.flush)
@@ -103,12 +106,13 @@ class Http2Connection(Connection):
             for stream_id, stream in self._streams.items()
             if stream.is_finished
         }
-        self._unread = {
-            stream_id: (size, seconds + 1 if size >= before else 0)
-            for stream_id, size in unsent.items()
-            if size
-            for before, seconds in [self._unread.get(stream_id, (size + 1, 0))]
-        }
+        unread = {}
+        for stream_id, size in unsent.items():
+            if size:
+                size_before, seconds = self._unread.get(stream_id, (size + 1, 0))
+                is_stalled = size >= size_before
+                unread[stream_id] = size, seconds + 1 if is_stalled else 0
+        self._unread = unread
         for stream_id, (_, seconds) in self._unread.items():
             if seconds >= server_settings().client_timeout_seconds:
                 self.reset(stream_id)
@@ -193,7 +197,8 @@ class Http2Connection(Connection):
     def _on_request(self, event: ngh2.RequestReceived) -> None:
         # A client's requests often have the same headers as the one before.
         if event.headers != self._last_headers:
-            self._last_headers, self._last_scope = event.headers, self._scope_of(event)
+            self._last_scope = self._scope_of(event)
+            self._last_headers = event.headers
         scope = {**self._last_scope, "headers": self._last_scope["headers"].copy()}
         stream = Http2Exchange(self, scope, event.stream_id)
         self._streams[event.stream_id] = stream

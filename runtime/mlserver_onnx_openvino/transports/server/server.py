@@ -12,8 +12,8 @@ from starlette.types import ASGIApp
 from np_gzip_core.limits import max_request_bytes
 
 from ..shedding import open_connections
+from .acceptor import Acceptor
 from .connection import Connection, ServerState
-from .dealer import Dealer
 from .http1 import Http1Connection
 from .http2 import Http2Connection
 
@@ -38,7 +38,8 @@ class AsgiServer:
         self.app = app
         self._tls = tls
         self._state = ServerState(app, root_path, access_log)
-        # Those that call `new_connection`, also if they are another's.
+        # These are the listeners that call `new_connection`, including any that uvicorn
+        # owns.
         self.listeners: list[asyncio.Server] = []
         self._closers: list[Callable[[], None]] = []
         self._handshakes: set[asyncio.Task[None]] = set()
@@ -62,14 +63,16 @@ class AsgiServer:
         self.listeners.append(listener)
         self._closers.append(listener.close)
 
-    def share(self, give_away: Callable[[socket.socket], bool]) -> None:
-        """From now on, this serves only the connections that `give_away` leaves it."""
+    def share(self, hand_over: Callable[[socket.socket], bool]) -> None:
+        """From now on, this server keeps only the connections that `hand_over`
+        declines.
+        """
 
-        def deal(accepted: socket.socket) -> None:
-            if not give_away(accepted):
+        def on_accept(accepted: socket.socket) -> None:
+            if not hand_over(accepted):
                 self.adopt(accepted)
 
-        self._closers.append(Dealer(self.listeners, deal).close)
+        self._closers.append(Acceptor(self.listeners, on_accept).close)
 
     def adopt(self, accepted: socket.socket) -> None:
         """Serve a connection that was accepted elsewhere."""
@@ -80,7 +83,8 @@ class AsgiServer:
                     self.new_connection, accepted, ssl=self._tls
                 )
 
-        self._handshakes.add(task := asyncio.create_task(connect()))
+        task = asyncio.create_task(connect())
+        self._handshakes.add(task)
         task.add_done_callback(self._handshakes.discard)
 
     async def stop(self, grace: float) -> None:
@@ -107,7 +111,7 @@ class AsgiServer:
         self._drop_stalled()
 
     def _drop_stalled(self) -> None:
-        """Bounds the ends of replies, which the memory budget has let go of by now."""
+        """Limits the unsent ends of replies, which the memory budget no longer counts."""
         stalled = [(n, c) for c in self._state.connections if (n := c.stalled_bytes())]
         excess = sum(size for size, _ in stalled) - max_request_bytes()
         for size, connection in sorted(stalled, key=lambda pair: -pair[0]):

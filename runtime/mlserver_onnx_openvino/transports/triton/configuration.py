@@ -58,12 +58,14 @@ def _version_policy(versions: str | Latest | list[str]) -> dict[str, Any]:
     return {"all": {}}
 
 
-def _describe(spec: TensorSpec, tensor: Any, of_file: Any, config: Any) -> None:
+def _describe(
+    spec: TensorSpec, tensor: Any, declared_tensors: Any, config: Any
+) -> None:
     shape = [-1] if spec.shape is None else spec.shape
     tensor.name = spec.name
     tensor.data_type = TYPE_NAMES[spec.datatype]
     tensor.dims.extend(shape[1:] if config.max_batch_size else shape)
-    for declared in of_file:
+    for declared in declared_tensors:
         if declared.name == spec.name:
             for key in {"format", "label_filename"} & set(
                 tensor.DESCRIPTOR.fields_by_name

@@ -8,20 +8,23 @@ from ...core.tensors import listed
 
 
 def as_json(message: Any) -> dict[str, Any]:
-    """With all scalars, even if unset. protobuf's own form would quote 64-bit ones."""
-    found: dict[str, Any] = {}
+    """Converts a message with all its scalars, even unset ones.
+
+    protobuf's own conversion would put 64-bit integers in quotes.
+    """
+    result: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
         if isinstance(value, Mapping):
             inner = field.message_type.fields_by_name["value"]
-            found[field.name] = {
+            result[field.name] = {
                 key: _value(inner, value[key]) for key in sorted(value)
             }
         elif not (field.has_presence or isinstance(value, str | int | float)):
-            found[field.name] = [_value(field, item) for item in value]
+            result[field.name] = [_value(field, item) for item in value]
         elif not field.has_presence or message.HasField(field.name):
-            found[field.name] = _value(field, value)
-    return found
+            result[field.name] = _value(field, value)
+    return result
 
 
 def _value(field: Any, value: Any) -> Any:
@@ -32,9 +35,12 @@ def _value(field: Any, value: Any) -> Any:
 
 
 def refuse_parameters(action: str, parameters: Mapping[str, Any]) -> None:
-    """Triton can load a config or files that come with the request. We cannot."""
-    if given := [key for key, value in parameters.items() if value is not False]:
+    """Refuses a config or files that come with the request.
+
+    Triton loads those, and we do not.
+    """
+    if keys := [key for key, value in parameters.items() if value is not False]:
         raise InvalidRequest(
-            f"{action} parameters are not supported, got {listed(sorted(given))}: "
+            f"{action} parameters are not supported, got {listed(sorted(keys))}: "
             "change the model's folder instead, and name each model by itself"
         )

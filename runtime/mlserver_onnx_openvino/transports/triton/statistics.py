@@ -16,18 +16,20 @@ def describe_statistics(handles: Iterable[ModelHandle]) -> Any:
 def _of_version(handle: ModelHandle) -> dict[str, Any]:
     series = handle.metrics
     is_batched = handle.interface.info.declared_batch_size
-    runs = {rows: tuple(found) for rows, found in sorted(series.runs.items())}
+    runs = {rows: tuple(totals) for rows, totals in sorted(series.runs.items())}
     executions = sum(count for count, _ in runs.values())
     if runs and not is_batched:
         # Without a batch dimension, Triton counts each request as one inference.
         runs = {1: (executions, sum(seconds for _, seconds in runs.values()))}
     computed, compute_seconds = series.inference.totals()
-    ago = time.monotonic() - series.last_request_at
+    last_inference = 0
+    if series.last_request_at:
+        ago = time.monotonic() - series.last_request_at
+        last_inference = round((time.time() - ago) * 1000)
     return {
         "name": handle.interface.name,
         "version": handle.interface.version or "",
-        "last_inference": round((time.time() - ago) * 1000)
-        * bool(series.last_request_at),
+        "last_inference": last_inference,
         "inference_count": int(
             sum(rows * count for rows, (count, _) in runs.items())
             if is_batched

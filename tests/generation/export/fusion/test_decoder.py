@@ -99,13 +99,13 @@ async def test_a_fused_form_that_computes_something_else_is_not_served(
 async def test_by_default_the_faster_provider_serves_and_says_so(
     load_here, tmp_path, monkeypatch, caplog, seconds, winner
 ):
-    original = verifier.seconds_a_request
+    original = verifier.seconds_per_request
 
     def timed(decoder, trials):
         assert original(decoder, trials) > 0
         return seconds[decoder.layout.is_in_place]
 
-    monkeypatch.setattr(verifier, "seconds_a_request", timed)
+    monkeypatch.setattr(verifier, "seconds_per_request", timed)
     model = await load_here(None, llamas.save(tmp_path / "m"))
     assert (model.placement.provider, model.placement.fallback_reason) == (winner, None)
     assert f"{max(seconds)}.00 times as fast" in model.placement.provider_reason

@@ -116,9 +116,9 @@ class GrammarCompiler:
         self._problem: str | None = None
 
     def compile(self, spec: GrammarSpec) -> Grammar:
-        if len(json.dumps([spec.schema, spec.tools])) > limits.MOST_CHARACTERS:
+        if len(json.dumps([spec.schema, spec.tools])) > limits.MAX_CHARACTERS:
             raise InvalidRequest(
-                f"the schemas have over {limits.MOST_CHARACTERS} characters together"
+                f"the schemas have over {limits.MAX_CHARACTERS} characters together"
             )
         own_end, other_end = socket.socketpair()
         with own_end, other_end:

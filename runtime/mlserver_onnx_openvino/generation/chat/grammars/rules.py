@@ -9,8 +9,8 @@ from ..output_parser import END_THINK, THINK, Thinking
 from ..tool_formats import ToolFormat
 
 Schema = dict[str, Any]
-# With free white space, a small model may write nothing else. These also replace any
-# options in the schema itself, one of which would have keywords ignored.
+# If white space is free, a small model may write nothing else. These options also
+# replace any in the schema itself, which could tell llguidance to ignore keywords.
 _JSON = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_TEXT = "TEXT: /(.|\\n)*/"
 
@@ -30,7 +30,7 @@ class GrammarSpec:
 
 
 def write_grammar(spec: GrammarSpec, special_ids: Mapping[str, int]) -> str:
-    """`special_ids` has the tokens that are no ordinary text to llguidance."""
+    """`special_ids` has the tokens that llguidance does not treat as ordinary text."""
     return _Writer(special_ids).grammar(spec)
 
 
@@ -58,32 +58,30 @@ class _Writer:
     def _json(self, schema: Schema) -> str:
         return self._rule(f"%json {json.dumps({**schema, 'x-guidance': _JSON})}")
 
-    def _calls(self, spec: GrammarSpec, form: ToolFormat) -> str:
+    def _calls(self, spec: GrammarSpec, tool_format: ToolFormat) -> str:
         start = '{"name": '
-        key = f', "{form.arguments_key}": '
+        key = f', "{tool_format.arguments_key}": '
         # Each schema is a grammar of its own, so that its references keep their root.
         choices = [
             f'{_quoted(json.dumps(name) + key)} {self._json(schema)} "}}"'
             for name, schema in spec.tools.items()
         ]
         name_and_arguments = self._rule(" | ".join(choices))
-        if not form.opening:
+        if not tool_format.opening:
             head = _quoted(start)
             if spec.allows_text:
                 head = self._rule(f"/\\s*/ {head}", "[lazy]")
             return f"{head} {name_and_arguments}"
-        opening = self._mark(form.opening)
-        first = self._text_up_to(form.opening) if spec.allows_text else opening
-        if form.is_list:
+        opening = self._mark(tool_format.opening)
+        first = self._text_up_to(tool_format.opening) if spec.allows_text else opening
+        if tool_format.is_list:
             calls = f"{_quoted('[' + start)} {name_and_arguments}"
             if spec.parallel_calls:
                 calls += f" ({_quoted(', ' + start)} {name_and_arguments})*"
             return f'{first} " "? {calls} "]"'
-        padding = _quoted(form.padding)
-        closing = self._mark(form.closing)
-        call = (
-            f"{_quoted(form.padding + start)} {name_and_arguments} {padding} {closing}"
-        )
+        padding = _quoted(tool_format.padding)
+        closing = self._mark(tool_format.closing)
+        call = f"{_quoted(tool_format.padding + start)} {name_and_arguments} {padding} {closing}"
         if spec.parallel_calls:
             return f"{first} {call} ({padding} {opening} {call})*"
         return f"{first} {call}"

@@ -20,7 +20,7 @@ from ....core.errors import InvalidRequest
 from .rules import Schema
 
 # OpenAI's limit too. The time to compile grows with the square of this.
-_MOST_PROPERTIES = 5000
+_MAX_PROPERTIES = 5000
 # llguidance reads numbers as doubles, which hold whole numbers exactly up to here.
 _LARGEST_EXACT = 2**53
 # llguidance's formats allow the year 0, 29 February in any year, and leap seconds.
@@ -53,9 +53,9 @@ def prepare(schemas: list[Schema]) -> None:
         raise InvalidRequest(
             "the schema is malformed", f"because of: {error}"
         ) from None
-    if properties > _MOST_PROPERTIES:
+    if properties > _MAX_PROPERTIES:
         raise InvalidRequest(
-            f"expected at most {_MOST_PROPERTIES} `properties` in the request's "
+            f"expected at most {_MAX_PROPERTIES} `properties` in the request's "
             f"schemas, got {properties}"
         )
 

@@ -67,8 +67,8 @@ def write_in_place(editor: Editor, layout: CacheLayout) -> None:
             outputs = list(node.output)
             inputs[_LENGTHS] = LAST_POSITIONS, LONGEST
             outputs[_PRESENT] = [ALIAS + name for name in inputs[_PAST]]
-            form = attributes(node)
-            editor.op(ATTENTION, *inputs, outputs=outputs, domain=MICROSOFT, **form)
+            variant = attributes(node)
+            editor.op(ATTENTION, *inputs, outputs=outputs, domain=MICROSOFT, **variant)
     editor.model.graph.input.extend(
         helper.make_tensor_value_info(name, TensorProto.INT32, shape)
         for name, shape in ((LAST_POSITIONS, [None]), (LONGEST, []))

@@ -19,7 +19,7 @@ from ...layout import CacheLayout
 from .editor import Editor, NoMatch
 from .projections import is_projection
 
-_TOKENS_A_RUN = 2048
+_TOKENS_PER_RUN = 2048
 _MASK_ROWS = 4
 # A score with this added has no weight after the softmax.
 _HIDDEN = -1e4
@@ -78,8 +78,8 @@ class Positions:
         if names not in self._tables:
             part = self._part(names)
             halves = {name: list[Array]() for name in names}
-            for start in range(0, self._count, _TOKENS_A_RUN):
-                count = min(_TOKENS_A_RUN, self._count - start)
+            for start in range(0, self._count, _TOKENS_PER_RUN):
+                count = min(_TOKENS_PER_RUN, self._count - start)
                 for name, rows in part.run(start, count).items():
                     first, second = np.split(rows.reshape(count, -1), 2, axis=1)
                     if not np.array_equal(first, second):

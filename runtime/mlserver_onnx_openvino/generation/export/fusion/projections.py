@@ -40,9 +40,9 @@ def pack_projections(editor: Editor) -> None:
     for node in editor.nodes:
         if projection := _read(editor, node):
             shapes = tuple((a.shape[1:], a.dtype) for a in projection.arrays)
-            form = tuple(sorted((attributes(node) | {"N": 0}).items()))
+            variant = tuple(sorted((attributes(node) | {"N": 0}).items()))
             has_bias = projection.bias is not None
-            key = editor.source(node.input[0]), shapes, form, has_bias
+            key = editor.source(node.input[0]), shapes, variant, has_bias
             groups[key].append(projection)
     for group in groups.values():
         if len(group) > 1:
@@ -130,8 +130,10 @@ def _pack(editor: Editor, group: list[_Projection]) -> None:
     parts = list(zip(*(each.arrays for each in group), strict=True))
     if first.op_type == QUANTISED:
         joined = [editor.store(np.concatenate(arrays)) for arrays in parts]
-        form: dict[str, Any] = attributes(first) | {"N": sum(widths)}
-        packed = editor.op(QUANTISED, first.input[0], *joined, domain=MICROSOFT, **form)
+        variant: dict[str, Any] = attributes(first) | {"N": sum(widths)}
+        packed = editor.op(
+            QUANTISED, first.input[0], *joined, domain=MICROSOFT, **variant
+        )
     else:
         weights = np.concatenate([array.T for array in parts[0]], axis=1)
         packed = editor.op("MatMul", first.input[0], editor.store(weights))

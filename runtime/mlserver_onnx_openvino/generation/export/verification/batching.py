@@ -10,12 +10,12 @@ from ....core.tensors import Array
 from ....engine.sessions import RunFailure
 from ...decoder import Decoder
 from ...layout import CacheLayout, Stage
-from .forms import Graphs
 from .trials import CHUNK_TOKENS, TrialPrompts, quantisation_error, rounding_error
+from .variants import Graphs
 
 # The trials show only a sample of the rounding errors, and long texts have larger ones.
 _MARGIN_FACTOR = 16
-_LEAST_MARGIN = 1e-5
+_MIN_MARGIN = 1e-5
 
 
 def with_batching(
@@ -67,4 +67,4 @@ def with_batching(
         allow(trials.alone(plain, trials.equal), together, takes_batches=True)
     if rounds_rows or not (layout.takes_batches or layout.takes_chunks):
         return layout
-    return replace(layout, tie_margin=max(max(errors) * _MARGIN_FACTOR, _LEAST_MARGIN))
+    return replace(layout, tie_margin=max(max(errors) * _MARGIN_FACTOR, _MIN_MARGIN))

@@ -15,8 +15,8 @@ from ....verification.guards.floats import replaces_nan_row
 from ...layout import LOGITS, LOGITS_TO_KEEP, CacheLayout, CacheTensor
 from .attention import AttentionRewriter
 
-# After the last layer, these treat each position by itself if their other operand is
-# a constant.
+# After the last layer, these operators treat each position separately if their other
+# operand is a constant.
 _BY_POSITION = names("Identity Cast Add Sub Mul Div Tanh")
 _POSITIONS = "position_ids"
 _TO_THE_END = 2**31 - 1
@@ -25,7 +25,7 @@ _TO_THE_END = 2**31 - 1
 def streamline(
     model: onnx.ModelProto, folder: Path, layout: CacheLayout, rewrites_attention: bool
 ) -> None:
-    """Afterwards the graph gives only the wanted logits and new cache entries."""
+    """Edits the graph to give only the requested logits and the new cache entries."""
     graph = Graph(model, folder, {})
     head = _language_head(graph)
     attention = AttentionRewriter(graph, layout) if rewrites_attention else None
@@ -37,7 +37,7 @@ def streamline(
             # No row of ours is all masked, as each token attends to itself.
             become(node, "Identity", node.input[2])
         elif head and node.name == head.name:
-            node.input[0] = _wanted(node.input[0], add)
+            node.input[0] = _last_positions(node.input[0], add)
         elif positions and node.name == positions.name:
             node.input[1] = _POSITIONS
             ids = helper.make_tensor_value_info(
@@ -61,19 +61,19 @@ def _position_look_up(graph: Graph, layout: CacheLayout) -> NodeProto | None:
     """Finds a look-up of positions by the cache's width, which padding would shift."""
     if not layout.features or _POSITIONS in graph.inputs:
         return None
-    of_tokens = graph.downstream(["input_ids"], lambda node: node.op_type != "Shape")
-    found = [
+    from_tokens = graph.downstream(["input_ids"], lambda node: node.op_type != "Shape")
+    candidates = [
         node
         for node in graph.nodes
-        if node.op_type == "Gather" and node.input[1] not in of_tokens
+        if node.op_type == "Gather" and node.input[1] not in from_tokens
         if node.input[0] not in graph.varying and graph.rank(node.input[0]) == 2
         if graph.shapes[node.input[0]][0] == layout.positions
     ]
-    return found[0] if len(found) == 1 else None
+    return candidates[0] if len(candidates) == 1 else None
 
 
 def _language_head(graph: Graph) -> NodeProto | None:
-    """The product that turns each position's state into its logits."""
+    """Finds the matrix product that turns each position's state into its logits."""
     name = ALIAS + LOGITS
     while node := graph.producers.get(name):
         is_plain = graph.varying.isdisjoint(node.input[1:])
@@ -90,7 +90,9 @@ def _language_head(graph: Graph) -> NodeProto | None:
 def _trim_outputs(
     model: onnx.ModelProto, graph: Graph, layout: CacheLayout, has_head: bool
 ) -> None:
-    """The guards scan each output, and the provider copies it."""
+    """Trims the outputs to what is new, as the guards scan each and the provider copies
+    it.
+    """
     past = {ALIAS + t.name: t for t in layout.past if t.name in graph.inputs}
     nodes = []
     for node in model.graph.node:
@@ -99,7 +101,7 @@ def _trim_outputs(
         if result in past:
             node.input[0] = _new_entries(graph, node.input[0], past[result], add)
         elif result == ALIAS + LOGITS and not has_head and graph.rank(result) == 3:
-            node.input[0] = _wanted(node.input[0], add)
+            node.input[0] = _last_positions(node.input[0], add)
         nodes += [*add.nodes, node]
     assign(model.graph.node, nodes)
 
@@ -114,7 +116,7 @@ def _new_entries(graph: Graph, name: str, tensor: CacheTensor, add: Additions) -
     return _tail(name, tensor.length_axis, add.op("Neg", count), add)
 
 
-def _wanted(name: str, add: Additions) -> str:
+def _last_positions(name: str, add: Additions) -> str:
     return _tail(name, 1, add.op("Neg", add.op("Shape", LOGITS_TO_KEEP)), add)
 
 

@@ -51,13 +51,16 @@ _OF_SOURCE = re.compile(r"encoder|cross")
 # A merged decoder has both of its graphs as the branches of an If on this input.
 _SWITCH = "use_cache_branch"
 _OLDEST_OPSET = 11
-# The slot in which each of these takes its cosines.
+# This is the index of the input in which each operator takes its cosines.
 _ROTARY_TABLES = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}
 
 
 @dataclass(frozen=True)
 class Export:
-    """Each graph has only the outputs that `Decoder` reads, under the names it uses."""
+    """An export's graphs.
+
+    Each has only the outputs that `Decoder` reads, under its names.
+    """
 
     models: dict[Stage, StoredModel]
     layout: CacheLayout
@@ -68,7 +71,7 @@ def has_cache(model: onnx.ModelProto) -> bool:
 
 
 def is_cached_embedder(model: onnx.ModelProto) -> bool:
-    """A language model that was made an embedder may keep the inputs of its cache."""
+    """A language model that was made into an embedder may keep the inputs of its cache."""
     outputs = {value.name for value in model.graph.output}
     return (
         has_cache(model) and LOGITS not in outputs and bool(outputs & EMBEDDING_OUTPUTS)
@@ -76,7 +79,7 @@ def is_cached_embedder(model: onnx.ModelProto) -> bool:
 
 
 def files_to_read(parts: tuple[Path, ...]) -> list[Path]:
-    """A merged decoder is a second copy of the two others, so it is the last resort."""
+    """Skips a merged decoder if the two separate ones exist, as it is a copy of them."""
     roles = set(map(role_of, parts))
     unused = set[str]()
     if roles >= {DECODER, CACHED_DECODER}:
@@ -89,7 +92,9 @@ def files_to_read(parts: tuple[Path, ...]) -> list[Path]:
 def read_export(
     files: Mapping[str, StoredModel], config: Config, features: FeatureInput | None
 ) -> Export:
-    """`files` has the models by the names of their files, and is left as it is."""
+    """Reads the graphs in `files`, which are by their file names, without changing
+    them.
+    """
     models = _by_stage(copy.deepcopy(dict(files)))
     inputs: dict[Stage, tuple[TensorSpec, ...]] = {}
     for stage, stored in models.items():
@@ -118,8 +123,10 @@ def read_export(
         if stage == Stage.STEP:
             known = known.union(past, source)
         elif stage == Stage.ENCODER:
-            of_text = ("input_ids", "attention_mask")
-            known = frozenset([layout.features.name] if layout.features else of_text)
+            text_inputs = ("input_ids", "attention_mask")
+            known = frozenset(
+                [layout.features.name] if layout.features else text_inputs
+            )
         used = {value.name for value in stored.model.graph.input}
         if unknown := [s.name for s in inputs[stage] if s.name in used - known]:
             raise CannotGenerate(f"we have no value for its inputs {listed(unknown)}")
@@ -139,7 +146,7 @@ def _with_graph_shape(features: FeatureInput, spec: TensorSpec) -> FeatureInput:
 
 
 def _fix_head_size(model: onnx.ModelProto, size: int | None) -> None:
-    """onnxruntime-genai's builder leaves the last axis of the cache free."""
+    """Sets the last axis of the cache, which onnxruntime-genai's builder leaves free."""
     for value in model.graph.input if size else ():
         axes = value.type.tensor_type.shape.dim
         is_free = [not axis.dim_value for axis in axes]
@@ -168,7 +175,8 @@ def _rotary_positions(model: onnx.ModelProto) -> Iterator[int]:
     nodes = (node for node in model.graph.node if node.op_type in _ROTARY_TABLES)
     pending = list({operand(node, _ROTARY_TABLES[node.op_type]) for node in nodes})
     while pending:
-        pending += sources[name := pending.pop()]
+        name = pending.pop()
+        pending += sources[name]
         if len(shapes.get(name, ())) == 2:
             yield shapes[name][0]
 
@@ -217,14 +225,16 @@ def _read_layout(inputs: tuple[TensorSpec, ...], has_encoder: bool) -> CacheLayo
     source: list[CacheTensor] = []
     for spec in inputs:
         if CACHE_PREFIX.match(spec.name) or (has_encoder and spec.name == ENCODED):
-            is_of_source = has_encoder and _OF_SOURCE.search(spec.name)
+            is_from_encoder = has_encoder and _OF_SOURCE.search(spec.name)
             tensor = _cache_tensor(spec, ids.dimension_names[0])
-            (source if is_of_source else past).append(tensor)
+            (source if is_from_encoder else past).append(tensor)
     return CacheLayout(tuple(past), tuple(source), has_encoder)
 
 
 def _cache_tensor(spec: TensorSpec, batch_name: str) -> CacheTensor:
-    """Of the two free axes, the batch's is named as in `input_ids`, or comes first."""
+    """Of the two free axes, the batch's has the name that it has in `input_ids`, or is
+    first.
+    """
     shape = list(spec.shape or ())
     free = [axis for axis, size in enumerate(shape) if size == -1]
     if len(free) == 1 and 1 in shape:
@@ -241,13 +251,13 @@ def _cache_tensor(spec: TensorSpec, batch_name: str) -> CacheTensor:
 
 def _keep_outputs(model: onnx.ModelProto, names: list[str]) -> None:
     graph = model.graph
-    given = {_key(value.name): value for value in graph.output}
-    given[ENCODED] = given.get("last_hidden_state", graph.output[0])
+    outputs_by_key = {_key(value.name): value for value in graph.output}
+    outputs_by_key[ENCODED] = outputs_by_key.get("last_hidden_state", graph.output[0])
     outputs = []
     for name in names:
-        if (value := given.get(_key(name))) is None:
-            wanted = repr(name) if name == LOGITS else f"for the cache's {name!r}"
-            raise CannotGenerate(f"it has no output {wanted}")
+        if (value := outputs_by_key.get(_key(name))) is None:
+            description = repr(name) if name == LOGITS else f"for the cache's {name!r}"
+            raise CannotGenerate(f"it has no output {description}")
         alias = ALIAS + name
         kind = value.type.tensor_type.elem_type
         copied = helper.make_node("Identity", [value.name], [alias], unique_name())
@@ -259,5 +269,5 @@ def _keep_outputs(model: onnx.ModelProto, names: list[str]) -> None:
 
 
 def _key(name: str) -> str:
-    found = CACHE_PREFIX.match(name)
-    return f"cache{name[found.end() :]}" if found else name
+    match = CACHE_PREFIX.match(name)
+    return f"cache{name[match.end() :]}" if match else name

@@ -3,17 +3,19 @@
 import time
 
 from ...decoder import Decoder, Features, StageGraph
-from .forms import CachedEncoder
 from .trials import TrialPrompts
+from .variants import CachedEncoder
 
-# A usual request, whose time is worked out from a prefill and a few steps.
+# We estimate the time of a typical request from one prefill and a few steps.
 _ANSWER_TOKENS = 32
 _ROUNDS = 2
 _STEPS = 4
 
 
-def seconds_a_request(decoder: Decoder, trials: TrialPrompts) -> float:
-    """The quickest of several tries counts, since other work only ever adds time."""
+def seconds_per_request(decoder: Decoder, trials: TrialPrompts) -> float:
+    """Uses the fastest of several tries, since other work on the machine only adds
+    time.
+    """
     prefills = []
     steps = []
     for _ in range(_ROUNDS):

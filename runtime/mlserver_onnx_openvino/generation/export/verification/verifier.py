@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -28,13 +28,13 @@ from ..fusion.decoder import needs_cpu_provider
 from ..fusion.editor import NoMatch
 from .batching import with_batching
 from .export import read_export
-from .forms import Form, Forms, Graphs, with_cached_encoder
-from .race import seconds_a_request, seconds_to_encode
+from .race import seconds_per_request, seconds_to_encode
 from .trials import CHUNK_TOKENS, TrialPrompts, quantisation_error, rounding_error
+from .variants import Graphs, Variant, Variants, with_cached_encoder
 
-_SAMPLES_KEPT = 2
+_MAX_SAMPLES = 2
 # OpenVINO takes twice the memory, so it has to be clearly faster.
-_LEAST_LEAD = 1.1
+_MIN_LEAD = 1.1
 _REMATCHES = 3
 _ALONE = (
     "each sequence is run alone, as a batch changes its logits by more than rounding"
@@ -45,18 +45,18 @@ _EQUAL_ONLY = (
 
 
 class _Choice(NamedTuple):
-    """A form that gives the right logits on a provider, with its sessions open."""
+    """A variant that gives the right logits on a provider, with its sessions open."""
 
-    form: Form
+    variant: Variant
     on_openvino: bool
     graphs: Graphs
     logits: Array
-    # The other graphs are on the CPU provider, but this one is not.
+    # The encoder runs on OpenVINO, while the other graphs run on the CPU provider.
     encodes_on_openvino: bool = False
 
 
 class GenerationVerifier:
-    """Raises `CannotGenerate` unless `Decoder` can drive the export."""
+    """Verifies an export. It raises `CannotGenerate` unless `Decoder` can drive it."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class GenerationVerifier:
         self._weight_bytes = sum(stored.weight_bytes for stored in files.values())
         self._export = read_export(files, config, features)
         self._layout = self._export.layout
-        self._forms = Forms(request, folder, self._export, self._layout)
+        self._variants = Variants(request, folder, self._export, self._layout)
         self._rounds_rows = rounds_rows(self._export.models[Stage.STEP].model)
         self._fallback_reason: str | None = None
         self._provider_reason: str | None = None
@@ -82,7 +82,7 @@ class GenerationVerifier:
         expect_cpu_crash(self._request, self._folder)
         # `accepts_drift` says that the settings, or `optimize`, chose OpenVINO.
         is_chosen = self._tuning.use_openvino and self._tuning.accepts_drift
-        step = self._forms.stages(self._forms_for(is_chosen)[0])[Stage.STEP].plan
+        step = self._variants.stages(self._variants_for(is_chosen)[0])[Stage.STEP].plan
         self._tolerance = step.tolerance
         bounds = [b for b in step.guards.index_bounds if b.input == "position_ids"]
         limits = [self._layout.positions, *(bound.sizes[0] for bound in bounds)]
@@ -103,7 +103,8 @@ class GenerationVerifier:
         """Note the logits of the graphs as they were exported, on the CPU provider."""
         graphs: Graphs = {}
         for stage, stored in self._export.models.items():
-            storage.save(stored.model, path := self._folder / f"{stage}.original.onnx")
+            path = self._folder / f"{stage}.original.onnx"
+            storage.save(stored.model, path)
             inputs = interface.read_signature(stored.model)[0].inputs
             session = open_for_inspection(path, self._tuning.threads)
             graphs[stage] = StageGraph(
@@ -136,31 +137,46 @@ class GenerationVerifier:
             self._prompts.append(trials.long)
 
     def _on_the_faster(self) -> _Choice:
-        """Each session has all the weights, so both are open only if OpenVINO leads."""
+        """Picks the faster provider.
+
+        Each session has all the weights, so both are open only if OpenVINO leads.
+        """
         if needs_cpu_provider(self._export.models[Stage.STEP].model):
             self._provider_reason = "the file has operators that are made for it"
             return self._on_cpu()
         try:
-            theirs = self._time(Form.REWRITTEN, self._forms.open(Form.REWRITTEN, True))
+            openvino_seconds = self._time(
+                Variant.REWRITTEN, self._variants.open(Variant.REWRITTEN, True)
+            )
         except RunFailure as failure:
             self._provider_reason = fallback_reason_of(failure)
             return self._on_cpu()
         choice = self._on_cpu()
-        ours = self._time(choice.form, choice.graphs)
+        cpu_seconds = self._time(choice.variant, choice.graphs)
         faster = "it was {:.2f} times as fast as {} on this machine".format
-        other = self._on_openvino() if theirs * _LEAST_LEAD < ours else None
-        if isinstance(other, _Choice):
-            # Other work may have come or gone in between, so now they take turns.
+        openvino_choice = (
+            self._on_openvino() if openvino_seconds * _MIN_LEAD < cpu_seconds else None
+        )
+        if isinstance(openvino_choice, _Choice):
+            # The machine's load may have changed in between, so now they are timed in
+            # turns.
             for _ in range(_REMATCHES):
-                ours = min(ours, self._time(choice.form, choice.graphs))
-                theirs = min(theirs, self._time(other.form, other.graphs))
-            if theirs * _LEAST_LEAD < ours:
-                self._provider_reason = faster(ours / theirs, CPU)
-                return other
+                cpu_seconds = min(
+                    cpu_seconds, self._time(choice.variant, choice.graphs)
+                )
+                openvino_seconds = min(
+                    openvino_seconds,
+                    self._time(openvino_choice.variant, openvino_choice.graphs),
+                )
+            if openvino_seconds * _MIN_LEAD < cpu_seconds:
+                self._provider_reason = faster(cpu_seconds / openvino_seconds, CPU)
+                return openvino_choice
         expect_cpu_crash(self._request, self._folder)
-        is_wrong = isinstance(other, str)
+        is_wrong = isinstance(openvino_choice, str)
         self._provider_reason = (
-            str(other) if is_wrong else faster(theirs / ours, OPENVINO)
+            str(openvino_choice)
+            if is_wrong
+            else faster(openvino_seconds / cpu_seconds, OPENVINO)
         )
         return choice
 
@@ -169,33 +185,35 @@ class GenerationVerifier:
         if choice.on_openvino or not self._layout.features:
             return choice
         try:
-            graphs = choice.graphs | self._forms.open(choice.form, True, Stage.ENCODER)
+            graphs = choice.graphs | self._variants.open(
+                choice.variant, True, Stage.ENCODER
+            )
             encoders = choice.graphs[Stage.ENCODER], graphs[Stage.ENCODER]
             turns = [
                 [seconds_to_encode(e, self._trials) for e in encoders] for _ in range(2)
             ]
-            ours, theirs = np.min(turns, axis=0)
-            if theirs * _LEAST_LEAD < ours:
+            cpu_seconds, openvino_seconds = np.min(turns, axis=0)
+            if openvino_seconds * _MIN_LEAD < cpu_seconds:
                 logits = self._trials.alone(
-                    self._decoder(choice.form, graphs), self._prompts
+                    self._decoder(choice.variant, graphs), self._prompts
                 )
-                if not self._fault(choice.form, logits, on_openvino=True):
+                if not self._fault(choice.variant, logits, on_openvino=True):
                     self._provider_reason = (
-                        f"{self._provider_reason}. Its encoder was {ours / theirs:.2f} "
+                        f"{self._provider_reason}. Its encoder was {cpu_seconds / openvino_seconds:.2f} "
                         f"times as fast on {OPENVINO}, and runs there"
                     )
-                    return _Choice(choice.form, False, graphs, logits, True)
+                    return _Choice(choice.variant, False, graphs, logits, True)
         except RunFailure:
             pass  # OpenVINO has declined the encoder, which stays where it is.
         expect_cpu_crash(self._request, self._folder)
         return choice
 
-    def _time(self, form: Form, graphs: Graphs) -> float:
+    def _time(self, variant: Variant, graphs: Graphs) -> float:
         # Without padding, each step has new shapes, and OpenVINO is slow on those.
-        padded = replace(self._layout_of(form), takes_padding=True)
+        padded = replace(self._layout_of(variant), takes_padding=True)
         with contextlib.suppress(RunFailure):
-            return seconds_a_request(Decoder(padded, graphs, 0), self._trials)
-        return seconds_a_request(self._decoder(form, graphs), self._trials)
+            return seconds_per_request(Decoder(padded, graphs, 0), self._trials)
+        return seconds_per_request(self._decoder(variant, graphs), self._trials)
 
     def _on_cpu(self) -> _Choice:
         choice = self._choose(on_openvino=False)
@@ -207,85 +225,98 @@ class GenerationVerifier:
         return self._choose(on_openvino=True)
 
     def _choose(self, on_openvino: bool) -> _Choice | str:
-        """The fastest form that is right, or what is wrong with the slowest."""
+        """Returns the fastest variant that is right, or what is wrong with the slowest."""
         problem = ""
-        for form in self._forms_for(on_openvino):
+        for variant in self._variants_for(on_openvino):
             try:
-                graphs = self._forms.open(form, on_openvino)
-                logits = self._sample(form, graphs)
-                if not (problem := self._fault(form, logits, on_openvino)):
-                    return _Choice(form, on_openvino, graphs, logits)
+                graphs = self._variants.open(variant, on_openvino)
+                logits = self._sample(variant, graphs)
+                if not (problem := self._fault(variant, logits, on_openvino)):
+                    return _Choice(variant, on_openvino, graphs, logits)
             except RunFailure as failure:
                 problem = fallback_reason_of(failure) if on_openvino else str(failure)
-            if form == Form.FUSED:
+            if variant == Variant.FUSED:
                 self._unfused_reason = f"the fused form fails: {problem}"
         return problem
 
-    def _forms_for(self, on_openvino: bool) -> list[Form]:
+    def _variants_for(self, on_openvino: bool) -> list[Variant]:
         if not (on_openvino or self._layout.has_encoder):
             try:
-                self._forms.stages(Form.FUSED)
-                return list(Form)
+                self._variants.stages(Variant.FUSED)
+                return list(Variant)
             except NoMatch as reason:
                 self._unfused_reason = str(reason)
-        return [Form.REWRITTEN, Form.PLAIN]
+        return [Variant.REWRITTEN, Variant.PLAIN]
 
-    def _sample(self, form: Form, graphs: Graphs) -> Array:
-        """The trials' logits. Their first runs become the samples of the plans."""
-        stages = self._forms.stages(form)
+    def _sample(self, variant: Variant, graphs: Graphs) -> Array:
+        """Returns the logits of the trials.
+
+        Their first runs become the samples of the plans.
+        """
+        stages = self._variants.stages(variant)
         for prepared in stages.values():
             prepared.plan.compared = len(self._prompts)
-        if form != Form.FUSED:
+        if variant != Variant.FUSED:
             graphs = {
                 stage: StageGraph(_sampling(run, stages[stage].plan), inputs)
                 for stage, (run, inputs) in graphs.items()
             }
-        return self._trials.alone(self._decoder(form, graphs), self._prompts)
+        return self._trials.alone(self._decoder(variant, graphs), self._prompts)
 
-    def _fault(self, form: Form, logits: Array, on_openvino: bool) -> str:
+    def _fault(self, variant: Variant, logits: Array, on_openvino: bool) -> str:
         is_judged = self._tuning.verify or not on_openvino
-        if is_judged and self._disagrees(self._expected, logits, form == Form.FUSED):
-            whose = "OpenVINO disagrees with the CPU provider: " * on_openvino
-            return f"{whose}the logits differ"
+        if is_judged and self._disagrees(
+            self._expected, logits, variant == Variant.FUSED
+        ):
+            if on_openvino:
+                return "OpenVINO disagrees with the CPU provider: the logits differ"
+            return "the logits differ"
         may_drift = self._tuning.accepts_drift or not self._tolerance.overall
         if is_judged and on_openvino and not may_drift:
-            graph = self._forms.stages(form)[Stage.STEP].graph
+            graph = self._variants.stages(variant)[Stage.STEP].graph
             if self._difference(logits) > rounding_of(graph):
                 return drift_reason("by more than rounding")
         return ""
 
-    def _disagrees(self, expected: Array, got: Array, is_fused: bool = False) -> bool:
+    def _disagrees(
+        self, expected: Array, actual: Array, is_fused: bool = False
+    ) -> bool:
         if is_fused and self._tolerance.overall:
-            return quantisation_error(expected, got) is None
+            return quantisation_error(expected, actual) is None
         if self._tolerance.overall:
-            return bool(self._tolerance.disagreement({LOGITS: expected}, {LOGITS: got}))
-        return rounding_error(expected, got) is None
+            return bool(
+                self._tolerance.disagreement({LOGITS: expected}, {LOGITS: actual})
+            )
+        return rounding_error(expected, actual) is None
 
     def _difference(self, logits: Array) -> float:
         return self._tolerance.difference({LOGITS: self._expected}, {LOGITS: logits})[0]
 
-    def _layout_of(self, form: Form) -> CacheLayout:
-        return replace(self._layout, is_in_place=form == Form.FUSED)
+    def _layout_of(self, variant: Variant) -> CacheLayout:
+        return replace(self._layout, is_in_place=variant == Variant.FUSED)
 
-    def _decoder(self, form: Form, graphs: Graphs) -> Decoder:
-        return Decoder(self._layout_of(form), graphs, CHUNK_TOKENS)
+    def _decoder(self, variant: Variant, graphs: Graphs) -> Decoder:
+        return Decoder(self._layout_of(variant), graphs, CHUNK_TOKENS)
 
     def _plan(self, choice: _Choice) -> GenerationPlan:
         layout = with_batching(
-            self._layout_of(choice.form),
+            self._layout_of(choice.variant),
             choice.graphs,
             self._trials,
             choice.logits[: len(self._trials.unequal)],
             self._rounds_rows,
         )
-        plans = {s: found.plan for s, found in self._forms.stages(choice.form).items()}
+        plans = {
+            s: prepared.plan
+            for s, prepared in self._variants.stages(choice.variant).items()
+        }
         warnings = list(dict.fromkeys(w for p in plans.values() for w in p.warnings))
         if not layout.takes_batches:
             warnings.append(_ALONE)
         elif not (layout.takes_padding and layout.takes_mixed_batches):
             warnings.append(_EQUAL_ONLY)
         declined = (plan.off_openvino for plan in plans.values() if choice.on_openvino)
-        whole = replace(
+        summary = replace(
             plans[Stage.STEP],
             weight_bytes=self._weight_bytes,
             warnings=warnings,
@@ -296,18 +327,20 @@ class GenerationVerifier:
             unbatched_reason=None,
         )
         unfused = None if choice.on_openvino else self._unfused_reason
-        stages = (
-            plans
-            if choice.on_openvino
-            else [Stage.ENCODER] * choice.encodes_on_openvino
-        )
+        stages: Collection[Stage] = []
+        if choice.on_openvino:
+            stages = plans
+        elif choice.encodes_on_openvino:
+            stages = [Stage.ENCODER]
         return GenerationPlan(
-            layout, plans, whole, frozenset(stages), self._provider_reason, unfused
+            layout, plans, summary, frozenset(stages), self._provider_reason, unfused
         )
 
 
 def _sampling(run: Run, plan: ExecutionPlan) -> Run:
-    """As `run`, but the first runs of different shapes become the plan's samples."""
+    """Wraps `run`, so that the first runs of different shapes become the plan's
+    samples.
+    """
     plan.samples = []
 
     def shapes(inputs: Tensors) -> list[tuple[int, ...]]:
@@ -316,7 +349,7 @@ def _sampling(run: Run, plan: ExecutionPlan) -> Run:
     def run_and_keep(inputs: Tensors) -> Tensors:
         outputs = run(inputs)
         kept = [shapes(s.inputs) for s in plan.samples]
-        if len(kept) < _SAMPLES_KEPT and shapes(inputs) not in kept:
+        if len(kept) < _MAX_SAMPLES and shapes(inputs) not in kept:
             plan.samples.append(copy.deepcopy(Sample(inputs, outputs)))
         return outputs
 

@@ -1,4 +1,4 @@
-"""Makes and opens the forms of an export that we can serve, fastest first."""
+"""Makes and opens the variants of an export that we can serve, fastest first."""
 
 import copy
 import enum
@@ -29,12 +29,12 @@ Graphs = dict[Stage, StageGraph]
 Stages = Mapping[Stage, Prepared]
 
 
-class Form(enum.StrEnum):
-    # ONNX Runtime's fused operators, for the CPU provider.
+class Variant(enum.StrEnum):
+    # This uses ONNX Runtime's fused operators, for the CPU provider.
     FUSED = "fused"
-    # Standard operators, whose attention reads the cache without copying it.
+    # This uses standard operators, whose attention reads the cache without copying it.
     REWRITTEN = "rewritten"
-    # Only the work whose result no step needs is gone.
+    # This only removes the work whose result no step needs.
     PLAIN = "plain"
 
 
@@ -57,7 +57,7 @@ def with_cached_encoder(run: Run, stage: Stage, layout: CacheLayout) -> Run:
     return CachedEncoder(run) if stage == Stage.ENCODER and layout.features else run
 
 
-class Forms:
+class Variants:
     def __init__(
         self, request: VerifyRequest, folder: Path, export: Export, layout: CacheLayout
     ) -> None:
@@ -65,29 +65,31 @@ class Forms:
         self._folder = folder
         self._export = export
         self._layout = layout
-        self._prepared: dict[tuple[Stage, Form], Prepared | NoMatch] = {}
+        self._prepared: dict[tuple[Stage, Variant], Prepared | NoMatch] = {}
 
-    def stages(self, form: Form) -> Stages:
-        """Raises `NoMatch` if the export does not have that form."""
+    def stages(self, variant: Variant) -> Stages:
+        """Raises `NoMatch` if the export does not have that variant."""
         models = self._export.models
-        if form == Form.FUSED and len(models) > 1:
+        if variant == Variant.FUSED and len(models) > 1:
             raise NoMatch("it has several graphs")
         return {
-            stage: self._stage(stage, form if stage == Stage.STEP else Form.PLAIN)
+            stage: self._stage(stage, variant if stage == Stage.STEP else Variant.PLAIN)
             for stage in models
         }
 
-    def open(self, form: Form, on_openvino: bool, only: Stage | None = None) -> Graphs:
+    def open(
+        self, variant: Variant, on_openvino: bool, only: Stage | None = None
+    ) -> Graphs:
         graphs = {}
         tuning = self._request.tuning
-        for stage, prepared in self.stages(form).items():
+        for stage, prepared in self.stages(variant).items():
             if only not in (None, stage):
                 continue
             plan = prepared.plan
             if not on_openvino:
                 expect_cpu_crash(self._request, self._folder)
                 path = self._folder / (plan.prefix + CPU_GRAPH)
-                layout = replace(self._layout, is_in_place=form == Form.FUSED)
+                layout = replace(self._layout, is_in_place=variant == Variant.FUSED)
                 config = session_config(tuning.session, layout)
                 run: Run = open_cpu(path, config, tuning.threads).run
             elif reason := known_fallback_reason(self._request, prepared.findings):
@@ -100,30 +102,30 @@ class Forms:
             )
         return graphs
 
-    def _stage(self, stage: Stage, form: Form) -> Prepared:
-        if (stage, form) not in self._prepared:
+    def _stage(self, stage: Stage, variant: Variant) -> Prepared:
+        if (stage, variant) not in self._prepared:
             try:
-                self._prepared[stage, form] = self._prepare(stage, form)
+                self._prepared[stage, variant] = self._prepare(stage, variant)
             except (NoMatch, RunFailure, LoadError, ValueError, LookupError) as problem:
                 # A graph that only resembles our patterns is served as it is.
-                if form != Form.FUSED:
+                if variant != Variant.FUSED:
                     raise
-                self._prepared[stage, form] = NoMatch(str(problem))
-        if isinstance(prepared := self._prepared[stage, form], NoMatch):
+                self._prepared[stage, variant] = NoMatch(str(problem))
+        if isinstance(prepared := self._prepared[stage, variant], NoMatch):
             raise prepared
         return prepared
 
-    def _prepare(self, stage: Stage, form: Form) -> Prepared:
+    def _prepare(self, stage: Stage, variant: Variant) -> Prepared:
         stored = copy.deepcopy(self._export.models[stage])
         layout = self._layout
-        if form == Form.FUSED:
+        if variant == Variant.FUSED:
             fuse(stored.model, self._folder, layout)
         elif stage != Stage.ENCODER:
-            streamline(stored.model, self._folder, layout, form == Form.REWRITTEN)
-        if form != Form.FUSED and _has_integer_products(stored.model):
+            streamline(stored.model, self._folder, layout, variant == Variant.REWRITTEN)
+        if variant != Variant.FUSED and _has_integer_products(stored.model):
             sign_weights(Editor(stored.model, self._folder))
         config = self._request.tuning.session
-        prepared = prepare(stored, self._folder, config, f"{stage}-{form}.")
+        prepared = prepare(stored, self._folder, config, f"{stage}-{variant}.")
         plan = prepared.plan
         guards = prepared.plan.guards
         # The guards saw each entry of the cache when it was an output. And we make the

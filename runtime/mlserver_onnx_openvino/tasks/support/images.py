@@ -11,10 +11,10 @@ from np_gzip_core.errors import FormatError
 from ...core.errors import InvalidRequest
 from .media import IMAGE_FORMATS, file_bytes
 
-_LONGEST_ASPECT = 100
+_MAX_ASPECT_RATIO = 100
 # A scan may take only a few bytes, and is a pass over all pixels. Encoders write about
 # ten. Browsers have this limit too.
-_MOST_SCANS = 100
+_MAX_SCANS = 100
 _START_OF_SCAN = b"\xff\xda"
 # By the value of EXIF's Orientation.
 _TURNS = {
@@ -28,15 +28,15 @@ _TURNS = {
 }
 
 
-def open_picture(
+def open_image(
     data: bytes, mode: str, max_pixels: int, drops_alpha: bool
 ) -> Image.Image:
     """`data` is the file, its base64, or a data URL. `mode` is "L" or "RGB"."""
     try:
         data = file_bytes(data)
         image: Image.Image = Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
-        if image.info.get("progressive") and data.count(_START_OF_SCAN) > _MOST_SCANS:
-            raise InvalidRequest(f"the JPEG has over {_MOST_SCANS} progressive scans")
+        if image.info.get("progressive") and data.count(_START_OF_SCAN) > _MAX_SCANS:
+            raise InvalidRequest(f"the JPEG has over {_MAX_SCANS} progressive scans")
         if image.width * image.height > max_pixels:
             raise InvalidRequest(
                 f"{image.width}x{image.height} is over the limit of {max_pixels} "
@@ -76,8 +76,8 @@ def resize_within(
 
 
 def _refuse_strip(picture: Image.Image) -> None:
-    if max(picture.size) > min(picture.size) * _LONGEST_ASPECT:
-        raise InvalidRequest(f"one side is over {_LONGEST_ASPECT} times the other")
+    if max(picture.size) > min(picture.size) * _MAX_ASPECT_RATIO:
+        raise InvalidRequest(f"one side is over {_MAX_ASPECT_RATIO} times the other")
 
 
 def resize_and_crop(

@@ -1,4 +1,4 @@
-"""A further front end's picture of the supervisor's models."""
+"""A front end's replica of the main process's model registry."""
 
 import time
 from collections import Counter
@@ -6,44 +6,44 @@ from collections import Counter
 from ..core.errors import RequestError
 from ..core.messages import Placement
 from ..serving.handle import ModelHandle
-from ..serving.metrics import Increase, VersionMetrics
-from ..serving.tallies import Fixed, Tally
+from ..serving.metrics import MetricsDelta, VersionMetrics
+from ..serving.shared_counters import FixedCounter, SharedCounter
 from ..transports.context import EventHeaders, unknown_model
-from .backends import Connections, CopyBackend, DirectBackend, SupervisorBackend
-from .messages import Offer, Routes, Way
+from .backends import Connections, CopyBackend, DirectBackend, MainProcessBackend
+from .messages import BackendRoute, ModelDescriptor, Routes
 
 _BACKENDS = {
-    Way.COPY: CopyBackend,
-    Way.DIRECT: DirectBackend,
-    Way.SUPERVISOR: SupervisorBackend,
+    BackendRoute.COPY: CopyBackend,
+    BackendRoute.DIRECT: DirectBackend,
+    BackendRoute.MAIN_PROCESS: MainProcessBackend,
 }
 
 
 class _Version:
-    """A handle that is made from an offer, and that handle's watcher."""
+    """A handle that is made from a `ModelDescriptor`, and the watcher of that handle."""
 
-    def __init__(self, offer: Offer, connections: Connections) -> None:
-        self._number = offer.number
-        self._supervisor = connections.supervisor
-        configured = offer.configured
-        info = (configured.inner if configured else offer.interface).info
-        backend = _BACKENDS[offer.way](offer.number, info, connections)
+    def __init__(self, descriptor: ModelDescriptor, connections: Connections) -> None:
+        self._number = descriptor.number
+        self._main_process = connections.main_process
+        configured = descriptor.configured
+        info = (configured.inner if configured else descriptor.interface).info
+        backend = _BACKENDS[descriptor.route](descriptor.number, info, connections)
         self.handle = ModelHandle(
-            offer.interface,
+            descriptor.interface,
             configured.around(backend) if configured else backend,
-            offer.options,
-            (offer.usage, VersionMetrics(offer.queued_at_copies)),
+            descriptor.options,
+            (descriptor.usage, VersionMetrics(descriptor.queued_at_copies)),
         )
         self.handle.watcher = self
         self._reported = Counter[str]()
 
     def on_fallback(self, placement: Placement) -> None:
-        self._supervisor.notify("note_fallback", self._number, placement)
+        self._main_process.notify("note_fallback", self._number, placement)
 
     async def on_close(self) -> None:
-        """It is the supervisor that has asked for this."""
+        """The main process asked for the close, so it need not be told."""
 
-    def take(self) -> Increase:
+    def take(self) -> MetricsDelta:
         series = self.handle.metrics
         now = self.handle.backend.statistics()
         series.queued_at_copies.set(now.queued)
@@ -52,20 +52,22 @@ class _Version:
         return series.take()
 
     def has_news(self, since: float) -> bool:
-        own = self.handle
-        return bool(own.admission.unanswered) or own.metrics.last_request_at >= since
+        handle = self.handle
+        return (
+            bool(handle.admission.unanswered) or handle.metrics.last_request_at >= since
+        )
 
 
-class Mirror:
-    """The `ModelDirectory` of a further front end. It is used on the event loop.
+class RegistryReplica:
+    """The `ModelDirectory` of a front end, for the event loop.
 
-    A request is for the supervisor unless `is_current` at its start. So no caller gets
-    an old version after any other has seen the new one.
+    A request goes to the main process unless the replica `is_current` at its start. So
+    no caller gets an old version after another caller has seen the new one.
     """
 
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
-        self._changes = Tally(Fixed.CHANGES)
+        self._changes = SharedCounter(FixedCounter.CHANGES)
         self.routes = Routes(-1, {}, [], frozenset(), {})
         self.has_other_runtimes = False
         self._versions: dict[int, _Version] = {}
@@ -73,19 +75,19 @@ class Mirror:
         self._event_headers: dict[str, EventHeaders] = {}
         self._taken_at = 0.0
 
-    def update(self, routes: Routes, offers: list[Offer]) -> None:
-        for offer in offers:
-            self._versions[offer.number] = _Version(offer, self._connections)
-            self._event_headers[offer.interface.name] = offer.event_headers
+    def update(self, routes: Routes, descriptors: list[ModelDescriptor]) -> None:
+        for descriptor in descriptors:
+            self._versions[descriptor.number] = _Version(descriptor, self._connections)
+            self._event_headers[descriptor.interface.name] = descriptor.event_headers
         self.routes = routes
-        self.has_other_runtimes = None in routes.found.values()
+        self.has_other_runtimes = None in routes.models.values()
         self._handles = {
             key: self._versions[number].handle
-            for key, number in routes.found.items()
+            for key, number in routes.models.items()
             if isinstance(number, int)
         }
 
-    async def release(self, number: int) -> dict[int, Increase]:
+    async def release(self, number: int) -> dict[int, MetricsDelta]:
         """Waits for the version's last requests. The routes no longer lead to it."""
         version = self._versions[number]
         await version.handle.close()
@@ -97,7 +99,7 @@ class Mirror:
         if version := self._versions.get(number):
             version.handle.note_fallback(placement)
 
-    def take_increases(self) -> dict[int, Increase]:
+    def take_increases(self) -> dict[int, MetricsDelta]:
         since = self._taken_at
         self._taken_at = time.monotonic()
         return {n: v.take() for n, v in self._versions.items() if v.has_news(since)}
@@ -112,11 +114,12 @@ class Mirror:
         return self._event_headers[name]
 
     def handle_for(self, name: str, version: str | None) -> ModelHandle | None:
-        if handle := self._handles.get(key := (name, version or None)):
+        key = (name, version or None)
+        if handle := self._handles.get(key):
             return handle
-        found = self.routes.found.get(key, unknown_model(name, version))
-        if isinstance(found, RequestError):
-            raise found.rebuilt(found.message)
+        target = self.routes.models.get(key, unknown_model(name, version))
+        if isinstance(target, RequestError):
+            raise target.rebuilt(target.message)
         return None
 
     def loading(self) -> dict[str, list[str]]:

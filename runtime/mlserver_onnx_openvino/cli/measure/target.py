@@ -1,4 +1,4 @@
-"""From the path on the command line to the model that a server would make of it."""
+"""Finds the model that a server would make of a path on the command line."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from ...protocols.interface import ContentTypes
 
 
 @dataclass(frozen=True)
-class Subject:
+class Target:
     name: str
     source: ModelSource
     files: ModelFiles
@@ -26,29 +26,34 @@ class Subject:
     content_types: ContentTypes
 
 
-def find_model(path: Path) -> Subject:
-    """Of several versions, this picks the newest that would be served."""
+def find_model(path: Path) -> Target:
+    """Finds the model.
+
+    Of several versions, it picks the newest that would be served.
+    """
     if not path.exists():
         raise LoadError(
             f"{path} does not exist. Expected an .onnx file or a model's folder. For "
             "a hub name, run `mlserver-onnx-openvino pull NAME --output FOLDER`"
         )
     # A version's folder stands for that version of the model around it.
-    around = FolderScan(path.parent, read_settings) if is_version(path.name) else None
-    found = (
-        [e for e in around.entries if e.location == path and e.version]
-        if around
+    parent_scan = (
+        FolderScan(path.parent, read_settings) if is_version(path.name) else None
+    )
+    scanned = (
+        [e for e in parent_scan.entries if e.location == path and e.version]
+        if parent_scan
         else []
     )
-    found = found or FolderScan(path, read_settings).entries
-    found = found or FolderScan(path, read_settings, is_deep=True).entries
-    entries = [entry for entry in found if entry.is_ours]
+    scanned = scanned or FolderScan(path, read_settings).entries
+    scanned = scanned or FolderScan(path, read_settings, is_deep=True).entries
+    entries = [entry for entry in scanned if entry.is_ours]
     if not entries:
         ModelFiles.locate(path)  # This says what is wrong with the path, if it can.
         raise LoadError(f"the settings in {path} name another runtime")
     if len(names := sorted({entry.name for entry in entries})) > 1:
         raise LoadError(f"{path} holds the models {listed(names)}: name one's folder")
-    entries.sort(key=lambda found: version_key(found.version), reverse=True)
+    entries.sort(key=lambda scanned: version_key(scanned.version), reverse=True)
     entry = next(iter(allowed_versions(entries)[0]), entries[0])
     settings = entry.settings()
     source = ModelSource.of(settings)
@@ -56,6 +61,6 @@ def find_model(path: Path) -> Subject:
         steps = listed(step.model for step in source.config.steps)
         raise LoadError(f"{path} is an ensemble: name one of its models, {steps}")
     values = {"parameters": {"uri": path.name}} if path.is_file() else entry.values
-    return Subject(
+    return Target(
         entry.name, source, source.files(), entry.home, values, content_types(settings)
     )

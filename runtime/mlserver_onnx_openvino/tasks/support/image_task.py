@@ -17,7 +17,7 @@ from ...core.parameters import Parameters
 from ...core.tensors import Array, Tensors, TensorSpec
 from ...engine.engine import Engine
 from ..base import GraphTask, TaskModel
-from ..samples import filled, sample_picture
+from ..samples import filled, sample_image
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -25,12 +25,12 @@ if TYPE_CHECKING:
 _Size = Count | tuple[Count, Count]
 _Positive = Annotated[float, Field(gt=0)]
 # A tiny file becomes a full-sized tensor, so the request size limit is no bound here.
-_MOST_IMAGES = 256
+_MAX_IMAGES = 256
 _STEPS = {"resize", "crop", "mean", "std", "scale"}
 _MASK = "pixel_mask"
 
 
-class PictureOptions(Options):
+class ImageOptions(Options):
     # A number is the shorter side; a pair is [height, width].
     resize: _Size | None = None
     crop: _Size | None = None
@@ -45,7 +45,7 @@ class PictureOptions(Options):
 
 
 @dataclass
-class Pictures:
+class Images:
     """The files of one run."""
 
     # The row of the first in its request.
@@ -55,8 +55,8 @@ class Pictures:
     sizes: list[tuple[int, int]] = field(default_factory=list)
 
 
-class PictureTask(GraphTask):
-    """Its items are `Pictures`. `options` has the settings laid over the files."""
+class ImageTask(GraphTask):
+    """Its items are `Images`. `options` has the settings laid over the files."""
 
     extra = "image"
     example_file = "picture.jpg"
@@ -65,16 +65,16 @@ class PictureTask(GraphTask):
     has_one_size = True
     _keeps_hidden_colours = False
     _is_from_timm = False
-    _rows_a_run = 1
+    _rows_per_run = 1
 
     @classmethod
     def sample_requests(cls) -> list[tuple[Tensors, dict[str, Any]]]:
-        return [(filled(cls.inputs, sample_picture() or b""), {})]
+        return [(filled(cls.inputs, sample_image() or b""), {})]
 
-    def __init__(self, options: PictureOptions, model: TaskModel) -> None:
-        from . import pictures
+    def __init__(self, options: ImageOptions, model: TaskModel) -> None:
+        from . import images as pictures
 
-        self._pictures = pictures
+        self._images = pictures
         self.config = read_config(model.folders)
         options = self.options = self._with_files(options, model, self.config)
         specs = model.plan.signature.inputs
@@ -109,8 +109,8 @@ class PictureTask(GraphTask):
         return read_processor(model.folders, self.config.model_type)
 
     def _with_files(
-        self, options: PictureOptions, model: TaskModel, config: Config
-    ) -> PictureOptions:
+        self, options: ImageOptions, model: TaskModel, config: Config
+    ) -> ImageOptions:
         """The settings, laid over what preprocessor_config.json says."""
         own = options.model_dump(exclude_unset=True)
         has_geometry = not own.keys().isdisjoint(("resize", "crop"))
@@ -170,41 +170,39 @@ class PictureTask(GraphTask):
         return values
 
     def prepare(self, engine: Engine) -> None:
-        self._rows_a_run = max(engine.max_batch_size * self.has_one_size, 1)
+        self._rows_per_run = max(engine.max_batch_size * self.has_one_size, 1)
 
     def is_quick(self, request: InferRequest) -> bool:
         return True
 
-    def preprocess(
-        self, request: InferRequest, parameters: Parameters
-    ) -> list[Pictures]:
+    def preprocess(self, request: InferRequest, parameters: Parameters) -> list[Images]:
         """A few kilobytes become megabytes of pixels, so `collate` decodes them."""
         files = request.inputs["image"]
         rows = (self._input.shape or (-1,))[0]
         count = len(files)
-        if not 1 <= count <= _MOST_IMAGES or count % max(rows, 1):
+        if not 1 <= count <= _MAX_IMAGES or count % max(rows, 1):
             multiple = f", in multiples of {rows}" * (rows > 1)
             raise InvalidRequest(
-                f"input 'image': expected 1 to {_MOST_IMAGES} images{multiple}, "
+                f"input 'image': expected 1 to {_MAX_IMAGES} images{multiple}, "
                 f"got {count}"
             )
-        each = rows if rows > 0 else self._rows_a_run
-        return [Pictures(at, files[at : at + each]) for at in range(0, count, each)]
+        each = rows if rows > 0 else self._rows_per_run
+        return [Images(at, files[at : at + each]) for at in range(0, count, each)]
 
     def fitted(self, picture: "Image.Image") -> "Image.Image":
         """At the size that the graph is to get."""
         options = self.options
         resize = options.resize or (min(self.size) if options.crop else self.size)
-        return self._pictures.resize_and_crop(
+        return self._images.resize_and_crop(
             picture, resize, self.size, options.resample, self._is_from_timm
         )
 
-    def collate(self, items: Sequence[Pictures]) -> Tensors:
+    def collate(self, items: Sequence[Images]) -> Tensors:
         (item,) = items
         rows = []
         for row, data in enumerate(item.files, item.first):
             try:
-                picture = self._pictures.open_picture(
+                picture = self._images.open_image(
                     data,
                     self._mode,
                     self.options.max_pixels,

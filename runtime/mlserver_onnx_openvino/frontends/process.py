@@ -1,4 +1,4 @@
-"""The supervisor's side of one further front end, from its start to its loss."""
+"""The main process's view of one other front end, from its start to its loss."""
 
 import itertools
 import socket
@@ -17,46 +17,54 @@ from ..core.processes import describe_exit
 from ..ipc.log_relay import write_record
 from ..ipc.peer import Peer
 from ..ipc.process import ChildProcess
-from ..serving.tallies import table
+from ..serving.shared_counters import counter_table
 from . import relay
-from .messages import Port, Routes, Setup
-from .offers import Offered
+from .messages import FrontEndSettings, Port, Routes
+from .publishing import PublishedModel
 
 # A front end that waits this long for a model's process asks again.
 _CONNECT_SECONDS = 60
 
 
-class Member:
-    """It starts its process at once. The front end calls `log` and what follows."""
+class FrontEndProcess:
+    """Starts the front end's process at once.
+
+    That calls `log` and the methods after it.
+    """
 
     def __init__(
-        self, apps: Mapping[Port, ASGIApp], offered: Mapping[int, Offered]
+        self, apps: Mapping[Port, ASGIApp], published: Mapping[int, PublishedModel]
     ) -> None:
         self._apps = apps
-        self._offered = offered
-        self._process = ChildProcess(str(__package__), table().descriptor)
+        self._published = published
+        self._process = ChildProcess(str(__package__), counter_table().descriptor)
         self.peer = Peer(self)
         self._tags = itertools.count(len(Port))
-        # The numbers of the offers that it has a handle for.
+        # The numbers of the models for which the front end has a handle.
         self.known: set[int] = set()
-        # The supervisor's own link to each process that the front end has one to.
-        self._links: dict[int, ModelClient] = {}
+        # For each model process that the front end connects to, this has the main
+        # process's own client.
+        self._clients: dict[int, ModelClient] = {}
         self.is_responsive = True
 
-    async def start(self, index: int, setup: Setup, models: ModelServer) -> None:
+    async def start(
+        self, index: int, setup: FrontEndSettings, models: ModelServer
+    ) -> None:
         await self.peer.open(self._process.socket)
-        near, tag = self._new_link()
+        near, tag = self._new_connection()
         models.accept(near)
-        shared = table().width, index, table().descriptor
+        shared = counter_table().width, index, counter_table().descriptor
         await self.peer.call("start", setup, shared, tag)
 
     def take_connection(self, port: Port, accepted: socket.socket) -> bool:
         return self.is_responsive and self._process.handover.send(port, accepted)
 
     def update(self, routes: Routes) -> None:
-        numbers = {n for n in routes.found.values() if isinstance(n, int)} - self.known
+        numbers = {n for n in routes.models.values() if isinstance(n, int)} - self.known
         self.known |= numbers
-        self.peer.notify("update", routes, [self._offered[n].offer for n in numbers])
+        self.peer.notify(
+            "update", routes, [self._published[n].descriptor for n in numbers]
+        )
 
     async def wait_for_loss(self) -> str:
         await self.peer.closed.wait()
@@ -67,10 +75,13 @@ class Member:
         self.peer.close(Unavailable("a front end was lost"))
         await self._process.kill()
 
-    def _new_link(self) -> tuple[socket.socket, int]:
-        """One end of a new connection, and the tag under which it has the other."""
+    def _new_connection(self) -> tuple[socket.socket, int]:
+        """Returns one end of a new connection, and the tag under which the front end
+        gets the other.
+        """
         near, far = socket.socketpair()
-        if not self._process.handover.send(tag := next(self._tags), far):
+        tag = next(self._tags)
+        if not self._process.handover.send(tag, far):
             near.close()
             far.close()
             raise Unavailable("the front end takes no connection")
@@ -84,22 +95,23 @@ class Member:
         await relay.answer(self._apps[port], self.peer, number, scope, unread)
 
     async def spec_of(self, number: int) -> ModelSpec:
-        return await self._offered[number].spec_of_a_copy()
+        return await self._published[number].spec_for_copy()
 
     async def connect(self, number: int) -> int:
-        """Links the front end to the model's process, once that is up."""
-        backend = self._offered[number].backend
+        """Connects the front end to the model's process, once that is up."""
+        backend = self._published[number].backend
         assert isinstance(backend, RemoteBackend)
-        link, _ = await backend.route(time.monotonic() + _CONNECT_SECONDS)
-        near, tag = self._new_link()
-        # If the process has just been lost, this closes the link, and says so next.
+        client, _ = await backend.route(time.monotonic() + _CONNECT_SECONDS)
+        near, tag = self._new_connection()
+        # If the process has just been lost, this closes the socket, and `await_loss`
+        # says why.
         with near:
-            link.handover.send(0, near)
-        self._links[tag] = link
+            client.handover.send(0, near)
+        self._clients[tag] = client
         return tag
 
     async def await_loss(self, tag: int) -> tuple[str, Blame | None]:
-        return await self._links.pop(tag).wait_for_failure()
+        return await self._clients.pop(tag).wait_for_failure()
 
     def note_fallback(self, number: int, placement: Placement) -> None:
-        self._offered[number].handle.note_fallback(placement)
+        self._published[number].handle.note_fallback(placement)

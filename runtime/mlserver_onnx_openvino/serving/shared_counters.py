@@ -1,7 +1,7 @@
-"""Numbers that all front ends add to, so that the server has one set of limits.
+"""Counters that all front ends add to, so that the server has one set of limits.
 
-They lie in shared memory, as a row of cells each. Every front end writes only its own
-cell of a row, which takes no lock and leaves nothing behind when it is lost.
+Each counter is a row of cells in shared memory. A front end writes only its own cell,
+which needs no lock and is easy to clear when that front end is lost.
 """
 
 import enum
@@ -19,7 +19,7 @@ from ..config.server_settings import server_settings
 _ROWS = 1 << 18
 
 
-class Fixed(enum.IntEnum):
+class FixedCounter(enum.IntEnum):
     """The rows that belong to no model."""
 
     HELD_BYTES = 0
@@ -33,22 +33,26 @@ class Fixed(enum.IntEnum):
     REST_REQUESTS = 5
 
 
-class Table:
-    """`descriptor` is its file. Without one, it makes a new table."""
+class CounterTable:
+    """The shared memory.
 
-    # For a further front end to set before its first use of a `Tally`.
-    inherited: "Table | None" = None
+    It maps the file of `descriptor`, or else makes a new table.
+    """
 
-    def __init__(self, width: int, own: int = 0, descriptor: int = -1) -> None:
+    # Another front end sets this before its first use of a counter.
+    inherited: "CounterTable | None" = None
+
+    def __init__(self, width: int, column: int = 0, descriptor: int = -1) -> None:
         size = _ROWS * width * 8
         if descriptor < 0 and width > 1:
-            os.ftruncate(descriptor := os.memfd_create("tallies"), size)
+            descriptor = os.memfd_create("counters")
+            os.ftruncate(descriptor, size)
         self.width = width
-        self.own = own
+        self.column = column
         self.descriptor = descriptor
         self.cells = memoryview(mmap.mmap(descriptor, size)).cast("q")
         self.free: list[int] = []
-        self._used = len(Fixed)
+        self._used = len(FixedCounter)
 
     def new_row(self) -> int:
         if not self.free:
@@ -62,31 +66,35 @@ class Table:
 
 
 @functools.cache
-def table() -> Table:
-    return Table.inherited or Table(server_settings().frontend_count())
+def counter_table() -> CounterTable:
+    return CounterTable.inherited or CounterTable(server_settings().frontend_count())
 
 
-class Tally:
-    """Only the event loop adds to it. Pickled, it is the same one in any front end."""
+class SharedCounter:
+    """A counter for the event loop.
 
-    __slots__ = ("__weakref__", "_cells", "_own", "_row")
+    A pickled copy is the same counter in any front end.
+    """
+
+    __slots__ = ("__weakref__", "_cells", "_column", "_row")
 
     def __init__(self, row: int | None = None) -> None:
-        shared = table()
+        shared = counter_table()
         if row is None:
-            weakref.finalize(self, shared.free.append, row := shared.new_row())
+            row = shared.new_row()
+            weakref.finalize(self, shared.free.append, row)
         self._row = row
-        self._own = shared.own
+        self._column = shared.column
         self._cells = shared.cells[row * shared.width : (row + 1) * shared.width]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tally, (self._row,)
+        return SharedCounter, (self._row,)
 
     def add(self, amount: int) -> None:
-        self._cells[self._own] += amount
+        self._cells[self._column] += amount
 
-    def set(self, own_part: int) -> None:
-        self._cells[self._own] = own_part
+    def set(self, value: int) -> None:
+        self._cells[self._column] = value
 
     def total(self) -> int:
         return sum(self._cells)

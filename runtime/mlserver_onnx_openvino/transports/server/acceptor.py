@@ -1,30 +1,35 @@
-"""Accepts a port's connections, so that they can be dealt out among processes."""
+"""Accepts a port's connections, so that they can be distributed among processes."""
 
 import asyncio
 import os
 import socket
 from collections.abc import Callable, Iterable
 
-_AT_A_TIME = 16
+_ACCEPTS_PER_TURN = 16
 _PAUSE_SECONDS = 0.1
 
 
-class Dealer:
-    """Takes the place of running listeners, and gives `deal` each new socket.
+class Acceptor:
+    """Takes over running listeners, and passes each new socket to `on_accept`.
 
-    With SO_REUSEPORT, the kernel would share a few connections out unevenly, let any
-    other server of the same user in, and reset those that wait for a lost process.
+    SO_REUSEPORT would not do. The kernel would spread a few connections unevenly, let
+    in any other server of the same user, and reset the connections that wait for a lost
+    process.
     """
 
     def __init__(
-        self, listeners: Iterable[asyncio.Server], deal: Callable[[socket.socket], None]
+        self,
+        listeners: Iterable[asyncio.Server],
+        on_accept: Callable[[socket.socket], None],
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._deal = deal
+        self._on_accept = on_accept
         self._sockets: list[socket.socket] = []
         for listener in listeners:
-            own = (os.dup(each.fileno()) for each in listener.sockets)
-            self._sockets += (socket.socket(fileno=descriptor) for descriptor in own)
+            descriptors = (os.dup(each.fileno()) for each in listener.sockets)
+            self._sockets += (
+                socket.socket(fileno=descriptor) for descriptor in descriptors
+            )
             listener.close()
         for each in self._sockets:
             each.setblocking(False)
@@ -34,15 +39,16 @@ class Dealer:
 
     def close(self) -> None:
         while self._sockets:
-            self._loop.remove_reader(each := self._sockets.pop())
-            each.close()
+            listening = self._sockets.pop()
+            self._loop.remove_reader(listening)
+            listening.close()
 
     def _watch(self, listening: socket.socket) -> None:
         if listening in self._sockets:
             self._loop.add_reader(listening, self._accept, listening)
 
     def _accept(self, listening: socket.socket) -> None:
-        for _ in range(_AT_A_TIME):
+        for _ in range(_ACCEPTS_PER_TURN):
             try:
                 accepted, _ = listening.accept()
             except (BlockingIOError, ConnectionAbortedError):
@@ -52,4 +58,4 @@ class Dealer:
                 self._loop.remove_reader(listening)
                 self._loop.call_later(_PAUSE_SECONDS, self._watch, listening)
                 return
-            self._deal(accepted)
+            self._on_accept(accepted)

@@ -1,4 +1,4 @@
-"""Made-up requests of a usual size, for when the user has given none."""
+"""Synthetic requests of a typical size, for when the user has given no samples."""
 
 from collections.abc import Iterator
 
@@ -11,19 +11,19 @@ from ...core.errors import RequestError
 from ...core.tensors import Array, Tensors, TensorSpec
 from ...engine.plan import ExecutionPlan
 from ...tasks.registry import TASKS
-from ...tasks.samples import SAMPLE_TEXTS, filled, sample_picture
+from ...tasks.samples import SAMPLE_TEXTS, filled, sample_image
 from .samples import SampleRequest, ask
 
-PICTURE_SIDE = 224
+IMAGE_SIDE = 224
 TOKENS = 128
 
 
-async def stand_ins(
+async def synthetic_requests(
     backend: Backend, plan: ExecutionPlan, keeps_shapes: bool = False
 ) -> list[SampleRequest]:
-    """The most lifelike that the model answers, or none.
+    """Returns the most realistic requests that the model answers, or none.
 
-    `keeps_shapes` says that the user has chosen the shapes of the plan's samples.
+    `keeps_shapes` means that the user has chosen the shapes of the plan's samples.
     """
     info = backend.info
     choices = list[list[SampleRequest]]()
@@ -32,8 +32,8 @@ async def stand_ins(
         choices += _for_pipeline(info)
     if plan.samples and info.kind is not ModelKind.GENERATOR:
         probe = strings.to_bytes(plan.samples[-1].inputs)
-        forms = [probe] if keeps_shapes else [_enlarged(probe, plan), probe]
-        choices += ([SampleRequest(inputs, raw=has_pipeline)] for inputs in forms)
+        sizes = [probe] if keeps_shapes else [_enlarged(probe, plan), probe]
+        choices += ([SampleRequest(inputs, raw=has_pipeline)] for inputs in sizes)
     for samples in choices:
         try:
             for sample in samples:
@@ -52,12 +52,12 @@ def _for_pipeline(info: ModelInfo) -> Iterator[list[SampleRequest]]:
     specs = info.signature.inputs
     if not any("image" in spec.name for spec in specs):
         yield [SampleRequest(filled(specs, text.encode())) for text in SAMPLE_TEXTS]
-    if picture := sample_picture():
+    if picture := sample_image():
         yield [SampleRequest(filled(specs, picture))]
 
 
 def _enlarged(probe: Tensors, plan: ExecutionPlan) -> Tensors:
-    """A probe is as small as the graph allows, and says little about real requests."""
+    """Enlarges a probe, which is as small as the graph allows, to a realistic size."""
     has_tokens = "input_ids" in probe
     limits = [limit.longest for limit in plan.guards.length_limits]
 
@@ -65,12 +65,12 @@ def _enlarged(probe: Tensors, plan: ExecutionPlan) -> Tensors:
         array = probe[spec.name]
         if spec.shape is None or not array.size or (array.ndim != 4 and not has_tokens):
             return array
-        usual = min([TOKENS, *limits]) if has_tokens else PICTURE_SIDE
+        typical = min([TOKENS, *limits]) if has_tokens else IMAGE_SIDE
         shape = list(array.shape)
         for axis in range(1, array.ndim):
-            # A probe has three colours, and sides that are longer.
+            # An axis of size 3 holds the colours. The sides of a probe are longer.
             if spec.shape[axis] == -1 and (has_tokens or shape[axis] != 3):
-                shape[axis] = max(shape[axis], usual)
+                shape[axis] = max(shape[axis], typical)
         return np.resize(array, shape)
 
     return {spec.name: enlarge(spec) for spec in plan.signature.inputs}

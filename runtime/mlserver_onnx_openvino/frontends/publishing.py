@@ -1,4 +1,4 @@
-"""Offers the supervisor's models to the further front ends."""
+"""Publishes the main process's models to the other front ends."""
 
 from dataclasses import replace
 from typing import Protocol
@@ -15,11 +15,11 @@ from ..core.threads import run_detached
 from ..engine.plan import LARGE_WEIGHT_BYTES
 from ..serving.handle import ModelHandle
 from ..transports.context import EventHeaders
-from .messages import Offer, Way
+from .messages import BackendRoute, ModelDescriptor
 
 
 class _Absent(Backend):
-    """Stands for a backend that stays in this process, in what is sent to another."""
+    """A placeholder for a backend that stays in this process, in data sent to another."""
 
     def __init__(self, info: ModelInfo) -> None:
         self.info = info
@@ -34,21 +34,23 @@ class _Absent(Backend):
         raise Unavailable("the model is in another process")
 
 
-class Audience(Protocol):
+class FrontEndGroup(Protocol):
     def announce_fallback(self, number: int, placement: Placement) -> None: ...
 
-    async def withdraw(self, offered: "Offered") -> None: ...
+    async def withdraw(self, published: "PublishedModel") -> None: ...
 
 
-class Offered:
-    """A handle of the supervisor's that the front ends know, and its watcher."""
+class PublishedModel:
+    """A handle of the main process that the front ends know, and the watcher of that
+    handle.
+    """
 
     def __init__(
         self,
         number: int,
         handle: ModelHandle,
         headers: EventHeaders,
-        audience: Audience,
+        audience: FrontEndGroup,
     ) -> None:
         self.number = number
         self.handle = handle
@@ -58,11 +60,11 @@ class Offered:
         if isinstance(outer := handle.backend, ConfiguredBackend):
             self.backend = outer.inner
             configured = outer.around(_Absent(outer.inner.info))
-        self.offer = Offer(
+        self.descriptor = ModelDescriptor(
             number,
             handle.interface,
             handle.options,
-            self._way(),
+            self._route(),
             configured,
             headers,
             handle.admission.usage,
@@ -80,8 +82,10 @@ class Offered:
     async def on_close(self) -> None:
         await self._audience.withdraw(self)
 
-    async def spec_of_a_copy(self) -> ModelSpec:
-        """It has one instance, which is like each of the supervisor's."""
+    async def spec_for_copy(self) -> ModelSpec:
+        """Returns the spec for a copy with one instance, of the size of the main
+        process's own.
+        """
         assert isinstance(self.backend, LocalBackend) and self.backend.source
         spec = await run_detached(self.backend.source.spec)
         threads = spec.tuning.threads // self.backend.info.instances
@@ -92,12 +96,13 @@ class Offered:
             spec, tuning=tuning, verification=replace(spec.verification, plan=plan)
         )
 
-    def _way(self) -> Way:
+    def _route(self) -> BackendRoute:
         backend = self.backend
         options = self.handle.options
         if isinstance(backend, RemoteBackend) and backend.process_count == 1:
-            return Way.DIRECT
-        # A pipeline may have state, and these settings bound what runs at a time.
+            return BackendRoute.DIRECT
+        # A pipeline may have state, and these settings limit what runs at a time. So
+        # both rule out copies.
         is_bounded = options.instances or options.threads or options.provider_options
         is_single = (
             is_bounded
@@ -106,5 +111,5 @@ class Offered:
         )
         is_on_cpu = backend.info.placement.device == "CPU"
         if isinstance(backend, LocalBackend) and is_on_cpu and not is_single:
-            return Way.COPY
-        return Way.SUPERVISOR
+            return BackendRoute.COPY
+        return BackendRoute.MAIN_PROCESS
