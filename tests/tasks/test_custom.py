@@ -47,7 +47,7 @@ async def test_a_broken_module_is_a_load_error_with_its_place(load, tmp_path):
 async def test_a_missing_library_names_the_extra(load, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     support = "mlserver_onnx_openvino.tasks.support"
-    monkeypatch.delitem(sys.modules, f"{support}.pictures", raising=False)
-    monkeypatch.delattr(f"{support}.pictures", raising=False)
+    monkeypatch.delitem(sys.modules, f"{support}.images", raising=False)
+    monkeypatch.delattr(f"{support}.images", raising=False)
     with pytest.raises(LoadError, match=r"pip install '.\[image\]'"):
         await load(graphs.adder(0), pipeline={"type": "image_classification"})

@@ -114,7 +114,7 @@ class ConfiguredBackend(Backend):
         return result
 
     def _listed(self, outputs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
-        """As in Triton, a file that lists outputs hides the other outputs from callers."""
+        """As in Triton, a file that lists outputs hides the others from callers."""
         declared = self._config.outputs
         visible = tuple(
             spec for spec in outputs if spec.name in declared or not declared

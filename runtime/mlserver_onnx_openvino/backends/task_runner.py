@@ -1,4 +1,4 @@
-"""Runs a request through a task: it makes the items, runs them, and builds the reply."""
+"""Runs a request through a task: its items, their runs, and the reply."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any

@@ -43,7 +43,7 @@ class RequestError(Exception):
         return self.rebuilt(f"{place}: {self.message}")
 
     def rebuilt(self, message: str) -> "RequestError":
-        """Returns a copy with another message and no traceback, as one of our classes."""
+        """Returns a copy with a new message and no traceback, as one of our classes."""
         # A pipeline's own subclass may have any constructor, and only the process that
         # loaded the pipeline can import it.
         error_type = type(self)

@@ -9,7 +9,7 @@ _MAX_CHARACTERS = 1 << 22
 
 
 def max_characters_for(max_length: int) -> int:
-    """Returns how much of a text is ever read, for a model that takes this many tokens."""
+    """Returns how much of a text is read, for a model that takes this many tokens."""
     enough = max(max_length * MAX_CHARACTERS_PER_TOKEN, _MIN_CHARACTERS)
     return min(enough, _MAX_CHARACTERS)
 

@@ -117,7 +117,7 @@ def _memory_groups(root: Path) -> Iterator[tuple[int, int]]:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """Yields the folder of each cgroup that holds this process, and of its ancestors."""
+    """Yields the folders of this process's cgroups, and of its ancestors."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and controller not in controllers.split(","):

@@ -82,7 +82,7 @@ class Signature:
 
     @cached_property
     def shared_dimensions(self) -> dict[str, list[tuple[str, int]]]:
-        """For each name that several dimensions share, the input and the axis of each."""
+        """For each name that several dimensions share, each one's input and axis."""
         uses_by_name: dict[str, list[tuple[str, int]]] = {}
         for spec in self.inputs:
             for axis, name in enumerate(spec.dimension_names):
@@ -150,7 +150,7 @@ class Signature:
 
 
 def listed(names: Iterable[str]) -> str:
-    """Formats names for an error message, and cuts the list short if it is very long."""
+    """Formats names for an error, and cuts the list short if it is very long."""
     text = repr(list(names))
     return text if len(text) <= 500 else f"{text[:500]}...]"
 

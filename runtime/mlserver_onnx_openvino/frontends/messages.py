@@ -51,7 +51,7 @@ class BackendRoute(enum.Enum):
 
 @dataclass(frozen=True)
 class ModelDescriptor:
-    """Describes a loaded version, so that a front end can make its own handle for it."""
+    """Describes a loaded version, so that a front end can make a handle for it."""
 
     # This is unique, even between two loads of one version.
     number: int

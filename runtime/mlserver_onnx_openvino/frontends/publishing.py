@@ -19,7 +19,7 @@ from .messages import BackendRoute, ModelDescriptor
 
 
 class _Absent(Backend):
-    """A placeholder for a backend that stays in this process, in data sent to another."""
+    """A placeholder for a backend that stays in this process, when it is pickled."""
 
     def __init__(self, info: ModelInfo) -> None:
         self.info = info

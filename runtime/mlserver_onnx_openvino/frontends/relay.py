@@ -1,4 +1,4 @@
-"""Has the main process's ASGI applications answer a request that came to a front end."""
+"""Has the main process's applications answer a request that came to a front end."""
 
 import asyncio
 import contextlib

@@ -20,7 +20,7 @@ _BACKENDS = {
 
 
 class _Version:
-    """A handle that is made from a `ModelDescriptor`, and the watcher of that handle."""
+    """A handle made from a `ModelDescriptor`, and the watcher of that handle."""
 
     def __init__(self, descriptor: ModelDescriptor, connections: Connections) -> None:
         self._number = descriptor.number

@@ -21,7 +21,7 @@ class Beam(NamedTuple):
 
 
 class BeamSearch:
-    """Call `advance` with a row of logits for each running beam, until it returns one."""
+    """Call `advance` with logits for each running beam, until it returns one."""
 
     def __init__(
         self,

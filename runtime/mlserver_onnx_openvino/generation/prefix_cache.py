@@ -42,7 +42,7 @@ class PrefixCache:
         return len(self._blocks) * self._block_bytes
 
     def match(self, keys: Sequence[bytes]) -> list[Block]:
-        """Returns the blocks of the leading keys, up to the first key that is unknown."""
+        """Returns the blocks of the leading keys, up to the first that is unknown."""
         known = itertools.takewhile(self._blocks.__contains__, keys)
         return [self._blocks[key] for key in known]
 

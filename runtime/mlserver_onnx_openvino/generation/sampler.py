@@ -34,7 +34,7 @@ class Sampler:
         self._tokens.append(token)
 
     def choose(self, logits: Array, margin: float = 0.0) -> int | None:
-        """Returns None if a change of `margin` in a logit could change a greedy choice."""
+        """Returns None if `margin` in a logit could change a greedy choice."""
         options = self._options
         scores = logits.astype(np.float32)
         for process in self._processors:

@@ -34,7 +34,7 @@ class RelayHandler(logging.Handler):
 
 
 def levels() -> dict[str, int]:
-    """Returns the level of each logger that has one, for the server to pass to a child."""
+    """Returns the level of each logger that has one, to pass to a child process."""
     loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
     return {
         x.name: x.level for x in loggers if isinstance(x, logging.Logger) and x.level

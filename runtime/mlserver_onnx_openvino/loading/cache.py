@@ -175,7 +175,7 @@ def _add(archive: zipfile.ZipFile, files: Sequence[Path]) -> None:
 
 
 def _extract(archive: zipfile.ZipFile, members: Sequence[str], folder: Path) -> None:
-    """Extracts all of the members or none, and replaces no file that is there already."""
+    """Extracts all of the members or none, and replaces no file that exists."""
     written = []
     try:
         for member in members:

@@ -10,7 +10,7 @@ _BOUNDS = ("max_run_seconds", "max_memory_bytes")
 
 
 def check_isolation(options: ModelOptions) -> None:
-    """Refuses limits without a process, as only a process can be stopped during a run."""
+    """Refuses limits without a process, as only a process can stop a run."""
     if options.isolation == "none" and (bound := _bound_of(options)):
         raise LoadError(f"`{bound}` needs a process: remove it, or `isolation: none`")
 

@@ -45,7 +45,7 @@ class Snapshot:
                     archive.write(path)
 
     def restore(self, workspace: Path) -> ModelFiles:
-        """Returns the user's own folders if they are unchanged, and otherwise the copy."""
+        """Returns the user's own folders if they are unchanged, or else the copy."""
         now = _stamps(self._files)
         tree = workspace / _TREE
         if now == self._stamps:

@@ -88,7 +88,7 @@ class VerifiedModel:
         )
 
     def spec(self) -> ModelSpec:
-        """Restores any files of the copy that were lost, and returns where it is now."""
+        """Restores any lost files of the copy, and returns where it is now."""
         with self._lock:
             folder = self._workspace.restored()
             files = self._spec.files

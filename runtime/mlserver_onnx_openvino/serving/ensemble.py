@@ -89,7 +89,7 @@ class EnsembleBackend(Backend):
         return InferResult(outputs, 0, time.monotonic() - started, _PLACEMENT, (rows,))
 
     def _refuse_unknown(self, parameters: Mapping[str, Any]) -> None:
-        """Refuses a parameter that no step knows, unless a step accepts any parameter."""
+        """Refuses a parameter that no step knows, unless a step accepts any."""
         known = set[str]()
         signature = self.info.signature
         for step, handle in zip(self._steps, self._handles(), strict=True):

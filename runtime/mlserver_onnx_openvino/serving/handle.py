@@ -28,7 +28,7 @@ _GENERATOR_CLOSE_SECONDS = 3600
 
 
 class HandleWatcher(Protocol):
-    """Keeps a handle in step with the handles of its version in the other front ends."""
+    """Keeps a handle in step with its version's handles in the other front ends."""
 
     def on_fallback(self, placement: Placement) -> None: ...
 

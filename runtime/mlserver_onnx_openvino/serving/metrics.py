@@ -90,7 +90,7 @@ class Histogram:
             self._sum += sum(values)
 
     def take(self) -> tuple[Array, float]:
-        """Returns and resets what has been observed, for another histogram's `merge`."""
+        """Returns and resets what was observed, for another histogram's `merge`."""
         self.fold()
         with self._lock:
             taken = self._counts, self._sum

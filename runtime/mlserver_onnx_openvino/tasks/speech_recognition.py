@@ -130,8 +130,8 @@ class SpeechRecognition(MultiStepTask):
         window_bytes = layout.row_bytes(positions, layout.encoded_length)
         if window_bytes > self.cache_bytes:
             raise LoadError(
-                f"pipeline.max_cache_bytes: expected at least {window_bytes}, which one "
-                f"window takes, got {self.cache_bytes}"
+                f"pipeline.max_cache_bytes: expected at least {window_bytes}, which "
+                f"one window takes, got {self.cache_bytes}"
             )
         forced = {token for _, token in speech.forced_decoder_ids}
         self._task = speech.task or _named(tokens.tasks, forced) or "transcribe"

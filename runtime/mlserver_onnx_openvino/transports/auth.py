@@ -17,7 +17,7 @@ _OPEN_METHOD = re.compile(
 
 
 class ApiKey:
-    """Holds only a digest of the key, so that no timing reveals the key or its length."""
+    """Holds only a digest of the key, so no timing reveals the key or its length."""
 
     def __init__(self, key: str) -> None:
         self._digest = hashlib.sha256(key.encode()).digest()

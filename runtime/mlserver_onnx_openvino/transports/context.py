@@ -50,7 +50,7 @@ class ModelDirectory(Protocol):
 
 class DescribedModels(ModelDirectory, Protocol):
     def described(self, name: str, version: str | None) -> ModelHandle:
-        """Works like `handle_for`, for the routes that only describe one of our models."""
+        """Works like `handle_for`, for routes that only describe one of our models."""
 
     def all_described(self, name: str, version: str | None) -> list[ModelHandle]:
         """Without a version, this returns all of a model's versions.

@@ -25,7 +25,7 @@ _HUNG_SECONDS = 30
 
 
 class ProcessSupervisor:
-    """Runs on the event loop, and calls `on_change` when `client` or `problem` changes."""
+    """On the event loop, calls `on_change` when `client` or `problem` changes."""
 
     def __init__(
         self,

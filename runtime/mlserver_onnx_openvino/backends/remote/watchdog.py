@@ -97,7 +97,7 @@ class Watchdog:
         return None
 
     def _too_large(self, runs: list[ActiveRun]) -> _Verdict | None:
-        """Memory cannot be attributed to one run, so all active runs share the blame."""
+        """Memory is not known for one run, so all active runs share the blame."""
         grown = self._memory - min(self._memory_before.values())
         if grown > self._max_bytes * len(runs):
             return runs, OutOfMemory(

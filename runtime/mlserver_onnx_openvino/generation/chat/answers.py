@@ -1,4 +1,4 @@
-"""The shape that a request wants its answer to have: a schema, tool calls, or neither."""
+"""The shape that an answer must have: a schema, tool calls, or neither."""
 
 import functools
 from collections.abc import Callable

@@ -55,7 +55,7 @@ def _with_one_system_message(messages: list[Message]) -> list[Message]:
 
 
 def _with_system_in_user_message(messages: list[Message]) -> list[Message]:
-    """Moves the system message into the first user message, as Gemma's template does."""
+    """Moves the system message into the first user message, as Gemma does."""
     if [message["role"] for message in messages[:2]] != ["system", "user"]:
         return messages
     system, user, *others = messages

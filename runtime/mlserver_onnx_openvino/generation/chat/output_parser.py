@@ -1,4 +1,4 @@
-"""Splits a chat's answer into reasoning, content and tool calls, while it is generated."""
+"""Splits a chat's answer into reasoning, content and tool calls as it grows."""
 
 import enum
 import secrets

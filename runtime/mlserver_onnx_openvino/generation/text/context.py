@@ -34,8 +34,9 @@ class Context:
 
         if size(start) > self.cache_bytes:
             raise TextTooLong(
-                f"the prompt's {prompt_length} tokens need {size(start)} bytes of cache, over "
-                f"the limit of {self.cache_bytes} (the pipeline's `max_cache_bytes`)"
+                f"the prompt's {prompt_length} tokens need {size(start)} bytes of "
+                f"cache, over the limit of {self.cache_bytes} (the pipeline's "
+                "`max_cache_bytes`)"
             )
         # The last generated token is never read, so it needs no room.
         lengths = range(start, max(self.max_sequence_tokens, start + 1))

@@ -19,12 +19,11 @@ from .parameters import MAX_BEAMS, GenerationParameters
 
 # transformers applies this if a model samples and names no `top_k`.
 _DEFAULT_TOP_K = 50
-# These parameters replace the file's key of the same name.
+# These parameters replace the file's key of the same name. The others that both have
+# are combined by rules of their own.
 _OVERRIDING = (
-    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
-    *("no_repeat_ngram_size", "forced_bos_token_id"),
-    *("num_beams", "length_penalty", "early_stopping"),
-)
+    GenerationParameters.model_fields.keys() & GenerationConfig.model_fields.keys()
+) - {"do_sample", "eos_token_id"}
 
 # Any other parameter goes to the field of its name in `SamplingParams`, with the file's
 # value as its default. These are worked out from several parameters instead.
@@ -160,7 +159,8 @@ def _check_ids(parameters: GenerationParameters, vocabulary_size: int) -> None:
     for key, ids in named.items():
         if (highest := max(ids, default=0)) >= vocabulary_size:
             raise InvalidRequest(
-                f"parameter {key!r}: expected ids from 0 to {vocabulary_size - 1}, got {highest}"
+                f"parameter {key!r}: expected ids from 0 to {vocabulary_size - 1}, "
+                f"got {highest}"
             )
 
 

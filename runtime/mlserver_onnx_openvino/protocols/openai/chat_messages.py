@@ -18,7 +18,7 @@ ToolMode = Literal["none", "auto", "required"]
 
 
 class Closed(Parameters):
-    """An object that refuses unknown keys, as they might be meant to change the answer."""
+    """An object that refuses unknown keys, which may be meant to change the answer."""
 
     model_config = ConfigDict(extra="forbid")
 

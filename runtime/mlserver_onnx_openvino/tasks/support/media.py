@@ -16,7 +16,7 @@ NOUNS = {"image": "a picture", "audio": "a sound file"}
 
 
 def input_for(data: bytes) -> str | None:
-    """Returns `image` or `audio` by the first bytes of a file, or None for other data."""
+    """Returns `image` or `audio` by the first bytes of a file, or else None."""
     match = _START.match(data)
     return match.lastgroup if match else None
 

@@ -111,7 +111,7 @@ class AsgiServer:
         self._drop_stalled()
 
     def _drop_stalled(self) -> None:
-        """Limits the unsent ends of replies, which the memory budget no longer counts."""
+        """Limits the unsent ends of replies, which the budget no longer counts."""
         stalled = [(n, c) for c in self._state.connections if (n := c.stalled_bytes())]
         excess = sum(size for size, _ in stalled) - max_request_bytes()
         for size, connection in sorted(stalled, key=lambda pair: -pair[0]):

@@ -81,7 +81,8 @@ class _Writer:
             return f'{first} " "? {calls} "]"'
         padding = _quoted(tool_format.padding)
         closing = self._mark(tool_format.closing)
-        call = f"{_quoted(tool_format.padding + start)} {name_and_arguments} {padding} {closing}"
+        call_start = _quoted(tool_format.padding + start)
+        call = f"{call_start} {name_and_arguments} {padding} {closing}"
         if spec.parallel_calls:
             return f"{first} {call} ({padding} {opening} {call})*"
         return f"{first} {call}"

@@ -71,7 +71,7 @@ def has_cache(model: onnx.ModelProto) -> bool:
 
 
 def is_cached_embedder(model: onnx.ModelProto) -> bool:
-    """A language model that was made into an embedder may keep the inputs of its cache."""
+    """An embedder made from a language model may keep the inputs of its cache."""
     outputs = {value.name for value in model.graph.output}
     return (
         has_cache(model) and LOGITS not in outputs and bool(outputs & EMBEDDING_OUTPUTS)
@@ -79,7 +79,7 @@ def is_cached_embedder(model: onnx.ModelProto) -> bool:
 
 
 def files_to_read(parts: tuple[Path, ...]) -> list[Path]:
-    """Skips a merged decoder if the two separate ones exist, as it is a copy of them."""
+    """Skips a merged decoder if the two separate ones exist, as it only copies them."""
     roles = set(map(role_of, parts))
     unused = set[str]()
     if roles >= {DECODER, CACHED_DECODER}:
@@ -146,7 +146,7 @@ def _with_graph_shape(features: FeatureInput, spec: TensorSpec) -> FeatureInput:
 
 
 def _fix_head_size(model: onnx.ModelProto, size: int | None) -> None:
-    """Sets the last axis of the cache, which onnxruntime-genai's builder leaves free."""
+    """Sets the last axis of the cache, which onnxruntime-genai leaves free."""
     for value in model.graph.input if size else ():
         axes = value.type.tensor_type.shape.dim
         is_free = [not axis.dim_value for axis in axes]

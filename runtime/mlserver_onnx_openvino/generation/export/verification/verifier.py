@@ -198,8 +198,9 @@ class GenerationVerifier:
                     self._decoder(choice.variant, graphs), self._prompts
                 )
                 if not self._fault(choice.variant, logits, on_openvino=True):
+                    speedup = cpu_seconds / openvino_seconds
                     self._provider_reason = (
-                        f"{self._provider_reason}. Its encoder was {cpu_seconds / openvino_seconds:.2f} "
+                        f"{self._provider_reason}. Its encoder was {speedup:.2f} "
                         f"times as fast on {OPENVINO}, and runs there"
                     )
                     return _Choice(choice.variant, False, graphs, logits, True)
@@ -225,7 +226,7 @@ class GenerationVerifier:
         return self._choose(on_openvino=True)
 
     def _choose(self, on_openvino: bool) -> _Choice | str:
-        """Returns the fastest variant that is right, or what is wrong with the slowest."""
+        """Returns the fastest correct variant, or what is wrong with the slowest."""
         problem = ""
         for variant in self._variants_for(on_openvino):
             try:
