@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 from mlserver_onnx_openvino.cli import main
 from mlserver_onnx_openvino.cli.measure.timing import Speed, Stopwatch
-from mlserver_onnx_openvino.cli.optimize import forms
+from mlserver_onnx_openvino.cli.optimize import conversions as forms
 from mlserver_onnx_openvino.core import child
 from mlserver_onnx_openvino.core.resources import cpu_name
 from mlserver_onnx_openvino.loading.verified import VerifiedModel

@@ -145,7 +145,8 @@ def _add_optimize_options(command: argparse.ArgumentParser) -> None:
 
 def _between(lowest: float, highest: float) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not lowest <= (value := float(text)) <= highest:
+        value = float(text)
+        if not lowest <= value <= highest:
             raise argparse.ArgumentTypeError(
                 f"expected {lowest} to {highest}, got {text!r}"
             )

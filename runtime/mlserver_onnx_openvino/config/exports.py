@@ -12,14 +12,14 @@ DECODER = "decoder_model"
 CACHED_DECODER = "decoder_with_past_model"
 MERGED_DECODER = "decoder_model_merged"
 _ROLES = (ENCODER, MERGED_DECODER, DECODER, CACHED_DECODER)
-# What follows a graph's name in that of its quantised or optimised form.
+# This follows a graph's name in the name of a quantised or optimised variant.
 _VARIANT = re.compile(
     r"[_.-](quant(ized)?|optimized|O[1-4]|b?fp?16|q?u?int[48]|q[248](f16)?|bnb4)(_\w+)?"
 )
 EMBEDDING_OUTPUTS = frozenset(
     {"sentence_embedding", "token_embeddings", "last_hidden_state"}
 )
-# What is left of a name without this is the same for an input and for its output.
+# Without this prefix, a cache input and its output have the same name.
 CACHE_PREFIX = re.compile(r"(past|present)(_key_values?)?(?=[._]|$)")
 
 
@@ -50,7 +50,7 @@ def is_cache(tensor: str) -> bool:
 
 
 def role_of(file: Path) -> str | None:
-    """Which of the graphs of an export the file is, in whatever variant."""
+    """Returns which of an export's graphs the file is, in whatever variant."""
     return next((role for role in _ROLES if file.stem.startswith(role)), None)
 
 
@@ -62,19 +62,19 @@ def plain_variant(files: Sequence[Path]) -> Path | None:
 
 
 def export_parts(files: Sequence[Path]) -> tuple[Path, ...]:
-    """Those of a folder's ONNX files that make one model together, if any do."""
+    """Returns the ONNX files that make one model together, if any do."""
     by_role = {role: [f for f in files if role_of(f) == role] for role in _ROLES}
-    by_role = {role: found for role, found in by_role.items() if found}
+    by_role = {role: group for role, group in by_role.items() if group}
     if len(by_role) < 2 or any(file.name == "model.onnx" for file in files):
         return ()
-    plain = {r: [f for f in found if f.stem == r] for r, found in by_role.items()}
+    plain = {r: [f for f in group if f.stem == r] for r, group in by_role.items()}
     has_encoder = bool(plain.get(ENCODER)) or ENCODER not in by_role
-    if has_encoder and any(found for role, found in plain.items() if role != ENCODER):
-        return tuple(file for found in plain.values() for file in found)
-    parts = [plain[role] or found for role, found in by_role.items()]
-    if any(len(found) > 1 for found in parts):
+    if has_encoder and any(group for role, group in plain.items() if role != ENCODER):
+        return tuple(file for group in plain.values() for file in group)
+    parts = [plain[role] or group for role, group in by_role.items()]
+    if any(len(group) > 1 for group in parts):
         raise LoadError(
             f"{files[0].parent} holds several variants of an export and no plain one, "
-            f"{listed(f.name for found in parts for f in found)}: keep one of them"
+            f"{listed(f.name for group in parts for f in group)}: keep one of them"
         )
     return tuple(file for (file,) in parts)

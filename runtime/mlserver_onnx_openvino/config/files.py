@@ -1,4 +1,4 @@
-"""Finding a model's ONNX file, and the files that go with it."""
+"""Finds a model's ONNX file, and the files that go with it."""
 
 import errno
 import io
@@ -38,20 +38,21 @@ def local_path(uri: str) -> str:
 
 
 def onnx_files(folder: Path, filename: str | None = None) -> list[Path]:
-    """The `.onnx` files of a folder or, as on Hugging Face, of its `onnx` folder.
+    """Returns the `.onnx` files of a folder or, as on Hugging Face, of its `onnx`
+    folder.
 
     Given a `filename`, only that one counts, whatever its suffix.
     """
     if filename:
         return [folder / filename] if (folder / filename).exists() else []
-    for place in (folder, folder / _HUB_FOLDER):
-        found = [
+    for candidate in (folder, folder / _HUB_FOLDER):
+        files = [
             path
-            for path in (sorted(place.iterdir()) if place.is_dir() else [])
+            for path in (sorted(candidate.iterdir()) if candidate.is_dir() else [])
             if path.suffix.lower() == ".onnx" and not path.name.startswith(".")
         ]
-        if found:
-            return found
+        if files:
+            return files
     return []
 
 
@@ -65,23 +66,23 @@ def other_weights(names: Iterable[str]) -> list[str]:
 
 
 def unconverted(folder: Path) -> LoadError | None:
-    """The error for a folder whose model is only in another framework's format."""
-    found = other_weights(os.listdir(folder))
-    if not found or onnx_files(folder):
+    """Returns the error for a folder whose model is in another framework's format."""
+    weights = other_weights(os.listdir(folder))
+    if not weights or onnx_files(folder):
         return None
     # Optimum reads neither GGUF nor weights without transformers' config.
     advice = "Use an ONNX conversion of the model"
-    if (folder / "config.json").exists() and not found[0].endswith(".gguf"):
+    if (folder / "config.json").exists() and not weights[0].endswith(".gguf"):
         advice = (
             "If the model is on the hub, `mlserver-onnx-openvino pull NAME --output "
             "FOLDER` exports it. Otherwise, try `optimum-cli export onnx --model "
             f"{folder} --task TASK FOLDER`"
         )
-    return LoadError(f"{folder} holds {found[0]} and no ONNX file. {advice}")
+    return LoadError(f"{folder} holds {weights[0]} and no ONNX file. {advice}")
 
 
 def find_model_files(path: Path, filename: str | None = None) -> tuple[Path, ...]:
-    """As `choose_files`, but it makes sure that they can be ONNX models."""
+    """Chooses like `choose_files`, and checks that the files can be ONNX models."""
     try:
         files = choose_files(path, filename)
         for file in files:
@@ -109,7 +110,9 @@ def refuse_placeholder(file: Path) -> None:
 
 
 def choose_files(path: Path, filename: str | None = None) -> tuple[Path, ...]:
-    """The ONNX file that a file or a folder stands for, or the parts of an export."""
+    """Returns the ONNX file that a file or a folder stands for, or the parts of an
+    export.
+    """
     if not path.is_dir():
         return (path,)
     if not filename:
@@ -122,7 +125,7 @@ def choose_files(path: Path, filename: str | None = None) -> tuple[Path, ...]:
 
 
 def choose_among(files: Sequence[Path]) -> tuple[Path, ...]:
-    """By their names alone: an export's parts, one file, or none if that is unclear."""
+    """Chooses by name an export's parts, or one file, or none if that is unclear."""
     usual = next((file for file in files if file.name == "model.onnx"), None)
     one = usual or plain_variant(files)
     return export_parts(files) or ((one,) if one else ())
@@ -181,7 +184,8 @@ class ModelFiles:
             folders.append(folders[-1].parent)
         if folders[-1].name == version:
             folders.append(folders[-1].parent)
-        folders += [home] if home else []
+        if home:
+            folders.append(home)
         for name in _SHOWN_FILES:
             for file in (folder / name for folder in folders):
                 refuse_outside_link(file, folders, model)
@@ -190,7 +194,7 @@ class ModelFiles:
 
 
 def read_text(path: Path, newline: str | None = None) -> str:
-    """A file in UTF-8 or UTF-16, with a BOM or without. `newline` is as for `open`."""
+    """Reads a file in UTF-8 or UTF-16, with or without a BOM."""
     data = _regular(path).read_bytes()
     try:
         return io.TextIOWrapper(

@@ -11,7 +11,7 @@ from .files import read_text
 
 
 def read_labels(folders: Sequence[Path]) -> Labels:
-    """The labels in the nearest labels.txt."""
+    """Returns the labels in the nearest labels.txt."""
     for folder in folders:
         with contextlib.suppress(FileNotFoundError):
             return read_label_file(folder / "labels.txt")
@@ -28,7 +28,7 @@ def read_label_file(path: Path) -> Labels:
 
 
 def width_of(spec: TensorSpec) -> int | None:
-    """How many classes an output scores in each row. None: only a run can tell."""
+    """Returns how many classes an output scores in a row, if the graph shows it."""
     if spec.shape is None:
         return None
     sizes = spec.shape[1:] if len(spec.shape) > 1 else spec.shape
@@ -38,21 +38,24 @@ def width_of(spec: TensorSpec) -> int | None:
 def labels_by_output(
     signature: Signature, from_file: Labels, from_graph: Mapping[str, Labels]
 ) -> dict[str, Labels]:
-    """The labels that may fit each output. A reply uses them only if they really do."""
+    """Returns the labels that may fit each output.
+
+    A reply uses them only if they really do.
+    """
     has_rows = bool(signature.inputs) and all(
         spec.shape and len(spec.shape) > 1 and spec.shape[0] == -1
         for spec in signature.inputs
     )
-    found = {}
+    labels = {}
     for spec in signature.outputs:
         # Such a vector has one value for each row, however many rows there happen to
         # be.
-        is_of_rows = has_rows and tuple(spec.shape or ()) == (-1,)
-        if from_file and width_of(spec) in (len(from_file), None) and not is_of_rows:
-            found[spec.name] = from_file
+        is_per_row = has_rows and tuple(spec.shape or ()) == (-1,)
+        if from_file and width_of(spec) in (len(from_file), None) and not is_per_row:
+            labels[spec.name] = from_file
         elif spec.name in from_graph:
-            found[spec.name] = from_graph[spec.name]
-    return found
+            labels[spec.name] = from_graph[spec.name]
+    return labels
 
 
 def mismatch(labels: Labels, width: int) -> str:

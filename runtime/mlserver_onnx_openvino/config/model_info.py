@@ -75,22 +75,28 @@ class ModelInfo:
 
     @property
     def task_problem(self) -> str | None:
-        """Why a task that was detected is not served."""
+        """Returns why a task that was detected is not served."""
         return self.detection.problem if self.detection else None
 
     @property
     def concurrency(self) -> int:
-        """How many requests the model works on at a time."""
+        """Returns how many requests the model works on at a time."""
         return self.max_sequences or self.instances
 
     @property
     def listed_signature(self) -> Signature:
-        """The tensors in the metadata. A detected task leaves those of the graph."""
+        """Returns the tensors in the metadata.
+
+        A detected task leaves those of the graph.
+        """
         return self.graph_signature if self.detection else self.signature
 
     @property
     def declared_batch_size(self) -> int:
-        """Triton's `max_batch_size`. Above 0, all tensors have a batch dimension."""
+        """Returns triton's `max_batch_size`.
+
+        Above 0, all tensors have a batch dimension.
+        """
         signature = self.listed_signature
         specs = signature.all_inputs + signature.outputs
         if not all(spec.shape and spec.shape[0] == -1 for spec in specs):
@@ -99,13 +105,13 @@ class ModelInfo:
         return min(size, 2**31 - 1)
 
     def declared_outputs(self, raw: bool) -> Mapping[str, DeclaredTensor]:
-        """The outputs in the config.pbtxt, which describes only the graph."""
+        """Returns the outputs in the config.pbtxt, which describes only the graph."""
         if self.config and self.signature_for(raw) is self.graph_signature:
             return self.config.outputs
         return {}
 
     def is_for_graph(self, input_names: Iterable[str]) -> bool:
-        """Whether a request with these inputs bypasses a detected task."""
+        """Returns whether a request with these inputs bypasses a detected task."""
         if self.detection is None:
             return False
         names = set(input_names)
@@ -117,7 +123,7 @@ class ModelInfo:
         return False
 
     def parameters_for(self, raw: bool) -> frozenset[str] | None:
-        """The request parameters that the model reads. None means any."""
+        """Returns the request parameters that the model reads. None means any."""
         if self.kind is ModelKind.ENSEMBLE:
             # An ensemble asks its steps, for each request.
             return None

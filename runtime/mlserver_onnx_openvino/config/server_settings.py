@@ -25,21 +25,21 @@ from ..core.resources import available_cpus, memory_limit
 from ..core.validation import first_violation
 
 PREFIX = "MLSERVER_OPENVINO_"
-# A blank is far likelier to be a secret that failed to mount than a wish to do without.
+# A blank value most likely means that a secret failed to mount.
 _NEVER_BLANK = ("api_key", "tls_cert", "tls_key")
 _MAX_HEAD_SECONDS = 10
 _MAX_FRONTENDS = 16
 _FRONTEND_BYTES = 100_000_000
 _ENV_FILE = ".env"
-_NEARLY_OURS = 0.88
+_MISSPELLING_SIMILARITY = 0.88
 # Each pod gets such variables for each Service, such as one named mlserver-openvino.
-_OF_KUBERNETES = re.compile(
+_KUBERNETES_VARIABLE = re.compile(
     r"^\w+_(SERVICE_HOST=|SERVICE_PORT(_\w+)?=|PORT_\d+_\w+=|PORT=(tcp|udp|sctp)://)"
 )
 
 
 def _users_cache() -> str:
-    """Empty for a user without a home, as in some containers."""
+    """Returns the default folder, or "" for a user without a home directory."""
     folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return f"{folder}/mlserver-onnx-openvino" if os.path.isabs(folder) else ""
 
@@ -82,14 +82,17 @@ class ServerSettings(BaseSettings):
         return min(self.client_timeout_seconds, _MAX_HEAD_SECONDS)
 
     def frontend_count(self) -> int:
-        """By default one for each CPU, as long as they take a tenth of the memory."""
+        """Returns the number of front ends: one a CPU, within a tenth of the memory."""
         if sys.platform != "linux":
             return 1
         affordable = 1 + memory_limit() // 10 // _FRONTEND_BYTES
         return self.frontends or min(available_cpus(), affordable, _MAX_FRONTENDS)
 
     def allows_model_control(self, loads_at_start: bool) -> bool:
-        """By default, only callers with the key, or if no model would ever load."""
+        """Returns whether callers may load and unload models.
+
+        By default they may if there is an API key, or if no model loads at the start.
+        """
         if self.model_control is None:
             return self.api_key is not None or not loads_at_start
         return self.model_control
@@ -139,7 +142,7 @@ def read_server_settings() -> ServerSettings:
 
 @functools.cache
 def server_settings() -> ServerSettings:
-    """As they were when this process first needed them."""
+    """Returns the settings as they were when this process first needed them."""
     return read_server_settings()
 
 
@@ -153,9 +156,11 @@ def _refuse_unknown_variables() -> None:
             raise ValueError(
                 f"{SETTING} is read only from the environment, in capitals"
             )
-        if name in (*known, SETTING) or _OF_KUBERNETES.search(f"{name}={value}"):
+        if name in (*known, SETTING) or _KUBERNETES_VARIABLE.search(f"{name}={value}"):
             continue
-        nearest = difflib.get_close_matches(name, [*known, SETTING], 1, _NEARLY_OURS)
+        nearest = difflib.get_close_matches(
+            name, [*known, SETTING], 1, _MISSPELLING_SIMILARITY
+        )
         if name.startswith(PREFIX) or (nearest and name.startswith("MLSERVER")):
             advice = f"Did you mean {nearest[0]}?" if nearest else "Unset it"
             raise ValueError(f"{variable!r} is not a setting. {advice}")

@@ -76,7 +76,8 @@ class ModelOptions(Options):
     @field_validator("device", mode="before")
     @classmethod
     def _known_device(cls, value: object) -> str:
-        if not re.fullmatch(r"CPU|(GPU|NPU)(\.[0-9]+)?", name := str(value).upper()):
+        name = str(value).upper()
+        if not re.fullmatch(r"CPU|(GPU|NPU)(\.[0-9]+)?", name):
             raise ValueError("expected CPU, GPU, NPU or a numbered one, such as GPU.1")
         return name
 
@@ -121,8 +122,8 @@ def parse_options(
     for key in values or {}:
         if key not in kind.model_fields:
             raise LoadError(unknown_key(place, key, kind.model_fields))
-    given = {key: value for key, value in (values or {}).items() if value is not None}
+    present = {key: value for key, value in (values or {}).items() if value is not None}
     try:
-        return kind.model_validate(given)
+        return kind.model_validate(present)
     except ValidationError as error:
         raise LoadError(describe_invalid(error, place)) from None

@@ -27,10 +27,10 @@ def is_for_us(values: Values) -> bool:
 def read_settings(path: Path) -> Values:
     try:
         # Numbers stay as written, because version 1.10 is not version 1.1.
-        values = json.loads(read_text(path), parse_float=_Written)
+        values = json.loads(read_text(path), parse_float=_NumberWithText)
     except json.JSONDecodeError as error:
-        place = f"{path}, line {error.lineno}, column {error.colno}"
-        raise LoadError(f"{place}: not valid JSON ({error.msg})") from None
+        location = f"{path}, line {error.lineno}, column {error.colno}"
+        raise LoadError(f"{location}: not valid JSON ({error.msg})") from None
     except RecursionError:
         raise LoadError(f"{path}, line 1: it is nested too deeply") from None
     except ValueError as error:  # A number has too many digits.
@@ -68,7 +68,7 @@ def parameter(values: Values, key: str) -> Any:
     return (values.get("parameters") or {}).get(key)
 
 
-class _Written(float):
+class _NumberWithText(float):
     """A JSON number that remembers how it was written."""
 
     def __init__(self, text: str) -> None:
@@ -76,7 +76,7 @@ class _Written(float):
 
 
 def _as_text(value: object) -> object:
-    if isinstance(value, _Written):
+    if isinstance(value, _NumberWithText):
         return value.text
     return str(value) if type(value) is int else value
 
@@ -86,6 +86,6 @@ def _member(path: Path, holder: Values, key: str, kind: type) -> Any:
     if value is not None and not isinstance(value, kind):
         lines = read_text(path).splitlines()
         line = next((n for n, text in enumerate(lines, 1) if f'"{key}"' in text), 1)
-        wanted = "an object" if kind is dict else "a string"
-        raise LoadError(f"{path}, line {line}: expected {wanted} as {key}")
+        expected = "an object" if kind is dict else "a string"
+        raise LoadError(f"{path}, line {line}: expected {expected} as {key}")
     return value

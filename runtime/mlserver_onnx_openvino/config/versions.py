@@ -17,7 +17,7 @@ _MODULE = re.compile(r"\d_(Transformer|Pooling|Dense|Normalize|LayerNorm|Dropout
 
 
 def is_version(name: str, *, among_models: bool = False) -> bool:
-    """Whether a folder's name is a version's.
+    """Returns whether a folder's name is a version's.
 
     In a folder that may also hold models (`among_models`), only plain numbers count,
     so that `3d-unet` is taken for a model.
@@ -27,12 +27,12 @@ def is_version(name: str, *, among_models: bool = False) -> bool:
 
 
 def is_scratch(name: str) -> bool:
-    """Whether the name marks a hidden file, an unfinished copy or a backup."""
+    """Returns whether the name marks a hidden file, an unfinished copy or a backup."""
     return name.startswith(".") or name.endswith(_SCRATCH)
 
 
 def is_backup(folder: str) -> bool:
-    """Whether a folder's name is scratch, or that of a version's copy: `1_backup`."""
+    """Returns whether a folder is scratch or a version's copy, as `1_backup` is."""
     return is_scratch(folder) or bool(_BACKUP.fullmatch(folder))
 
 
@@ -41,14 +41,14 @@ def is_module(folder: str) -> bool:
 
 
 def is_plain_number(name: str) -> bool:
-    """Whether Triton would take a folder of this name for a version."""
+    """Returns whether Triton would take a folder of this name for a version."""
     return bool(re.fullmatch(r"0|[1-9][0-9]*", name))
 
 
 def version_folders(
     folder: Path, *, among_models: bool = False, plain_numbers: bool = False
 ) -> list[Path]:
-    """The children of `folder` that are named like a version, newest first."""
+    """Returns the children of `folder` that are named like a version, newest first."""
     folders = [
         child
         for child in folder.iterdir()

@@ -1,4 +1,4 @@
-"""Makes other forms of a model's graphs: fused, or in INT8.
+"""Converts a model's graphs: fuses their operators, or quantises them.
 
 The work is done in a child process, which can be ended and may crash.
 """

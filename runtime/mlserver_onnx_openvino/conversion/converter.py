@@ -19,7 +19,7 @@ from .weights import quantise_weights
 
 
 def convert(request: ConvertRequest, folder: Path) -> list[str]:
-    """For `SENSITIVITY`, it returns the layers, most sensitive first."""
+    """Converts the graphs. For `SENSITIVITY`, returns the ranked layers instead."""
     # The quantiser's advice is for those who call it themselves.
     logging.disable()
     # The libraries write scratch files, which are then removed with the folder.

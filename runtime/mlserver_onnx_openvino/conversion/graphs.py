@@ -1,22 +1,22 @@
-"""Reads and writes a whole ONNX model, and finds the layers that have weights."""
+"""Reads and writes a model with all its weights, and finds the layers that have some.
+
+ONNX Runtime's optimiser and quantiser need the weights in memory.
+"""
 
 from pathlib import Path
 
 import onnx
 from onnx import NodeProto, TensorProto
 
+from ..graph.normalise import name_nodes
+
 # protobuf cannot hold 2 GiB.
-_LARGEST_SINGLE_FILE = 1800 << 20
+_MAX_SINGLE_FILE_BYTES = 1800 << 20
 
 
 def read_graph(path: Path) -> onnx.ModelProto:
-    """Each node gets a name of its own, which is the same at every reading."""
     model = onnx.load(path, format="protobuf")
-    taken = {""}
-    for number, node in enumerate(model.graph.node):
-        if node.name in taken:
-            node.name = f"{node.op_type}_at_{number}"
-        taken.add(node.name)
+    name_nodes(model.graph)
     return model
 
 
@@ -26,13 +26,13 @@ def write_graph(model: onnx.ModelProto, path: Path) -> None:
         model,
         path,
         format="protobuf",
-        save_as_external_data=size > _LARGEST_SINGLE_FILE,
+        save_as_external_data=size > _MAX_SINGLE_FILE_BYTES,
         location=f"{path.name}_data",
     )
 
 
 def layers_of(model: onnx.ModelProto, kinds: tuple[str, ...]) -> list[NodeProto]:
-    """The nodes of these operators whose second operand is a weight in FP32."""
+    """Returns the nodes of these operators whose second operand is a weight in FP32."""
     weights = {
         t.name for t in model.graph.initializer if t.data_type == TensorProto.FLOAT
     }

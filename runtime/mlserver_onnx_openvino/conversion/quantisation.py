@@ -20,6 +20,8 @@ from onnxruntime.quantization import (
 from ..core.errors import LoadError
 from ..core.resources import has_vnni
 from ..core.tensors import Tensors
+from ..graph.index import Index
+from ..graph.protos import opset_of
 from .graphs import layers_of, write_graph
 
 LAYERS = ("Conv", "MatMul", "Gemm")
@@ -46,10 +48,12 @@ def quantise_dynamically(
 ) -> onnx.ModelProto:
     if not (_chosen(model, _DYNAMIC_LAYERS, spared) and _is_mostly_products(model)):
         raise LoadError("matrix products in float have too few of its weights")
-    write_graph(model, source := scratch / "source.onnx")
+    source = scratch / "source.onnx"
+    target = scratch / "quantised.onnx"
+    write_graph(model, source)
     quantize_dynamic(
         source,
-        target := scratch / "quantised.onnx",
+        target,
         op_types_to_quantize=list(_DYNAMIC_LAYERS),
         # The quantiser renames a Gemm as it turns it into a MatMul.
         nodes_to_exclude=[*spared, *(f"{name}_MatMul" for name in spared)],
@@ -58,7 +62,7 @@ def quantise_dynamically(
         use_external_data_format=True,
         extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
     )
-    return _with_single_zero_points(_taken(target))
+    return _with_single_zero_points(_load_and_remove(target))
 
 
 def quantise_statically(
@@ -69,9 +73,8 @@ def quantise_statically(
 ) -> onnx.ModelProto:
     if not (layers := _chosen(model, LAYERS, spared)):
         raise LoadError("it has no convolution or matrix product with weights in float")
-    if any(node.op_type == "Conv" for node in layers) and not _is_mostly_products(
-        model
-    ):
+    has_convolutions = any(node.op_type == "Conv" for node in layers)
+    if has_convolutions and not _is_mostly_products(model):
         feeding = _feeding(model, spared)
         layers += (
             node
@@ -80,13 +83,14 @@ def quantise_statically(
         )
     kinds = list({node.op_type for node in layers})
     names = [node.name for node in layers]
-    opset = next(o.version for o in model.opset_import if o.domain in ("", "ai.onnx"))
-    if opset < _MIN_OPSET:
+    if opset_of(model) < _MIN_OPSET:
         model = onnx.version_converter.convert_version(model, _MIN_OPSET)
-    write_graph(model, source := scratch / "source.onnx")
+    source = scratch / "source.onnx"
+    target = scratch / "quantised.onnx"
+    write_graph(model, source)
     quantize_static(
         source,
-        target := scratch / "quantised.onnx",
+        target,
         _Feeder(calibration),
         quant_format=QuantFormat.QDQ,
         op_types_to_quantize=kinds,
@@ -102,11 +106,11 @@ def quantise_statically(
             "OpTypesToExcludeOutputQuantization": kinds,
         },
     )
-    return _with_float_inputs(_taken(target), spared)
+    return _with_float_inputs(_load_and_remove(target), spared)
 
 
 def _with_single_zero_points(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Each column's is 0, and the kernel is quicker if it gets one for all of them."""
+    """Merges the columns' zero points, which are all 0, for a faster kernel."""
     names = {
         name
         for node in model.graph.node
@@ -120,7 +124,7 @@ def _with_single_zero_points(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _is_mostly_products(model: onnx.ModelProto) -> bool:
-    """Whether matrix products have more of the weights than convolutions do."""
+    """Returns whether matrix products have more of the weights than convolutions do."""
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in model.graph.initializer}
     products, convolutions = (
         sum(sizes[node.input[1]] for node in layers_of(model, kinds))
@@ -130,26 +134,27 @@ def _is_mostly_products(model: onnx.ModelProto) -> bool:
 
 
 def _feeding(model: onnx.ModelProto, spared: Sequence[str]) -> set[str]:
-    """The nodes that make the inputs of the spared layers, past any activation."""
-    makers = {name: node for node in model.graph.node for name in node.output}
-    found = set()
+    """Returns the nodes that feed the spared layers, past any activation."""
+    producers = Index(model.graph).producers
+    names = set()
     for layer in (node for node in model.graph.node if node.name in spared):
-        maker = makers.get(layer.input[0])
-        if maker and maker.op_type in ("Relu", "Clip"):
-            maker = makers.get(maker.input[0])
-        found |= {maker.name} if maker else set()
-    return found
+        producer = producers.get(layer.input[0])
+        if producer and producer.op_type in ("Relu", "Clip"):
+            producer = producers.get(producer.input[0])
+        if producer:
+            names.add(producer.name)
+    return names
 
 
 def _with_float_inputs(
     model: onnx.ModelProto, spared: Sequence[str]
 ) -> onnx.ModelProto:
     """The quantiser rounds a tensor for all its users, even the spared ones."""
-    makers = {name: node for node in model.graph.node for name in node.output}
+    producers = Index(model.graph).producers
     for layer in (node for node in model.graph.node if node.name in spared):
-        last = makers.get(layer.input[0])
-        if last and last.op_type == "DequantizeLinear" and last.input[0] in makers:
-            layer.input[0] = makers[last.input[0]].input[0]
+        last = producers.get(layer.input[0])
+        if last and last.op_type == "DequantizeLinear" and last.input[0] in producers:
+            layer.input[0] = producers[last.input[0]].input[0]
     return model
 
 
@@ -159,7 +164,7 @@ def _chosen(
     return [node for node in layers_of(model, kinds) if node.name not in spared]
 
 
-def _taken(path: Path) -> onnx.ModelProto:
+def _load_and_remove(path: Path) -> onnx.ModelProto:
     """The quantiser would append to its data file when it writes the next graph."""
     model = onnx.load(path)
     path.with_suffix(".onnx.data").unlink(missing_ok=True)

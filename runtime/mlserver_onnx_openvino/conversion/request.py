@@ -1,4 +1,4 @@
-"""What a child process is asked for, to write one form of a model."""
+"""The request to the child process that converts a model."""
 
 import enum
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Change(enum.StrEnum):
     SENSITIVITY = "sensitivity"
 
 
-# By their names in `--weights`.
+# The keys are the values of `--weights`.
 WEIGHTS = {"int8": Change.INT8_WEIGHTS, "int4": Change.INT4_WEIGHTS}
 
 
@@ -29,9 +29,9 @@ WEIGHTS = {"int8": Change.INT8_WEIGHTS, "int4": Change.INT4_WEIGHTS}
 class ConvertRequest:
     change: Change
     files: Sequence[Path]
-    # Inputs of the graph, for a model that has only one.
+    # These are sample inputs, for a model that has only one graph.
     calibration: Sequence[Tensors] = ()
-    # The layers to leave in float.
+    # These layers stay in float.
     spared: Sequence[str] = ()
     # The settings ask for that provider.
     for_openvino: bool = False

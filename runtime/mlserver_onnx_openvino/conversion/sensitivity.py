@@ -10,6 +10,8 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ..core.messages import CPU
 from ..core.tensors import Array, Tensors
+from ..graph.editing import Additions, rewrite
+from ..graph.protos import attribute, opset_of
 from .graphs import layers_of, write_graph
 from .quantisation import LAYERS
 
@@ -22,15 +24,16 @@ _MIN_IR_VERSION = 4
 def rank_layers(
     model: onnx.ModelProto, samples: Sequence[Tensors], scratch: Path
 ) -> list[str]:
-    """Their names, the most sensitive first."""
-    if any(o.version < _MIN_OPSET and not o.domain for o in model.opset_import):
+    """Returns the names of the layers, the most sensitive first."""
+    if opset_of(model) < _MIN_OPSET:
         model = onnx.version_converter.convert_version(model, _MIN_OPSET)
     layers = layers_of(model, LAYERS)
     weights = {tensor.name: tensor for tensor in model.graph.initializer}
     facts = [(layer.name, layer.input[1], _channel_axis(layer)) for layer in layers]
     originals = {name: numpy_helper.to_array(weights[name]) for _, name, _ in facts}
     _add_switches(model, layers, originals)
-    write_graph(model, path := scratch / "switched.onnx")
+    path = scratch / "switched.onnx"
+    write_graph(model, path)
     session = onnxruntime.InferenceSession(path, providers=[CPU])
     switches = {_switch(name): np.array(False) for name, _, _ in facts}
 
@@ -40,10 +43,10 @@ def rank_layers(
     exact = run({})
     errors = {}
     for name, weight, axis in facts:
-        found = run(
+        rounded = run(
             {_switch(name): np.array(True), weight: _rounded(originals[weight], axis)}
         )
-        errors[name] = sum(map(_relative_error, exact, found))
+        errors[name] = sum(map(_relative_error, exact, rounded))
     return sorted(errors, key=errors.__getitem__, reverse=True)
 
 
@@ -53,25 +56,18 @@ def _add_switches(
     """A new input rounds each layer's activations, and its weights can be replaced."""
     graph = model.graph
     names = {layer.name for layer in layers}
-    nodes = []
-    for node in graph.node:
-        if node.name in names:
-            given = node.input[0]
-            switch = _switch(node.name)
-            parts = [f"{switch}.{part}" for part in ("steps", "scale", "zero")]
-            node.input[0] = f"{switch}.chosen"
-            rounded = f"{switch}.rounded"
-            nodes += [
-                helper.make_node("DynamicQuantizeLinear", [given], parts),
-                helper.make_node("DequantizeLinear", parts, [rounded]),
-                helper.make_node("Where", [switch, rounded, given], [node.input[0]]),
-            ]
-            graph.input.append(
-                helper.make_tensor_value_info(switch, TensorProto.BOOL, [])
-            )
-        nodes.append(onnx.NodeProto.FromString(node.SerializeToString()))
-    graph.ClearField("node")
-    graph.node.extend(nodes)
+
+    def add_switch(node: NodeProto, add: Additions) -> None:
+        if node.name not in names:
+            return
+        switch = _switch(node.name)
+        graph.input.append(helper.make_tensor_value_info(switch, TensorProto.BOOL, []))
+        parts = [add.name() for _ in range(3)]
+        add.op("DynamicQuantizeLinear", node.input[0], outputs=parts)
+        rounded = add.op("DequantizeLinear", *parts)
+        node.input[0] = add.op("Where", switch, rounded, node.input[0])
+
+    rewrite(graph, opset_of(model), add_switch)
     for name in weights.keys() - {value.name for value in graph.input}:
         shape = weights[name].shape
         graph.input.append(
@@ -85,8 +81,8 @@ def _switch(layer: str) -> str:
 
 
 def _channel_axis(layer: NodeProto) -> int:
-    is_turned = any(a.name == "transB" and a.i for a in layer.attribute)
-    return 0 if layer.op_type == "Conv" or is_turned else -1
+    is_transposed = attribute(layer, "transB", 0)
+    return 0 if layer.op_type == "Conv" or is_transposed else -1
 
 
 def _rounded(weight: Array, axis: int) -> Array:
@@ -95,9 +91,9 @@ def _rounded(weight: Array, axis: int) -> Array:
     return np.asarray(np.round(weight / step) * step, np.float32)
 
 
-def _relative_error(exact: list[Array], found: list[Array]) -> float:
+def _relative_error(exact: list[Array], rounded: list[Array]) -> float:
     return sum(
         float(np.linalg.norm(b - a) / (np.linalg.norm(a) + 1e-12))
-        for a, b in zip(exact, found, strict=True)
+        for a, b in zip(exact, rounded, strict=True)
         if isinstance(a, np.ndarray) and a.dtype.kind == "f" and a.shape == b.shape
     )

@@ -20,7 +20,7 @@ class Engine:
         self.plan = plan
         self._workspace = workspace
         self.runner = Runner(name, plan, tuning, workspace)
-        # 0 unless the rows are independent, so that they may be put together or split.
+        # This is 0 unless the rows are independent, and so may be batched or split.
         self.max_batch_size = 0 if plan.unbatched_reason else tuning.max_batch_size
         return_free_memory()
 

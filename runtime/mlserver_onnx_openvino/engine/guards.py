@@ -13,7 +13,7 @@ from ..core.errors import InvalidRequest
 from ..core.tensors import Array, Tensors
 
 # Up to here, the product of three of a request's floats is still finite.
-LARGEST_FLOAT_INPUT = 1e12
+MAX_FLOAT_INPUT = 1e12
 # Up to this many values, Python's min and max are faster than a call into numpy.
 _SMALL_ARRAY = 256
 _FLOAT32 = np.dtype(np.float32)
@@ -101,7 +101,7 @@ class Guards:
                     )
 
     def fallback_reason(self, inputs: Tensors) -> str | None:
-        """Why OpenVINO's answer to these inputs could not be trusted."""
+        """Returns why OpenVINO's answer to these inputs could not be trusted."""
         for name, limit in self.exact_up_to.items():
             low, high = _extremes(inputs[name].ravel())
             if high > limit or low < -limit:
@@ -143,9 +143,9 @@ class Guards:
         return None
 
     def failed_trap(self, error: str) -> str | None:
-        """What a provider's error means, if a trap raised it."""
-        found = _TRAP.search(error)
-        return self.traps.get(int(found[1])) if found else None
+        """Returns what a provider's error means, if a trap raised it."""
+        match = _TRAP.search(error)
+        return self.traps.get(int(match[1])) if match else None
 
     def cache_key(self, inputs: Tensors) -> Hashable:
         """Requests with the same key need only one comparison of the two providers."""
@@ -163,7 +163,7 @@ def _extremes(flat: Array) -> tuple[int, int]:
 
 
 def _is_below(array: Array, limit: float) -> bool:
-    """Whether every magnitude is below the limit, which no NaN is."""
+    """Returns whether every magnitude is below the limit, which no NaN is."""
     # The sum of squares is far quicker to get than the maximum, and is rarely too
     # large.
     if array.dtype is _FLOAT32 and float(np.vdot(array, array)) < limit * limit:

@@ -9,7 +9,7 @@ from .guards import Guards
 
 CPU_GRAPH = "cpu.onnx"
 OPENVINO_GRAPH = "openvino.onnx"
-# For requests that send an optional input. In the other two, its default is a constant.
+# This graph takes the optional inputs. In the other two, their defaults are constants.
 OPTIONAL_GRAPH = "optional.onnx"
 # From this size on, a model runs in a process of its own unless its settings say not
 # to.
@@ -36,7 +36,7 @@ class ExecutionPlan:
     # The class of each column of a classifier's probabilities, by the output's name.
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    # Two of different shapes where possible. They warm up sessions and recover them.
+    # Two samples, of different shapes where possible, warm up and recover sessions.
     samples: list[Sample] = field(default_factory=list)
     # On how many generated requests the providers were compared, and the worst result.
     compared: int = 0

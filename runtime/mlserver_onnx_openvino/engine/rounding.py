@@ -25,10 +25,10 @@ def is_due_to_rounding(
     floats: Collection[str],
     outputs: tuple[Tensors, Tensors],
 ) -> bool:
-    """Whether each value that differs also moves that much when the inputs barely do.
+    """Returns whether each differing value moves as much when the inputs barely do.
 
-    `outputs` has those of `run` and then the other provider's. Only the inputs named in
-    `floats` are moved.
+    `outputs` has the outputs of `run`, and then the other provider's. Only the inputs
+    named in `floats` are moved.
     """
     expected, got = outputs
     # Nothing is left of a difference once the reference has moved by a quarter of it.
@@ -36,7 +36,9 @@ def is_due_to_rounding(
         name: np.where(difference > tolerance.relative, difference / 4, 0)
         for name, difference in tolerance.differences(expected, got).items()
     }
-    for nudged in _nudged(inputs, floats) if floats else ():
+    if not floats:
+        return False
+    for nudged in _nudged(inputs, floats):
         try:
             moved = tolerance.differences(expected, run(nudged))
         except RunFailure:

@@ -61,7 +61,7 @@ class Runner:
         self._may_fall_back = tuning.fallback and not plan.cpu_fault
         self._spot_checks = SpotChecks(plan, tuning.verify)
         self._lock = threading.Lock()
-        # By the name of their graph's file.
+        # The key is the name of the graph's file.
         self._cpu_sessions: dict[str, Session] = {}
         self._sessions: dict[int, Session] = {}
         self.placement = Placement(CPU, "CPU", "f32", 0, plan.total_nodes)
@@ -193,7 +193,7 @@ class Runner:
         return session
 
     def _cpu_session(self, graph: str) -> Session:
-        """Shared by all instances, and created lazily as most models never need it."""
+        """Returns a session that all instances share. Most models never need one."""
         with self._lock:
             if graph not in self._cpu_sessions:
                 # Each instance's own thread joins the session's pool while it runs.

@@ -133,7 +133,7 @@ class Session:
         self._run_options.terminate = True
 
     def output_types(self) -> dict[str, str]:
-        """Each output's type as ONNX writes it, such as `tensor(float)`."""
+        """Returns each output's type as ONNX writes it, such as `tensor(float)`."""
         return {tensor.name: tensor.type for tensor in self._session.get_outputs()}
 
     def assignment(self) -> Assignment:
@@ -145,20 +145,22 @@ class Session:
             for node in part.get_nodes()
         }
         kept = {n.removeprefix(KEPT) for n, _, _ in nodes if n.startswith(KEPT)}
-        found = Assignment()
+        result = Assignment()
         for name, op_type, is_on_openvino in nodes:
             if name.startswith(ADDED):
                 continue
-            (found.on if is_on_openvino else found.off)[op_type] += 1
+            counts = result.on if is_on_openvino else result.off
+            counts[op_type] += 1
             if not (is_on_openvino or name in kept):
-                found.refused[name] = op_type
-        return found
+                result.refused[name] = op_type
+        return result
 
 
 class InPlaceSession(Session):
-    """For one thread. `run` changes the `in_place` inputs, and gives the other output.
+    """A session that changes its `in_place` inputs, and returns the other output.
 
-    Those inputs must be contiguous, and must move or change shape only together.
+    Only one thread may use it. Those inputs must be contiguous, and must move or change
+    shape only together.
     """
 
     def __init__(
@@ -178,21 +180,22 @@ class InPlaceSession(Session):
         read = {name: np.asarray(inputs[name], order="C") for name in self._read}
         try:
             for name, array in read.items():
-                binding.bind_input(name, *_place(array))
+                binding.bind_input(name, *_buffer_of(array))
             binding.bind_output(ALIAS + self._result)
             last = inputs[self._written[-1]]
-            if (place := (_place(first), _place(last))) != self._bound:
+            buffers = _buffer_of(first), _buffer_of(last)
+            if buffers != self._bound:
                 for name in self._written:
-                    binding.bind_input(name, *_place(inputs[name]))
-                    binding.bind_output(ALIAS + name, *_place(inputs[name]))
-                self._bound = place
+                    binding.bind_input(name, *_buffer_of(inputs[name]))
+                    binding.bind_output(ALIAS + name, *_buffer_of(inputs[name]))
+                self._bound = buffers
             self._session.run_with_iobinding(binding, self._run_options)
         except Exception as error:
             raise RunFailure(_summary(error)) from None
         return {self._result: binding.get_outputs_as_ortvaluevector()[0].numpy()}
 
 
-def _place(array: Array) -> tuple[object, ...]:
+def _buffer_of(array: Array) -> tuple[object, ...]:
     return "cpu", 0, array.dtype, array.shape, array.ctypes.data
 
 
@@ -227,8 +230,9 @@ def open_cpu(
         return kind(path, config, options, CPU)
     except RunFailure as failure:
         # ONNX Runtime's own optimiser breaks some valid graphs, such as in FP16.
-        is_chosen = _LEVEL in config.session_options
-        for level in () if is_chosen else _LOWER_LEVELS:
+        if _LEVEL in config.session_options:
+            raise
+        for level in _LOWER_LEVELS:
             lower = replace(
                 config, session_options=config.session_options | {_LEVEL: level}
             )
@@ -238,7 +242,7 @@ def open_cpu(
 
 
 def open_for_inspection(path: Path, threads: int = 1) -> Session:
-    """A session on the CPU provider that opens quickly and optimises nothing."""
+    """Opens a session on the CPU provider quickly, with no optimisation."""
     config = SessionConfig(
         session_options={"graph_optimization_level": 0},
         config_entries={"session.disable_prepacking": "1"},
@@ -256,19 +260,22 @@ def open_openvino(path: Path, config: SessionConfig, threads: int) -> Session:
     if config.device != "CPU":
         return _open_on(config.device, path, config, {})
     # With pinning on, OpenVINO would put every session on the same core.
-    ours = {"ENABLE_CPU_PINNING": "NO", "CPU_RUNTIME_CACHE_CAPACITY": _KERNELS_KEPT}
+    properties = {
+        "ENABLE_CPU_PINNING": "NO",
+        "CPU_RUNTIME_CACHE_CAPACITY": _KERNELS_KEPT,
+    }
     # A stream of one thread swallows errors and hands back the previous output.
     if threads == 1:
-        return _open_on("CPU", path, config, ours | {"NUM_STREAMS": "0"})
-    ours |= {
+        return _open_on("CPU", path, config, properties | {"NUM_STREAMS": "0"})
+    properties |= {
         "NUM_STREAMS": "1",
         "INFERENCE_NUM_THREADS": str(threads),
         "ENABLE_HYPER_THREADING": "YES",
     }
     # OpenVINO may grant one thread though we ask for more. AUTO raises even then, but
     # it ignores the cap on kernels, so it is only for that case.
-    canary = _open_on("CPU", path.with_name(CANARY), config, ours)
-    return _open_on("CPU" if _raises(canary) else "AUTO:CPU", path, config, ours)
+    canary = _open_on("CPU", path.with_name(CANARY), config, properties)
+    return _open_on("CPU" if _raises(canary) else "AUTO:CPU", path, config, properties)
 
 
 def _raises(canary: Session) -> bool:
@@ -285,7 +292,7 @@ def _raises(canary: Session) -> bool:
 
 
 def _open_on(
-    device: str, path: Path, config: SessionConfig, ours: dict[str, str]
+    device: str, path: Path, config: SessionConfig, defaults: dict[str, str]
 ) -> Session:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -295,8 +302,10 @@ def _open_on(
     )
     family = config.device.partition(".")[0]
     # Unless told, OpenVINO computes in bf16 on CPUs that have it.
-    ours = ours | {"INFERENCE_PRECISION_HINT": config.precision}
-    properties = config.properties | {family: ours | config.properties.get(family, {})}
+    defaults = defaults | {"INFERENCE_PRECISION_HINT": config.precision}
+    properties = config.properties | {
+        family: defaults | config.properties.get(family, {})
+    }
     provider_options = config.provider_options | {
         "device_type": device,
         "load_config": json.dumps(properties),
@@ -311,11 +320,11 @@ def check_attributes(config: SessionConfig) -> None:
     _assign(onnxruntime.RunOptions(), config.run_options, "run_options")
 
 
-def _assign(target: Any, values: dict[str, Any], place: str) -> None:
+def _assign(target: Any, values: dict[str, Any], section: str) -> None:
     known = [k for k, v in vars(type(target)).items() if isinstance(v, property)]
     for key, value in values.items():
         if key not in known:
-            raise LoadError(unknown_key(place, key, known))
+            raise LoadError(unknown_key(section, key, known))
         kind: Any = type(getattr(target, key))
         try:
             if hasattr(kind, "__members__"):
@@ -325,12 +334,14 @@ def _assign(target: Any, values: dict[str, Any], place: str) -> None:
                 setattr(target, key, value)
         except (TypeError, KeyError, RuntimeError):
             raise LoadError(
-                f"{place}.{key}: expected a valid {kind.__name__}, got {value!r:.80}"
+                f"{section}.{key}: expected a valid {kind.__name__}, got {value!r:.80}"
             ) from None
 
 
 def _summary(error: Exception) -> str:
-    """The provider's message on one line, without its source paths and prefixes."""
+    """Returns the provider's message on one line, without its source paths and
+    prefixes.
+    """
     text = " ".join(str(error).split())
     text = _NOISE.sub("", text)
     return text if len(text) <= 500 else f"{text[:200]} ... {text[-300:]}"

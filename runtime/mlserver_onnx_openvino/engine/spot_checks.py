@@ -50,7 +50,9 @@ class SpotChecks:
         self._comparisons_left = _FIRST_REQUESTS if verify and not plan.compared else 0
 
     def due(self, inputs: Tensors) -> Hashable | None:
-        """The key to pass to `judge`, or None if the request needs no comparison."""
+        """Returns the key to pass to `judge`, or None if the request needs no
+        comparison.
+        """
         if self._keys_all or (self._may_be_unusual and self._is_unusual(inputs)):
             key = self._guards.cache_key(inputs)
             return (
@@ -73,7 +75,7 @@ class SpotChecks:
         cpu, openvino = providers
         verdict, difference = self._compare(inputs, outputs, cpu)
         if verdict is Verdict.AGREES and key != ONE_OFF:
-            # A blank picture comes out right at any size, so it proves nothing.
+            # A blank image comes out right at any size, so it proves nothing.
             varied = self._with_random_values(inputs)
             # The model may not take just any values.
             with contextlib.suppress(RunFailure):
@@ -94,10 +96,11 @@ class SpotChecks:
             tolerance, cpu, inputs, self._floats, outputs
         ):
             return Verdict.AGREES, ""
-        for name, found in tolerance.differences(*outputs).items():
-            count = np.count_nonzero(found > tolerance.relative)
-            may_be_ties = name in tolerance.ranked_outputs and found.ndim > 0
-            if count > may_be_ties * max(1, found.size * _SHARE_OF_NEAR_TIES):
+        for name, differences in tolerance.differences(*outputs).items():
+            allowed = 0.0
+            if name in tolerance.ranked_outputs and differences.ndim > 0:
+                allowed = max(1, differences.size * _SHARE_OF_NEAR_TIES)
+            if np.count_nonzero(differences > tolerance.relative) > allowed:
                 return Verdict.DISAGREES, difference
         return Verdict.UNCLEAR, difference
 

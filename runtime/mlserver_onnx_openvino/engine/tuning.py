@@ -17,7 +17,7 @@ from .sessions import ASSIGNMENT_ENTRY, SessionConfig, check_attributes
 _MAX_INSTANCES = 8
 _WEIGHT_BYTES_OF_ALL_INSTANCES = 1 << 30
 
-# Provider options that have a setting of ours, so that the guards know of them.
+# These provider options map to settings of ours, so that the guards know of them.
 _ALIASES = {
     "device_type": "device",
     "precision": "precision",
@@ -52,7 +52,7 @@ class Tuning:
     accepts_drift: bool = False
     # 0 means that requests are neither put together nor split.
     max_batch_size: int = 0
-    # Find out whether rows are independent even so: for texts, and for large requests.
+    # Whether to find out if rows are independent even so, for texts and large requests.
     checks_rows: bool = False
     max_memory_bytes: float = math.inf
 
@@ -61,7 +61,9 @@ class Tuning:
         return not self.fallback or self.session.device != "CPU"
 
     def for_verification(self) -> "Tuning":
-        """Without what only serving needs, which thus stays out of the cache's key."""
+        """Returns a copy without the serving options, to keep them out of the cache's
+        key.
+        """
         checks_rows = self.checks_rows or bool(self.max_batch_size)
         return replace(
             self,
@@ -133,17 +135,21 @@ def tune(options: ModelOptions, cpus: int, max_batch_size: int) -> Tuning:
 
 
 def _providers(options: ModelOptions) -> dict[str, dict[str, Any]]:
-    """The providers that were asked for and that we can use, with their options."""
+    """Returns the providers that were asked for and that we can use, with their
+    options.
+    """
     names = options.providers or [OPENVINO]
-    given = options.provider_options or [{} for _ in names]
-    each = [given] if isinstance(given, dict) else given
-    if len(each) != len(names):
+    provider_options = options.provider_options or [{} for _ in names]
+    per_provider = (
+        [provider_options] if isinstance(provider_options, dict) else provider_options
+    )
+    if len(per_provider) != len(names):
         raise LoadError(
             f"provider_options: expected a list of {len(names)}, one for each of "
-            f"providers, got {len(each)}"
+            f"providers, got {len(per_provider)}"
         )
     usable = {}
-    for name, values in zip(names, each, strict=True):
+    for name, values in zip(names, per_provider, strict=True):
         if name in (OPENVINO, CPU):
             usable[name] = values
         elif name in onnxruntime.get_all_providers():
@@ -156,18 +162,18 @@ def _providers(options: ModelOptions) -> dict[str, dict[str, Any]]:
 
 
 def _read_provider_options(
-    options: ModelOptions, given: dict[str, Any]
+    options: ModelOptions, provider_options: dict[str, Any]
 ) -> tuple[ModelOptions, dict[str, str], dict[str, dict[str, str]]]:
-    own = options.model_dump(exclude_unset=True)
+    settings = options.model_dump(exclude_unset=True)
     passed_on = {}
     properties = {}
-    for key, value in given.items():
+    for key, value in provider_options.items():
         _refuse_if_unsafe(key)
         if key in _ALIASES:
             name = _ALIASES[key]
-            meant = _PRECISIONS.get(str(value).upper(), value)
-            meant = getattr(parse_options(ModelOptions, {name: meant}, key), name)
-            if own.setdefault(name, meant) != meant:
+            setting = _PRECISIONS.get(str(value).upper(), value)
+            setting = getattr(parse_options(ModelOptions, {name: setting}, key), name)
+            if settings.setdefault(name, setting) != setting:
                 raise LoadError(f"provider_options: {key} contradicts `{name}`")
         elif key == "load_config":
             properties = _read_load_config(value)
@@ -176,7 +182,7 @@ def _read_provider_options(
         else:
             known = [*_ALIASES, *_PASSED_ON, "load_config"]
             raise LoadError(unknown_key("provider_options", key, known))
-    return parse_options(ModelOptions, own), passed_on, properties
+    return parse_options(ModelOptions, settings), passed_on, properties
 
 
 def _read_load_config(value: Any) -> dict[str, dict[str, str]]:

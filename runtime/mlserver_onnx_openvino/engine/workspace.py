@@ -30,7 +30,7 @@ class Workspace:
 
     def __init__(self, path: Path | None = None) -> None:
         self._lock = threading.Lock()
-        # By the file's name.
+        # The key is the file's name.
         self._descriptors: dict[str, int] = {}
         self._release = weakref.finalize(self, _close_all, self._descriptors)
         self._remove: Callable[[], object] = lambda: None
@@ -48,7 +48,10 @@ class Workspace:
                 self._descriptors[file.name] = os.open(file, os.O_RDONLY)
 
     def restored(self) -> Path:
-        """The folder with all held files. If any is gone, it is a new folder."""
+        """Returns the folder with all held files.
+
+        If any is gone, it is a new folder.
+        """
         with self._lock:
             if not all((self.path / name).exists() for name in self._descriptors):
                 self._remove()

@@ -15,7 +15,7 @@ from .sampling_params import SamplingParams
 class Scores(NamedTuple):
     """The model's log-probabilities of one token, and of the most likely tokens."""
 
-    own: float
+    chosen: float
     top: list[tuple[int, float]]
 
 

@@ -21,11 +21,11 @@ from ..generation.export.verification.export import (
 )
 from ..generation.export.verification.verifier import GenerationVerifier
 from ..generation.layout import GenerationPlan
+from ..graph import storage
 from ..tasks.base import TaskModel
 from ..tasks.registry import GENERATORS, TASKS, generator_for, load_task
 from ..tasks.text_generation import TextGeneration
 from ..verification.drift import accepts_drift, refuse_overflow
-from ..verification.graph import storage
 from ..verification.request import VerifyRequest
 from ..verification.verifier import GraphVerifier
 from .kinds import Inspection, chosen_task, detected_task, has_hub_files

@@ -134,8 +134,7 @@ class ServedModel(MLModel):
         info = handle.interface.info
         types = handle.interface.content_types
         task = info.task
-        signature = info.listed_signature
-        signature = info.graph_signature if raw else signature
+        signature = info.graph_signature if raw else info.listed_signature
         parameters: dict[str, Any] = {"content_type": types.model}
         if not self.is_ensemble:
             parameters |= asdict(handle.placement)

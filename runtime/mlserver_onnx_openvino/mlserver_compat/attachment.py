@@ -74,9 +74,10 @@ class Attachment:
     def manage(self, catalogue: Catalogue) -> Rollout:
         """Have a rollout do the loading and unloading of models."""
         handlers: Any = self._server._model_repository_handlers
-        self._rollout = rollout = Rollout(
+        rollout = Rollout(
             catalogue, self.models, self._server._settings.load_models_at_startup
         )
+        self._rollout = rollout
         handlers.index = rollout.index
         handlers.load = rollout.load
         handlers.unload = rollout.unload
@@ -93,7 +94,8 @@ class Attachment:
         if self._rollout:
             self._rollout.stop()
         self.models.cancel_loads()
-        if delay := min(self.settings.drain_delay_seconds * is_signalled, seconds / 2):
+        delay = min(self.settings.drain_delay_seconds, seconds / 2)
+        if is_signalled and delay:
             # Kubernetes goes on sending requests for a moment after the signal.
             logger.info("taking requests for %g s more", delay)
             await asyncio.sleep(delay)
@@ -127,10 +129,11 @@ class Attachment:
         loads_at_start = self._server._settings.load_models_at_startup
         if not self.settings.allows_model_control(loads_at_start):
             handlers: Any = self._server._model_repository_handlers
-            handlers.load = handlers.unload = refuse
+            handlers.load = refuse
+            handlers.unload = refuse
 
     def why_nothing_is_served(self) -> str | None:
-        """The cause, if the loads at the start have ended and left no model."""
+        """Returns the cause, if the loads at the start have ended and left no model."""
         rollout = self._rollout
         is_wanted = (
             self.settings.exit_on_error

@@ -21,7 +21,7 @@ from .adapter import is_ours
 from .patching import around
 from .registry import ModelRegistry
 
-# By the names that Triton gives them.
+# These have the names that Triton gives them.
 _EXTENSIONS = (
     *("binary_tensor_data", "classification", "model_configuration"),
     *("model_repository", "parameters", "statistics"),
@@ -75,7 +75,9 @@ def amend(
 
 
 def event_headers(settings: Settings) -> Callable[[str], EventHeaders]:
-    """A function from a model's name to the headers that MLServer would send for it."""
+    """Returns a function from a model's name to the headers that MLServer would send
+    for it.
+    """
     middleware = CloudEventsMiddleware(settings)
 
     @functools.lru_cache(1024)

@@ -61,11 +61,11 @@ class GrpcServices(grpc.aio.ServerInterceptor):  # type: ignore[misc]
         self._auth = [AuthInterceptor(context.api_key)] if context.api_key else []
 
     def interceptors_for(self, method: str) -> list[Any]:
-        """The check of the API key, and MLServer's access log, metrics and tracing.
+        """Returns the API key's check, and MLServer's access log, metrics and tracing.
 
-        Of MLServer's, ModelInfer gets only tracing: it logs with the request's id, and
-        counts at less cost. Health checks and reflection get none, like the REST health
-        routes.
+        Of MLServer's interceptors, ModelInfer gets only tracing, as it logs with the
+        request's id and counts at less cost. Health checks and reflection get none,
+        like the REST health routes.
         """
         stock = [] if method.startswith("/grpc.") else self._interceptors
         if method == METHOD:

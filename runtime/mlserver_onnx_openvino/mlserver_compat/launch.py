@@ -15,14 +15,14 @@ from ..protocols.interface import ModelInterface
 from .install import attachment_of, install
 from .startup import abort_start
 
-# Takes the server's URL, whether it wants a key, and its models.
+# It takes the server's URL, whether that needs an API key, and its models.
 Announce = Callable[[str, bool, Sequence[ModelInterface]], None]
 _REPOSITORY = "MLSERVER_MODEL_REPOSITORY_IMPLEMENTATION"
 _DEFAULTS = {"host": "127.0.0.1", "parallel_workers": 0, "debug": False}
 
 
 def run_server(root: Path, chosen: Mapping[str, Any], announce: Announce) -> None:
-    """`chosen` beats settings.json and the environment, which beat our defaults."""
+    """Runs a server. `chosen` overrides settings.json and the environment."""
     os.environ.setdefault(_REPOSITORY, "mlserver_onnx_openvino.VersionedRepository")
     configure_logger()
     install_uvloop_event_loop()

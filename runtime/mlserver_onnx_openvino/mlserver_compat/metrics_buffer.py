@@ -21,7 +21,7 @@ from ..transports.context import STREAMED, RequestKey
 from ..transports.grpc.inference import SERVICE
 from .patching import around
 
-# Of observations with the same labels.
+# The buffer is flushed when this many observations have the same labels.
 _BUFFER_SIZE = 512
 
 
@@ -104,7 +104,7 @@ class MetricsBuffer:
 
 
 def _observe(series: Any, times: list[float]) -> None:
-    """As `observe` on a histogram or a summary, for many values at once."""
+    """Does what `observe` does on a histogram or a summary, for many values."""
     series._sum.inc(sum(times))
     if isinstance(series, Summary):
         series._count.inc(len(times))

@@ -25,7 +25,7 @@ _ANSWERING_ONCE = (MLModel.predict_stream, ServedModel.predict_stream)
 async def ask_other(
     plane: DataPlane, models: ModelRegistry, request: Any, context: Any
 ) -> AsyncIterator[Any]:
-    """Each response of another runtime's model, and whether it is the last."""
+    """Yields each response of another runtime's model, and whether it is the last."""
     name = request.model_name
     version = request.model_version
     model = models.find(name, version)

@@ -1,4 +1,4 @@
-"""Putting a function of ours in front of one of MLServer's."""
+"""Wraps MLServer's functions in ours."""
 
 import functools
 from collections.abc import Callable

@@ -47,7 +47,7 @@ class ModelRegistry:
 
     def __init__(self, registry: MultiModelRegistry) -> None:
         self._registry = registry
-        # With the name and the version of each.
+        # Each model that is loading maps to its name and its version.
         self._loading: dict[MLModel, tuple[str, str | None]] = {}
         self._retiring: set[asyncio.Task[None]] = set()
         self._original_load = registry.load
@@ -93,7 +93,7 @@ class ModelRegistry:
         return unknown_model(name, version)
 
     def addresses(self) -> set[tuple[str, str | None]]:
-        """Each name and version for which `handle_for` may raise no `NotFound`."""
+        """Returns each name and version that `handle_for` knows."""
         known = [*((m.name, m.version) for m in self.all()), *self._loading.values()]
         return {
             (name, each or None) for name, version in known for each in (version, None)
@@ -115,9 +115,9 @@ class ModelRegistry:
         return sorted({model.name for model in self.all()})
 
     def handles(self) -> list[ModelHandle]:
-        found = (self.find(name, None) for name in self._registry._models)
+        defaults = (self.find(name, None) for name in self._registry._models)
         ours = (
-            m for m in found if isinstance(m, ServedModel) and not has_own_predict(m)
+            m for m in defaults if isinstance(m, ServedModel) and not has_own_predict(m)
         )
         return [model.handle for model in ours if model.handle]
 
@@ -127,9 +127,9 @@ class ModelRegistry:
         for model in [*self._loading, *self.all()]:
             if model.name not in serving:
                 parameters = model.settings.parameters
-                given = ((parameters and parameters.extra) or {}).get("aliases")
+                setting = ((parameters and parameters.extra) or {}).get("aliases")
                 # The load has yet to check the setting.
-                names = given if isinstance(given, list) else []
+                names = setting if isinstance(setting, list) else []
                 aliases.setdefault(model.name, []).extend(map(str, names))
         return aliases
 
@@ -146,16 +146,16 @@ class ModelRegistry:
     def all_described(self, name: str, version: str | None) -> list[ModelHandle]:
         if name:
             self.described(name, version)
-        found = [
+        models = [
             model
             for model in self.all()
             if name in ("", model.name) and version in (None, model.version)
         ]
-        found.sort(key=lambda model: (model.name, version_key(model.version)))
-        return [m.handle for m in found if isinstance(m, ServedModel) and m.handle]
+        models.sort(key=lambda model: (model.name, version_key(model.version)))
+        return [m.handle for m in models if isinstance(m, ServedModel) and m.handle]
 
     def problem(self, model: MLModel) -> str | None:
-        """Why a model that is in the registry is not ready."""
+        """Returns why a model that is in the registry is not ready."""
         backend = model.backend if isinstance(model, ServedModel) else None
         return backend.problem() if backend else None
 
@@ -165,8 +165,8 @@ class ModelRegistry:
             model.find_handle = self.handle_for
 
     def versions(self, name: str) -> list[str]:
-        found = (m.version for m in self.all() if m.name == name and m.ready)
-        return sorted(filter(None, found), key=version_key)
+        ready_versions = (m.version for m in self.all() if m.name == name and m.ready)
+        return sorted(filter(None, ready_versions), key=version_key)
 
     async def load(self, settings: ModelSettings) -> MLModel:
         key = settings.name, settings.version
@@ -211,7 +211,7 @@ class ModelRegistry:
         return self._retire(model, self._registry._on_model_unload)
 
     def cancel_loads(self, name: str | None = None) -> bool:
-        """Those of one model, or of all. Returns whether there were any."""
+        """Cancels the loads of one model, or of all. Returns whether there were any."""
         cancelled = [
             model.cancel_load()
             for model in [*self._loading, *self.all()]
@@ -291,6 +291,7 @@ class ModelRegistry:
                     which = f"version {model.version} of " if model.version else ""
                     logger.info("Unloaded %smodel %r successfully.", which, model.name)
 
-        self._retiring.add(task := asyncio.create_task(retire()))
+        task = asyncio.create_task(retire())
+        self._retiring.add(task)
         task.add_done_callback(self._retiring.discard)
         return task

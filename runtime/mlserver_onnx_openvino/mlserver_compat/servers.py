@@ -44,21 +44,21 @@ class Servers:
         context: ServerContext,
         models: ModelRegistry,
         dispatcher: DispatchMiddleware,
-        ours: ServerSettings,
+        options: ServerSettings,
     ) -> None:
         self._models = models
         self._dispatcher = dispatcher
         self._server = server
         self._context = context
         self._settings = server._settings
-        self._is_fast = ours.server == "fast" and self._can_be_fast()
+        self._is_fast = options.server == "fast" and self._can_be_fast()
         self._rest: Any = None
         # True if one of our models is loaded into a server that has clients already.
         uvicorn = getattr(server._rest_server, "_server", None)
         self.is_late = uvicorn is not None and uvicorn.started
         self.is_listening = False
         self._certificate: Certificate | None = None
-        self._apply_switches(ours, uvicorn)
+        self._apply_switches(options, uvicorn)
         if not self.is_late:
             require_free_port(self._server, "http_port")
             if self._settings.metrics_endpoint:
@@ -96,13 +96,13 @@ class Servers:
         logger.info("REST and gRPC are served in %s mode%s", mode, tls)
         await stock.stop(_HANDOVER_SECONDS)
 
-    def start_frontends(self, ours: ServerSettings) -> "FrontEnds | None":
-        """None if this process is to be the only one."""
+    def start_frontends(self, options: ServerSettings) -> "FrontEnds | None":
+        """Starts the other front ends, or returns None if there are to be none."""
         settings = self._settings
-        count = ours.frontend_count()
+        count = options.frontend_count()
         if count > 1 and (settings.tracing_server or not self._is_fast):
             cause = "tracing is on" if self._is_fast else "the server is in stock mode"
-            log = logger.warning if ours.frontends else logger.info
+            log = logger.warning if options.frontends else logger.info
             log("there is only one front end, as %s", cause)
             return None
         if count == 1:
@@ -127,7 +127,7 @@ class Servers:
         is_taken = self._dispatcher.is_taken
         frontends = FrontEnds(
             count,
-            bool(ours.frontends),
+            bool(options.frontends),
             setup,
             self._context,
             servers,
@@ -145,12 +145,12 @@ class Servers:
         if self._rest:
             await self._rest.stop(grace)
 
-    def _apply_switches(self, ours: ServerSettings, uvicorn: Any) -> None:
+    def _apply_switches(self, options: ServerSettings, uvicorn: Any) -> None:
         """A port that is open already has served callers without them."""
         switches = {
-            "API_KEY": ours.api_key,
-            "TLS_CERT": ours.tls_cert,
-            "MODEL_CONTROL": ours.model_control is False,
+            "API_KEY": options.api_key,
+            "TLS_CERT": options.tls_cert,
+            "MODEL_CONTROL": options.model_control is False,
         }
         lifespan = getattr(uvicorn, "lifespan", None)
         is_open = self.is_late or (lifespan and lifespan.startup_event.is_set())
@@ -160,15 +160,15 @@ class Servers:
                 f"{PREFIX}{name} cannot be honoured, as the ports were open before "
                 "this runtime was loaded. Use its VersionedRepository",
             )
-        if ours.api_key and self._settings.kafka_enabled:
+        if options.api_key and self._settings.kafka_enabled:
             abort_start(
                 self._server,
                 f"{PREFIX}API_KEY cannot be honoured while kafka_enabled is set",
             )
-        if not (ours.tls_cert and ours.tls_key):
+        if not (options.tls_cert and options.tls_key):
             return
         try:
-            self._certificate = Certificate(ours.tls_cert, ours.tls_key)
+            self._certificate = Certificate(options.tls_cert, options.tls_key)
         except ValueError as error:
             abort_start(self._server, str(error))
         tls = self._certificate.for_rest(has_http2=self._is_fast)

@@ -82,7 +82,8 @@ def attach(server: MLServer) -> None:
 
     @around(pools._default_pool, "_start_worker")
     async def start_worker(original: Any) -> Any:
-        (worker := await original()).send_request(_Greeting())
+        worker = await original()
+        worker.send_request(_Greeting())
         return worker
 
     greeting: Any = _Greeting()

@@ -1,1 +1,1 @@
-"""Finding models and versions in a folder, and following its changes."""
+"""Finds the models and versions in a folder, and follows its changes."""

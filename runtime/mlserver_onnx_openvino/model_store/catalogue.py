@@ -35,20 +35,20 @@ class Catalogue:
         self.notices: list[str] = []
 
     def scan(self) -> VersionsByName:
-        place, last = self._last
-        if last and not place.exists():
-            self.notices = [f"{place} is gone. Its models stay loaded"]
+        root, last = self._last
+        if last and not root.exists():
+            self.notices = [f"{root} is gone. Its models stay loaded"]
             return last
         notices: list[str] = []
         read = functools.partial(self._read, notices)
-        place, folder_scan = self._find_models(read)
-        found: dict[str, dict[str | None, Entry]] = {}
+        root, folder_scan = self._find_models(read)
+        by_name: dict[str, dict[str | None, Entry]] = {}
         for entry in self._named_by_environment(folder_scan):
             if not _is_text(entry.name + (entry.version or "")):
                 # No reply and no metric could hold it.
                 notices.append(f"{entry.location} is left out: its name is not UTF-8")
                 continue
-            first = found.setdefault(entry.name, {}).setdefault(entry.version, entry)
+            first = by_name.setdefault(entry.name, {}).setdefault(entry.version, entry)
             if first is not entry:
                 twin = (
                     f"{first.location} has the same name, {entry.name!r}, and version"
@@ -59,25 +59,25 @@ class Catalogue:
                     notices.append(f"{entry.location} is left out: {twin}")
         models = {
             name: [entries[v] for v in sorted(entries, key=version_key, reverse=True)]
-            for name, entries in found.items()
+            for name, entries in by_name.items()
         }
         notices += unserved_files(folder_scan.folders, models, folder_scan.left_out)
         self.notices = notices + folder_scan.notices
-        self._last = (place, models)
+        self._last = (root, models)
         return models
 
     def _find_models(self, read: Callable[[Path], Values]) -> tuple[Path, FolderScan]:
-        """In the root; else at KServe's URI; else at any depth of the last of these."""
-        places = [self.root]
+        """Looks in the root, then at KServe's URI, then at any depth below the last."""
+        roots = [self.root]
         if (uri := os.environ.get("MLSERVER_MODEL_URI", "")) and is_for_us({}):
-            places.append(Path(local_path(uri)).absolute())
+            roots.append(Path(local_path(uri)).absolute())
         # Models that were found deep down stay when another is added further up.
-        for place in places[:-1] if self._is_deep else places:
-            if (found := FolderScan(place, read)).entries:
-                return place, found
-        found = FolderScan(places[-1], read, is_deep=True)
-        self._is_deep = bool(found.entries)
-        return places[-1], found
+        for root in roots[:-1] if self._is_deep else roots:
+            if (scan := FolderScan(root, read)).entries:
+                return root, scan
+        scan = FolderScan(roots[-1], read, is_deep=True)
+        self._is_deep = bool(scan.entries)
+        return roots[-1], scan
 
     def _read(self, notices: list[str], path: Path) -> Values:
         try:

@@ -31,7 +31,7 @@ from ..core.validation import describe_invalid
 from ..loading.settings_keys import refuse_misplaced_keys
 
 _UNREAD_SUFFIXES = (".log", ".out", ".md", ".pyc", ".pbtxt")
-_DEEPEST = 4
+_MAX_DEPTH = 4
 _TASK_FILES = (
     *("labels.txt", "*config.json", "config_sentence_transformers.json"),
     *("modules.json", "tokenizer.json", "[0-9]_*/config.json"),
@@ -106,7 +106,7 @@ class Entry:
         """The stamps of the files that decide the model's answers."""
         extra = parameter(self.values, "extra") or {}
         folder = self._folder
-        files = set(_files(folder, _DEEPEST if folder.name == self.version else 0))
+        files = set(_files(folder, _MAX_DEPTH if folder.name == self.version else 0))
         shared = (
             {self.home, folder.parent}
             if folder.name in (self.version, "onnx")
@@ -130,7 +130,7 @@ def _files(folder: Path, depth: int) -> Iterator[Path]:
             if not child.is_dir():
                 if child.name not in (SETTINGS_FILE, "settings.json"):
                     yield child
-            elif depth > -_DEEPEST and (
+            elif depth > -_MAX_DEPTH and (
                 depth > 0
                 or child.name.endswith("onnx")
                 or (child / "__init__.py").exists()
@@ -139,9 +139,7 @@ def _files(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def task_files(folder: Path) -> Iterator[Path]:
-    """Yields the files that give a model its labels or its task, even without a
-    `pipeline`.
-    """
+    """Yields the files that give a model its labels or its task."""
     for pattern in _TASK_FILES:
         with contextlib.suppress(OSError):
             yield from folder.glob(pattern)

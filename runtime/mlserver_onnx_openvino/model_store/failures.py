@@ -35,6 +35,6 @@ def loading(name: str, version: str | None, *folders: Path) -> Iterator[None]:
     except (LoadError, OSError) as error:
         which = f"model {name!r}" + (f" version {version}" if version else "")
         # The file that a shortage happened to strike at is not at fault.
-        lacked = shortage_in(str(error))
-        cause = f"the server has run out of {lacked}" if lacked else error
+        unsupported = shortage_in(str(error))
+        cause = f"the server has run out of {unsupported}" if unsupported else error
         raise LoadFailure(f"cannot load {which}: {cause}", folders=folders) from None

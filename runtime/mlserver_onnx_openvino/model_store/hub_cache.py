@@ -10,12 +10,14 @@ def is_snapshot(folder: Path) -> bool:
 
 
 def model_name(home: Path) -> str:
-    """The folder's name or, for a snapshot, that of the model on the hub."""
+    """Returns the folder's name or, for a snapshot, that of the model on the hub."""
     return home.parents[1].name.rpartition("--")[2] if is_snapshot(home) else home.name
 
 
 def is_outdated(folder: Path) -> bool:
-    """Whether it is a snapshot, and the hub's main branch is another that is there."""
+    """Returns whether it is a snapshot, and the hub's main branch is another that is
+    there.
+    """
     with contextlib.suppress(OSError, ValueError):
         if is_snapshot(folder):
             current = (folder.parents[1] / "refs/main").read_text().strip()

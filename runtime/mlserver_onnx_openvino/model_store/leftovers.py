@@ -1,4 +1,4 @@
-"""Says of each ONNX file that no model serves why that is."""
+"""Explains each ONNX file that no model serves."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,13 +29,13 @@ def unserved_files(
                 served.update(real(file) for file in files)
                 # A failed load has its own line, and another runtime its own ways.
                 reason = f"model {name!r} serves {files[0]}" if files else ""
-            place = entry.location
-            place = (
-                place.parent
-                if os.path.isfile(place) and place not in reasons
-                else place
+            location = entry.location
+            location = (
+                location.parent
+                if os.path.isfile(location) and location not in reasons
+                else location
             )
-            reasons[place] = reasons.get(place) or reason or None
+            reasons[location] = reasons.get(location) or reason or None
     for folder in folders:
         for file in folder.onnx_files:
             if real(file) not in served and (why := _why(file, folder, reasons)):
@@ -54,9 +54,9 @@ def _files_of(entry: Entry) -> tuple[Path, ...]:
 def _why(file: Path, folder: Folder, reasons: Mapping[Path, str | None]) -> str | None:
     if folder.scratch:
         return f"the name {folder.scratch.name!r} marks a backup or an unfinished copy"
-    for place in (file, *file.parents):
-        if place in reasons:
-            return reasons[place]
+    for path in (file, *file.parents):
+        if path in reasons:
+            return reasons[path]
     return (
         "it is not where models are looked for: move it to NAME/model.onnx or "
         "NAME/1/model.onnx, or put a model-settings.json beside it"

@@ -104,7 +104,7 @@ class ModelRollout:
         raise LoadFailure(f"cannot load model {self._name!r}: {cause}")
 
     def failure(self) -> LoadFailure | None:
-        """The error of the newest allowed version that failed to load."""
+        """Returns the error of the newest allowed version that failed to load."""
         for candidate in self._desired.candidates:
             if candidate.version in self.failed:
                 return self.failed[candidate.version].failure
@@ -112,9 +112,9 @@ class ModelRollout:
 
     def serving(self) -> set[Version]:
         models = self._registry.all()
-        found = {m.version or None for m in models if m.name == self._name}
+        versions = {m.version or None for m in models if m.name == self._name}
         # MLServer registers another runtime's model before it has loaded.
-        return found - (self.loading.keys() - self.loaded.keys())
+        return versions - (self.loading.keys() - self.loaded.keys())
 
     def _aim(self, entries: list[Entry], desired: Desired) -> list[asyncio.Task[None]]:
         self._entries = {entry.version: entry for entry in entries}
@@ -136,7 +136,8 @@ class ModelRollout:
         for action in reconcile(self._desired, loaded, failed, under_way):
             match action:
                 case Load(version):
-                    self._log_reason(entry := self._entries[version])
+                    entry = self._entries[version]
+                    self._log_reason(entry)
                     task = asyncio.create_task(self._load(entry, self._cancel(version)))
                     self.loading[version] = entry, task
                 case Cancel(version):
@@ -201,7 +202,7 @@ class ModelRollout:
         retry_at = time.monotonic() + pause
         self.failed[entry.version] = Failed(entry, failure, pause, retry_at)
         if not is_retry:
-            again = ". It will be tried again" * failure.is_transient
+            again = ". It will be tried again" if failure.is_transient else ""
             logger.error("%s%s", failure.in_full, again, exc_info=failure is not error)
 
 

@@ -22,7 +22,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Desired:
-    # Newest first.
+    # The candidates are sorted newest first.
     candidates: Sequence[Candidate]
     # How many of them should serve.
     limit: float = math.inf
@@ -53,7 +53,7 @@ def reconcile(
     failed: Mapping[Version, int],
     loading: Mapping[Version, int],
 ) -> list[Load | Unload | Cancel]:
-    """The next actions towards the desired state.
+    """Returns the next actions towards the desired state.
 
     The mappings give the fingerprint with which each version was loaded, failed to
     load, or is loading. None is a fingerprint that matches nothing. Apply the actions,

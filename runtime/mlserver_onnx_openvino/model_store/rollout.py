@@ -46,9 +46,15 @@ class Rollout:
         self._is_stopped = False
 
     async def start(
-        self, given: Sequence[ModelSettings], poll_seconds: float, exit_on_error: bool
+        self,
+        from_mlserver: Sequence[ModelSettings],
+        poll_seconds: float,
+        exit_on_error: bool,
     ) -> None:
-        """Raises if a model has no version that loads. `given` came from MLServer."""
+        """Raises if a model has no version that loads.
+
+        `from_mlserver` came from MLServer.
+        """
 
         async def finish(name: str, load: Awaitable[object]) -> None:
             try:
@@ -74,18 +80,20 @@ class Rollout:
             self._model(name).load_afresh(self._on_disk[name])
         if poll_seconds and not self._is_stopped:
             self._poller = asyncio.create_task(self._poll(poll_seconds))
-        others = [settings for settings in given if settings.name not in self._on_disk]
+        others = [
+            settings for settings in from_mlserver if settings.name not in self._on_disk
+        ]
         await asyncio.gather(
             *(finish(name, self._model(name).settled()) for name in names),
             *(finish(other.name, self._registry.load(other)) for other in others),
         )
-        if not (self._on_disk or given):
+        if not (self._on_disk or from_mlserver):
             logger.warning("%s holds no model yet", self._catalogue.root)
         self.started = True
         self._warn_once(self._catalogue.notices)
 
     def first_problem(self) -> str:
-        """Why no model serves."""
+        """Returns why no model serves."""
         failures = (model.failure() for model in self._models.values())
         problems = [
             *(failure.in_full for failure in failures if failure),
@@ -131,9 +139,9 @@ class Rollout:
         return True
 
     async def index(self, request: RepositoryIndexRequest) -> RepositoryIndexResponse:
-        found = await asyncio.to_thread(self._catalogue.scan)
+        on_disk = await asyncio.to_thread(self._catalogue.scan)
         loaded = {(m.name, m.version): m for m in self._registry.all()}
-        keys = {(e.name, e.version) for entries in found.values() for e in entries}
+        keys = {(e.name, e.version) for entries in on_disk.values() for e in entries}
         items = []
         for name, version in sorted(
             loaded.keys() | keys, key=lambda key: (key[0], version_key(key[1]))
@@ -166,7 +174,7 @@ class Rollout:
         return self._models[name]
 
     def _missing_steps(self, name: str) -> list[str]:
-        """The models on disk that an ensemble needs, and that are not loaded."""
+        """Returns the models that an ensemble needs, and that are not loaded."""
         names = [name]
         for each in names:
             configs = (entry.config for entry in self._on_disk[each] if entry.config)
@@ -198,8 +206,11 @@ class Rollout:
                 self._warn_once([*self._notices, f"cannot look for changes: {error}"])
 
     def _polled(self) -> set[str]:
-        """Our models. Those of other runtimes load only at the start and by request."""
-        entries = [entry for found in self._on_disk.values() for entry in found]
+        """Returns our models.
+
+        Those of other runtimes load only at the start and by request.
+        """
+        entries = [entry for versions in self._on_disk.values() for entry in versions]
         for model in self._models.values():
             entries += [*model.loaded.values(), *(e for e, _ in model.loading.values())]
         names = {entry.name for entry in entries if entry.is_ours}
@@ -210,7 +221,7 @@ class Rollout:
 
         def scan() -> tuple[VersionsByName, dict[tuple[str, Version], int]]:
             models = self._catalogue.scan()
-            entries = (entry for found in models.values() for entry in found)
+            entries = (entry for versions in models.values() for entry in versions)
             # A fingerprint reads the disk on first use, so take them in this thread.
             return models, {(e.name, e.version): e.fingerprint for e in entries}
 

@@ -1,4 +1,4 @@
-"""Which folders under a root are models, and which are their versions."""
+"""Finds which folders under a root are models, and which are their versions."""
 
 import contextlib
 import os
@@ -89,13 +89,13 @@ class FolderScan:
             return folder.parent
         return folder
 
-    def _versions(self, place: Path, config: TritonConfig | None) -> list[Path]:
-        if not place.is_dir():
+    def _versions(self, location: Path, config: TritonConfig | None) -> list[Path]:
+        if not location.is_dir():
             return []
-        among_models = place in self._model_parents
+        among_models = location in self._model_parents
         return [
             folder
-            for folder in version_folders(place, among_models=among_models)
+            for folder in version_folders(location, among_models=among_models)
             if not is_snapshot(folder)
             and (_holds_model(folder, config) or (folder / SETTINGS_FILE).exists())
         ]
@@ -108,7 +108,7 @@ class FolderScan:
             if home != self._root and not is_described and is_outdated(home):
                 self.left_out[home] = "the hub's main branch is another snapshot"
             elif is_for_us(base):
-                model = Entry(name, None, _place(home, base), home, base)
+                model = Entry(name, None, _location_of(home, base), home, base)
                 self._visit_ours(model, is_described)
             else:
                 self._visit_foreign(Entry(home.name, None, home, home, {}), base)
@@ -129,9 +129,13 @@ class FolderScan:
         home = self._home_of(folder)
         served = [e.location for e in self.entries]
         if is_module(folder.name) or any(
-            place.is_relative_to(folder)
-            or (folder == home and folder.is_relative_to(place) and place != self._root)
-            for place in served
+            location.is_relative_to(folder)
+            or (
+                folder == home
+                and folder.is_relative_to(location)
+                and location != self._root
+            )
+            for location in served
         ):
             return
         if (error := unconverted(folder)) and real(folder) not in self._claimed:
@@ -157,11 +161,12 @@ class FolderScan:
 
     def _visit_ours(self, model: Entry, is_described: bool) -> None:
         """`model` has no version yet, and its location is where the versions are."""
-        model, place = self._with_config(model), model.location
-        versions = self._versions(place, model.config)
+        location = model.location
+        model = self._with_config(model)
+        versions = self._versions(location, model.config)
         config = model.config
         if config and not (
-            config.steps or is_described or versions or _holds_model(place, config)
+            config.steps or is_described or versions or _holds_model(location, config)
         ):
             # Triton would choose another backend, by the name of the model's file.
             problem = (
@@ -170,21 +175,21 @@ class FolderScan:
             model = replace(model, problem=problem, stops_start=False)
         if model.problem or (config and config.steps):
             # Neither has an ONNX file that marks a folder as a version.
-            if place.is_dir():
-                versions = version_folders(place, plain_numbers=True) or versions
+            if location.is_dir():
+                versions = version_folders(location, plain_numbers=True) or versions
             is_described = True
         elif config:
             versions = self._as_in_triton(versions, config)
-        if not versions and (is_described or _holds_model(place, config)):
+        if not versions and (is_described or _holds_model(location, config)):
             version = parameter(model.values, "version")
             self._add(replace(model, version=version), is_described)
         elif versions:
             reason = f"model {model.name!r} has version folders"
-            self.left_out |= dict.fromkeys(onnx_files(place), reason)
+            self.left_out |= dict.fromkeys(onnx_files(location), reason)
         for folder in versions:
             self._visit_version(model, folder, is_described)
         if is_described or versions:
-            self._claimed.add(real(place))
+            self._claimed.add(real(location))
 
     def _with_config(self, model: Entry) -> Entry:
         path = find_config(model.home, model.location)
@@ -212,36 +217,36 @@ class FolderScan:
 
     def _visit_version(self, model: Entry, folder: Path, is_described: bool) -> None:
         base = model.values
-        own = {}
+        version_values = {}
         if parameter(base, "version") not in (None, folder.name):
             self.left_out[folder] = f"the settings in {model.home} name another version"
             return
         entry = replace(model, version=folder.name, location=folder)
         try:
             if (folder / SETTINGS_FILE).exists():
-                own = self._read(folder / SETTINGS_FILE)
+                version_values = self._read(folder / SETTINGS_FILE)
                 is_described = True
-            if not is_for_us(merged(base, own)):
-                self._add_foreign(folder, own)
+            if not is_for_us(merged(base, version_values)):
+                self._add_foreign(folder, version_values)
                 return
-            place = _place(folder, own)
+            location = _location_of(folder, version_values)
         except LoadError as error:
             self.entries.append(replace(entry, problem=str(error)))
             return
         entry = replace(
             entry,
-            name=own.get("name") or model.name,
-            version=parameter(own, "version") or folder.name,
-            location=place,
-            values=merged(base, own),
+            name=version_values.get("name") or model.name,
+            version=parameter(version_values, "version") or folder.name,
+            location=location,
+            values=merged(base, version_values),
         )
         self._add(entry, is_described)
 
     def _add(self, entry: Entry, is_described: bool) -> None:
-        place = entry.location
+        location = entry.location
         filename = entry.filename
-        files = onnx_files(place, filename) if place.is_dir() else [place]
-        folder = real(files[0].parent if files else place)
+        files = onnx_files(location, filename) if location.is_dir() else [location]
+        folder = real(files[0].parent if files else location)
         # A version may be a link to another one, but a model is not found twice.
         if not (is_described or entry.version) and folder in self._claimed:
             return
@@ -257,11 +262,11 @@ class FolderScan:
             "MLSERVER_MODEL_VERSION"
         )
         self.entries.append(Entry(name, version, folder, folder, values))
-        place = folder / (parameter(values, "uri") or ".")
-        self._claimed.add(real(place.parent if place.is_file() else place))
+        location = folder / (parameter(values, "uri") or ".")
+        self._claimed.add(real(location.parent if location.is_file() else location))
 
 
-def _place(folder: Path, values: Values) -> Path:
+def _location_of(folder: Path, values: Values) -> Path:
     uri = local_path(parameter(values, "uri") or ".")
     if "\0" in uri:
         raise LoadError(f"{folder / SETTINGS_FILE}: parameters.uri is no valid path")

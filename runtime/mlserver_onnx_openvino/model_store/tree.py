@@ -23,7 +23,7 @@ class Folder:
 
 
 def walk(root: Path) -> list[Folder]:
-    """Each once, outer ones first. Hidden ones and environments are left out."""
+    """Lists each folder once, outer ones first, except hidden ones and environments."""
     folders = []
     seen = set[Path]()
     pending: list[tuple[Path, Path | None]] = [(root, None)]

@@ -14,14 +14,18 @@ from .entries import Entry
 
 
 def allowed_versions(entries: list[Entry]) -> tuple[list[Entry], float]:
-    """The versions that may be loaded, newest first, and how many of them at most."""
+    """Returns the versions that may be loaded, newest first, and how many of them at
+    most.
+    """
     if not entries or not entries[0].is_ours:
         return entries, math.inf
     extra = parameter(entries[0].values, "extra") or extra_from_environment()
-    of_config = entries[0].config.options if entries[0].config else {}
+    config_options = entries[0].config.options if entries[0].config else {}
     try:
-        own = extra.get("versions")
-        chosen = {"versions": of_config.get("versions") if own is None else own}
+        versions = extra.get("versions")
+        chosen = {
+            "versions": config_options.get("versions") if versions is None else versions
+        }
         policy = parse_options(ModelOptions, chosen).versions
     except LoadError:
         return entries, math.inf  # The load of each version reports the bad setting.

@@ -29,8 +29,8 @@ class Job:
     # Jobs with equal keys take equally long for each unit of cost.
     key: Hashable | None = None
     started_at: float | None = None
-    # Of several items: the cost and the index of each that waits, cheapest first; and
-    # the results by index, with the runs so far.
+    # For a job of several items, `waiting` has the cost and the index of each item that
+    # waits, cheapest first. `finished` has the results by index, and the runs so far.
     waiting: list[tuple[int, int]] = field(init=False)
     finished: tuple[dict[int, Any], InferResult] | None = None
 
@@ -68,10 +68,10 @@ class BatchPolicy(Protocol):
         """
 
     def collate(self, items: Sequence[Any], /) -> Tensors:
-        """The graph's inputs. This and `split` run on the instance's thread."""
+        """Returns the graph's inputs. This and `split` run on the instance's thread."""
 
     def split(self, outputs: Tensors, items: Sequence[Any], /) -> Sequence[Any]:
-        """A result for each item."""
+        """Returns a result for each item."""
 
     def rows(self, batch: Batch) -> int:
-        """The size of a batch, for the metrics."""
+        """Returns the size of a batch, for the metrics."""

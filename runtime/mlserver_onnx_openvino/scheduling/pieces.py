@@ -41,7 +41,8 @@ async def in_turns(
 
     async def work() -> None:
         for number, piece in numbered:
-            runs.append(await run(piece, deadline + _REST_SECONDS * bool(number)))
+            start_by = deadline if number == 0 else deadline + _REST_SECONDS
+            runs.append(await run(piece, start_by))
             runs[-1].outputs = {}
 
     await all_or_none([asyncio.create_task(work()) for _ in range(instances)])
@@ -64,7 +65,7 @@ async def run_in_pieces(
     deadline: float,
     max_output_bytes: float,
 ) -> InferResult:
-    """One request, whose rows must be independent."""
+    """Runs one request, whose rows must be independent, a few rows at a time."""
     total = len(next(iter(inputs.values())))
     outputs = dict[str, Array]()
 
@@ -72,7 +73,9 @@ async def run_in_pieces(
         start = 0
         while start < total:
             count = max(rows_of_next(), math.ceil(total / _MAX_PIECES))
-            yield slice(start, start := min(start + count, total))
+            end = min(start + count, total)
+            yield slice(start, end)
+            start = end
 
     async def run_piece(rows: slice, start_by: float) -> InferResult:
         result = await run({name: a[rows] for name, a in inputs.items()}, start_by)

@@ -1,5 +1,6 @@
 """Batches by rows: requests whose tensors have equal shapes share a run."""
 
+import math
 from collections import deque
 from collections.abc import Collection, Hashable, Sequence
 
@@ -24,7 +25,7 @@ class RowBatching:
         self._optional_inputs = frozenset(optional_inputs)
 
     def key(self, inputs: Tensors) -> Hashable | None:
-        """Requests with equal keys may share a run. None: this one runs alone."""
+        """Returns the key by which requests share a run, or None to run alone."""
         shapes = []
         rows = 0
         for name, array in inputs.items():
@@ -49,7 +50,7 @@ class RowBatching:
         job.cost = 1 if job.key is None else self.cost(job.items[0])
 
     def take(self, queue: deque[Job], load: Occupancy) -> list[Batch]:
-        """The oldest job, and as many with its key as fit. Others keep their order."""
+        """Takes the oldest job, and as many with its key as fit, keeping the order."""
         capacity = self.capacity
         backlog = len(queue) * queue[0].cost
         first = queue.popleft()
@@ -57,9 +58,8 @@ class RowBatching:
             # Take an even share of all the work, both queued and running. Otherwise one
             # instance may go on with large batches, and another with single requests.
             work = backlog + sum(load.running)
-            capacity = min(
-                capacity, -(-work // load.instances), -(-backlog // load.idle)
-            )
+            fair_share = math.ceil(work / load.instances)
+            capacity = min(capacity, fair_share, math.ceil(backlog / load.idle))
         jobs = [first]
         skipped = []
         room = capacity - first.cost

@@ -1,7 +1,9 @@
 """Estimates how long a model's runs take, from the runs so far."""
 
-import functools
+import threading
 from collections.abc import Hashable
+
+import cachetools
 
 _MAX_KEYS = 1024
 
@@ -13,14 +15,18 @@ class RunTimes:
     """
 
     def __init__(self) -> None:
-        # Each key has a cell, and the least recently used are forgotten.
-        self._cell = functools.lru_cache(_MAX_KEYS)(lambda _: [0.0])
+        # A look-up changes nothing in this kind of cache, so it needs no lock.
+        self._seconds = cachetools.FIFOCache[Hashable, float](_MAX_KEYS)
+        self._lock = threading.Lock()
 
     def estimate(self, key: Hashable, cost: int) -> float:
-        """Seconds, or 0 if nothing with this key has run yet."""
-        return float(self._cell(key)[0] * cost)
+        """Returns seconds, or 0 if nothing with this key has run yet."""
+        try:
+            return self._seconds[key] * cost
+        except KeyError:
+            return 0.0
 
     def observe(self, key: Hashable, cost: int, seconds: float) -> None:
-        cell = self._cell(key)
-        seen = seconds / cost
-        cell[0] = (seen + (cell[0] or seen)) / 2
+        latest = seconds / cost
+        with self._lock:
+            self._seconds[key] = (latest + self._seconds.get(key, latest)) / 2

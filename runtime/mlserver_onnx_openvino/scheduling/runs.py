@@ -13,7 +13,7 @@ from .jobs import Batch, Job
 
 
 class Outcome(NamedTuple):
-    """What came of one run."""
+    """The result of one run."""
 
     batch: Batch
     results: Sequence[Any] | RequestError
@@ -88,7 +88,8 @@ def _collect(job: Job, index: int, result: Any, run: InferResult) -> None:
     if earlier:
         run.batch_rows = earlier.batch_rows + run.batch_rows
         run.diverted |= earlier.diverted
-    results[index], job.finished = result, (results, run)
+    results[index] = result
+    job.finished = (results, run)
     if len(results) == len(job.items) and not job.future.done():
         job.future.set_result((run, [results[n] for n in range(len(results))]))
 

@@ -94,8 +94,9 @@ class Scheduler:
     async def run_items(
         self, id: str, policy: BatchPolicy, items: Sequence[Any], deadline: float
     ) -> tuple[InferResult, Sequence[Any]]:
-        """As `run`, under another policy. Each item has a result, and no outputs."""
-        self._submit([job := self._new_job(id, policy, items, deadline)])
+        """Runs like `run`, under another policy, and returns a result for each item."""
+        job = self._new_job(id, policy, items, deadline)
+        self._submit([job])
         try:
             return await job.future
         finally:
@@ -103,7 +104,9 @@ class Scheduler:
                 self._withdraw(job)
 
     def estimate(self, key: Hashable) -> float:
-        """The seconds for each unit of cost, or 0 if nothing with this key has run."""
+        """Returns the seconds for each unit of cost, or 0 if nothing with this key has
+        run.
+        """
         return self._times.estimate(key, 1)
 
     def statistics(self) -> Statistics:
@@ -128,7 +131,8 @@ class Scheduler:
         return job
 
     def _submit(self, jobs: list[Job]) -> None:
-        if not (jobs := [job for job in jobs if not job.future.done()]):
+        jobs = [job for job in jobs if not job.future.done()]
+        if not jobs:
             return
         with self._lock:
             if self._closed:
@@ -146,7 +150,9 @@ class Scheduler:
             self._timer = self._loop.call_later(_EXPIRY_SECONDS, self._expire)
 
     def _is_quick(self, jobs: list[Job]) -> bool:
-        """Whether the jobs are one batch that is cheaper to run than to hand over."""
+        """Returns whether the jobs are one batch that is cheaper to run than to hand
+        over.
+        """
         first = jobs[0]
         cost = 0
         if first.key is None or not self._runner.time_follows_shapes:
@@ -209,8 +215,10 @@ class Scheduler:
                 wakeup.acquire()
                 continue
             outcomes = (o for b in batches for o in self._run_batch(instance, b))
-            for some in [list(outcomes)] if len(batches) > 1 else zip(outcomes):
-                self._loop.call_soon_threadsafe(complete, some, self._runner.placement)
+            # A series of batches is answered at once, which saves wake-ups of the loop.
+            groups = [list(outcomes)] if len(batches) > 1 else ([o] for o in outcomes)
+            for group in groups:
+                self._loop.call_soon_threadsafe(complete, group, self._runner.placement)
 
     def _take(self, instance: int) -> list[Batch]:
         if not (self._queue and self._may_start()):

@@ -34,10 +34,10 @@ class Text:
 class TextLimits:
     """What may share a run."""
 
-    # Including the padding. A longer text runs alone.
+    # This includes the padding. A longer text runs alone.
     tokens: int
     rows: int
-    # Whether texts of different lengths may.
+    # Whether texts of different lengths may share a run.
     pads: bool
     # The length to which the graph has every text padded, or -1.
     width: int = -1
@@ -79,7 +79,8 @@ class TokenBatching:
         room = min(backlog // (load.instances + 1), limits.tokens, _SERIES_TOKENS)
         series: list[Batch] = []
         while queue and queue[0].policy is self:
-            if (room := room - queue[0].waiting[-1][0]) < 0 and series:
+            room -= queue[0].waiting[-1][0]
+            if room < 0 and series:
                 break
             series.append(self._take_batch(queue, 1))
         return series
@@ -89,15 +90,16 @@ class TokenBatching:
 
     def _take_batch(self, queue: deque[Job], capacity: int) -> Batch:
         limits = self._limits
-        (wanted, _) = queue[0].waiting[-1]
+        target, _ = queue[0].waiting[-1]
+        max_padding = _MAX_PADDING if limits.pads else 0
         chosen: list[tuple[Job, tuple[int, int]]] = []
         longest = 0
         total = 0
-        for job, entry in self._nearest(queue, wanted, max(capacity // wanted, 1)):
+        for job, entry in self._nearest(queue, target, max(capacity // target, 1)):
             width = max(longest, entry[0])
             padded = width * (len(chosen) + 1)
             padding = padded - total - entry[0]
-            if chosen and (padded > capacity or padding > _MAX_PADDING * limits.pads):
+            if chosen and (padded > capacity or padding > max_padding):
                 continue
             if chosen and self._count(job, entry) != self._count(*chosen[0]):
                 continue
@@ -122,14 +124,14 @@ class TokenBatching:
     def _nearest(
         self, queue: deque[Job], length: int, count: int
     ) -> list[tuple[Job, tuple[int, int]]]:
-        """Up to `count` on each side from each request. The first one wins a tie."""
-        found = []
+        """Returns each request's texts of the nearest lengths, the nearest first."""
+        candidates = []
         for job in self._next(queue):
             at = bisect.bisect_left(job.waiting, (length,))
-            found += [
+            candidates += [
                 (job, entry) for entry in job.waiting[max(at - count, 0) : at + count]
             ]
-        return sorted(found, key=lambda pair: abs(pair[1][0] - length))
+        return sorted(candidates, key=lambda pair: abs(pair[1][0] - length))
 
     def _next(self, queue: deque[Job]) -> list[Job]:
         jobs = itertools.islice(queue, _REQUESTS_SEARCHED)

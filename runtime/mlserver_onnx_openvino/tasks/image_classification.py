@@ -1,4 +1,4 @@
-"""`image_classification`: a picture in, the likeliest labels and their scores out."""
+"""`image_classification`: an image in, the likeliest labels and their scores out."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""`image_embedding`: a picture in, one vector out."""
+"""`image_embedding`: an image in, one vector out."""
 
 import math
 from collections.abc import Sequence
@@ -47,10 +47,10 @@ class ImageEmbedding(ImageTask):
         by_first_token = self.config.model_type in _BY_FIRST_TOKEN
         # A classifier's checkpoint has no pooler, so its export has a random one.
         has_no_pooler = by_first_token and self.config.is_for("ForImageClassification")
-        wanted = [_PROJECTED, _POOLED, _TOKENS]
+        preferred = [_PROJECTED, _POOLED, _TOKENS]
         if options.pooling or has_no_pooler:
-            wanted.reverse()
-        output = choose_output(model, options.output, *wanted)
+            preferred.reverse()
+        output = choose_output(model, options.output, *preferred)
         is_chosen = options.output or options.pooling or output.name == _PROJECTED
         if self.config.is_for("WithProjection") and not is_chosen:
             raise LoadError(
@@ -74,17 +74,16 @@ class ImageEmbedding(ImageTask):
             raise LoadError(
                 f"no file says how to make one vector of output {output.name!r}. "
                 f"Export the model with {_POOLED} or {_PROJECTED}"
-                + choice
-                * (len(shape) == 3)
+                + (choice if len(shape) == 3 else "")
             )
         width = -1 if -1 in sizes else math.prod(sizes)
         self.outputs = [TensorSpec("embedding", "FP32", (-1, width))]
 
     def split(self, outputs: Tensors, items: Sequence[Images]) -> list[Array]:
-        found = outputs[self._output].astype(np.float32, copy=False)
+        vectors = outputs[self._output].astype(np.float32, copy=False)
         if self._pooling:
-            found = found[:, 0] if self._pooling == "cls" else found.mean(1)
-        return [found.reshape(len(found), -1).copy()]
+            vectors = vectors[:, 0] if self._pooling == "cls" else vectors.mean(1)
+        return [vectors.reshape(len(vectors), -1).copy()]
 
     def postprocess(
         self, results: Sequence[Array], request: InferRequest, _: Parameters

@@ -1,4 +1,4 @@
-"""`object_detection`: a picture in, the labels and boxes of what it shows out."""
+"""`object_detection`: an image in, the labels and boxes of what it shows out."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -46,22 +46,22 @@ class _Parameters(Parameters):
 
 
 class _Candidates(NamedTuple):
-    """Of one picture, best first."""
+    """The boxes of one image, best first."""
 
     labels: list[str]
     scores: Array
     boxes: Array
 
 
-def _same_objects(wanted: Tensors, got: Tensors) -> Array:
-    a = wanted["box"][:, None]
-    b = got["box"][None]
+def _same_objects(expected: Tensors, actual: Tensors) -> Array:
+    a = expected["box"][:, None]
+    b = actual["box"][None]
     shared = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
     overlap = shared.clip(0).prod(-1)
     joint = sum((box[..., 2:] - box[..., :2]).prod(-1) for box in (a, b)) - overlap
     same = overlap >= _SAME_OVERLAP * joint
     for key in ("label", "index"):
-        same &= wanted[key][:, None] == got[key][None]
+        same &= expected[key][:, None] == actual[key][None]
     matched = min(same.any(1).sum(), same.any(0).sum())
     return as_matches(int(matched), *same.shape)
 
@@ -105,29 +105,27 @@ class ObjectDetection(ImageTask):
             )
         if self.options.crop:
             raise LoadError("pipeline.crop would move the boxes: use `resize` alone")
-        self._spare = self._kind in _BY_SOFTMAX
-        self._names = ClassNames(model, self.config, shapes["logits"][-1] - self._spare)
+        self._has_no_object_class = self._kind in _BY_SOFTMAX
+        self._names = ClassNames(
+            model, self.config, shapes["logits"][-1] - self._has_no_object_class
+        )
         is_free = self.graph_size == (-1, -1)
         self.has_one_size = not (is_free and isinstance(self.options.resize, int))
 
     def declared_steps(self, model: TaskModel) -> dict[str, Any]:
         return read_detector(model.folders)
 
-    def fitted(self, picture: "Image.Image") -> "Image.Image":
-        from .support import images as pictures
+    def fitted(self, image: "Image.Image") -> "Image.Image":
+        from .support.images import resize_and_crop, resize_within
 
         options = self.options
-        resample = self.options.resample
+        resample = options.resample
         if self.has_one_size:
-            # The whole picture is squeezed in, so that its boxes scale back.
-            return pictures.resize_and_crop(
-                picture, self.size, self.size, resample, False
-            )
+            # The whole image is squeezed in, so that its boxes scale back.
+            return resize_and_crop(image, self.size, self.size, resample, False)
         assert isinstance(options.resize, int)
         multiple = _YOLOS_PATCH if self._kind == "yolos" else 1
-        return pictures.resize_within(
-            picture, options.resize, options.longest, multiple, resample
-        )
+        return resize_within(image, options.resize, options.longest, multiple, resample)
 
     def split(self, outputs: Tensors, items: Sequence[Images]) -> list[Any]:
         logits, boxes = (
@@ -138,8 +136,8 @@ class ObjectDetection(ImageTask):
     def _candidates(
         self, logits: Array, boxes: Array, size: tuple[int, int]
     ) -> _Candidates:
-        names = self._names.of(logits.shape[1] - self._spare)
-        if self._spare:
+        names = self._names.of(logits.shape[1] - self._has_no_object_class)
+        if self._has_no_object_class:
             scores = activate(logits, "softmax")[:, :-1]
             rows = np.argsort(-scores.max(1), kind="stable")
             classes = scores.argmax(1)[rows]
@@ -158,15 +156,13 @@ class ObjectDetection(ImageTask):
     def postprocess(
         self, results: Sequence[Any], request: InferRequest, parameters: _Parameters
     ) -> Tensors:
-        given = parameters.threshold
-        least = self.options.threshold if given is None else given
-        pictures = enumerate(each for run in results for each in run)
+        requested = parameters.threshold
+        threshold = self.options.threshold if requested is None else requested
+        images = enumerate(each for run in results for each in run)
         rows = (
-            (*row, number)
-            for number, each in pictures
-            for row in zip(*each, strict=True)
+            (*row, number) for number, each in images for row in zip(*each, strict=True)
         )
-        return columns(self.outputs, [row for row in rows if row[1] > least])
+        return columns(self.outputs, [row for row in rows if row[1] > threshold])
 
 
 TASK = ObjectDetection

@@ -1,4 +1,4 @@
-"""`question_answering`: a question and a context in, the answer and its place out."""
+"""`question_answering`: finds the answer to a question in a context."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -46,8 +46,8 @@ class _Answer:
     end: int
 
 
-def _same_answer(wanted: Tensors, got: Tensors) -> Array:
-    return np.asarray(wanted["answer"] == got["answer"])
+def _same_answer(expected: Tensors, actual: Tensors) -> Array:
+    return np.asarray(expected["answer"] == actual["answer"])
 
 
 class QuestionAnswering(WindowTask):
@@ -106,9 +106,10 @@ class QuestionAnswering(WindowTask):
         for number in range(count):
             if number < len(questions):
                 (asked,) = self.tokens.tokenise([questions[number]])
-            if not 0 < len(asked) <= (most := self.length // 2):
+            max_tokens = self.length // 2
+            if not 0 < len(asked) <= max_tokens:
                 raise InvalidRequest(
-                    f"element {number} of input 'question': expected 1 to {most} "
+                    f"element {number} of input 'question': expected 1 to {max_tokens} "
                     f"tokens, got {'more' if asked else 'none'}"
                 )
             if number < len(contexts):
@@ -124,39 +125,38 @@ class QuestionAnswering(WindowTask):
         self, results: Sequence[Scored], request: InferRequest, parameters: _Parameters
     ) -> Tensors:
         groups = itertools.groupby(results, lambda r: r.window.document.number)
-        answers = (self._best(own, parameters) for _, own in groups)
+        answers = (self._best(windows, parameters) for _, windows in groups)
         return columns(
             self.outputs, [(a.text, a.score, a.start, a.end) for a in answers]
         )
 
     def _best(self, results: Iterable[Scored], parameters: _Parameters) -> _Answer:
-        """The scores of the spans that have the same text add up."""
+        """Returns the best answer. The scores of spans with the same text add up."""
         answers: dict[str, _Answer] = {}
         # The first special token stands for no answer, in the models that know of that.
-        skipped = min(self.tokens.places([0, 0])[0], 1)
-        none = 1.0
+        skipped = min(self.tokens.offsets([0, 0])[0], 1)
+        no_answer = 1.0
         for window, logits in results:
             rows = np.concatenate([logits[:skipped], logits[window.place]])
             starts, ends = activate(rows.T, "softmax")
-            none = min(none, float(starts[0] * ends[0]) * skipped)
+            no_answer = min(no_answer, float(starts[0] * ends[0]) * skipped)
             words = window.document.word_spans[window.part]
             document = window.document
             longest = parameters.max_answer_len
             for first, last, score in _spans(starts[skipped:], ends[skipped:], longest):
                 start, end = document.span(int(words[first, 0]), int(words[last, 1]))
                 text = document.text[start:end]
-                answers.setdefault(
-                    text.lower(), _Answer(text, 0, start, end)
-                ).score += score
+                answer = answers.setdefault(text.lower(), _Answer(text, 0, start, end))
+                answer.score += score
         best = max(answers.values(), key=lambda answer: answer.score)
-        is_unanswered = parameters.handle_impossible_answer and none > best.score
-        return _Answer("", none, 0, 0) if is_unanswered else best
+        is_unanswered = parameters.handle_impossible_answer and no_answer > best.score
+        return _Answer("", no_answer, 0, 0) if is_unanswered else best
 
 
 def _spans(
     starts: Array, ends: Array, longest: int
 ) -> Iterator[tuple[int, int, float]]:
-    """The first and the last token of the likeliest spans, best first."""
+    """Returns the first and the last token of the likeliest spans, best first."""
     longest = min(longest, len(ends))
     padded = np.pad(ends, (0, longest - 1))
     later = np.lib.stride_tricks.sliding_window_view(padded, longest)

@@ -54,9 +54,9 @@ class _Scored(NamedTuple):
     score: Array
 
 
-def _same_order(wanted: Tensors, got: Tensors) -> Array:
-    """Of each two documents that the original tells apart."""
-    a, b = (np.subtract.outer(x["score"], x["score"]) for x in (wanted, got))
+def _same_order(expected: Tensors, actual: Tensors) -> Array:
+    """Returns whether each two documents keep the order that the original gave."""
+    a, b = (np.subtract.outer(x["score"], x["score"]) for x in (expected, actual))
     return np.asarray(b[a > 0] > 0)
 
 
@@ -85,7 +85,7 @@ class Rerank(TextTask):
     def __init__(self, options: _Options, model: TaskModel) -> None:
         wrapper = read_wrapper(model.folders)
         modules = read_modules(model.folders)
-        if modules.lacked or modules.pooling or wrapper.default_prompt_name:
+        if modules.unsupported or modules.pooling or wrapper.default_prompt_name:
             raise LoadError(
                 "rerank cannot apply a default prompt, or a module after the model"
             )
@@ -97,7 +97,7 @@ class Rerank(TextTask):
                 f"got shape {output.shape}. Use the pipeline text_classification"
             )
         self._output = output.name
-        # None has a long document scored in windows.
+        # None means that a long document is scored in windows.
         self._truncate = (
             options.truncate if "truncate" in options.model_fields_set else None
         )
@@ -171,9 +171,9 @@ class Rerank(TextTask):
         self, results: Sequence[_Scored], request: InferRequest, parameters: _Parameters
     ) -> Tensors:
         documents = [result.pair.document for result in results]
-        of_windows = np.concatenate([result.score for result in results])
+        window_scores = np.concatenate([result.score for result in results])
         scores = np.full(documents[-1] + 1, -np.inf, np.float32)
-        np.maximum.at(scores, documents, of_windows)
+        np.maximum.at(scores, documents, window_scores)
         if not isinstance(request.body, RerankRequest):
             return {"score": activate(scores, self._activation)}
         # In FP32, the best documents would all come out as 1.0 and lose their order.
@@ -182,19 +182,19 @@ class Rerank(TextTask):
 
 
 def _declared(config: Config, wrapper: Wrapper) -> Activation:
-    """In the order in which sentence-transformers looks."""
+    """Returns the declared activation, looking where sentence-transformers does."""
     name = str(
         wrapper.activation_fn
         or config.sentence_transformers.get("activation_fn")
         or config.sbert_ce_default_activation_function
         or "torch.nn.Sigmoid"
     )
-    found = _ACTIVATIONS.get(name.rpartition(".")[2])
-    if not (found and name.startswith("torch.")):
+    activation = _ACTIVATIONS.get(name.rpartition(".")[2])
+    if not (activation and name.startswith("torch.")):
         raise LoadError(
             f"rerank cannot apply the activation {name!r}: set `activation`"
         )
-    return found
+    return activation
 
 
 def _looks_like_reranker(config: Config) -> bool:

@@ -93,7 +93,7 @@ class SpeechRecognition(MultiStepTask):
 
     @classmethod
     def sample_requests(cls) -> list[tuple[Tensors, dict[str, Any]]]:
-        return [(filled(cls.inputs, sound), {}) for sound in sample_audio()]
+        return [(filled(cls.inputs, audio), {}) for audio in sample_audio()]
 
     def __init__(self, options: _Options, model: TaskModel) -> None:
         from ..config.hub.tokenizer import read_tokenizer

@@ -21,7 +21,7 @@ from .detection import ModelMetadata
 from .requests import EmbeddingRequest
 from .support.text_task import Parts, TextOptions, TextParameters, TextTask
 
-_OWN_VECTOR = "sentence_embedding"
+_SENTENCE_VECTOR = "sentence_embedding"
 _TOKEN_VECTORS = ("token_embeddings", "last_hidden_state")
 # The names that sentence-transformers looks for, by Cohere's word for the same thing.
 _PROMPTS_OF_INPUT_TYPES = {
@@ -67,7 +67,7 @@ class TextEmbedding(TextTask):
         is_part = metadata.config.is_encoder_decoder and not has_modules
         has_vectors = not (EMBEDDING_OUTPUTS.isdisjoint(outputs) or "logits" in outputs)
         return metadata.takes_only_text and (
-            _OWN_VECTOR in outputs or (has_vectors and not is_part)
+            _SENTENCE_VECTOR in outputs or (has_vectors and not is_part)
         )
 
     def __init__(self, options: _Options, model: TaskModel) -> None:
@@ -86,7 +86,7 @@ class TextEmbedding(TextTask):
         self._output = output.name
         shape = list(output.shape or ())
         self._pooling = self._choose_pooling(modules) if len(shape) == 3 else ()
-        is_finished = output.name == _OWN_VECTOR and not options.output
+        is_finished = output.name == _SENTENCE_VECTOR and not options.output
         choices = (options.normalize, modules.normalize, not is_finished)
         self._normalizes = next(choice for choice in choices if choice is not None)
         self._cut = wrapper.truncate_dim
@@ -100,9 +100,9 @@ class TextEmbedding(TextTask):
         # The graph's own vector is pooled in its own way, and over all tokens.
         must_pool = options.pooling or (self._skips_prefix and has_prefix)
         defaults = (
-            [*_TOKEN_VECTORS, _OWN_VECTOR]
+            [*_TOKEN_VECTORS, _SENTENCE_VECTOR]
             if must_pool
-            else [_OWN_VECTOR, *_TOKEN_VECTORS]
+            else [_SENTENCE_VECTOR, *_TOKEN_VECTORS]
         )
         output = choose_output(self._model, options.output, *defaults)
         shape = list(output.shape or ())
@@ -125,10 +125,10 @@ class TextEmbedding(TextTask):
             raise LoadError(
                 f"text_embedding: expected output {output.name!r} to have rank 2 or 3"
             )
-        if modules.lacked and output.name != _OWN_VECTOR:
+        if modules.unsupported and output.name != _SENTENCE_VECTOR:
             raise LoadError(
-                f"modules.json has the module {modules.lacked}, which is not in the "
-                "graph. Export with `optimum-cli export onnx --library-name "
+                f"modules.json has the module {modules.unsupported}, which is not in "
+                "the graph. Export with `optimum-cli export onnx --library-name "
                 "sentence_transformers`, and set no `pooling`"
             )
         if len(shape) == 2 and self._skips_prefix and has_prefix:
@@ -161,8 +161,10 @@ class TextEmbedding(TextTask):
         )
         kind = body.input_type if isinstance(body, EmbeddingRequest) else None
         names = (kind, *_PROMPTS_OF_INPUT_TYPES.get(kind or "", ()))
-        own = next((name for name in names if self._prompts.get(name or "")), None)
-        prefix = self._prefix_for(parameters.prompt_name or own)
+        prompt_name = next(
+            (name for name in names if self._prompts.get(name or "")), None
+        )
+        prefix = self._prefix_for(parameters.prompt_name or prompt_name)
         _check_dimensions(parameters.dimensions, self._width)
 
         def parts_of(group: slice) -> Iterator[Parts]:
@@ -170,8 +172,8 @@ class TextEmbedding(TextTask):
                 start = tokens.tokenise([prefix])[0]
                 rows = map(tokens.without_specials, texts[group])
                 return (([[*start, *ids]], ()) for ids in rows)
-            found = decoded(texts[group], "text_input")
-            return self.tokenised([prefix + text for text in found])
+            strings = decoded(texts[group], "text_input")
+            return self.tokenised([prefix + text for text in strings])
 
         skipped = tokens.leading_tokens(prefix) if prefix and self._skips_prefix else 0
         for text in self.assembled("text_input", len(texts), parameters, parts_of):
@@ -183,8 +185,9 @@ class TextEmbedding(TextTask):
             return list(vectors[: len(texts)])
         rows = np.zeros((len(texts), len(self._pooling), vectors.shape[2]), np.float32)
         for row, text in enumerate(texts):
-            if len(own := vectors[row, text.skipped : len(text.ids)]):
-                rows[row] = [_POOL[name](own, text.skipped) for name in self._pooling]
+            kept = vectors[row, text.skipped : len(text.ids)]
+            if len(kept):
+                rows[row] = [_POOL[name](kept, text.skipped) for name in self._pooling]
         return list(rows.reshape(len(texts), -1))
 
     def postprocess(

@@ -1,4 +1,4 @@
-"""`token_classification`: a text in, its entities and their places out."""
+"""`token_classification`: a text in, its entities and their positions out."""
 
 import itertools
 import re
@@ -51,14 +51,14 @@ class _Entity(NamedTuple):
     score: float
     start: int
     end: int
-    # That of its text in the request.
+    # This is the index of its text in the request.
     number: int
 
 
-def _same_entities(wanted: Tensors, got: Tensors) -> Array:
+def _same_entities(expected: Tensors, actual: Tensors) -> Array:
     a, b = (
         set(zip(*(each[k] for k in ("index", "start", "end", "label")), strict=True))
-        for each in (wanted, got)
+        for each in (expected, actual)
     )
     return as_matches(len(a & b), len(a), len(b))
 
@@ -95,7 +95,8 @@ class TokenClassification(WindowTask):
     def __init__(self, options: _Options, model: TaskModel) -> None:
         super().__init__(options, model)
         output = choose_output(model, options.output, "logits")
-        if len(shape := output.shape or ()) != 3:
+        shape = output.shape or ()
+        if len(shape) != 3:
             raise LoadError(
                 f"{self.name}: expected output {output.name!r} to have a score for "
                 "each text, token and class"
@@ -118,11 +119,13 @@ class TokenClassification(WindowTask):
     ) -> Tensors:
         strategy = parameters.aggregation_strategy or self._strategy
         entities: list[_Entity] = []
-        for _number, own in itertools.groupby(
+        for _number, windows in itertools.groupby(
             results, lambda r: r.window.document.number
         ):
-            found = [list(self._entities(result, strategy)) for result in own]
-            entities += _without_overlaps(found) if len(found) > 1 else found[0]
+            by_window = [list(self._entities(result, strategy)) for result in windows]
+            entities += (
+                _without_overlaps(by_window) if len(by_window) > 1 else by_window[0]
+            )
         return columns(self.outputs, entities)
 
     def _entities(self, result: Scored, strategy: _Strategy) -> Iterator[_Entity]:
@@ -156,7 +159,7 @@ class TokenClassification(WindowTask):
 
 
 def _word_scores(scores: Array, starts: Array, strategy: _Strategy) -> Array:
-    """From a row of scores for each token to one for each word."""
+    """Turns a row of scores for each token into one for each word."""
     if strategy == "first" or not starts.size:
         return np.asarray(scores[starts])
     words = np.split(scores, starts)[1:]
@@ -166,7 +169,7 @@ def _word_scores(scores: Array, starts: Array, strategy: _Strategy) -> Array:
 
 
 def _grouped(units: list[_Unit]) -> list[tuple[str, list[_Unit]]]:
-    """Each entity's label without its prefix, and its words."""
+    """Returns each entity's label without its prefix, and its words."""
     groups: list[tuple[str, list[_Unit]]] = []
     open_label = None
     for unit in units:
@@ -181,7 +184,7 @@ def _grouped(units: list[_Unit]) -> list[tuple[str, list[_Unit]]]:
 
 
 def _without_overlaps(by_window: list[list[_Entity]]) -> list[_Entity]:
-    """A window's edge may cut an entity, so the longer of two wins, then the surer."""
+    """Merges the windows' entities. Of two that overlap, the longer one wins."""
     kept: list[_Entity] = []
     for entity in sorted(itertools.chain(*by_window), key=lambda each: each.start):
         if kept and entity.start < kept[-1].end:

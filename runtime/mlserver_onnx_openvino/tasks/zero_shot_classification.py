@@ -22,7 +22,7 @@ from .text_classification import (
 )
 
 _LABELS = "candidate_labels"
-_PLACE = "{}"
+_PLACEHOLDER = "{}"
 # The reply repeats each label for each text. A long word may be a single unknown token.
 _MAX_LABEL_LENGTH = 1000
 
@@ -38,8 +38,8 @@ class _Parameters(ClassifierParameters):
 
 
 def _index(labels: Sequence[object], *starts: str) -> int | None:
-    found = (n for n, x in enumerate(labels) if str(x).lower().startswith(starts))
-    return next(found, None)
+    indices = (n for n, x in enumerate(labels) if str(x).lower().startswith(starts))
+    return next(indices, None)
 
 
 class ZeroShotClassification(TextClassification):
@@ -77,7 +77,7 @@ class ZeroShotClassification(TextClassification):
                 f"{self.name} needs a label `entailment` and another, but the model "
                 f"has {listed(names) or 'no names for its classes'}"
             )
-        if options.hypothesis_template.count(_PLACE) != 1:
+        if options.hypothesis_template.count(_PLACEHOLDER) != 1:
             raise LoadError("pipeline.hypothesis_template: put one {} for the label")
         self._is_activated = self.output in model.plan.probability_outputs
         against = _index(names, "contradict", "not_entail", "non_entail")
@@ -105,14 +105,16 @@ class ZeroShotClassification(TextClassification):
     def _pairs(
         self, texts: Array, labels: Sequence[str], parameters: _Parameters
     ) -> Iterator[Text]:
-        given = parameters.hypothesis_template
-        template = self._defaults.hypothesis_template if given is None else given
+        requested = parameters.hypothesis_template
+        template = (
+            self._defaults.hypothesis_template if requested is None else requested
+        )
         # A cut takes from the longer of a pair, and must never take from a label.
-        most = (self.tokens.max_length - self.tokens.special_count(2)) // 2
+        max_tokens = (self.tokens.max_length - self.tokens.special_count(2)) // 2
         # The length is checked before the template is copied for each label.
         if (
-            template.count(_PLACE) != 1
-            or len(template) > most * MAX_CHARACTERS_PER_TOKEN
+            template.count(_PLACEHOLDER) != 1
+            or len(template) > max_tokens * MAX_CHARACTERS_PER_TOKEN
         ):
             raise InvalidRequest(
                 "parameter 'hypothesis_template': expected a short sentence with one "
@@ -125,12 +127,12 @@ class ZeroShotClassification(TextClassification):
                     f"element {number} of input {_LABELS!r}: expected at most "
                     f"{_MAX_LABEL_LENGTH} characters, got {len(label)}"
                 )
-            sentence = template.replace(_PLACE, label)
+            sentence = template.replace(_PLACEHOLDER, label)
             (ids,) = self.tokens.tokenise([sentence])
-            if not label.strip() or len(ids) > most:
+            if not label.strip() or len(ids) > max_tokens:
                 raise InvalidRequest(
                     f"element {number} of input {_LABELS!r}: expected a label that has "
-                    f"at most {most} tokens in its template, and is not blank"
+                    f"at most {max_tokens} tokens in its template, and is not blank"
                 )
             hypotheses.append((ids, sentence))
         for number, text in enumerate(decoded(texts, "text_input")):
@@ -147,12 +149,15 @@ class ZeroShotClassification(TextClassification):
         logits = np.array(results)[:, self._columns].reshape(-1, len(labels), 2)
         if self._is_activated:
             logits = np.log(np.maximum(logits, np.finfo(np.float32).tiny))
-        given = parameters.multi_label
-        if (self._defaults.multi_label if given is None else given) or len(labels) == 1:
+        requested = parameters.multi_label
+        if (self._defaults.multi_label if requested is None else requested) or len(
+            labels
+        ) == 1:
             ranks = logits[..., 1] - logits[..., 0]
             scores = activate(ranks, "sigmoid")
         else:
-            scores = activate(ranks := logits[..., 1], "softmax")
+            ranks = logits[..., 1]
+            scores = activate(ranks, "softmax")
         count = parameters.top_k or self._defaults.top_k
         best = np.argsort(-ranks, axis=1, kind="stable")[:, :count]
         return {"label": labels[best], "score": np.take_along_axis(scores, best, 1)}

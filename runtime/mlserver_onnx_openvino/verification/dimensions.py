@@ -1,4 +1,4 @@
-"""Generated requests in which each free dimension has a size of the caller's choice."""
+"""Generates requests in which each free dimension has a chosen size."""
 
 from ..core.tensors import Signature, Tensors
 from .probes import ProbeGenerator, Style
@@ -20,13 +20,13 @@ class FreeDimensions:
         }
 
     def places(self) -> dict[object, list[tuple[str, int]]]:
-        """The input and the axis of each dimension, by its entry."""
-        found: dict[object, list[tuple[str, int]]] = {}
+        """Returns the input and the axis of each dimension, by its entry in `Sizes`."""
+        by_entry: dict[object, list[tuple[str, int]]] = {}
         for name, entries in self.entries.items():
             for axis, entry in enumerate(entries):
                 if entry is not None:
-                    found.setdefault(entry, []).append((name, axis))
-        return found
+                    by_entry.setdefault(entry, []).append((name, axis))
+        return by_entry
 
     def sizes_of(self, inputs: Tensors) -> Sizes:
         return {
@@ -35,7 +35,7 @@ class FreeDimensions:
         }
 
     def shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
-        """A dimension that `sizes` leaves out has the size of the first probe."""
+        """Returns the inputs' shapes. Sizes that are left out are the first probe's."""
         usual = self._generator.shapes(1, self._generator.size or 1)
         return [
             tuple(

@@ -15,7 +15,7 @@ from ..config.files import REPORT_FILE, read_text
 from ..core.errors import LoadError
 from ..core.messages import OPENVINO
 from ..core.resources import cpu_name, has_vnni, integer_instructions
-from .graph import storage
+from ..graph import storage
 from .request import VerifyRequest
 
 # Without VNNI, the sum of two products can overflow if a weight is beyond this.
@@ -24,7 +24,7 @@ _SEVEN_BITS = 64
 
 class _Machine(BaseModel):
     cpu: str
-    # The first reports had only the name.
+    # Stored reports of format version 1 may have only the CPU's name.
     instructions: list[str] | None = None
 
     def is_this_kind(self) -> bool:
@@ -83,7 +83,7 @@ def refuse_overflow(
 
 
 def _report_on(request: VerifyRequest) -> _Report | None:
-    """None unless `optimize` wrote the model's folder, and the graphs are its own."""
+    """Returns the report of `optimize`, if that wrote these very graphs."""
     try:
         report = _Report.model_validate_json(
             read_text(request.model.parent / REPORT_FILE)

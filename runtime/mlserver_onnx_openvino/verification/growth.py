@@ -1,4 +1,4 @@
-"""How the memory of a run grows with the size of its request."""
+"""Measures how the memory of a run grows with the size of its request."""
 
 import math
 from dataclasses import dataclass
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from onnx import TensorProto, helper
 
 from ..engine.sessions import RunFailure
-from .graph.index import Graph
+from ..graph.index import Graph
 from .probes import ProbeGenerator, Style
 from .tracing import Tracer
 
-# Large enough for a padded edge or a leading token not to blur the ratios.
+# This is so large that a padded edge or a leading token does not blur the ratios.
 _SIZE = 32
 _MAX_ELEMENTS = 1 << 20
 # When all sizes double, a tensor that has one of them twice grows twice as much as the
@@ -49,12 +49,12 @@ def measure_growth(graph: Graph, generator: ProbeGenerator, tracer: Tracer) -> G
         before, after = (_bytes(graph, trace.shapes) for trace in traces)
         if inputs := [name for name in graph.inputs if before.get(name)]:
             ratios = {name: after[name] / size for name, size in before.items() if size}
-            of_inputs = max(ratios[name] for name in inputs)
+            input_ratio = max(ratios[name] for name in inputs)
             # A tensor that grows less than the inputs says nothing about large ones.
-            largest = max(after[name] for name in ratios if ratios[name] >= of_inputs)
+            largest = max(after[name] for name in ratios if ratios[name] >= input_ratio)
             return Growth(
                 largest / sum(after[name] for name in inputs),
-                max(ratios.values()) > _SUPERLINEAR * of_inputs,
+                max(ratios.values()) > _SUPERLINEAR * input_ratio,
             )
     return Growth()
 

@@ -2,7 +2,7 @@
 
 OpenVINO answers some requests whose shapes are invalid, and it crashes on some empty
 tensors. Sizes inside a graph grow with those of its inputs, so the trouble is with
-small ones: a picture below the size of a window, or a text with nothing after its first
+small ones: an image below the size of a window, or a text with nothing after its first
 token.
 """
 
@@ -13,8 +13,8 @@ from dataclasses import replace
 from ..core.tensors import Tensors
 from ..engine.guards import Guards
 from ..engine.sessions import Run, RunFailure
+from ..graph.index import Graph
 from .dimensions import FreeDimensions, Sizes
-from .graph.index import Graph
 from .probes import Probe, ProbeGenerator
 from .tracing import Tracer
 
@@ -45,11 +45,11 @@ class LeastShapes:
         if not first:
             return []
         least = dict.fromkeys(first, 1)
-        if not self._is_sound(least):
+        if not self._is_valid(least):
             # Some tensors are always empty, such as the end of a shape that has none.
             self._watched -= self._empty_tensors(last) or set()
             self._saw_empty = False
-            least = self._lowered(first if self._is_sound(first) else last)
+            least = self._lowered(first if self._is_valid(first) else last)
         self._least = least
         guards.empties_below_least = self._saw_empty
         entries = self._dimensions.entries
@@ -60,13 +60,13 @@ class LeastShapes:
         }
         if least == first:
             return []
-        found = self._generator.in_styles(
+        extreme_probes = self._generator.in_styles(
             self._cpu, self._dimensions.shapes(least), is_first=False
         )
-        return [replace(probe, is_extreme=True) for probe in found]
+        return [replace(probe, is_extreme=True) for probe in extreme_probes]
 
     def invalid_neighbours(self) -> Iterator[Tensors]:
-        """Requests just above the least shapes that the CPU provider refuses."""
+        """Yields requests just above the least shapes that the CPU provider refuses."""
         for entry, size in self._least.items():
             # A stride can hide one step, but hardly both.
             for larger in (size + 1, size + _STEP):
@@ -81,23 +81,25 @@ class LeastShapes:
         sizes = dict(sizes)
         for entry in sizes:
             # A binary search, which tries 1 first as that is by far the likeliest.
-            unsound = 0
+            invalid = 0
             size = 1
-            while unsound + 1 < sizes[entry]:
-                if self._is_sound(sizes | {entry: size}):
+            while invalid + 1 < sizes[entry]:
+                if self._is_valid(sizes | {entry: size}):
                     sizes[entry] = size
                 else:
-                    unsound = size
-                size = (unsound + sizes[entry]) // 2
+                    invalid = size
+                size = (invalid + sizes[entry]) // 2
         return sizes
 
-    def _is_sound(self, sizes: Sizes) -> bool:
+    def _is_valid(self, sizes: Sizes) -> bool:
         empty = self._empty_tensors(sizes)
         self._saw_empty |= bool(empty)
         return empty == set()
 
     def _empty_tensors(self, sizes: Sizes) -> set[str] | None:
-        """None if the request is invalid."""
+        """Returns the watched tensors that are empty, or None if the request is
+        invalid.
+        """
         inputs = self._dimensions.request(sizes)
         with contextlib.suppress(RunFailure):
             if not self._watched:
@@ -109,13 +111,17 @@ class LeastShapes:
 
 
 def may_be_empty(graph: Graph) -> set[str]:
-    """The tensors that have a dimension which is neither fixed nor that of an input."""
-    of_inputs = {d for name in graph.inputs for d in graph.dimensions.get(name, ())}
+    """Returns the tensors that have a dimension which is neither fixed nor that of an
+    input.
+    """
+    input_dimensions = {
+        d for name in graph.inputs for d in graph.dimensions.get(name, ())
+    }
     return {
         name
         for name in graph.varying - set(graph.inputs)
         if not all(
-            size and (isinstance(size, int) or size in of_inputs)
+            size and (isinstance(size, int) or size in input_dimensions)
             for size in graph.dimensions.get(name, ("",))
         )
     }

@@ -16,17 +16,17 @@ from onnx import NodeProto
 from ..engine.guards import LengthLimit
 from ..engine.plan import CPU_GRAPH
 from ..engine.sessions import RunFailure, Session, open_for_inspection
+from ..graph import storage
+from ..graph.index import Graph
+from ..graph.interface import strip_unused
+from ..graph.protos import attribute, remove_unused_weights
 from .dimensions import FreeDimensions
-from .graph import storage
-from .graph.index import Graph
-from .graph.interface import strip_unused
-from .graph.protos import assign, attribute, names_read
 
 _PARTIAL_GRAPH = "partial.onnx"
 # Beyond this, even the part of the graph that is run could take too much memory.
 _MAX_TABLE_LENGTH = 1 << 14
 # Some models start to count positions at 2 or so.
-_LARGEST_OFFSET = 4
+_MAX_OFFSET = 4
 
 
 def find_length_limits(
@@ -57,13 +57,13 @@ def find_length_limits(
 
 
 def _tables(graph: Graph) -> dict[int, str]:
-    """For each size of table, smallest first, the tensor in which one is first used."""
-    found: dict[int, str] = {}
+    """Returns the tensor in which each size of table is first used, smallest first."""
+    first_uses: dict[int, str] = {}
     for node in graph.nodes:
         for size in _sizes_of_table(graph, node):
-            if size not in found and 1 < size <= _MAX_TABLE_LENGTH:
-                found[size] = _first_use(graph, node.output[0])
-    return dict(sorted(found.items()))
+            if size not in first_uses and 1 < size <= _MAX_TABLE_LENGTH:
+                first_uses[size] = _first_use(graph, node.output[0])
+    return dict(sorted(first_uses.items()))
 
 
 def _sizes_of_table(graph: Graph, node: NodeProto) -> Iterator[int]:
@@ -78,25 +78,28 @@ def _sizes_of_table(graph: Graph, node: NodeProto) -> Iterator[int]:
         return
     axes = [attribute(node, "axis", 0)]
     if node.op_type == "Slice":
-        given = graph.integer_constants.get(operands[2]) if operands[2:] else None
-        axes = list(range(len(shape))) if given is None else given.ravel().tolist()
+        sliced_axes = graph.integer_constants.get(operands[2]) if operands[2:] else None
+        axes = (
+            list(range(len(shape)))
+            if sliced_axes is None
+            else sliced_axes.ravel().tolist()
+        )
     yield from filter(None, (shape[axis % len(shape)] for axis in axes))
 
 
 def _first_use(graph: Graph, name: str) -> str:
-    """The first tensor that combines this one with the values of a request."""
+    """Returns the first tensor that combines this one with the values of a request."""
     mixed = graph.downstream([name]) & graph.from_values
     return next((n for node in graph.nodes for n in node.output if n in mixed), name)
 
 
 def _open_up_to(tensor: str, folder: Path) -> Session:
     model = storage.read(folder / CPU_GRAPH)
-    del model.graph.output[:], model.graph.value_info[:]
+    del model.graph.output[:]
+    del model.graph.value_info[:]
     model.graph.output.add(name=tensor)
     strip_unused(model)
-    needed = set().union(*map(names_read, model.graph.node))
-    weights = model.graph.initializer
-    assign(weights, [weight for weight in weights if weight.name in needed])
+    remove_unused_weights(model.graph)
     storage.save(model, folder / _PARTIAL_GRAPH)
     return open_for_inspection(folder / _PARTIAL_GRAPH)
 
@@ -104,7 +107,7 @@ def _open_up_to(tensor: str, folder: Path) -> Session:
 def _longest(
     session: Session, dimensions: FreeDimensions, group: tuple[object, ...], size: int
 ) -> int | None:
-    """The longest that runs, if that is about the table's size."""
+    """Returns the greatest length that runs, if that is about the table's size."""
 
     def runs(length: int) -> bool:
         try:
@@ -116,4 +119,4 @@ def _longest(
     # A graph may also fail on an odd length, so one failure proves nothing.
     if any(map(runs, (size + 1, size + 2, 2 * size))):
         return None
-    return next(filter(runs, range(size, max(size - _LARGEST_OFFSET, 1), -1)), None)
+    return next(filter(runs, range(size, max(size - _MAX_OFFSET, 1), -1)), None)

@@ -1,4 +1,4 @@
-"""How closely two correct runs of a model can be expected to agree."""
+"""Says how closely two correct runs of a model can be expected to agree."""
 
 from collections.abc import Callable
 
@@ -6,9 +6,9 @@ import onnx
 from onnx import NodeProto, TensorProto
 
 from ..engine.comparison import Tolerance
-from .graph import operators
-from .graph.index import Graph
-from .graph.protos import all_nodes, attribute
+from ..graph import operators
+from ..graph.index import Graph
+from ..graph.protos import all_nodes, attribute
 
 _PRODUCTS = ("MatMul", "Conv", "Gemm", "LSTM", "Attention")
 _QUANTISED = ("Quantize", "QLinear", "Integer", "QGemm", "QAttention", "NBits")
@@ -34,12 +34,12 @@ def _is_random(node: NodeProto) -> bool:
 
 
 def rounding_of(graph: Graph) -> float:
-    """The overall difference of a network that is no more than rounding."""
+    """Returns the overall difference that rounding alone can cause in a network."""
     return 1e-3 if _HALF.isdisjoint(graph.types.values()) else 1e-2
 
 
 def _allowance(graph: Graph, precision: str) -> tuple[float, bool]:
-    """The relative difference allowed, and whether it is for a tensor as a whole."""
+    """Returns the allowed relative difference, and whether it is for whole tensors."""
     products = [any(word in node.op_type for word in _PRODUCTS) for node in graph.nodes]
     is_network = sum(products) > 1
     if is_network and is_quantised(graph):
@@ -54,7 +54,7 @@ def _allowance(graph: Graph, precision: str) -> tuple[float, bool]:
 
 
 def rounds_rows(model: onnx.ModelProto) -> bool:
-    """Whether the graph quantises activations, and each row by its own values alone."""
+    """Returns whether the graph quantises activations, each row by itself."""
     nodes = [node for node in all_nodes(model.graph) if _is_quantised(node)]
     mixing = ("DynamicQuantize", "QAttention")
     return not any(node.op_type.startswith(mixing) for node in nodes) and any(

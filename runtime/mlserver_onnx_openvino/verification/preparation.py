@@ -8,11 +8,11 @@ import onnx
 
 from ..engine.plan import CPU_GRAPH, OPENVINO_GRAPH, OPTIONAL_GRAPH, ExecutionPlan
 from ..engine.sessions import RunFailure, SessionConfig, open_for_inspection
-from .graph import interface, storage
-from .graph.index import Graph
-from .graph.normalise import normalise
-from .graph.operators import RESHAPING
-from .graph.protos import ML_DOMAIN, STANDARD_DOMAINS, graphs
+from ..graph import interface, storage
+from ..graph.index import Graph
+from ..graph.normalise import normalise
+from ..graph.operators import RESHAPING
+from ..graph.protos import ML_DOMAIN, STANDARD_DOMAINS, graphs
 from .guards import hazards, repairs, traps
 from .guards.sizes import time_follows_shapes, unbounded_reason
 from .guards.substitutes import drop_idle_casts
@@ -24,10 +24,10 @@ _KEEPING_VALUES = RESHAPING | {"Cast", "QuantizeLinear", "DequantizeLinear"}
 
 @dataclass(frozen=True)
 class Prepared:
-    # What the graph alone shows. Running it completes the plan.
+    # The plan has what the graph alone shows. Running the graph completes it.
     plan: ExecutionPlan
     findings: hazards.Findings
-    # The model as a request with no optional input sees it, without any guards.
+    # This is the model as a request with no optional input sees it, without guards.
     model: onnx.ModelProto
     graph: Graph
     external_files: frozenset[str]
@@ -109,7 +109,8 @@ def _types_of_other_domains(model: onnx.ModelProto, folder: Path) -> dict[str, i
     names = [
         name
         for node in model.graph.node
-        # It has put a few in ONNX's domain, such as SimplifiedLayerNormalization.
+        # ONNX Runtime has a few in ONNX's own domain, such as
+        # SimplifiedLayerNormalization.
         if node.domain != ML_DOMAIN
         and not (node.domain in STANDARD_DOMAINS and onnx.defs.has(node.op_type))
         for name in node.output
@@ -121,10 +122,12 @@ def _types_of_other_domains(model: onnx.ModelProto, folder: Path) -> dict[str, i
     exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     storage.save(exposed, folder / _SCRATCH_GRAPH)
     try:
-        found = open_for_inspection(folder / _SCRATCH_GRAPH).output_types()
+        output_types = open_for_inspection(folder / _SCRATCH_GRAPH).output_types()
     except RunFailure:
         return {}  # The load proper will report this.
     kinds = {
         f"tensor({n.lower()})": kind for n, kind in onnx.TensorProto.DataType.items()
     }
-    return {name: kinds[found[name]] for name in names if found[name] in kinds}
+    return {
+        name: kinds[output_types[name]] for name in names if output_types[name] in kinds
+    }

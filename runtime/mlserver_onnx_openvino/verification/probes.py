@@ -1,4 +1,4 @@
-"""Probes: seeded random requests within the limits that the graph shows."""
+"""Generates probes, which are seeded random requests within the graph's limits."""
 
 import contextlib
 import enum
@@ -111,7 +111,7 @@ class ProbeGenerator:
                 raise LoadError(f"--shape of {name!r}: {mismatch}")
 
     def accepted_by(self, run: Run) -> list[Probe]:
-        """Requests of every style that the model takes, in up to two sets of shapes."""
+        """Returns probes of every style that the model takes, in up to two shapes."""
         probes: list[Probe] = []
         tried = list[list[tuple[int, ...]]]()
         accepted = 0
@@ -124,8 +124,8 @@ class ProbeGenerator:
                 if shapes in tried or too_large:
                     continue
                 tried.append(shapes)
-                if found := self.in_styles(run, shapes, is_first=not probes):
-                    probes += found
+                if new_probes := self.in_styles(run, shapes, is_first=not probes):
+                    probes += new_probes
                     accepted += 1
                     self.size = self.size or size
                     break
@@ -157,7 +157,7 @@ class ProbeGenerator:
         return probes
 
     def cheapest(self, probes: Sequence[Probe]) -> list[Probe]:
-        """The first two probes, and any others that are small."""
+        """Returns the first two probes, and any others that are small."""
         return [
             probe
             for index, probe in enumerate(probes)
@@ -166,7 +166,7 @@ class ProbeGenerator:
         ]
 
     def with_optional_inputs(self, run: Run) -> list[Probe]:
-        """Requests that send the optional inputs too, if the model takes them."""
+        """Returns requests with the optional inputs too, if the model takes them."""
         probes = []
         size = self.size or _SIZES[0]
         for style in (Style.POSITIVE, Style.SIGNED):
@@ -257,7 +257,7 @@ class ProbeGenerator:
         return random.uniform(*_FLOAT_RANGES[style], shape)
 
     def _indices(self, table: Array, shape: tuple[int, ...], signed: bool) -> Array:
-        """Distinct as far as possible: scattering to one place twice is undefined."""
+        """Returns indices that are distinct if possible, as scattering needs that."""
         count = math.prod(shape) // len(table)
         places = math.prod(table.tolist())
         flat = np.resize(

@@ -1,4 +1,4 @@
-"""The CPU provider as the reference, and the checks that it deserves to be one."""
+"""Runs the CPU provider as the reference, and checks that it can be trusted."""
 
 import contextlib
 import ctypes
@@ -15,8 +15,8 @@ from ..engine.plan import ExecutionPlan, Sample
 from ..engine.rounding import is_due_to_rounding
 from ..engine.sessions import RunFailure, open_cpu
 from ..engine.tuning import Tuning
-from .graph import storage
-from .graph.normalise import replace_missing_locales
+from ..graph import storage
+from ..graph.normalise import replace_missing_locales
 from .guards.repairs import repair
 from .preparation import Prepared
 
@@ -30,7 +30,7 @@ FILLS = (0xBE, 0x3D)
 
 @contextlib.contextmanager
 def memory_filled_with(fill: int) -> Iterator[None]:
-    """Other C libraries have no such option. There, memory holds what it happens to."""
+    """Has glibc fill new memory with a pattern. Other C libraries cannot do that."""
     set_option = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
     set_option(_M_PERTURB, fill)
     try:
@@ -62,7 +62,7 @@ class Reference:
             timer.cancel()
 
     def inconsistency(self, plan: ExecutionPlan, sample: Sample) -> str | None:
-        """How the answer changes when memory has the other pattern, if it does."""
+        """Returns how the answer changes with the other memory pattern, if it does."""
         try:
             again = self(sample.inputs, FILLS[1])
         except RunFailure as failure:
@@ -144,6 +144,6 @@ class Original:
 
 
 def _as_columns(maps: Array, labels: Sequence[str]) -> Array:
-    """A ZipMap's output, as the tensor that we serve in its place."""
+    """Converts a ZipMap's output to the tensor that we serve in its place."""
     rows = [{str(label): value for label, value in row.items()} for row in maps]
     return np.array([[row[label] for label in labels] for row in rows], np.float32)

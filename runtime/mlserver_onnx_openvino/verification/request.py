@@ -1,4 +1,4 @@
-"""What the verifying process is asked, and what it answers if it crashes."""
+"""The request to the verifying process, and its answer if it crashes."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,7 @@ class VerifyRequest:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # Why OpenVINO is not to be tried.
     fallback_reason: str | None = None
-    # As `ModelFiles.parts`.
+    # These are all the graphs of a model that has several.
     parts: tuple[Path, ...] = ()
 
 

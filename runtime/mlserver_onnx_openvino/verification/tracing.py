@@ -9,8 +9,8 @@ from onnx import helper
 from ..core.tensors import Tensors
 from ..engine.plan import CPU_GRAPH
 from ..engine.sessions import ADDED, Session, open_for_inspection
-from .graph import storage
-from .graph.index import Graph
+from ..graph import storage
+from ..graph.index import Graph
 
 _TRACING_GRAPH = "tracing.onnx"
 _SHAPE = f"{ADDED}shape_"
@@ -21,12 +21,12 @@ class Trace:
     """One run's tensors, as far as they vary and are not inside a loop or branch."""
 
     shapes: dict[str, tuple[int, ...]]
-    # Those of the scalars and vectors that are computed from shapes alone.
+    # These are the values of the scalars and vectors computed from shapes alone.
     values: Tensors
 
 
 class Tracer:
-    """Its session is opened at the first call, as many graphs need none."""
+    """Traces runs. It opens its session at the first call, as many graphs need none."""
 
     def __init__(self, graph: Graph, folder: Path, threads: int) -> None:
         self._graph = graph
@@ -48,7 +48,8 @@ class Tracer:
         # This graph has the traps, without which a run could kill the process.
         graph = self._graph
         model = storage.read(self._folder / CPU_GRAPH)
-        del model.graph.output[:], model.graph.value_info[:]
+        del model.graph.output[:]
+        del model.graph.value_info[:]
         results = [name for node in model.graph.node for name in node.output]
         for name in [*graph.inputs, *results]:
             if name not in graph.varying or name in graph.containers:

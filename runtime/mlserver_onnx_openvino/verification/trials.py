@@ -33,7 +33,7 @@ class Declined(RunFailure):
 
 
 def known_fallback_reason(request: VerifyRequest, findings: Findings) -> str | None:
-    """Why OpenVINO is not worth trying."""
+    """Returns why OpenVINO is not worth trying."""
     if not has_openvino():
         return why_openvino_is_missing()
     return request.fallback_reason or findings.fallback_reason
@@ -80,7 +80,7 @@ def _run_guarded(session: Session, guards: Guards) -> Run:
 
 
 def choose_samples(probes: Sequence[Probe]) -> list[Sample]:
-    """The first probe of the first two sets of shapes, the first set last."""
+    """Returns the first probe of the first two sets of shapes, the first set last."""
     chosen: dict[object, Sample] = {}
     for probe in probes:
         shapes = tuple(array.shape for array in probe.inputs.values())
@@ -137,7 +137,9 @@ def compare(
 def answers_any(
     openvino: Run, invalid: Sequence[Tensors], samples: Sequence[Sample]
 ) -> bool:
-    """Whether OpenVINO gives outputs for any of the requests that it should refuse."""
+    """Returns whether OpenVINO gives outputs for any of the requests that it should
+    refuse.
+    """
     for inputs in invalid:
         try:
             openvino(inputs)

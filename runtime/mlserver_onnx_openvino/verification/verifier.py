@@ -16,10 +16,10 @@ from ..engine.plan import (
     Sample,
 )
 from ..engine.sessions import Run, RunFailure
+from ..graph import storage
 from .batching.decision import unbatched_reason
 from .dimensions import FreeDimensions
 from .drift import drift_reason
-from .graph import storage
 from .growth import measure_growth
 from .least_shapes import LeastShapes, may_be_empty
 from .length_limits import find_length_limits
@@ -38,11 +38,11 @@ from .trials import (
     open_guarded,
 )
 
-_LARGEST_MEMORY_FACTOR = 1000
+_MAX_MEMORY_FACTOR = 1000
 
 
 def _seconds_per_byte(run: Run, samples: Sequence[Sample]) -> float:
-    """By the sample that suffers least from a run's overhead."""
+    """Returns the best rate of the samples, which has the least overhead in it."""
     rates = []
     for sample in samples:
         with contextlib.suppress(RunFailure, ZeroDivisionError):
@@ -54,7 +54,7 @@ def _seconds_per_byte(run: Run, samples: Sequence[Sample]) -> float:
 
 
 class GraphVerifier:
-    """Writes a graph's prepared forms into `folder`. `run` says how to serve it."""
+    """Writes a graph's prepared versions into `folder`, and plans how to serve it."""
 
     def __init__(
         self, request: VerifyRequest, folder: Path, stored: storage.StoredModel
@@ -110,7 +110,7 @@ class GraphVerifier:
         if plan.unbounded_reason or plan.weight_bytes >= LARGE_WEIGHT_BYTES:
             return
         growth = measure_growth(graph, self._generator, self._tracer)
-        if growth.is_superlinear or growth.factor > _LARGEST_MEMORY_FACTOR:
+        if growth.is_superlinear or growth.factor > _MAX_MEMORY_FACTOR:
             plan.unbounded_reason = "its tensors can grow far larger than its inputs"
         if not growth.is_superlinear:
             plan.memory_factor = growth.factor
@@ -119,7 +119,8 @@ class GraphVerifier:
         """Find the probes that the model takes, and check the answers to them."""
         plan = self._plan
         expect_cpu_crash(self._request, self._folder)
-        self._cpu = cpu = self._open_reference(CPU_GRAPH)
+        cpu = self._open_reference(CPU_GRAPH)
+        self._cpu = cpu
         plan.compile_seconds = max(plan.compile_seconds, cpu.compile_seconds)
         self._add_probes(cpu, self._generator.accepted_by(cpu))
         plan.samples = choose_samples(self._probes)
@@ -166,7 +167,7 @@ class GraphVerifier:
         if not self._cpu:
             return []
         if not self._probes:
-            # Nothing shows which shapes are sound, so each is tried when it comes.
+            # Nothing shows which shapes are valid, so each is tried when it comes.
             plan.guards.screened |= bool(plan.guards.resizable_inputs)
             return []
         watched = may_be_empty(graph) - self._prepared.findings.sized_by_data

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mlserver_onnx_openvino.verification.graph.index import Graph
+from mlserver_onnx_openvino.graph.index import Graph
 from mlserver_onnx_openvino.verification.guards.sizes import time_follows_shapes
 from tests.support import graphs
 from tests.support.graphs import model, node, tensor, unary

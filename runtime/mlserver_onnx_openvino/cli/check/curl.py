@@ -34,7 +34,7 @@ async def curl_command(target: Target, backend: Backend, sample: SampleRequest) 
     ):
         values = {name: array.item() for name, array in arrays.items()}
         if any(map(input_for, values.values())):
-            # The sample for a user's own pipeline is a picture too.
+            # The sample for a user's own pipeline is an image too.
             task = TASKS.get(backend.info.task.name, ImageClassification)
             return _curl(target, "generate", "--data-binary", f"@{task.example_file}")
         flat = {name: value.decode() for name, value in values.items()}

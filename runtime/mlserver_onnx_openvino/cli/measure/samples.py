@@ -47,9 +47,9 @@ def graph_inputs(
 ) -> list[Tensors]:
     """Returns the graph's inputs for each run. A generator has none."""
     runs: list[Tensors] = []
-    for request in map(
-        as_request, samples if backend.info.kind is not ModelKind.GENERATOR else ()
-    ):
+    if backend.info.kind is ModelKind.GENERATOR:
+        return runs
+    for request in map(as_request, samples):
         if isinstance(task, GraphTask) and not request.raw:
             parameters = task.parameters_of(request)
             runs += (task.collate([x]) for x in task.preprocess(request, parameters))

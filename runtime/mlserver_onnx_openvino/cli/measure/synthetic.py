@@ -52,8 +52,8 @@ def _for_pipeline(info: ModelInfo) -> Iterator[list[SampleRequest]]:
     specs = info.signature.inputs
     if not any("image" in spec.name for spec in specs):
         yield [SampleRequest(filled(specs, text.encode())) for text in SAMPLE_TEXTS]
-    if picture := sample_image():
-        yield [SampleRequest(filled(specs, picture))]
+    if image := sample_image():
+        yield [SampleRequest(filled(specs, image))]
 
 
 def _enlarged(probe: Tensors, plan: ExecutionPlan) -> Tensors:

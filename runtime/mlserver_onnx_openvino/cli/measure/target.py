@@ -51,7 +51,8 @@ def find_model(path: Path) -> Target:
     if not entries:
         ModelFiles.locate(path)  # This says what is wrong with the path, if it can.
         raise LoadError(f"the settings in {path} name another runtime")
-    if len(names := sorted({entry.name for entry in entries})) > 1:
+    names = sorted({entry.name for entry in entries})
+    if len(names) > 1:
         raise LoadError(f"{path} holds the models {listed(names)}: name one's folder")
     entries.sort(key=lambda scanned: version_key(scanned.version), reverse=True)
     entry = next(iter(allowed_versions(entries)[0]), entries[0])

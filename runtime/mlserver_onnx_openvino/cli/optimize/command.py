@@ -23,8 +23,8 @@ from ..measure.serving import Overrides, Verified
 from ..measure.synthetic import synthetic_requests
 from ..measure.target import Target
 from ..measure.timing import Stopwatch
+from .conversions import Conversion, Converter
 from .data_split import DataSplit, divide
-from .forms import Form, FormMaker
 from .next_tokens import TEXTS, NextTokenJudge
 from .report import OptimizeOptions, Report, make_report
 from .sample_files import read_samples
@@ -35,7 +35,7 @@ from .version_folder import VersionFolder
 _NO_SAMPLES = (
     "without --samples, INT8 is not tried, and the times are those of made-up requests"
 )
-_OWN_TEXTS = "without --samples, it is judged on a few English texts of our own"
+_BUILT_IN_TEXTS = "without --samples, it is judged on a few English texts of our own"
 _BUILT_IN_AUDIO = "without --samples, it is judged on a few spoken sentences of our own"
 # Writing and confirming the winner takes about as long as measuring the original did.
 _RESERVE_FACTOR = 1.5
@@ -51,7 +51,7 @@ class Optimization:
         self._options = options
         self._say = say
         self._output = VersionFolder(target, options.output)
-        self._original = Form("as given", target.files)
+        self._original = Conversion("as given", target.files)
         self._warnings: list[str] = []
         self._stack = contextlib.AsyncExitStack()
 
@@ -86,12 +86,13 @@ class Optimization:
         )
         scratch = self._stack.enter_context(contextlib.closing(Workspace()))
         for_openvino = tune(target.source.options, 1, 0).accepts_drift
-        maker = FormMaker(self._original, scratch.path, for_openvino)
+        converter = Converter(self._original, scratch.path, for_openvino)
         if options.weights:
-            self._say(f"making {(change := WEIGHTS[options.weights])}")
-            form = await maker.make(change, maker.request(change))
-            return await self._finish(trials, split, Trial(change, form))
-        search = Search(target, trials, maker, runs, self._stack, self._say)
+            change = WEIGHTS[options.weights]
+            self._say(f"making {change}")
+            conversion = await converter.make(change, converter.request(change))
+            return await self._finish(trials, split, Trial(change, conversion))
+        search = Search(target, trials, converter, runs, self._stack, self._say)
         reserve = (time.monotonic() - started) * _RESERVE_FACTOR
         try:
             async with asyncio.timeout(deadline - reserve - time.monotonic()):
@@ -107,7 +108,7 @@ class Optimization:
         verified = await Verified.make(target, target.files, on_openvino, shapes)
         self._stack.callback(verified.close)
         if verified.kind is ModelKind.GENERATOR and on_openvino != Overrides():
-            # A generator is verified in another form for each provider.
+            # A generator is verified differently for each provider.
             verified = await Verified.make(target, target.files, Overrides(), shapes)
             self._stack.callback(verified.close)
         if self._options.weights and verified.kind is not ModelKind.GENERATOR:
@@ -128,10 +129,10 @@ class Optimization:
             return await asyncio.to_thread(NextTokenJudge, verified, split.judging)
         if task is None:
             return None
-        own = [
+        built_in = [
             SampleRequest({"text_input": np.array([t.encode()], object)}) for t in TEXTS
         ]
-        samples = split.judging if self._options.samples else own
+        samples = split.judging if self._options.samples else built_in
         return await asyncio.to_thread(NextTokenJudge, verified, samples)
 
     async def _prepare_samples(
@@ -146,26 +147,29 @@ class Optimization:
             self._say(f"running {len(samples)} samples")
             split = await divide(samples, backend, self._warn)
         elif samples := await synthetic_requests(backend, plan, bool(options.shapes)):
-            own = _BUILT_IN_AUDIO if "audio" in samples[0].inputs else _OWN_TEXTS
-            self._warn(own if verified.kind is ModelKind.GENERATOR else _NO_SAMPLES)
+            warning = (
+                _BUILT_IN_AUDIO if "audio" in samples[0].inputs else _BUILT_IN_TEXTS
+            )
+            self._warn(warning if verified.kind is ModelKind.GENERATOR else _NO_SAMPLES)
             split = await divide(samples, backend, lambda _: None, calibrates=False)
         else:
             raise LoadError("the model takes no made-up request: give it --samples")
         are_raw = all(sample.raw for sample in samples)
         calibrating = graph_inputs(backend, verified.task(), split.calibrating)
-        given = calibrating if options.samples else None
-        return split, Runs(given, are_raw, verified.kind)
+        calibration = calibrating if options.samples else None
+        return split, Runs(calibration, are_raw, verified.kind)
 
     async def _finish(self, trials: Trials, split: DataSplit, best: Trial) -> Report:
         def report(winner: Trial | None) -> Report:
-            given = self._target, self._options, split, trials
-            return make_report(*given, winner, self._warnings)
+            return make_report(
+                self._target, self._options, split, trials, winner, self._warnings
+            )
 
         is_asked_for = bool(self._options.weights)
-        if not (best.form and (is_asked_for or trials.is_better(best))):
+        if not (best.conversion and (is_asked_for or trials.is_better(best))):
             return report(None)
         self._say(f"writing {self._output.path}, and measuring it there")
-        with self._output.draft(best.form, best.settings) as draft:
+        with self._output.draft(best.conversion, best.settings) as draft:
             winner = await self._measure_again(trials, best, draft)
             if is_asked_for:
                 trials.candidates.append(winner)
@@ -178,12 +182,13 @@ class Optimization:
                     f"{winner.gain:.2f}x, agreement {winner.agreement.mean:.4f}"
                 )
                 return report(None)
-            self._output.publish(draft, found := report(winner))
-        return found
+            result = report(winner)
+            self._output.publish(draft, result)
+            return result
 
     async def _measure_again(self, trials: Trials, best: Trial, draft: Path) -> Trial:
-        """The best of many figures is likely too good, and a file may be missing."""
-        assert best.form
+        """Measures the written version, as the best of many figures is too good."""
+        assert best.conversion
         config = self._target.source.config
         files = ModelFiles.locate(draft, filename=config.filename if config else None)
         files = replace(files, folders=self._output.served_from(draft))
@@ -194,8 +199,10 @@ class Optimization:
         )
         with contextlib.closing(verified):
             async with verified.opened(best.settings) as backend:
-                form = replace(best.form, files=files)
-                return await trials.measure(form, verified, best.settings, backend)
+                conversion = replace(best.conversion, files=files)
+                return await trials.measure(
+                    conversion, verified, best.settings, backend
+                )
 
     def _warn(self, warning: str) -> None:
         self._warnings.append(warning)

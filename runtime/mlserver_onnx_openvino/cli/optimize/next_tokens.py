@@ -47,9 +47,7 @@ TEXTS = (
 
 
 class NextTokenJudge:
-    """Compares a variant with the original, on each prompt and the start of the
-    original's answer.
-    """
+    """Compares a variant with the original, on prompts and the original's answers."""
 
     def __init__(self, original: Verified, samples: Sequence[SampleRequest]) -> None:
         task = original.task()
@@ -110,10 +108,7 @@ def decoder_of(verified: Verified) -> Iterator[Decoder]:
 def _distributions(
     decoder: Decoder, prompt: Prompt, answer: list[int], count: int
 ) -> Array:
-    """Returns a row for each position.
-
-    It fills `answer` up to `count` greedy tokens.
-    """
+    """Returns a row for each position, and fills `answer` up to `count` tokens."""
     cache, logits = decoder.prefill(prompt, gives_all_logits=True)
     rows = [logits]
     for index in range(count):

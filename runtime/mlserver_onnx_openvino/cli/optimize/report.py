@@ -1,4 +1,4 @@
-"""What `optimize` found: as the JSON of `--json` and of the new version, or a table."""
+"""Formats what `optimize` found, as JSON or as a table."""
 
 import datetime
 from collections.abc import Sequence
@@ -40,13 +40,13 @@ def make_report(
     warnings: Sequence[str],
 ) -> Report:
     def describe(candidate: Trial) -> Report:
-        if not (candidate.form and candidate.info and candidate.speed):
+        if not (candidate.conversion and candidate.info and candidate.speed):
             return {"name": candidate.title, "problem": candidate.problem}
-        request = candidate.form.request
+        request = candidate.conversion.request
         assert candidate.agreement
         return {
             "name": candidate.title,
-            "form": candidate.form.name,
+            "form": candidate.conversion.name,
             "provider": candidate.info.placement.provider,
             **asdict(candidate.speed),
             "size_bytes": candidate.size,
@@ -125,7 +125,8 @@ def _figures(candidate: Report) -> str:
     row = "  ".join(
         cell.rjust(len(title)) for cell, title in zip(cells, _TITLES, strict=True)
     )
-    if (agreement := candidate["agreement"])["kl_divergence"] is not None:
+    agreement = candidate["agreement"]
+    if agreement["kl_divergence"] is not None:
         extra = "  KL {kl_divergence:.4f}, the same next token {same_next_token:.1%}"
         row += extra.format_map(agreement)
     return row if candidate["agrees"] else f"{row}  too low"

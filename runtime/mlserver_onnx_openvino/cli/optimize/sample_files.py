@@ -1,4 +1,4 @@
-"""Reads the user's samples: pictures, sounds, texts, requests or arrays."""
+"""Reads the user's samples: images, audio, texts, requests or arrays."""
 
 import math
 import zipfile
@@ -31,7 +31,7 @@ _DAMAGE = (ValueError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error)
 def read_samples(
     path: Path, info: ModelInfo, types: ContentTypes
 ) -> list[SampleRequest]:
-    """Of very many, it takes some from all over the file."""
+    """Reads the samples. Of very many, it takes some from all over the file."""
     try:
         if path.is_dir():
             samples = list(_files(path, info))
@@ -57,15 +57,15 @@ def _spread(count: int) -> list[int]:
 
 def _files(folder: Path, info: ModelInfo) -> Iterator[SampleRequest]:
     takes_audio = "audio" in info.signature.input_names
-    wanted, kind = ("audio", "sounds") if takes_audio else ("image", "pictures")
+    input_name, kind = ("audio", "sounds") if takes_audio else ("image", "pictures")
 
-    def is_wanted(path: Path) -> bool:
+    def is_sample(path: Path) -> bool:
         if path.name.startswith(".") or not path.is_file():
             return False
         with path.open("rb") as stream:
-            return input_for(stream.read(16)) == wanted
+            return input_for(stream.read(16)) == input_name
 
-    files = list(filter(is_wanted, sorted(folder.rglob("*"))))
+    files = list(filter(is_sample, sorted(folder.rglob("*"))))
     for file in (files[index] for index in _spread(len(files))):
         yield _of_bytes(file.read_bytes(), info, kind, str(file))
 

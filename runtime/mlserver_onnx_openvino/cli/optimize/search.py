@@ -1,4 +1,4 @@
-"""The order in which forms and settings are tried."""
+"""Decides the order in which conversions and settings are tried."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ from ...core.tensors import Tensors
 from ..measure.choices import batch_choices, instance_choices, provider_choices
 from ..measure.serving import Overrides, Verified
 from ..measure.target import Target
-from .forms import Form, FormMaker
+from .conversions import Conversion, Converter
 from .trials import Trial, Trials
 
 # The shares of the layers that are left in float, one try after another.
@@ -31,23 +31,23 @@ class Runs:
 
 
 class Search:
-    """Tries each form on each provider, and then other settings on the best.
+    """Tries each conversion on each provider, and then other settings on the best.
 
-    The likeliest gains come first, as time may run out. `stack` closes the forms.
+    The likeliest gains come first, as time may run out. `stack` closes the conversions.
     """
 
     def __init__(
         self,
         target: Target,
         trials: Trials,
-        maker: FormMaker,
+        converter: Converter,
         runs: Runs,
         stack: contextlib.AsyncExitStack,
         say: Callable[[str], None],
     ) -> None:
         self._target = target
         self._trials = trials
-        self._maker = maker
+        self._converter = converter
         self._runs = runs
         self._stack = stack
         self._say = say
@@ -55,28 +55,31 @@ class Search:
         self._verified: dict[str, Verified] = {}
         self._sensitive: list[str] | None = None
 
-    async def run(self, original: Form, verified: Verified) -> None:
+    async def run(self, original: Conversion, verified: Verified) -> None:
         self._verified[original.name] = verified
         plan = verified.plan
         others = [each for each in self._usable(verified) if each != Overrides()]
         await self._trials.run(original, verified, others)
-        for change in WEIGHTS.values() if verified.kind is ModelKind.GENERATOR else ():
-            await self._try(change, self._maker.request(change))
+        if verified.kind is ModelKind.GENERATOR:
+            for change in WEIGHTS.values():
+                await self._try(change, self._converter.request(change))
         if (calibration := self._runs.calibrating) is not None:
-            changes = [Change.DYNAMIC_INT8, *[Change.STATIC_INT8] * bool(calibration)]
+            changes = [Change.DYNAMIC_INT8]
+            if calibration:
+                changes.append(Change.STATIC_INT8)
             has_tokens = "input_ids" in plan.signature.input_names
             for change in changes if has_tokens else reversed(changes):
                 await self._try_int8(change, calibration)
         if verified.kind is not ModelKind.GENERATOR:
-            await self._try(Change.FUSED, self._maker.request(Change.FUSED))
+            await self._try(Change.FUSED, self._converter.request(Change.FUSED))
         await self._tune_best()
 
     async def _try_int8(self, change: Change, calibration: Sequence[Tensors]) -> None:
         is_static = change == Change.STATIC_INT8
-        request = self._maker.request(change, calibration if is_static else ())
-        found = await self._try(change, request)
+        request = self._converter.request(change, calibration if is_static else ())
+        trials = await self._try(change, request)
         for share in _SPARED_SHARES if calibration else ():
-            fastest = max(found, key=lambda each: each.gain, default=None)
+            fastest = max(trials, key=lambda each: each.gain, default=None)
             # Layers in float make it slower, so it must have a lead to spend.
             if fastest is None or fastest.gain <= self._trials.best.gain:
                 return
@@ -85,13 +88,13 @@ class Search:
             if len(request.spared) < count < len(layers):
                 request = replace(request, spared=layers[:count])
                 name = f"{change} but for {count} of {len(layers)} layers"
-                found = await self._try(name, request, [fastest.settings])
+                trials = await self._try(name, request, [fastest.settings])
 
     async def _sensitive_layers(self, calibration: Sequence[Tensors]) -> list[str]:
         if self._sensitive is None:
             self._say("finding the layers that INT8 harms most")
             try:
-                self._sensitive = await self._maker.sensitive_layers(calibration)
+                self._sensitive = await self._converter.sensitive_layers(calibration)
             except LoadError as error:
                 self._trials.note_problem("INT8 with layers in float", error)
                 self._sensitive = []
@@ -102,11 +105,11 @@ class Search:
     ) -> list[Trial]:
         self._say(f"making and verifying {name}")
         try:
-            form = await self._maker.make(name, request)
+            conversion = await self._converter.make(name, request)
             first = (choices or self._providers)[0]
             verified = await Verified.make(
                 self._target,
-                form.files,
+                conversion.files,
                 first,
                 is_judged=self._runs.kind is not ModelKind.GENERATOR,
             )
@@ -115,10 +118,12 @@ class Search:
             return []
         self._stack.callback(verified.close)
         self._verified[name] = verified
-        return await self._trials.run(form, verified, choices or self._usable(verified))
+        return await self._trials.run(
+            conversion, verified, choices or self._usable(verified)
+        )
 
     def _usable(self, verified: Verified) -> list[Overrides]:
-        """A form that OpenVINO cannot run would be timed on the CPU provider twice."""
+        """Returns the providers to try, without OpenVINO if it cannot run the model."""
         return (
             self._providers[-1:] if verified.plan.fallback_reason else self._providers
         )
@@ -126,8 +131,8 @@ class Search:
     async def _tune_best(self) -> None:
         for knob in ("instances", "batches"):
             best = self._trials.best
-            assert best.form and best.info
-            verified = self._verified[best.form.name]
+            assert best.conversion and best.info
+            verified = self._verified[best.conversion.name]
             target = self._target
             if knob == "instances":
                 choices = instance_choices(target, best.settings, best.info)
@@ -135,4 +140,4 @@ class Search:
                 plan = verified.plan
                 raw = self._runs.are_raw
                 choices = batch_choices(target, best.settings, best.info, plan, raw)
-            await self._trials.run(best.form, verified, choices, best.agreement)
+            await self._trials.run(best.conversion, verified, choices, best.agreement)

@@ -8,15 +8,15 @@ from ...backends.base import Backend
 from ...config.model_info import ModelInfo
 from ...core.errors import LoadError, RequestError
 from ...core.tensors import Tensors
-from ...verification.graph.storage import files_of
+from ...graph.storage import files_of
 from ..measure.choices import is_on_openvino
 from ..measure.samples import SampleRequest
 from ..measure.serving import Overrides, Verified, options_with
 from ..measure.target import Target
 from ..measure.timing import MIN_GAIN, Speed, Stopwatch
 from .agreement import Agreement, judge
+from .conversions import Conversion
 from .data_split import DataSplit, answers
-from .forms import Form
 from .next_tokens import NextTokenJudge
 
 # One candidate has to be ahead of another by this much to take its place.
@@ -25,10 +25,10 @@ _MIN_STEP = 1.05
 
 @dataclass(frozen=True)
 class Trial:
-    """One form with one choice of settings. It has either figures or a problem."""
+    """One conversion with one choice of settings. It has figures or a problem."""
 
     title: str
-    form: Form | None = None
+    conversion: Conversion | None = None
     settings: Overrides = Overrides()  # noqa: RUF009 (it is frozen)
     info: ModelInfo | None = None
     size: int | None = None
@@ -72,8 +72,8 @@ class Trials:
         return best
 
     def agrees(self, candidate: Trial) -> bool:
-        found = candidate.agreement
-        return found is not None and found.reaches(self._min_agreement)
+        agreement = candidate.agreement
+        return agreement is not None and agreement.reaches(self._min_agreement)
 
     def is_better(self, candidate: Trial) -> bool:
         return self.agrees(candidate) and candidate.gain >= MIN_GAIN
@@ -84,28 +84,30 @@ class Trials:
 
     async def run(
         self,
-        form: Form,
+        conversion: Conversion,
         verified: Verified,
         choices: Sequence[Overrides],
         agreement: Agreement | None = None,
     ) -> list[Trial]:
         """Given an `agreement`, the choices are known not to change the answers."""
-        found = []
+        trials = []
         for settings in choices:
             try:
                 async with verified.opened(settings) as backend:
-                    found.append(
-                        await self.measure(form, verified, settings, backend, agreement)
+                    trials.append(
+                        await self.measure(
+                            conversion, verified, settings, backend, agreement
+                        )
                     )
             except (LoadError, RequestError) as error:
-                self.note_problem(form.name, error)
+                self.note_problem(conversion.name, error)
             else:
-                self.candidates.append(found[-1])
-        return found
+                self.candidates.append(trials[-1])
+        return trials
 
     async def measure(
         self,
-        form: Form,
+        conversion: Conversion,
         verified: Verified,
         settings: Overrides,
         backend: Backend,
@@ -115,7 +117,7 @@ class Trials:
         split = self._split
         if _inputs(info) != _inputs(self._original.info):
             raise LoadError("it does not take every input that the original takes")
-        title = f"{form.name}, {self._describe(settings, info)}"
+        title = f"{conversion.name}, {self._describe(settings, info)}"
         self._say(f"timing {title}")
         if agreement is None and self._next_tokens:
             agreement = await asyncio.to_thread(self._next_tokens.judge, verified)
@@ -129,8 +131,10 @@ class Trials:
             backend, self.best.gain if self.candidates else 0
         )
         self._say(f"  {speed.gain:.2f}x, {agreement.measure} {agreement.mean:.4f}")
-        size = sum(f.stat().st_size for graph in form.graphs for f in files_of(graph))
-        return Trial(title, form, settings, info, size, speed, agreement)
+        size = sum(
+            f.stat().st_size for graph in conversion.graphs for f in files_of(graph)
+        )
+        return Trial(title, conversion, settings, info, size, speed, agreement)
 
     async def _judge(
         self,
@@ -138,14 +142,15 @@ class Trials:
         samples: Sequence[SampleRequest],
         expected: Sequence[Tensors],
     ) -> Agreement:
-        found: Sequence[Tensors | RequestError] = expected
+        actual: Sequence[Tensors | RequestError] = expected
         if backend is not self._original:
-            found = await answers(backend, samples)
-        return judge(self._original.info, samples, expected, found)
+            actual = await answers(backend, samples)
+        return judge(self._original.info, samples, expected, actual)
 
     def _describe(self, settings: Overrides, info: ModelInfo) -> str:
         words = ["OpenVINO" if is_on_openvino(info) else "CPU provider"]
-        words.append(f"{info.instances} instance{'s' * (info.instances > 1)}")
+        noun = "instances" if info.instances > 1 else "instance"
+        words.append(f"{info.instances} {noun}")
         if info.max_batch_size > 1:
             words.append(f"batches of {info.max_batch_size}")
         if "max_batch_tokens" in settings.extra:

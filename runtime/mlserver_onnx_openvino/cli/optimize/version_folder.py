@@ -15,15 +15,15 @@ from ...config.settings_files import SETTINGS_FILE, Values, merged, read_setting
 from ...config.triton.model_config import CONFIG_FILE
 from ...config.versions import is_version, version_key
 from ...core.errors import LoadError
+from ...graph.storage import files_of
 from ...loading.kinds import has_user_code
 from ...loading.snapshot import files_below
 from ...model_store.entries import task_files
-from ...verification.graph.storage import files_of
 from ..measure.choices import written_out
 from ..measure.serving import Overrides
 from ..measure.target import Target
 from ..output import require_new_folder
-from .forms import Form
+from .conversions import Conversion
 
 # Graphs, their data, and weights for other frameworks.
 _WEIGHTS = (
@@ -40,13 +40,17 @@ class VersionFolder:
         self._target = target
         self.path = path
         source = target.source
-        own = source.location if source.location.is_dir() else source.location.parent
+        original = (
+            source.location if source.location.is_dir() else source.location.parent
+        )
         # The folder that has the original's versions, or would have.
-        self._versions = own.parent if own.name == source.version else own
+        self._versions = (
+            original.parent if original.name == source.version else original
+        )
         self._is_sibling = is_version(path.name) and _same(path.parent, self._versions)
         require_new_folder(path)
-        is_inside = own.resolve() in path.resolve().parents
-        if is_inside and not self._is_sibling and own.name == source.version:
+        is_inside = original.resolve() in path.resolve().parents
+        if is_inside and not self._is_sibling and original.name == source.version:
             raise LoadError(f"--output: {path} is within the version that is to stay")
         parent = next(folder for folder in path.parents if folder.exists())
         if not (parent.is_dir() and os.access(parent, os.W_OK)):
@@ -65,16 +69,19 @@ class VersionFolder:
             yield f"{name} is older than {source.version}, so it will not take over"
 
     @contextlib.contextmanager
-    def draft(self, form: Form, settings: Overrides) -> Iterator[Path]:
-        """A hidden folder with all of the version but its report, during the block."""
+    def draft(self, conversion: Conversion, settings: Overrides) -> Iterator[Path]:
+        """Returns a hidden folder with all of the version but its report, during the
+        block.
+        """
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(
                 prefix=".optimize-", dir=self.path.parent
             ) as outer:
-                (draft := Path(outer, self.path.name)).mkdir()
+                draft = Path(outer, self.path.name)
+                draft.mkdir()
                 self._copy_companions(draft)
-                self._copy_graphs(form, draft)
+                self._copy_graphs(conversion, draft)
                 _write_json(draft / SETTINGS_FILE, self._settings(settings))
                 yield draft
         except OSError as error:
@@ -95,7 +102,7 @@ class VersionFolder:
         draft.chmod(stat.S_IMODE(files.model.parent.stat().st_mode) | stat.S_IRWXU)
 
     def _graph_mode(self) -> int:
-        """The permissions that all of the original's graphs and weights have."""
+        """Returns the permissions that all the original's graphs and weights have."""
         mode = 0o777
         files = self._target.files
         for graph in files.parts or (files.model,):
@@ -104,12 +111,15 @@ class VersionFolder:
         return mode
 
     def served_from(self, draft: Path) -> tuple[Path, ...]:
-        """The folders in which a server will look for the version's files."""
+        """Returns the folders in which a server will look for the version's files."""
         outer = self._target.files.folders
-        return (draft, *(f for f in outer if self._is_sibling and not self._is_own(f)))
+        return (
+            draft,
+            *(f for f in outer if self._is_sibling and not self._is_original(f)),
+        )
 
-    def _is_own(self, folder: Path) -> bool:
-        """Whether it is the original version's, and not shared by all versions."""
+    def _is_original(self, folder: Path) -> bool:
+        """Returns whether a folder is the original version's, and not shared."""
         return folder != self._target.home and folder != self._versions
 
     def _copy_companions(self, draft: Path) -> None:
@@ -119,11 +129,11 @@ class VersionFolder:
         weights = {file for graph in graphs for file in files_of(graph)}
         has_code = has_user_code(target.source.options.pipeline)
         for folder in reversed(target.files.folders):
-            if self._is_sibling and not self._is_own(folder):
+            if self._is_sibling and not self._is_original(folder):
                 continue
             files = (
                 files_below(folder)
-                if has_code or self._is_own(folder)
+                if has_code or self._is_original(folder)
                 else task_files(folder)
             )
             for file in files:
@@ -136,20 +146,23 @@ class VersionFolder:
             for name in config.label_files:
                 _copy(config.path.parent / name, draft / name)
 
-    def _copy_graphs(self, form: Form, draft: Path) -> None:
+    def _copy_graphs(self, conversion: Conversion, draft: Path) -> None:
         config = self._target.source.config
         usual = (config.filename if config else None) or "model.onnx"
         mode = self._graph_mode()
-        for graph in form.graphs:
+        for graph in conversion.graphs:
             _, *data = files_of(graph)
-            _copy(graph, draft / (graph.name if form.files.parts else usual), mode)
+            _copy(
+                graph, draft / (graph.name if conversion.files.parts else usual), mode
+            )
             for file in data:
                 _copy(file, draft / file.relative_to(graph.parent), mode)
 
     def _settings(self, settings: Overrides) -> Values:
         target = self._target
         values = written_out(target, settings)
-        parameters = values["parameters"] = dict(values.get("parameters") or {})
+        parameters = dict(values.get("parameters") or {})
+        values["parameters"] = parameters
         parameters.pop("uri", None)
         if parameters.pop("version", None) and self._is_sibling:
             parameters["version"] = self.path.name
@@ -168,14 +181,14 @@ class VersionFolder:
 
 
 def _without(values: Values, base: Values) -> Values:
-    found = {}
+    remaining = {}
     for key, value in values.items():
         if isinstance(value, dict) and key in ("parameters", "extra"):
             if inner := _without(value, base.get(key) or {}):
-                found[key] = inner
+                remaining[key] = inner
         elif key not in base or base[key] != value:
-            found[key] = value
-    return found
+            remaining[key] = value
+    return remaining
 
 
 def _same(first: Path, second: Path) -> bool:

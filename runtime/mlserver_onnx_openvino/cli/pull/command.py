@@ -9,9 +9,11 @@ from ..output import require_new_folder
 from .drafts import draft_in
 
 
-def pull(name: str, output: Path, revision: str | None, wanted: Sequence[str]) -> None:
+def pull(
+    name: str, output: Path, revision: str | None, graph_files: Sequence[str]
+) -> None:
     require_new_folder(output)
-    files = fetch(name, revision, wanted)
+    files = fetch(name, revision, graph_files)
     try:
         with draft_in(output.parent) as draft:
             for name_in_folder, file in files.items():
@@ -24,13 +26,13 @@ def pull(name: str, output: Path, revision: str | None, wanted: Sequence[str]) -
 
 
 def fetch(
-    name: str, revision: str | None = None, wanted: Sequence[str] = ()
+    name: str, revision: str | None = None, graph_files: Sequence[str] = ()
 ) -> Mapping[str, Path]:
-    """As `download`, which needs an extra that the other commands do without."""
+    """Calls `download`, which needs an extra that the other commands do without."""
     try:
         from .download import download
     except ImportError as error:
         raise LoadError(
             f"a model from the hub needs {error.name}: {install_advice('text')}"
         ) from None
-    return download(name, revision, wanted)
+    return download(name, revision, graph_files)

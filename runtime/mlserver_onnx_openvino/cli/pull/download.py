@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ...core.errors import LoadError
-from ...verification.graph.storage import files_of
+from ...graph.storage import files_of
 from .export import exported
 from .original import original_of, sentence_files
 from .repository import Repository
@@ -19,11 +19,11 @@ _NO_WEIGHTS = (".json", ".pbtxt", ".env", ".py", ".pyc", ".pyd", ".so")
 
 
 def download(
-    name: str, revision: str | None = None, wanted: Sequence[str] = ()
+    name: str, revision: str | None = None, graph_files: Sequence[str] = ()
 ) -> Files:
     with _explained(name):
         repository = Repository(name, revision)
-        graphs = choose_graphs(repository.names, wanted)
+        graphs = choose_graphs(repository.names, graph_files)
         folder = posixpath.dirname(graphs[0]) if graphs else "."
         others = companions(repository.names, folder)
         cards = matching(repository.names, ["README.md"]) if graphs else []
@@ -40,7 +40,7 @@ def download(
                 "it has neither an ONNX file nor safetensors. Look on the hub for an "
                 "ONNX conversion of it"
             )
-        files |= {own: snapshot / other for own, other in others.items()}
+        files |= {name: snapshot / source for name, source in others.items()}
         card = snapshot / cards[0] if cards else None
         original = original_of(name, files, repository.names, card)
     if original:

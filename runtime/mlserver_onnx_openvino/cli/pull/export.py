@@ -25,13 +25,13 @@ _USE_A_CONVERSION = "Look on the hub for an ONNX conversion of it"
 
 
 def exported(name: str, snapshot: Path, fetch_weights: Callable[[], object]) -> Path:
-    """A folder with the graphs. Each commit is exported only once."""
+    """Returns a folder with the graphs. Each commit is exported only once."""
     home = assets_of(name)
     folder = home / f"{snapshot.name}.{_EXPORT_VERSION}"
     if folder.exists():
         return folder
     # Only sentence-transformers' export holds a module such as Dense.
-    is_modular = read_modules([snapshot]).lacked
+    is_modular = read_modules([snapshot]).unsupported
     # That library imports whatever the file names as a module.
     for module in read_json(snapshot / "modules.json") if is_modular else ():
         if not module["type"].startswith("sentence_transformers."):

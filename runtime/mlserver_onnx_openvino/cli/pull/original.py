@@ -48,7 +48,7 @@ def _words_of(name: str) -> list[str]:
 
 
 def sentence_files(original: str) -> dict[str, Path]:
-    """None if the original is closed to us. A load then asks for what it needs."""
+    """Returns no files if the original is gated. A load then asks for what it needs."""
     try:
         repository = Repository(original)
         names = matching(repository.names, SENTENCE_FILES)

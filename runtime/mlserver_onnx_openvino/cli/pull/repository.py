@@ -63,11 +63,11 @@ class Repository:
             self.names = read_json(listing)
         else:
             snapshot = self._snapshot(["config.json"])
-            found = (path for path in snapshot.rglob("*") if path.is_file())
-            self.names = [path.relative_to(snapshot).as_posix() for path in found]
+            files = (path for path in snapshot.rglob("*") if path.is_file())
+            self.names = [path.relative_to(snapshot).as_posix() for path in files]
 
     def fetch(self, names: Sequence[str]) -> Path:
-        """The snapshot's folder, with at least these files."""
+        """Returns the snapshot's folder, with at least these files."""
         snapshot = self._snapshot(names)
         for name in names:
             if not within(snapshot, name, "the file").exists():

@@ -23,12 +23,12 @@ _FILES = (
     *("added_tokens.json", "preprocessor_config.json", *SENTENCE_FILES),
     *("chat_template.jinja", "chat_template.json", TOOL_TEMPLATE),
 )
-_OF_MARIAN = ("source.spm", "vocab.json", "target_vocab.json")
+_MARIAN_FILES = ("source.spm", "vocab.json", "target_vocab.json")
 # Where a folder has its own file of the first name, the others are not taken from a
 # folder above it, as those describe that folder's model.
 _FOLLOWERS = {
     "config.json": ("labels.txt",),
-    "tokenizer.json": ("special_tokens_map.json", "added_tokens.json", *_OF_MARIAN),
+    "tokenizer.json": ("special_tokens_map.json", "added_tokens.json", *_MARIAN_FILES),
 }
 # What Optimum reads besides, to export a model.
 _TO_EXPORT = ("*.safetensors", "*.safetensors.index.json", "*.spm", "*.model", "*.txt")
@@ -47,44 +47,47 @@ def matching(names: Collection[str], patterns: Sequence[str]) -> list[str]:
 
 
 def companions(names: Collection[str], graph_folder: str = ".") -> dict[str, str]:
-    """The repository's file for each name in the model's folder.
+    """Returns the repository's file for each name in the model's folder.
 
     They come from the graph's folder and from those above it, and the nearest wins.
     """
-    own = PurePosixPath(graph_folder)
+    start = PurePosixPath(graph_folder)
     files: dict[str, str] = {}
-    for folder in [*reversed(own.parents), own]:
+    for folder in [*reversed(start.parents), start]:
         prefix = "".join(f"{part}/" for part in folder.parts)
         inside = [
             name.removeprefix(prefix) for name in names if name.startswith(prefix)
         ]
-        patterns = [*_FILES, *_OF_MARIAN] if "source.spm" in inside else _FILES
+        patterns = [*_FILES, *_MARIAN_FILES] if "source.spm" in inside else _FILES
         nearer = matching(inside, patterns)
         # By convention, the folder `onnx` has the same model as the one above it.
-        for leader in _FOLLOWERS.keys() & nearer if folder.name != "onnx" else ():
-            for follower in _FOLLOWERS[leader]:
-                files.pop(follower, None)
+        if folder.name != "onnx":
+            for leader in _FOLLOWERS.keys() & nearer:
+                for follower in _FOLLOWERS[leader]:
+                    files.pop(follower, None)
         files |= {name: prefix + name for name in nearer}
     return files
 
 
 def export_sources(names: Collection[str]) -> list[str]:
-    of_modules = "[0-9]_*/model.safetensors"
-    return matching(names, [*_FILES, *_OF_MARIAN, *_TO_EXPORT, of_modules])
+    module_weights = "[0-9]_*/model.safetensors"
+    return matching(names, [*_FILES, *_MARIAN_FILES, *_TO_EXPORT, module_weights])
 
 
-def choose_graphs(names: Collection[str], wanted: Sequence[str]) -> list[str]:
-    """One graph, or the parts of one export. None if there is no ONNX file."""
+def choose_graphs(names: Collection[str], graph_files: Sequence[str]) -> list[str]:
+    """Returns one graph or the parts of one export, or nothing if there is none."""
     graphs = sorted(name for name in names if name.endswith(".onnx"))
-    if wanted:
-        found = [next((g for g in (w, f"onnx/{w}") if g in graphs), w) for w in wanted]
-        if missing := [name for name in found if name not in graphs]:
+    if graph_files:
+        named = [
+            next((g for g in (w, f"onnx/{w}") if g in graphs), w) for w in graph_files
+        ]
+        if missing := [name for name in named if name not in graphs]:
             raise LoadError(
                 f"--file: expected one of {listed(graphs)}, got {missing[0]!r}"
             )
-        if len({Path(name).parent for name in found}) > 1:
+        if len({Path(name).parent for name in named}) > 1:
             raise LoadError("--file: expected the parts of one model, in one folder")
-        return found
+        return named
     if not graphs:
         return []
     chosen = _default_graphs(list(map(Path, graphs)))
@@ -96,7 +99,7 @@ def choose_graphs(names: Collection[str], wanted: Sequence[str]) -> list[str]:
 
 
 def _default_graphs(graphs: list[Path]) -> tuple[Path, ...]:
-    """Those that the names show to be the repository's own model, if any."""
+    """Returns the graphs that their names show to be the repository's model."""
     folders = {graph.parent for graph in graphs}
     usual = graphs
     if len(folders) > 1:

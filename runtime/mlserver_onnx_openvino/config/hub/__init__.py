@@ -1,4 +1,4 @@
-"""What a Hugging Face folder's own files say, as its libraries would read them.
+"""Reads a Hugging Face folder's files, as its libraries would read them.
 
 Whatever they declare that we cannot reproduce exactly is a `LoadError`.
 """

@@ -24,7 +24,10 @@ _File = TypeVar("_File", bound=BaseModel)
 
 
 def find(folders: Sequence[Path], *names: str) -> Path | None:
-    """The nearest file of one of these names. A broken link counts, and fails later."""
+    """Returns the nearest file of one of these names.
+
+    A broken link counts, and fails later.
+    """
     paths = (folder / name for folder in folders for name in names)
     return next((path for path in paths if path.exists() or path.is_symlink()), None)
 

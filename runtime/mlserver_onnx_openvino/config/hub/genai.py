@@ -21,9 +21,10 @@ class _File(HubFile):
 
 
 def read_genai(folders: Sequence[Path]) -> tuple[Path | None, dict[str, Any]]:
-    """The file, and its values under the names that transformers' files have."""
-    file = parse(_File, path := find(folders, FILE))
+    """Returns the file, and its values under transformers' names."""
+    path = find(folders, FILE)
+    file = parse(_File, path)
     # Its `max_length` is only the context again.
     search = {key: value for key, value in file.search.items() if key != "max_length"}
-    own = {"head_dim": file.model.decoder.get("head_size")}
-    return path, {**(file.model.model_extra or {}), **own, **search}
+    renamed = {"head_dim": file.model.decoder.get("head_size")}
+    return path, {**(file.model.model_extra or {}), **renamed, **search}

@@ -19,15 +19,15 @@ from .model_config import WithTextSection
 FILE = "generation_config.json"
 # The options of transformers that we lack, each with the value that switches it off.
 # Those of the first two groups change only a beam search, or only a sampled text.
-OF_BEAMS: Mapping[str, Any] = {"num_beam_groups": 1, "diversity_penalty": 0}
-OF_SAMPLING: Mapping[str, Any] = {
+BEAM_OPTIONS: Mapping[str, Any] = {"num_beam_groups": 1, "diversity_penalty": 0}
+SAMPLING_OPTIONS: Mapping[str, Any] = {
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0),
     "typical_p": 1,
     "top_h": None,
 }
 UNSUPPORTED: Mapping[str, Any] = {
-    **OF_BEAMS,
-    **OF_SAMPLING,
+    **BEAM_OPTIONS,
+    **SAMPLING_OPTIONS,
     **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
     **dict.fromkeys(("penalty_alpha", "encoder_no_repeat_ngram_size"), 0),
     **dict.fromkeys(("sequence_bias", "force_words_ids", "forced_decoder_ids"), None),
@@ -74,7 +74,7 @@ class GenerationConfig(_TokenIds):
 
     @property
     def lacking(self) -> dict[str, Any]:
-        """The options that it sets and that we lack."""
+        """Returns the options that it sets and that we do not support."""
         return {
             key: value
             for key, value in (self.model_extra or {}).items()
@@ -82,7 +82,7 @@ class GenerationConfig(_TokenIds):
         }
 
     def within(self, vocabulary: int) -> "GenerationConfig":
-        """A token that the graph lacks is never made, so it can end or ban nothing."""
+        """Returns a copy without the end and banned tokens that the graph lacks."""
         known = range(vocabulary)
         needed = (self.decoder_start_token_id, self.forced_bos_token_id)
         for token in (*needed, *self.forced_eos_token_id):
@@ -100,20 +100,20 @@ class GenerationConfig(_TokenIds):
 
 
 def is_off(value: Any, neutral: Any) -> bool:
-    """Whether an option's value asks for nothing."""
+    """Returns whether an option's value is the one that switches it off."""
     return value in (None, neutral, "", [], {}) or (neutral is None and value is False)
 
 
 def read_generation_config(folders: Sequence[Path]) -> GenerationConfig:
     # Older models have these options among the others of config.json.
     path = find(folders, FILE)
-    of_model = find(folders, "config.json")
-    if not (path or of_model):
+    config_path = find(folders, "config.json")
+    if not (path or config_path):
         return parse(GenerationConfig, *read_genai(folders))
-    config = parse(GenerationConfig, path or of_model)
+    config = parse(GenerationConfig, path or config_path)
     missing = _TokenIds.model_fields.keys() - config.model_fields_set
     if path is None or not missing:
         return config
     return config.model_copy(
-        update=parse(_TokenIds, of_model).model_dump(include=missing)
+        update=parse(_TokenIds, config_path).model_dump(include=missing)
     )

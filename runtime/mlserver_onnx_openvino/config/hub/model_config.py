@@ -41,7 +41,7 @@ class WithTextSection(HubFile):
     @model_validator(mode="before")
     @classmethod
     def _lift(cls, values: Any) -> Any:
-        """The file's own keys, and the lengths and token ids of its language model."""
+        """Lifts the lengths and token ids of a nested language model."""
         for key in _TEXT_SECTIONS if isinstance(values, dict) else ():
             if isinstance(part := values.get(key), dict):
                 names = (
@@ -99,14 +99,14 @@ class Config(WithTextSection):
 
     @property
     def positions(self) -> int | None:
-        """How many tokens the model has positions for."""
+        """Returns how many tokens the model has positions for."""
         count = self.stated_positions
         rope = self.rope
         if rope and rope.rope_type in ("longrope", "su"):
             # Past this length the model changes to a second table of frequencies, and
             # an export holds only the one that was traced.
-            own = self.original_max_position_embeddings
-            count = own or rope.original_max_position_embeddings or count
+            original = self.original_max_position_embeddings
+            count = original or rope.original_max_position_embeddings or count
         return count - self.first_position if count > 0 else None
 
     @property
@@ -119,7 +119,7 @@ class Config(WithTextSection):
         return tuple(labels) or self.label_names
 
     def activation(self, classes: int) -> Activation:
-        """What transformers' pipelines apply to a classifier's logits."""
+        """Returns what transformers' pipelines apply to a classifier's logits."""
         if self.problem_type == "regression":
             return "none"
         is_multi_label = self.problem_type == "multi_label_classification"

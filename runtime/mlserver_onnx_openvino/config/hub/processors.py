@@ -1,4 +1,4 @@
-"""transformers' `preprocessor_config.json`, as options of the tasks for pictures."""
+"""transformers' `preprocessor_config.json`, as options of the tasks for images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,12 +20,12 @@ RESAMPLINGS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 _HALVES = ([0.5], [0.5])
 _IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 _CLIP = ([0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711])
-# From this size on, ConvNeXt's processor squashes a picture instead of cropping it.
+# From this size on, ConvNeXt's processor squashes an image instead of cropping it.
 _CONVNEXT_SQUASHES_FROM = 384
 
 
 @dataclass(frozen=True)
-class _Kind:
+class _ProcessorDefaults:
     """A processor's defaults. A bare number in `size` is read like the default is."""
 
     size: Size
@@ -36,23 +36,25 @@ class _Kind:
     crops_by_default: bool = True
 
 
-_KINDS = {
-    "Beit": _Kind((256, 256), "bicubic", crop=224),
-    "Bit": _Kind(224, "bicubic", _CLIP, 224),
-    "CLIP": _Kind(224, "bicubic", _CLIP, 224),
-    "ConvNext": _Kind(384, "bilinear"),
-    "DeiT": _Kind((256, 256), "bicubic", crop=224),
-    "EfficientNet": _Kind((346, 346), "nearest", crop=289, crops_by_default=False),
-    "Levit": _Kind(224, "bicubic", _IMAGENET, 224),
-    "MobileNetV1": _Kind(256, "bilinear", crop=224),
-    "MobileNetV2": _Kind(256, "bilinear", crop=224),
-    "PoolFormer": _Kind(224, "bicubic", _IMAGENET, 224),
-    "Siglip": _Kind((224, 224), "bicubic"),
-    "ViT": _Kind((224, 224), "bilinear"),
+_PROCESSORS = {
+    "Beit": _ProcessorDefaults((256, 256), "bicubic", crop=224),
+    "Bit": _ProcessorDefaults(224, "bicubic", _CLIP, 224),
+    "CLIP": _ProcessorDefaults(224, "bicubic", _CLIP, 224),
+    "ConvNext": _ProcessorDefaults(384, "bilinear"),
+    "DeiT": _ProcessorDefaults((256, 256), "bicubic", crop=224),
+    "EfficientNet": _ProcessorDefaults(
+        (346, 346), "nearest", crop=289, crops_by_default=False
+    ),
+    "Levit": _ProcessorDefaults(224, "bicubic", _IMAGENET, 224),
+    "MobileNetV1": _ProcessorDefaults(256, "bilinear", crop=224),
+    "MobileNetV2": _ProcessorDefaults(256, "bilinear", crop=224),
+    "PoolFormer": _ProcessorDefaults(224, "bicubic", _IMAGENET, 224),
+    "Siglip": _ProcessorDefaults((224, 224), "bicubic"),
+    "ViT": _ProcessorDefaults((224, 224), "bilinear"),
 }
 # transformers goes by config.json where the file names no processor.
 _BY_MODEL_TYPE = {
-    **{name.lower(): name for name in _KINDS},
+    **{name.lower(): name for name in _PROCESSORS},
     **dict.fromkeys(["resnet", "regnet", "cvt", "convnextv2"], "ConvNext"),
     **dict.fromkeys(["swin", "swinv2"], "ViT"),
     **dict.fromkeys(["dinov2", "dinov2_with_registers"], "Bit"),
@@ -61,7 +63,7 @@ _BY_MODEL_TYPE = {
     "mobilenet_v2": "MobileNetV2",
 }
 _Count = Annotated[int, Field(ge=1)]
-_GivenSize = _Count | tuple[_Count, _Count] | dict[str, _Count | None]
+_DeclaredSize = _Count | tuple[_Count, _Count] | dict[str, _Count | None]
 
 
 class _Processor(HubFile):
@@ -69,11 +71,11 @@ class _Processor(HubFile):
     feature_extractor_type: str = ""
     auto_map: dict[str, Any] = Field(default_factory=dict)
     do_resize: bool = True
-    size: _GivenSize | None = None
+    size: _DeclaredSize | None = None
     resample: Literal[0, 1, 2, 3, 4, 5] | None = None
     crop_pct: Annotated[float, Field(gt=0)] | None = None
     do_center_crop: bool | None = None
-    crop_size: _GivenSize | None = None
+    crop_size: _DeclaredSize | None = None
     do_rescale: bool = True
     rescale_factor: Annotated[float, Field(gt=0)] = 1 / 255
     do_normalize: bool = True
@@ -92,7 +94,7 @@ class _Detector(_Processor):
 
 
 def read_processor(folders: Sequence[Path], model_type: str) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Returns the pipeline's options, or none if there is no such file."""
     if (path := find(folders, FILE)) is None:
         return {}
     file = parse(_Processor, path)
@@ -103,19 +105,24 @@ def read_processor(folders: Sequence[Path], model_type: str) -> dict[str, Any]:
     if name == "TimmWrapper":
         return {}  # That one goes by config.json.
     try:
-        if name not in _KINDS or file.auto_map:
+        if name not in _PROCESSORS or file.auto_map:
             raise LoadError(f"the processor {declared!r} is not one that we know")
         if file.do_pad or not file.do_resize:
             raise LoadError(
                 "a processor that pads, or does not resize, is not supported"
             )
-        return _geometry(name, file) | _values(_KINDS[name].mean_and_std, file, name)
+        return _geometry(name, file) | _values(
+            _PROCESSORS[name].mean_and_std, file, name
+        )
     except LoadError as error:
         raise _unusable(path, error) from None
 
 
 def read_detector(folders: Sequence[Path]) -> dict[str, Any]:
-    """As `read_processor`, for DETR's family. `longest` bounds the longer side."""
+    """Reads like `read_processor`, for DETR's family.
+
+    `longest` bounds the longer side.
+    """
     if (path := find(folders, FILE)) is None:
         return {}
     file = parse(_Detector, path)
@@ -148,7 +155,7 @@ def _unusable(path: Path, error: LoadError) -> LoadError:
 
 
 def _geometry(name: str, file: _Processor) -> dict[str, Any]:
-    kind = _KINDS[name]
+    kind = _PROCESSORS[name]
     crop = None
     size = _size(file.size, isinstance(kind.size, tuple)) if file.size else kind.size
     crops = (
@@ -164,7 +171,8 @@ def _geometry(name: str, file: _Processor) -> dict[str, Any]:
         if size >= _CONVNEXT_SQUASHES_FROM:
             size = (size, size)
         else:
-            size, crop = int(size / (file.crop_pct or 224 / 256)), (size, size)
+            crop = (size, size)
+            size = int(size / (file.crop_pct or 224 / 256))
     elif name == "Levit" and isinstance(size, int):
         size = int(256 / 224 * size)
     elif name == "PoolFormer":
@@ -179,28 +187,36 @@ def _geometry(name: str, file: _Processor) -> dict[str, Any]:
     return {"resize": size, "crop": crop, "resample": resample}
 
 
-def _size(given: Any, is_square: bool) -> Size:
-    if not isinstance(given, dict):
-        size: Size = (given, given) if is_square and isinstance(given, int) else given
+def _size(declared: Any, is_square: bool) -> Size:
+    if not isinstance(declared, dict):
+        size: Size = (
+            (declared, declared)
+            if is_square and isinstance(declared, int)
+            else declared
+        )
         return size
-    sides = {key: value for key, value in given.items() if value is not None}
+    sides = {key: value for key, value in declared.items() if value is not None}
     if sides.keys() == {"height", "width"}:
         return sides["height"], sides["width"]
     if sides.keys() == {"shortest_edge"}:
         return int(sides["shortest_edge"])
-    raise LoadError(f"expected a height and a width, or a shortest_edge, got {given}")
+    raise LoadError(
+        f"expected a height and a width, or a shortest_edge, got {declared}"
+    )
 
 
 def _values(
     usual: tuple[list[float], list[float]], file: _Processor, name: str = ""
 ) -> dict[str, Any]:
     mean = np.ravel(usual[0] if file.image_mean is None else file.image_mean)
-    std = divisor = np.ravel(usual[1] if file.image_std is None else file.image_std)
+    std = np.ravel(usual[1] if file.image_std is None else file.image_std)
+    divisor = std
     if not file.do_normalize:
         mean = np.zeros(1)
         divisor = np.ones(1)
     if name == "EfficientNet":
-        mean = mean + (file.do_rescale and file.rescale_offset)
+        if file.do_rescale and file.rescale_offset:
+            mean = mean + 1
         divisor = divisor * std if file.include_top else divisor
     scale = file.rescale_factor if file.do_rescale else 1
     return {"scale": scale, "mean": mean.tolist(), "std": divisor.tolist()}

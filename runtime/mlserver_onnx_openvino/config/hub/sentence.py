@@ -12,8 +12,8 @@ from .folder import HubFile, find, parse
 
 Pooling = Literal["cls", "max", "mean", "mean_sqrt_len", "weighted_mean", "last_token"]
 
-# Ours, by the name in a pooling's file and by the flag that older files have instead.
-# If there are several, their vectors are joined in this order.
+# Each pooling has its name in the file, and the flag that older files have instead. If
+# there are several, their vectors are joined in this order.
 _POOLINGS: dict[Pooling, tuple[str, str]] = {
     "cls": ("cls", "cls_token"),
     "max": ("max", "max_tokens"),
@@ -37,9 +37,9 @@ class _Module(HubFile):
 
     @property
     def kind(self) -> str:
-        """The class's name, if it is one of the library's own."""
-        is_own = self.type.startswith("sentence_transformers.")
-        return self.type.rpartition(".")[2] if is_own else self.type
+        """Returns the class's name, if it is one of the library's own."""
+        is_built_in = self.type.startswith("sentence_transformers.")
+        return self.type.rpartition(".")[2] if is_built_in else self.type
 
 
 class _PoolingFile(HubFile):
@@ -67,23 +67,23 @@ class Wrapper(HubFile):
 
 @dataclass(frozen=True)
 class Modules:
-    """What follows the transformer. None: no file says."""
+    """The modules that follow the transformer. None means that no file says."""
 
     pooling: tuple[Pooling, ...] | None = None
     include_prompt: bool = True
     normalize: bool | None = None
     # The first module that only the graph itself could apply, such as Dense.
-    lacked: str | None = None
+    unsupported: str | None = None
 
 
 def read_encoder(folders: Sequence[Path]) -> Encoder:
     path = find(folders, *_ENCODER_FILES)
     encoder = parse(Encoder, path)
-    lacked = [
+    unsupported = [
         key for key in _UNSUPPORTED_ENCODER_KEYS if (encoder.model_extra or {}).get(key)
     ]
-    if lacked or "message" in encoder.modality_config:
-        what = lacked[0] if lacked else "a chat template"
+    if unsupported or "message" in encoder.modality_config:
+        what = unsupported[0] if unsupported else "a chat template"
         raise LoadError(f"{path} sets {what}, which this runtime cannot apply")
     return encoder
 
@@ -104,17 +104,19 @@ def read_modules(folders: Sequence[Path]) -> Modules:
     # Dropout does nothing at inference.
     kinds = [module.kind for module in modules if module.kind != "Dropout"]
     expected = ["Transformer", "Pooling", *["Normalize"] * len(kinds)]
-    lacked = next((a for a, b in zip(kinds, expected, strict=False) if a != b), None)
+    unsupported = next(
+        (a for a, b in zip(kinds, expected, strict=False) if a != b), None
+    )
     pooling = next((module for module in modules if module.kind == "Pooling"), None)
     file = path.parent / pooling.path / "config.json" if pooling else None
-    return Modules(*_read_pooling(file), kinds[-1:] == ["Normalize"], lacked)
+    return Modules(*_read_pooling(file), kinds[-1:] == ["Normalize"], unsupported)
 
 
 def _read_pooling(path: Path | None) -> tuple[tuple[Pooling, ...] | None, bool]:
     if path is None:
         return None, True
     file = parse(_PoolingFile, path)
-    if (given := file.pooling_mode) is None:
+    if (mode := file.pooling_mode) is None:
         flags = file.model_extra or {}
         active = [
             p for p, (_, f) in _POOLINGS.items() if flags.get(f"pooling_mode_{f}")
@@ -123,10 +125,10 @@ def _read_pooling(path: Path | None) -> tuple[tuple[Pooling, ...] | None, bool]:
         if not active and flags.get("pooling_mode_mean_tokens", True):
             active = ["mean"]
         return tuple(active) or None, file.include_prompt
-    names = [given] if isinstance(given, str) else given
-    ours = {name: pooling for pooling, (name, _) in _POOLINGS.items()}
-    if not names or not set(names) <= set(ours):
+    names = [mode] if isinstance(mode, str) else mode
+    poolings = {name: pooling for pooling, (name, _) in _POOLINGS.items()}
+    if not names or not set(names) <= set(poolings):
         raise LoadError(
-            f"{path}: expected a pooling_mode among {list(ours)}, got {given!r}"
+            f"{path}: expected a pooling_mode among {list(poolings)}, got {mode!r}"
         )
-    return tuple(ours[name] for name in names), file.include_prompt
+    return tuple(poolings[name] for name in names), file.include_prompt

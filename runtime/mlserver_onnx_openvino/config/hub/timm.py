@@ -33,8 +33,9 @@ class _TimmConfig(HubFile):
 
 
 def read_timm(folders: Sequence[Path]) -> dict[str, Any]:
-    """Empty unless the file says how pixels are scaled."""
-    file = parse(_TimmConfig, path := find(folders, "config.json"))
+    """Returns the pipeline's options, if the file says how to scale pixels."""
+    path = find(folders, "config.json")
+    file = parse(_TimmConfig, path)
     if file.mean is None or file.std is None:
         return {}
     _, height, width = file.input_size

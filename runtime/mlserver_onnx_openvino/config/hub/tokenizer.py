@@ -33,8 +33,8 @@ _BERT_KEYS = {
 _STARTING_CLASSES = ("Llama", "CodeLlama", "Gemma", "Cohere")
 _FLAGGED_CLASSES = (*_STARTING_CLASSES, "GPTNeoX")
 
-# For each position around the texts of a pair: its id, its type, and None. For each
-# text: any id, its type, and its number.
+# A special token's entry is its id, its type and None. A text's entry is any id, its
+# type and the text's number in the pair.
 Template = list[tuple[int, int, int | None]]
 
 
@@ -54,8 +54,9 @@ class _TokenizerConfig(HubFile):
     split_special_tokens: bool = False
     separate_vocabs: bool = False
     clean_up_tokenization_spaces: bool = False
-    clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output: bool = (
-        False
+    cleans_up_bpe: bool = Field(
+        False,
+        alias="clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
     )
 
 
@@ -74,10 +75,10 @@ class Vocabulary(Protocol):
     def decode(self, ids: Sequence[int], shows_special: bool = False) -> str: ...
 
     def piece(self, token: int) -> str:
-        """How the vocabulary spells a token. It is empty for an unknown id."""
+        """Returns how the vocabulary spells a token, or "" for an unknown id."""
 
     def bytes_of(self, token: int) -> bytes:
-        """What a token stands for, which may be part of a character."""
+        """Returns a token's bytes, which may be only part of a character."""
 
 
 class FastVocabulary:
@@ -94,8 +95,8 @@ class FastVocabulary:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         # Unlike `encode`, this releases the GIL.
-        found = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [encoding.ids for encoding in found]
+        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def decode(self, ids: Sequence[int], shows_special: bool = False) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=not shows_special))
@@ -130,7 +131,7 @@ class TokenizerSetup:
 
     @property
     def frame(self) -> tuple[list[int], list[int]]:
-        """The special tokens before a single text, and those after it."""
+        """Returns the special tokens before a single text, and those after it."""
         template = self.templates[1]
         at = next(index for index, entry in enumerate(template) if entry[2] == 0)
         ids = [token for token, _, _ in template]
@@ -138,16 +139,16 @@ class TokenizerSetup:
 
 
 def read_tokenizer(folders: Sequence[Path], config: Config) -> TokenizerSetup:
-    given = parse(_TokenizerConfig, find(folders, "tokenizer_config.json"))
+    settings = parse(_TokenizerConfig, find(folders, "tokenizer_config.json"))
     encoder = read_encoder(folders)
     declared = read_declared_tokens(folders)
-    limits = [int(given.model_max_length), config.positions or _NO_LIMIT]
+    limits = [int(settings.model_max_length), config.positions or _NO_LIMIT]
     length = min((n for n in limits if 0 < n < _NO_LIMIT), default=None)
     length = encoder.max_seq_length or length
     if source := find(folders, SOURCE_FILE):
-        return _marian(source, given, declared, length)
+        return _marian(source, settings, declared, length)
     tokenizer = _read_file(folders)
-    _apply(given, tokenizer)
+    _apply(settings, tokenizer)
     _add_tokens(tokenizer, declared)
     if encoder.do_lower_case:
         steps = [normalizers.Lowercase(), tokenizer.normalizer]
@@ -158,36 +159,38 @@ def read_tokenizer(folders: Sequence[Path], config: Config) -> TokenizerSetup:
     tokenizer.no_padding()
     tokenizer.no_truncation()
     # The clean-up undoes WordPiece's spaces. In BPE, they are the text's own.
-    cleans = given.clean_up_tokenization_spaces and (
-        not isinstance(tokenizer.model, models.BPE)
-        or given.clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output
+    cleans = settings.clean_up_tokenization_spaces and (
+        not isinstance(tokenizer.model, models.BPE) or settings.cleans_up_bpe
     )
     return TokenizerSetup(
         FastVocabulary(tokenizer),
         length,
         pad_id,
         ids.get("eos_token"),
-        _templates(tokenizer, given, ids),
+        _templates(tokenizer, settings, ids),
         cleans,
-        (given.truncation_side or stored.get("direction")) == "left",
+        (settings.truncation_side or stored.get("direction")) == "left",
         stored.get("max_length"),
     )
 
 
 def _marian(
-    source: Path, given: _TokenizerConfig, declared: DeclaredTokens, length: int | None
+    source: Path,
+    settings: _TokenizerConfig,
+    declared: DeclaredTokens,
+    length: int | None,
 ) -> TokenizerSetup:
-    found = MarianVocabulary(source, declared.texts, given.separate_vocabs)
+    vocabulary = MarianVocabulary(source, declared.texts, settings.separate_vocabs)
     first = (0, 0, 0)
     second = (0, 0, 1)
-    end = (found.end_id, 0, None)
+    end = (vocabulary.end_id, 0, None)
     return TokenizerSetup(
-        found,
+        vocabulary,
         length,
-        found.pad_id,
-        found.end_id,
+        vocabulary.pad_id,
+        vocabulary.end_id,
         {1: [first, end], 2: [first, second, end]},
-        given.clean_up_tokenization_spaces,
+        settings.clean_up_tokenization_spaces,
     )
 
 
@@ -204,27 +207,29 @@ def _read_file(folders: Sequence[Path]) -> Any:
         raise LoadError(f"{path} is not a valid tokenizer: {error}") from None
 
 
-def _apply(given: _TokenizerConfig, tokenizer: Any) -> None:
+def _apply(settings: _TokenizerConfig, tokenizer: Any) -> None:
     if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
         for key, attribute in _BERT_KEYS.items():
-            if (value := getattr(given, key)) is not None:
+            if (value := getattr(settings, key)) is not None:
                 setattr(tokenizer.normalizer, attribute, value)
     splitter = tokenizer.pre_tokenizer
     if isinstance(splitter, pre_tokenizers.ByteLevel):
-        if given.add_prefix_space is not None:
-            splitter.add_prefix_space = given.add_prefix_space
+        if settings.add_prefix_space is not None:
+            splitter.add_prefix_space = settings.add_prefix_space
     elif isinstance(splitter, pre_tokenizers.Metaspace) and (
-        given.add_prefix_space is False
+        settings.add_prefix_space is False
     ):
         splitter.prepend_scheme = "never"
-    tokenizer.encode_special_tokens = given.split_special_tokens
+    tokenizer.encode_special_tokens = settings.split_special_tokens
     if tokenizer.post_processor is not None:
-        tokenizer.post_processor = _with_offset_options(given, tokenizer.post_processor)
+        tokenizer.post_processor = _with_offset_options(
+            settings, tokenizer.post_processor
+        )
 
 
-def _with_offset_options(given: _TokenizerConfig, processor: Any) -> Any:
+def _with_offset_options(settings: _TokenizerConfig, processor: Any) -> Any:
     """This step trims spaces from offsets, and must know of a space that was added."""
-    changes = given.model_dump(
+    changes = settings.model_dump(
         include={"add_prefix_space", "trim_offsets"}, exclude_none=True
     )
     state = json.loads(processor.__getstate__())
@@ -258,40 +263,40 @@ def _add_tokens(tokenizer: Any, declared: DeclaredTokens) -> None:
         ]
     )
     for number, token in declared.by_id.items():
-        if (found := tokenizer.token_to_id(token.content)) != number:
+        if (actual := tokenizer.token_to_id(token.content)) != number:
             raise LoadError(
                 f"the added token {token.content!r} is declared as id {number}, but "
-                f"tokenizer.json makes it {found}: load the tokenizer in transformers, "
-                "and save it again"
+                f"tokenizer.json makes it {actual}: load the tokenizer in "
+                "transformers, and save it again"
             )
     present = {t.content for t in tokenizer.get_added_tokens_decoder().values()}
     tokenizer.add_tokens([added(t) for t in specials if t.content not in present])
 
 
 def _templates(
-    tokenizer: Any, given: _TokenizerConfig, ids: dict[str, int | None]
+    tokenizer: Any, settings: _TokenizerConfig, ids: dict[str, int | None]
 ) -> dict[int, Template]:
     templates = {count: _template(tokenizer, count) for count in (1, 2)}
-    kind = given.tokenizer_class
+    kind = settings.tokenizer_class
     single = templates[1]
     if kind and not kind.startswith(_FLAGGED_CLASSES):
         return templates
     present = single[0][2] is None, single[-1][2] is None
     by_default = tokenizer.post_processor is None and kind.startswith(_STARTING_CLASSES)
-    wanted = (
+    requested = (
         present[0] or by_default
-        if given.add_bos_token is None
-        else given.add_bos_token,
-        present[1] if given.add_eos_token is None else given.add_eos_token,
+        if settings.add_bos_token is None
+        else settings.add_bos_token,
+        present[1] if settings.add_eos_token is None else settings.add_eos_token,
     )
-    if wanted == present:
+    if requested == present:
         return templates
 
     def framed(number: int) -> Template:
         start, end = (
             [(token, number, None)] if is_wanted and token is not None else []
             for token, is_wanted in zip(
-                (ids.get("bos_token"), ids.get("eos_token")), wanted, strict=True
+                (ids.get("bos_token"), ids.get("eos_token")), requested, strict=True
             )
         )
         return [*start, (0, number, number), *end]
@@ -332,4 +337,4 @@ def _pad_id(tokenizer: Any, ids: dict[str, int | None], config: Config) -> int:
         ids.get("pad_token"),
         *map(tokenizer.token_to_id, ("[PAD]", "<pad>")),
     ]
-    return next((found for found in candidates if found is not None and found >= 0), 0)
+    return next((each for each in candidates if each is not None and each >= 0), 0)

@@ -1,4 +1,4 @@
-"""What a Whisper folder says of its sound, its special tokens and its languages."""
+"""What a Whisper folder says of its audio, its special tokens and its languages."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +25,7 @@ su sundanese,sv swedish,sw swahili,ta tamil,te telugu,tg tajik,th thai,tk turkme
 tl tagalog,tr turkish,tt tatar,uk ukrainian,ur urdu,uz uzbek,vi vietnamese,yi yiddish
 yo yoruba,yue cantonese,zh chinese
 """
-# By code. transformers' files and OpenAI's replies use the names too.
+# The key is the language's code. transformers and OpenAI use the names too.
 LANGUAGES = {
     code: name
     for entry in _NAMES.strip().replace("\n", ",").split(",")
@@ -46,7 +46,7 @@ _CODES = {
 
 
 class Extractor(HubFile):
-    """With the values that every Whisper was trained with."""
+    """The feature extractor's settings. The defaults are those of every Whisper."""
 
     sampling_rate: PositiveInt = 16000
     n_fft: PositiveInt = 400
@@ -67,11 +67,11 @@ def read_whisper(folders: Sequence[Path]) -> tuple[Extractor, Speech]:
     return parse(Extractor, find(folders, PROCESSOR_FILE)), parse(Speech, path)
 
 
-def language_code(given: str) -> str:
+def language_code(language: str) -> str:
     """Takes a code, a tag such as `en-US`, a name or a token, in any case.
 
     An unknown one stays as it is.
     """
-    word = given.strip().strip("<|>").lower().replace("_", "-")
+    word = language.strip().strip("<|>").lower().replace("_", "-")
     primary_subtag = word.partition("-")[0]
     return _CODES.get(word) or _CODES.get(primary_subtag, word)

@@ -11,7 +11,7 @@ from .model_config import EnsembleStep
 def read_steps(
     scheduling: Any, inputs: Collection[str], outputs: Collection[str]
 ) -> tuple[EnsembleStep, ...]:
-    """Those that an output depends on, each after the steps that it depends on."""
+    """Returns the steps that the outputs need, each after those that it depends on."""
     steps = [
         EnsembleStep(
             step.model_name,
@@ -22,23 +22,23 @@ def read_steps(
         )
         for step in scheduling.step
     ]
-    makers: dict[str, int] = {}
+    producers: dict[str, int] = {}
     for number, step in enumerate(steps):
         for tensor in step.outputs.values():
-            if tensor in makers or tensor in inputs:
+            if tensor in producers or tensor in inputs:
                 raise LoadError(f"ensemble_scheduling: {tensor!r} has two sources")
-            makers[tensor] = number
+            producers[tensor] = number
     if not outputs:
         raise LoadError("output: an ensemble needs at least one")
     needs: dict[int, list[int]] = {}
-    wanted = list(outputs)
-    for tensor in wanted:
-        if tensor not in makers:
+    needed = list(outputs)
+    for tensor in needed:
+        if tensor not in producers:
             raise LoadError(f"ensemble_scheduling: no step gives {tensor!r}")
-        if (number := makers[tensor]) not in needs:
+        if (number := producers[tensor]) not in needs:
             taken = [t for t in steps[number].inputs.values() if t not in inputs]
-            needs[number] = [makers[name] for name in taken if name in makers]
-            wanted += taken
+            needs[number] = [producers[name] for name in taken if name in producers]
+            needed += taken
     try:
         order = list(graphlib.TopologicalSorter(needs).static_order())
     except graphlib.CycleError:

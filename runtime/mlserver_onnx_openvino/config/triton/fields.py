@@ -35,18 +35,20 @@ _TUNING = (
 
 
 def sort_fields(config: Any) -> tuple[list[str], list[str]]:
-    """The fields that are set and only tune; and those that we lack.
+    """Returns the fields that only tune Triton, and those that we do not support.
 
-    A field of a later Triton is among the second until it is listed here.
+    A field of a later Triton is unsupported until it is listed here.
     """
     ignored = []
-    lacking = []
+    unsupported = []
     for path in dict.fromkeys(_paths(config, "")):
+        if path in _HONOURED:
+            continue
         if path in _TUNING or path.partition(".")[0] in _TUNING:
-            ignored += [path] * (path not in _HONOURED)
-        elif path not in _HONOURED:
-            lacking.append(path)
-    return ignored, lacking
+            ignored.append(path)
+        else:
+            unsupported.append(path)
+    return ignored, unsupported
 
 
 def _paths(message: Any, prefix: str) -> Iterator[str]:

@@ -57,9 +57,10 @@ class TritonConfig:
     message: bytes = b""
 
     def versions_among(self, folders: list[Path]) -> list[Path]:
-        """Triton does not serve a folder such as `v2`.
+        """Returns the folders that count as versions.
 
-        We do if no plain number or policy exists.
+        Triton does not serve a folder such as `v2`. We do, unless a folder has a plain
+        number or the config has a version policy.
         """
         plain = [folder for folder in folders if is_plain_number(folder.name)]
         return plain if plain or self.has_version_policy else folders

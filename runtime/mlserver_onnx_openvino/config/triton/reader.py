@@ -1,4 +1,4 @@
-"""From a `config.pbtxt` to a `TritonConfig`."""
+"""Reads a `config.pbtxt` into a `TritonConfig`."""
 
 import functools
 import itertools
@@ -52,14 +52,14 @@ def _parse(text: str) -> Any:
 
 
 def _convert(path: Path, config: Any) -> TritonConfig:
-    for key, ours in _OURS.items():
-        if (value := getattr(config, key)) not in ours:
+    for key, supported in _OURS.items():
+        if (value := getattr(config, key)) not in supported:
             return TritonConfig(path, other_backend=f"{key} {value!r:.60}")
-    ignored, lacking = sort_fields(config)
-    if lacking:
+    ignored, unsupported = sort_fields(config)
+    if unsupported:
         raise LoadError(
-            f"{' and '.join(lacking)} would change the model's answers, and "
-            f"{'is' if len(lacking) == 1 else 'are'} not supported"
+            f"{' and '.join(unsupported)} would change the model's answers, and "
+            f"{'is' if len(unsupported) == 1 else 'are'} not supported"
         )
     if config.max_batch_size < 0:
         raise LoadError("max_batch_size: expected 0 or more")
@@ -119,25 +119,25 @@ def _scheduling_options(config: Any) -> dict[str, Any]:
 
 
 def _tensors(path: Path, config: Any, side: str) -> dict[str, DeclaredTensor]:
-    batch = (-1,) * (config.max_batch_size > 0)
-    found = {}
-    for given in getattr(config, side):
+    batch = (-1,) if config.max_batch_size > 0 else ()
+    tensors = {}
+    for declared in getattr(config, side):
         try:
-            if given.name in found:
+            if declared.name in tensors:
                 raise LoadError("it is listed twice")
-            shape, inner = _shapes(given)
-            file = getattr(given, "label_filename", "")
-            found[given.name] = DeclaredTensor(
-                _datatype(given),
+            shape, inner = _shapes(declared)
+            file = getattr(declared, "label_filename", "")
+            tensors[declared.name] = DeclaredTensor(
+                _datatype(declared),
                 None if shape is None else batch + shape,
                 None if inner is None else batch + inner,
-                getattr(given, "optional", False),
+                getattr(declared, "optional", False),
                 _labels(path, file) if file else None,
                 is_unbatched=shape is not None and not batch,
             )
         except (LoadError, ValueError) as error:
-            raise LoadError(f"{side} {given.name!r}: {error}") from None
-    return found
+            raise LoadError(f"{side} {declared.name!r}: {error}") from None
+    return tensors
 
 
 def _labels(config: Path, name: str) -> Labels:
@@ -169,6 +169,6 @@ def _shapes(tensor: Any) -> tuple[Shape | None, Shape | None]:
 
 
 def _between_free(shape: Shape) -> list[int]:
-    """How many elements lie before, between and after the free dimensions."""
+    """Returns how many elements lie before, between and after the free dimensions."""
     cuts = [-1, *(axis for axis, size in enumerate(shape) if size == -1), len(shape)]
     return [math.prod(shape[a + 1 : b]) for a, b in itertools.pairwise(cuts)]

@@ -90,7 +90,7 @@ class TextOutputProcessor(OutputProcessor):
 
     def _logprob(self, token: int, scores: Scores) -> TokenLogprob:
         top = [(self._bytes_of(other), value) for other, value in scores.top]
-        return TokenLogprob(self._bytes_of(token), scores.own, top)
+        return TokenLogprob(self._bytes_of(token), scores.chosen, top)
 
 
 def _parse(parser: OutputParser, delta: CompletionDelta) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...config.hub.generation_config import (
+    BEAM_OPTIONS,
     FILE,
-    OF_BEAMS,
-    OF_SAMPLING,
+    SAMPLING_OPTIONS,
     UNSUPPORTED,
     GenerationConfig,
 )
@@ -196,8 +196,8 @@ def _refuse_unsupported_defaults(
     it off.
     """
     for key, value in config.lacking.items():
-        has_no_effect = (key in OF_BEAMS and beams == 1) or (
-            key in OF_SAMPLING and not samples
+        has_no_effect = (key in BEAM_OPTIONS and beams == 1) or (
+            key in SAMPLING_OPTIONS and not samples
         )
         if not (key in parameters or has_no_effect):
             off = "false" if UNSUPPORTED[key] is None else UNSUPPORTED[key]

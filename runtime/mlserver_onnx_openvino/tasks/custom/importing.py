@@ -21,7 +21,7 @@ class ImportBusy(LoadError):
 def import_pipeline(
     name: str, folders: Sequence[Path], waits_for_imports: bool
 ) -> type[Pipeline]:
-    """Without `waits_for_imports`, this raises `ImportBusy` after a few seconds."""
+    """Imports the class. Without `waits_for_imports`, it may raise `ImportBusy`."""
     module, _, class_name = name.rpartition(".")
     top = module.partition(".")[0]
     folder = next((folder for folder in folders if _holds(folder, top)), None)

@@ -16,7 +16,7 @@ class Pipeline:
     read-only. Raise `InvalidRequest` to answer 400; any other exception is a 500.
     """
 
-    #: What requests hold and replies carry. None: the same as the graph.
+    #  These are the tensors of requests and of replies. None means the graph's.
     inputs: Sequence[TensorSpec] | None = None
     outputs: Sequence[TensorSpec] | None = None
 
@@ -33,17 +33,20 @@ class Pipeline:
         """Called once before any request. It may set `inputs` and `outputs`."""
 
     def preprocess(self, inputs: Tensors, parameters: Mapping[str, Any]) -> Tensors:
-        """From a request's inputs and parameters to the graph's inputs."""
+        """Turns a request's inputs and parameters into the graph's inputs."""
         return inputs
 
     def postprocess(
         self, outputs: Tensors, inputs: Tensors, parameters: Mapping[str, Any]
     ) -> Tensors:
-        """From the graph's outputs to the reply's. `inputs` came from `preprocess`."""
+        """Turns the graph's outputs into the reply's.
+
+        `inputs` came from `preprocess`.
+        """
         return outputs
 
     def file(self, name: str) -> Path:
-        """A file that lies beside the model, or beside its version folders."""
+        """Returns a file that lies beside the model, or beside its version folders."""
         for folder in self.folders:
             if (folder / name).exists():
                 return folder / name

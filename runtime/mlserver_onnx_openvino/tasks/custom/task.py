@@ -63,10 +63,10 @@ class CustomTask(GraphTask):
         self,
         side: str,
         declared: Sequence[TensorSpec] | None,
-        own: tuple[TensorSpec, ...],
+        from_graph: tuple[TensorSpec, ...],
     ) -> tuple[TensorSpec, ...]:
         if declared is None:
-            return own
+            return from_graph
         if not (declared and all(isinstance(spec, TensorSpec) for spec in declared)):
             raise LoadError(
                 f"pipeline {self._name}: expected a list of TensorSpec as {side}"

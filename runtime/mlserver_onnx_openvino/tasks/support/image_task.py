@@ -1,4 +1,4 @@
-"""The base of the tasks that take pictures: from their files to a graph's pixels."""
+"""The base of the tasks that take images, which turns files into a graph's pixels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -48,20 +48,20 @@ class ImageOptions(Options):
 class Images:
     """The files of one run."""
 
-    # The row of the first in its request.
+    # This is the row of the first file in its request.
     first: int
     files: Array
-    # The width and height of each as it is shown, once they have been collated.
+    # These are each image's width and height as it is shown. `collate` sets them.
     sizes: list[tuple[int, int]] = field(default_factory=list)
 
 
 class ImageTask(GraphTask):
-    """Its items are `Images`. `options` has the settings laid over the files."""
+    """A task whose items are `Images`. Its settings override the model's files."""
 
     extra = "image"
     example_file = "picture.jpg"
     inputs = (TensorSpec("image", "BYTES", (-1,)),)
-    # False if each picture keeps a size of its own, and so runs alone.
+    # This is false if each image keeps a size of its own, and so runs alone.
     has_one_size = True
     _keeps_hidden_colours = False
     _is_from_timm = False
@@ -72,11 +72,12 @@ class ImageTask(GraphTask):
         return [(filled(cls.inputs, sample_image() or b""), {})]
 
     def __init__(self, options: ImageOptions, model: TaskModel) -> None:
-        from . import images as pictures
+        from . import images
 
-        self._images = pictures
+        self._images = images
         self.config = read_config(model.folders)
-        options = self.options = self._with_files(options, model, self.config)
+        options = self._with_files(options, model, self.config)
+        self.options = options
         specs = model.plan.signature.inputs
         self._masks = [spec for spec in specs[1:] if spec.name == _MASK]
         self._input, *others = (spec for spec in specs if spec not in self._masks)
@@ -93,8 +94,8 @@ class ImageTask(GraphTask):
         mean = self._per_channel("mean", 0)
         std = self._per_channel("std", 1)
         # Means and deviations up to 1 are those of pixels in 0..1.
-        is_given = options.mean is not None or options.std is not None
-        in_unit_range = is_given and max(*mean, *std) <= 1
+        is_normalised = options.mean is not None or options.std is not None
+        in_unit_range = is_normalised and max(*mean, *std) <= 1
         scale = options.scale or (1 / 255 if in_unit_range else 1)
         self._gain = np.float32(scale) / std
         self._offset = -mean / std
@@ -105,26 +106,28 @@ class ImageTask(GraphTask):
             )
 
     def declared_steps(self, model: TaskModel) -> dict[str, Any]:
-        """The options that preprocessor_config.json stands for."""
+        """Returns the options that preprocessor_config.json stands for."""
         return read_processor(model.folders, self.config.model_type)
 
     def _with_files(
         self, options: ImageOptions, model: TaskModel, config: Config
     ) -> ImageOptions:
-        """The settings, laid over what preprocessor_config.json says."""
-        own = options.model_dump(exclude_unset=True)
-        has_geometry = not own.keys().isdisjoint(("resize", "crop"))
+        """Returns the options of preprocessor_config.json, with the settings on top."""
+        settings = options.model_dump(exclude_unset=True)
+        has_geometry = not settings.keys().isdisjoint(("resize", "crop"))
         try:
             declared = self.declared_steps(model)
             if not declared:
                 declared = read_timm(model.folders)
                 self._is_from_timm = bool(declared) and not has_geometry
         except LoadError:
-            if has_geometry and not own.keys().isdisjoint(("mean", "std", "scale")):
+            if has_geometry and not settings.keys().isdisjoint(
+                ("mean", "std", "scale")
+            ):
                 return options
             raise
         needs_steps = model.is_detected or config.is_for("ForImageClassification")
-        if needs_steps and not (declared or own.keys() & _STEPS):
+        if needs_steps and not (declared or settings.keys() & _STEPS):
             raise LoadError(
                 f"no file says how to scale its pixels. Add the original model's {FILE}"
                 f', or set "pipeline": {{"type": "{self.name}"}} in '
@@ -134,34 +137,34 @@ class ImageTask(GraphTask):
         self._keeps_hidden_colours = bool(declared) and not has_geometry
         if has_geometry:  # The two only make sense together.
             declared |= {"resize": None, "crop": None}
-        if np.max(np.append(own.get("mean", 0), own.get("std", 0))) > 1:
+        if np.max(np.append(settings.get("mean", 0), settings.get("std", 0))) > 1:
             declared.pop("scale", None)  # These are for pixels in 0..255.
-        return parse_options(type(options), declared | own, FILE)
+        return parse_options(type(options), declared | settings, FILE)
 
-    def _final_size(self, of_graph: tuple[int, int]) -> tuple[int, int]:
+    def _final_size(self, graph_size: tuple[int, int]) -> tuple[int, int]:
         options = self.options
-        given = options.crop or options.resize
-        size = (given, given) if isinstance(given, int) else given
-        if -1 not in of_graph and (
-            not size or (not options.crop and isinstance(given, int))
+        setting = options.crop or options.resize
+        size = (setting, setting) if isinstance(setting, int) else setting
+        if -1 not in graph_size and (
+            not size or (not options.crop and isinstance(setting, int))
         ):
-            return of_graph
+            return graph_size
         if size is None:
             raise LoadError(
                 f"{self.name}: the graph takes any size; set resize or crop"
             )
         if any(
-            fixed not in (-1, wanted)
-            for fixed, wanted in zip(of_graph, size, strict=True)
+            fixed not in (-1, chosen)
+            for fixed, chosen in zip(graph_size, size, strict=True)
         ):
             raise LoadError(
-                f"{self.name}: the graph takes {list(of_graph)}, not {list(size)}"
+                f"{self.name}: the graph takes {list(graph_size)}, not {list(size)}"
             )
         return size
 
     def _per_channel(self, key: str, default: float) -> Array:
-        given = getattr(self.options, key)
-        values = np.array(default if given is None else given, np.float32).ravel()
+        setting = getattr(self.options, key)
+        values = np.array(default if setting is None else setting, np.float32).ravel()
         if len(values) not in (1, len(self._mode)):
             raise LoadError(
                 f"pipeline.{key}: expected {len(self._mode)} value(s), "
@@ -170,18 +173,21 @@ class ImageTask(GraphTask):
         return values
 
     def prepare(self, engine: Engine) -> None:
-        self._rows_per_run = max(engine.max_batch_size * self.has_one_size, 1)
+        self._rows_per_run = max(engine.max_batch_size, 1) if self.has_one_size else 1
 
     def is_quick(self, request: InferRequest) -> bool:
         return True
 
     def preprocess(self, request: InferRequest, parameters: Parameters) -> list[Images]:
-        """A few kilobytes become megabytes of pixels, so `collate` decodes them."""
+        """Groups the files.
+
+        They become megabytes of pixels, so `collate` decodes them.
+        """
         files = request.inputs["image"]
         rows = (self._input.shape or (-1,))[0]
         count = len(files)
         if not 1 <= count <= _MAX_IMAGES or count % max(rows, 1):
-            multiple = f", in multiples of {rows}" * (rows > 1)
+            multiple = f", in multiples of {rows}" if rows > 1 else ""
             raise InvalidRequest(
                 f"input 'image': expected 1 to {_MAX_IMAGES} images{multiple}, "
                 f"got {count}"
@@ -189,12 +195,12 @@ class ImageTask(GraphTask):
         each = rows if rows > 0 else self._rows_per_run
         return [Images(at, files[at : at + each]) for at in range(0, count, each)]
 
-    def fitted(self, picture: "Image.Image") -> "Image.Image":
-        """At the size that the graph is to get."""
+    def fitted(self, image: "Image.Image") -> "Image.Image":
+        """Returns the image at the size that the graph takes."""
         options = self.options
         resize = options.resize or (min(self.size) if options.crop else self.size)
         return self._images.resize_and_crop(
-            picture, resize, self.size, options.resample, self._is_from_timm
+            image, resize, self.size, options.resample, self._is_from_timm
         )
 
     def collate(self, items: Sequence[Images]) -> Tensors:
@@ -202,14 +208,14 @@ class ImageTask(GraphTask):
         rows = []
         for row, data in enumerate(item.files, item.first):
             try:
-                picture = self._images.open_image(
+                image = self._images.open_image(
                     data,
                     self._mode,
                     self.options.max_pixels,
                     self._keeps_hidden_colours,
                 )
-                item.sizes.append(picture.size)
-                rows.append(np.atleast_3d(np.asarray(self.fitted(picture))))
+                item.sizes.append(image.size)
+                rows.append(np.atleast_3d(np.asarray(self.fitted(image))))
             except InvalidRequest as error:
                 raise error.within(f"element {row} of input 'image'") from None
         batch = np.array(rows, np.float32)
@@ -221,6 +227,6 @@ class ImageTask(GraphTask):
             # No pixel is padding. Some exports fix the mask at a size of its own.
             pairs = zip(mask.shape or (-1,) * 3, batch.shape, strict=False)
             tensors[_MASK] = np.ones(
-                [n if n > 0 else own for n, own in pairs], mask.dtype
+                [n if n > 0 else actual for n, actual in pairs], mask.dtype
             )
         return tensors

@@ -1,4 +1,4 @@
-"""An image file as the pixels that a viewer would show."""
+"""Decodes an image file to the pixels that a viewer would show."""
 
 import io
 import math
@@ -17,7 +17,7 @@ _MAX_ASPECT_RATIO = 100
 _MAX_SCANS = 100
 _START_OF_SCAN = b"\xff\xda"
 # By the value of EXIF's Orientation.
-_TURNS = {
+_ORIENTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -31,7 +31,7 @@ _TURNS = {
 def open_image(
     data: bytes, mode: str, max_pixels: int, drops_alpha: bool
 ) -> Image.Image:
-    """`data` is the file, its base64, or a data URL. `mode` is "L" or "RGB"."""
+    """Decodes a file, its base64 or a data URL. `mode` is "L" or "RGB"."""
     try:
         data = file_bytes(data)
         image: Image.Image = Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
@@ -59,29 +59,29 @@ def open_image(
 
 
 def resize_within(
-    picture: Image.Image, short: int, longest: int, multiple: int, resample: str
+    image: Image.Image, short: int, longest: int, multiple: int, resample: str
 ) -> Image.Image:
-    """As DETR's processor: the shorter side becomes `short`, if the other then fits."""
-    _refuse_strip(picture)
-    least, most = sorted(picture.size)
-    exact = longest * least / most if most / least * short > longest else short
+    """Resizes as DETR does: the shorter side becomes `short`, if the other fits."""
+    _refuse_strip(image)
+    shorter, longer = sorted(image.size)
+    exact = longest * shorter / longer if longer / shorter * short > longest else short
     sides = (
-        (least, most)
-        if least == round(exact)
-        else (round(exact), int(exact * most / least))
+        (shorter, longer)
+        if shorter == round(exact)
+        else (round(exact), int(exact * longer / shorter))
     )
     width, height = (max(side - side % multiple, multiple) for side in sides)
-    size = (width, height) if picture.width < picture.height else (height, width)
-    return picture.resize(size, Image.Resampling[resample.upper()])
+    size = (width, height) if image.width < image.height else (height, width)
+    return image.resize(size, Image.Resampling[resample.upper()])
 
 
-def _refuse_strip(picture: Image.Image) -> None:
-    if max(picture.size) > min(picture.size) * _MAX_ASPECT_RATIO:
+def _refuse_strip(image: Image.Image) -> None:
+    if max(image.size) > min(image.size) * _MAX_ASPECT_RATIO:
         raise InvalidRequest(f"one side is over {_MAX_ASPECT_RATIO} times the other")
 
 
 def resize_and_crop(
-    picture: Image.Image,
+    image: Image.Image,
     resize: int | tuple[int, int],
     size: tuple[int, int],
     resample: str,
@@ -90,10 +90,10 @@ def resize_and_crop(
     """A number as `resize` is the shorter side. Pairs are a height and a width."""
     height, width = size
     if isinstance(resize, int):
-        short = min(picture.size)
-        _refuse_strip(picture)
-        resize = picture.height * resize // short, picture.width * resize // short
-    resized = picture.resize(
+        short = min(image.size)
+        _refuse_strip(image)
+        resize = image.height * resize // short, image.width * resize // short
+    resized = image.resize(
         (max(resize[1], width), max(resize[0], height)),
         Image.Resampling[resample.upper()],
     )
@@ -104,8 +104,8 @@ def resize_and_crop(
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's own function rewrites the other tags, and fails on mistyped ones."""
-    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    """Applies EXIF's orientation. Pillow's own function fails on mistyped tags."""
+    turn = _ORIENTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return image if turn is None else image.transpose(turn)
 
 

@@ -1,4 +1,4 @@
-"""From a classifier's output to its likeliest labels."""
+"""Turns a classifier's output into its likeliest labels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -42,7 +42,7 @@ class Classes:
         self.names = ClassNames(model, config, width)
 
     def best(self, logits: Array, count: int) -> Tensors:
-        """`logits` has a row for each picture or text."""
+        """Returns the `count` best labels and scores for each row of `logits`."""
         names = self.names.of(logits.shape[1])
         activation = self._chosen or self._config.activation(logits.shape[1])
         scores = activate(logits, activation)
@@ -56,7 +56,7 @@ class Classes:
 
 
 class ClassNames:
-    """From labels.txt or config.json. `count` is the graph's, if it shows one."""
+    """The names from labels.txt or config.json. `count` is the graph's, if known."""
 
     def __init__(self, model: TaskModel, config: Config, count: int | None) -> None:
         self._from_file = read_labels(model.folders)
@@ -67,7 +67,7 @@ class ClassNames:
             raise LoadError(problem)
 
     def of(self, count: int) -> Labels:
-        """For a run that gave this many classes."""
+        """Returns the names for a run that gave this many classes."""
         if problem := self._mismatch(count):
             raise RequestError(problem)
         return self.stated or tuple(f"{self._prefix}{n}" for n in range(count))
@@ -81,7 +81,7 @@ class ClassNames:
 
 
 def _gives_probabilities(plan: ExecutionPlan, output: str) -> bool:
-    """Whether each row of its answers to the generated requests is a distribution."""
+    """Returns whether each row of its answers to the probes is a distribution."""
     answers = [np.atleast_2d(sample.outputs[output]) for sample in plan.samples]
     rows = [row for answer in answers for row in answer]
     return bool(rows) and all(
@@ -90,7 +90,7 @@ def _gives_probabilities(plan: ExecutionPlan, output: str) -> bool:
 
 
 def activate(values: Array, activation: Activation) -> Array:
-    """A softmax is over the last axis."""
+    """Applies the activation. A softmax is over the last axis."""
     if activation == "none":
         return values
     if activation == "sigmoid":
@@ -101,10 +101,10 @@ def activate(values: Array, activation: Activation) -> Array:
 
 
 def columns(specs: Sequence[TensorSpec], rows: Sequence[Sequence[Any]]) -> Tensors:
-    """An output for each of `specs`, from rows that have a value for each."""
-    found = {}
+    """Returns an output for each of `specs`, from rows that have a value for each."""
+    outputs = {}
     for at, spec in enumerate(specs):
         values = [row[at].encode() if spec.dtype.hasobject else row[at] for row in rows]
         shape = (len(rows), *(spec.shape or ())[1:])
-        found[spec.name] = np.array(values, spec.dtype).reshape(shape)
-    return found
+        outputs[spec.name] = np.array(values, spec.dtype).reshape(shape)
+    return outputs

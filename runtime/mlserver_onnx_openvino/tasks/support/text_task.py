@@ -107,8 +107,12 @@ class TextTask(GraphTask):
         return TokenBatching(limits, self.collate, self.split)
 
     def _pooled_token(self, engine: Engine) -> int | None:
-        """BART's classifier gathers the end tokens of all rows, and deals them out in
-        equal shares. So its rows stay apart just if they have equally many."""
+        """Returns the end token, if the model is BART's classifier and hides padding.
+
+        That graph gathers the end tokens of all rows, and splits them equally among the
+        rows. So its rows are independent only if each has the same number of end
+        tokens.
+        """
         config = self.config
         is_bart = config.model_type in ("bart", "mbart") and self.tokens.rows < 0
         if is_bart and config.is_for("ForSequenceClassification"):
@@ -116,7 +120,7 @@ class TextTask(GraphTask):
         return None
 
     def numbers_of(self, result: Any) -> Array:
-        """What the graph has given for one item, from its result."""
+        """Returns what the graph has given for one item, from its result."""
         return np.asarray(result)
 
     def _hides_padding(self, engine: Engine) -> bool:
@@ -138,7 +142,7 @@ class TextTask(GraphTask):
         )
 
     def tokenised(self, *sides: Sequence[str]) -> Iterator[Parts]:
-        """Each side has one text of each pair. A single side has single texts."""
+        """Tokenises texts or pairs. Each of `sides` has one text of each pair."""
         ids = zip(*map(self.tokens.tokenise, sides), strict=True)
         return zip(ids, zip(*sides, strict=True), strict=True)
 
@@ -162,10 +166,10 @@ class TextTask(GraphTask):
     def assemble(
         self, name: str, index: int, parameters: TextParameters, parts: Parts
     ) -> Text:
-        """For the element of that index in the input of that name."""
-        given = parameters.truncate
+        """Assembles one element of the named input, and names it in any error."""
+        truncate = parameters.truncate
         try:
-            may_cut = self._truncates if given is None else given
+            may_cut = self._truncates if truncate is None else truncate
             return self.tokens.assemble(parts[0], may_cut, parts[1])
         except InvalidRequest as error:
             raise error.within(f"element {index} of input {name!r}") from None

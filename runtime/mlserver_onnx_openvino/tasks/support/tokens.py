@@ -26,7 +26,7 @@ _HOW_TO_CUT = "To have it cut, set `truncate: true` in the request or in the pip
 
 
 class Tokens:
-    """Any thread may use it."""
+    """Tokenises texts and makes a graph's inputs of them. Any thread may use it."""
 
     def __init__(
         self, model: TaskModel, config: Config, max_length: int | None
@@ -39,7 +39,8 @@ class Tokens:
             raise LoadError(
                 "the pipeline needs a graph whose input 'input_ids' has rank 2"
             )
-        self.setup = setup = read_tokenizer(model.folders, config)
+        setup = read_tokenizer(model.folders, config)
+        self.setup = setup
         self._vocabulary = setup.vocabulary
         self._cuts_left = setup.cuts_left
         self._frame = setup.frame
@@ -49,10 +50,11 @@ class Tokens:
         self._first_position = config.first_position
         # Each is -1 unless the graph fixes it.
         self.rows, self.width = ids.shape or (-1, -1)
-        of_graph = [limit.longest for limit in model.plan.guards.length_limits]
-        of_graph += [self.width] * (self.width > 0)
+        graph_limits = [limit.longest for limit in model.plan.guards.length_limits]
+        if self.width > 0:
+            graph_limits.append(self.width)
         stated = max_length or setup.max_length or setup.saved_length or _DEFAULT_LENGTH
-        self.max_length = min([stated, *of_graph])
+        self.max_length = min([stated, *graph_limits])
         self._templates = setup.templates
         if self.max_length < len(self._templates[1]):
             raise LoadError(
@@ -60,27 +62,29 @@ class Tokens:
             )
 
     def tokenise(self, texts: Sequence[str], length: int = 0) -> list[list[int]]:
-        """Without special tokens. Of a long text, only enough to show that, or cut.
+        """Returns token ids without special tokens.
 
-        `length` is how many tokens are needed, if that is more than the model takes.
+        Of a long text, it tokenises only enough to cut it or to show that it is too
+        long. `length` is how many tokens are needed, if that is more than the model
+        takes.
         """
         length = max(length, self.max_length)
         enough = length + _SPARE_TOKENS
-        most = max_characters_for(length)
-        found = self._encode(
-            texts, first := min(enough * _FIRST_GUESS_CHARACTERS_PER_TOKEN, most)
-        )
+        max_characters = max_characters_for(length)
+        first = min(enough * _FIRST_GUESS_CHARACTERS_PER_TOKEN, max_characters)
+        ids = self._encode(texts, first)
         for index, text in enumerate(texts):
             size = first
-            while len(text) > size and len(found[index]) < enough:
-                if size == most:
-                    count = len(found[index])
+            while len(text) > size and len(ids[index]) < enough:
+                if size == max_characters:
+                    count = len(ids[index])
                     raise too_many_characters("a text", count, length)
-                (found[index],) = self._encode([text], size := min(size * 8, most))
-        return found
+                size = min(size * 8, max_characters)
+                (ids[index],) = self._encode([text], size)
+        return ids
 
     def cut(self, ids: Sequence[int], length: int) -> Sequence[int]:
-        """At most that many tokens, from the side that the tokenizer keeps."""
+        """Returns at most that many tokens, from the side that the tokenizer keeps."""
         return ids[-length:] if self._cuts_left else ids[:length]
 
     def assemble(
@@ -89,7 +93,7 @@ class Tokens:
         may_cut: bool = True,
         sources: Sequence[str] = (),
     ) -> Text:
-        """One text or a pair, within the length and with the special tokens.
+        """Joins one text or a pair with the special tokens, within the length.
 
         `sources` are the texts that the parts came from, to count them for an error.
         """
@@ -115,46 +119,55 @@ class Tokens:
     def _too_long(
         self, parts: Sequence[Sequence[int]], sources: Sequence[str], specials: int
     ) -> TextTooLong:
-        most = max_characters_for(self.max_length)
-        count = specials + sum(map(len, self._encode(sources, most) or parts))
-        is_partial = any(len(text) > most for text in sources)
+        max_characters = max_characters_for(self.max_length)
+        count = specials + sum(map(len, self._encode(sources, max_characters) or parts))
+        is_partial = any(len(text) > max_characters for text in sources)
+        amount = f"over {count}" if is_partial else str(count)
         return TextTooLong(
-            f"it has {'over ' * is_partial}{count} tokens, and the model takes "
-            f"{self.max_length}. {_HOW_TO_CUT}"
+            f"it has {amount} tokens, and the model takes {self.max_length}. "
+            f"{_HOW_TO_CUT}"
         )
 
-    def places(self, lengths: Sequence[int]) -> list[int]:
-        """Where `assemble` puts the first token of parts of these lengths."""
-        at = 0
-        found = []
+    def offsets(self, lengths: Sequence[int]) -> list[int]:
+        """Returns where `assemble` puts the first token of parts of these lengths."""
+        position = 0
+        offsets = []
         for _, _, part in self._templates[len(lengths)]:
-            found += [at] * (part is not None)
-            at += 1 if part is None else lengths[part]
-        return found
+            if part is None:
+                position += 1
+            else:
+                offsets.append(position)
+                position += lengths[part]
+        return offsets
 
     def special_count(self, parts: int) -> int:
         return len(self._templates[parts]) - parts
 
     def without_specials(self, ids: Sequence[int]) -> Sequence[int]:
-        """A caller's ids. Only our special tokens around them show whose they are."""
+        """Strips the special tokens from a caller's ids.
+
+        Those tokens are the only sign that the ids come from the model's tokenizer.
+        """
         before, after = self._frame
         inner = ids[len(before) : len(ids) - len(after)]
         is_framed = (before or after) and list(ids) == [*before, *inner, *after]
         if not (is_framed and 0 <= min(ids) <= max(ids) < self._vocabulary.size):
-            own = f"Its own start with {before} and end with {after}. "
+            hint = f"Its own start with {before} and end with {after}. "
             raise InvalidRequest(
                 "the token ids may be of another tokenizer than the model's. "
-                f"{own if before or after else ''}Send text instead: in LangChain, set "
-                "check_embedding_ctx_length=False"
+                f"{hint if before or after else ''}Send text instead: in LangChain, "
+                "set check_embedding_ctx_length=False"
             )
         return inner
 
     def leading_tokens(self, prefix: str) -> int:
-        """How many of a text's first tokens are its prefix, or come before that."""
+        """Returns how many of a text's first tokens are its prefix, or come before
+        that.
+        """
         return len(self._frame[0]) + len(self.tokenise([prefix])[0])
 
     def collate(self, texts: Sequence[Text]) -> Tensors:
-        """The graph's inputs. Copies of the last text fill any fixed number of rows."""
+        """Returns the graph's inputs. Copies of the last text fill any fixed rows."""
         texts = [*texts, *[texts[-1]] * (self.rows - len(texts))]
         width = max(1, self.width, *(len(text.ids) for text in texts))
         tensors = {

@@ -19,7 +19,7 @@ from .words import word_starts
 # In all texts of one request. Their tokens take about 30 bytes for each.
 MAX_CHARACTERS = 1_000_000
 _DEFAULT_STRIDE = 128
-_SHORTEST_WINDOW = 12
+_MIN_WINDOW_TOKENS = 12
 
 
 class WindowOptions(LengthOptions):
@@ -33,13 +33,13 @@ class Document(NamedTuple):
     number: int
     text: str
     ids: list[int]
-    # The first character and the one after the last: of the token, and of its word.
+    # These have the start and the end, in characters, of each token and of its word.
     spans: Array
     word_spans: Array
     starts_word: Array
 
     def span(self, start: int, end: int) -> tuple[int, int]:
-        """Without the space that some tokenizers count to the word after it."""
+        """Trims the space that some tokenizers count as part of the next word."""
         part = self.text[start:end]
         return (end - len(part.lstrip()), end) if part.strip() else (start, end)
 
@@ -47,7 +47,7 @@ class Document(NamedTuple):
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Window(Text):
     document: Document
-    # Its tokens of the document, and where they lie among its own.
+    # `part` selects the window's tokens in the document, and `place` in the window.
     part: slice
     place: slice
 
@@ -68,12 +68,12 @@ class WindowTask(TextTask):
             raise LoadError(f"{self.name} needs the offsets of a tokenizer.json")
         self._chosen_stride = options.stride
         self.length = self.tokens.max_length
-        if self.length < _SHORTEST_WINDOW:
+        if self.length < _MIN_WINDOW_TOKENS:
             raise LoadError(f"a max_length of {self.length} is too short for windows")
 
     @abc.abstractmethod
     def logits_of(self, outputs: Tensors) -> Array:
-        """With axes for the texts and for their tokens, and one more."""
+        """Returns the logits, with axes for the texts, their tokens and the classes."""
 
     def split(self, outputs: Tensors, items: Sequence[Window]) -> list[Scored]:
         rows = zip(items, self.logits_of(outputs), strict=False)
@@ -88,37 +88,40 @@ class WindowTask(TextTask):
                 f"input {name!r}: expected 1 to {MAX_TEXTS} texts, got {len(array)}"
             )
         # A character has at most four bytes, so most that are too long are not decoded.
-        if sum(map(len, array)) > 4 * MAX_CHARACTERS or (
-            sum(map(len, texts := decoded(array, name))) > MAX_CHARACTERS
-        ):
-            raise TextTooLong(
-                f"input {name!r}: its texts are over the limit of {MAX_CHARACTERS} "
-                "characters: send them in several requests"
-            )
-        return texts
+        if sum(map(len, array)) <= 4 * MAX_CHARACTERS:
+            texts = decoded(array, name)
+            if sum(map(len, texts)) <= MAX_CHARACTERS:
+                return texts
+        raise TextTooLong(
+            f"input {name!r}: its texts are over the limit of {MAX_CHARACTERS} "
+            "characters: send them in several requests"
+        )
 
     def read(self, number: int, text: str) -> Document:
         assert self._tokenizer
         # Unlike `encode`, this releases the GIL.
-        (found,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
-        spans = np.array(found.offsets, np.int32).reshape(-1, 2)
-        is_start = word_starts(text, found.offsets, found.word_ids)
+        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
+        spans = np.array(encoding.offsets, np.int32).reshape(-1, 2)
+        is_start = word_starts(text, encoding.offsets, encoding.word_ids)
         words = is_start.cumsum()
         first, after = (
             np.searchsorted(words, words, side) for side in ("left", "right")
         )
         word_spans = np.stack([spans[first, 0], spans[after - 1, 1]], 1)
-        return Document(number, text, found.ids, spans, word_spans, is_start)
+        return Document(number, text, encoding.ids, spans, word_spans, is_start)
 
     def windows(self, document: Document, *before: Sequence[int]) -> Iterator[Window]:
-        """As the overflow of transformers' tokenizers. `before` is any first text."""
+        """Yields overlapping windows, as transformers does.
+
+        `before` is any first text.
+        """
         lengths = [len(part) for part in before]
         room = self.length - self.tokens.special_count(len(before) + 1) - sum(lengths)
         usual = min(_DEFAULT_STRIDE, self.length // 2)
         stride = usual if self._chosen_stride is None else self._chosen_stride
         # With more than this, a short text could take any number of windows.
         stride = min(stride, room * 3 // 4)
-        first = self.tokens.places([*lengths, 0])[-1]
+        first = self.tokens.offsets([*lengths, 0])[-1]
         for start in range(0, max(len(document.ids) - stride, 1), room - stride):
             ids = document.ids[start : start + room]
             text = self.tokens.assemble([*before, ids])

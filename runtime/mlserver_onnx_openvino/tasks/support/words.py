@@ -23,7 +23,10 @@ _UNSPACED = re.compile(
 def word_starts(
     text: str, spans: Sequence[tuple[int, int]], word_ids: Sequence[int]
 ) -> Array:
-    """Whether each token starts a word. `spans` and `word_ids` are the tokenizer's."""
+    """Returns whether each token starts a word.
+
+    `spans` and `word_ids` are the tokenizer's.
+    """
     is_start: Array = np.diff(word_ids, prepend=-1) != 0
     bounds = np.flatnonzero(np.append(is_start, True))
     for index in np.flatnonzero(np.diff(bounds) > 1).tolist():
@@ -33,7 +36,7 @@ def word_starts(
 
 
 def _inner_starts(text: str, spans: Sequence[tuple[int, int]]) -> list[bool]:
-    """For each token but the first of what the tokenizer takes for one word."""
+    """Returns which tokens start a word, within what the tokenizer takes for one."""
     pieces = [text[start:end] for start, end in spans]
     is_text = [not all(map(_is_punctuation, piece)) for piece in pieces]
     with_text = [number for number, has_text in enumerate(is_text) if has_text]

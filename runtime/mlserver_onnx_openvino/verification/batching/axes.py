@@ -1,13 +1,13 @@
-"""Along which axes each operator treats its operands' entries independently."""
+"""Knows along which axes each operator treats entries independently."""
 
 from collections.abc import Sequence
 
 from onnx import NodeProto
 
-from ..graph import operators
-from ..graph.index import Graph
-from ..graph.operators import SOFTMAX_ON_ONE_AXIS_FROM, SOFTMAXES, names
-from ..graph.protos import ML_DOMAIN, all_nodes, attribute, bodies, describe, operand
+from ...graph import operators
+from ...graph.index import Graph
+from ...graph.operators import SOFTMAX_ON_ONE_AXIS_FROM, SOFTMAXES, names
+from ...graph.protos import ML_DOMAIN, all_nodes, attribute, bodies, describe, operand
 
 
 class RowsMix(Exception):
@@ -67,7 +67,8 @@ def require_independent_axis(
         ):
             raise RowsMix(f"its rows cannot be followed through {describe(node)}")
         return
-    for slot in (slot for slot, found in enumerate(node.input) if found == name):
+    slots = [slot for slot, input_name in enumerate(node.input) if input_name == name]
+    for slot in slots:
         verdict = _is_independent(graph, node, slot, axis, len(shapes[slot]))
         if verdict is None:
             raise RowsMix(f"it is not known how {describe(node)} treats rows")
@@ -113,7 +114,7 @@ def _is_independent(
     if op == "Einsum":
         return _is_kept_by_einsum(node, slot, axis, rank)
     touched = _axes_touched(graph, node, rank)
-    return None if touched is None else axis not in {found % rank for found in touched}
+    return None if touched is None else axis not in {each % rank for each in touched}
 
 
 def _is_kept_by_einsum(node: NodeProto, slot: int, axis: int, rank: int) -> bool | None:
@@ -126,12 +127,12 @@ def _is_kept_by_einsum(node: NodeProto, slot: int, axis: int, rank: int) -> bool
 
 
 def _axes_touched(graph: Graph, node: NodeProto, rank: int) -> Sequence[int] | None:
-    """The axes along which the node moves or combines values. None: it is not known."""
+    """Returns the axes along which the node moves or combines values, if known."""
 
     def setting(slot: int, name: str) -> list[int] | None:
         if not operand(node, slot):
-            found: list[int] | None = attribute(node, name)
-            return found
+            from_attribute: list[int] | None = attribute(node, name)
+            return from_attribute
         values = graph.integer_constants.get(node.input[slot])
         return None if values is None else values.ravel().tolist()
 

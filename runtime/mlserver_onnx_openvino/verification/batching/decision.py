@@ -1,4 +1,4 @@
-"""Whether requests may share a run: each row's answer must not depend on the others."""
+"""Decides whether requests may share a run, with no row affecting another."""
 
 from dataclasses import replace
 
@@ -18,7 +18,10 @@ _ROWS_OF_EACH_REQUEST = (1, 2, 1, 1, 3, 1, 1)
 def unbatched_reason(
     prepared: Prepared, generator: ProbeGenerator, run: Run, tracer: Tracer
 ) -> str | None:
-    """The graph must show that rows stay apart, and probes must bear that out."""
+    """Returns why requests must not share a run, or None if they may.
+
+    The graph must show that rows stay apart, and probes must confirm it.
+    """
     plan = prepared.plan
     specs = plan.signature.inputs
     row_names = {name for spec in specs for name in spec.dimension_names[:1] if name}
@@ -83,7 +86,7 @@ def _differs_in_batch(
     for rows, _, alone in requests:
         start = end
         end = end + rows
-        own = {name: array[start:end] for name, array in together.items()}
-        if disagreement := tolerance.disagreement(alone, own):
+        batched = {name: array[start:end] for name, array in together.items()}
+        if disagreement := tolerance.disagreement(alone, batched):
             return f"its rows depend on each other: in a batch, {disagreement}"
     return None

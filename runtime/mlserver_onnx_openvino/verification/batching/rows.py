@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from onnx import NodeProto
 
-from ..graph import operators
-from ..graph.index import Graph
-from ..graph.protos import describe, names_read
+from ...graph import operators
+from ...graph.index import Graph
+from ...graph.protos import describe, names_read
 from ..tracing import Trace
 from .axes import RowsMix, require_independent_axis
 

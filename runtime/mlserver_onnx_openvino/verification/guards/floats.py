@@ -1,4 +1,4 @@
-"""NaN and infinities that arise inside a graph, which OpenVINO can make finite.
+"""Finds NaN and infinities that arise in a graph, which OpenVINO can make finite.
 
 One that reaches an output is seen there. So a node's result needs a check only if it
 may be such a value, and may then pass through a node that could hide it, such as Relu.
@@ -9,11 +9,11 @@ import math
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from ..graph import operators
-from ..graph.editing import Additions
-from ..graph.index import Graph
-from ..graph.operators import NARROW_FLOATS, names
-from ..graph.protos import attribute
+from ...graph import operators
+from ...graph.editing import Additions
+from ...graph.index import Graph
+from ...graph.operators import NARROW_FLOATS, names
+from ...graph.protos import attribute
 from .ranges import Ranges
 
 _FLOAT = TensorProto.FLOAT
@@ -49,7 +49,7 @@ _SQUASHING = (
 
 
 def needs_size_limit(graph: Graph, source: str) -> bool:
-    """Whether a huge value in this input could overflow in the graph."""
+    """Returns whether a huge value in this input could overflow in the graph."""
 
     def passes(node: NodeProto) -> bool:
         return node.op_type in _FOR_ANY_SIZE or operators.only_moves(node)
@@ -61,7 +61,7 @@ def needs_size_limit(graph: Graph, source: str) -> bool:
 
 
 def limits_to_check(graph: Graph) -> dict[str, float]:
-    """For each tensor that needs a check, the magnitude that it must stay below."""
+    """Returns each tensor that needs a check, with the magnitude to stay below."""
     ranges = Ranges(graph)
     masked = graph.downstream(ranges.not_finite, lambda n: _keeps_mask(graph, n))
     limits = {
@@ -94,7 +94,7 @@ def add_finite_check(name: str, limit: float, add: Additions) -> str:
 
 
 def selecting_node(graph: Graph, name: str) -> tuple[NodeProto, int] | None:
-    """The Where, and its slot, that this tensor's values reach one by one and alone.
+    """Returns the Where and its slot, if this tensor's values go only there.
 
     Exporters compute both sides of a choice, so the side that is not chosen may be
     anything. T5 takes the logarithm of a distance of zero in every run.

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
-from ...engine.guards import LARGEST_FLOAT_INPUT, Guards
+from ...engine.guards import MAX_FLOAT_INPUT, Guards
 from ...engine.sessions import CPU_ONLY_GRAPH
-from ..graph import operators
-from ..graph.editing import Additions, rewrite
-from ..graph.index import Graph
-from ..graph.operators import FLOATS, WIDE_INTEGERS
-from ..graph.protos import attribute, describe, graphs, operand
+from ...graph import operators
+from ...graph.editing import Additions, rewrite
+from ...graph.index import Graph
+from ...graph.operators import FLOATS, WIDE_INTEGERS
+from ...graph.protos import attribute, describe, graphs, operand
 from . import floats, indices, integers, sizes, substitutes, traps
 from .operands import Operands
 from .preconditions import faults_of
@@ -63,7 +63,7 @@ def _guard_inputs(graph: Graph, findings: Findings) -> None:
             is_limited = graph.types[name] == TensorProto.FLOAT and (
                 floats.needs_size_limit(graph, name)
             )
-            guards.float_limits[name] = LARGEST_FLOAT_INPUT if is_limited else math.inf
+            guards.float_limits[name] = MAX_FLOAT_INPUT if is_limited else math.inf
         if not graph.is_static(name):
             guards.resizable_inputs.append(name)
 
@@ -101,7 +101,7 @@ def _controlled_node(graph: Graph, source: str) -> NodeProto | None:
 
 
 def _is_size_sensitive(graph: Graph, node: NodeProto) -> bool:
-    """Whether OpenVINO is known to get the node wrong at some sizes only."""
+    """Returns whether OpenVINO is known to get the node wrong at some sizes only."""
     op = node.op_type
     shape = graph.shapes.get(node.input[0]) if node.input else ()
     if shape is not None and None not in shape:
@@ -175,36 +175,38 @@ class _NodeGuards:
         if _is_size_sensitive(graph, node):
             self._findings.guards.size_sensitive = True
         is_kept = self._needs_cpu_provider(node)
-        place = describe(node)
+        location = describe(node)
         for slot, source, origin in self._selected.get(node.name, []):
             self._check_where_chosen(node.input[0], slot, source, origin, add)
         # What a kept node gives may go on to OpenVINO, so its size is checked too.
         if result in graph.from_values and integers.may_overflow(graph, node):
             check = integers.add_overflow_check(graph, node, add)
-            self._note(check, "an integer grows too large", place)
+            self._note(check, "an integer grows too large", location)
         if is_kept:
             substitutes.keep_on_cpu(graph, node, add)
         elif node.op_type in operators.INDEXING:
             self._check_indices(node, add)
         elif kind := integers.division_type(graph, node):
             check = integers.add_division_check(node, kind, add)
-            self._note(check, "an integer is divided by zero", place)
+            self._note(check, "an integer is divided by zero", location)
         else:
             substitutes.write_out(graph, node, add)
         if limit := self._float_limits.get(result):
-            if limit == math.inf and (found := floats.selecting_node(graph, result)):
-                self._selected[found[0].name].append((found[1], result, place))
+            selector = floats.selecting_node(graph, result)
+            if limit == math.inf and selector:
+                where, slot = selector
+                self._selected[where.name].append((slot, result, location))
             else:
                 add.after_the_node()
                 check = floats.add_finite_check(result, limit, add)
-                self._note(check, _NOT_FINITE, place)
+                self._note(check, _NOT_FINITE, location)
 
     def _check_where_chosen(
-        self, condition: str, slot: int, source: str, place: str, add: Additions
+        self, condition: str, slot: int, source: str, location: str, add: Additions
     ) -> None:
         is_discarded = condition if slot == 2 else add.op("Not", condition)
         is_finite = floats.add_finite_check(source, math.inf, add)
-        self._note(add.op("Or", is_discarded, is_finite), _NOT_FINITE, place)
+        self._note(add.op("Or", is_discarded, is_finite), _NOT_FINITE, location)
 
     def _needs_cpu_provider(self, node: NodeProto) -> bool:
         graph = self._graph
@@ -215,12 +217,12 @@ class _NodeGuards:
         if substitutes.differs_on_rare_values(graph, node):
             return True
         # A trap cannot run on OpenVINO, which reads zeros where it should fail.
-        given = Operands(graph, node, Additions(graph.opset))
-        if node.op_type in operators.DIVIDING or not faults_of(given):
+        operands = Operands(graph, node, Additions(graph.opset))
+        if node.op_type in operators.DIVIDING or not faults_of(operands):
             return False
-        if given.values_read & self._data:
+        if operands.values_read & self._data:
             return True
-        if given.values_read & graph.varying:
+        if operands.values_read & graph.varying:
             findings.guards.screened = True
         elif not all(map(graph.is_static, filter(None, node.input))):
             findings.untrapped_nodes.add(node.name)
@@ -240,10 +242,11 @@ class _NodeGuards:
         elif bound not in bounds:
             bounds.append(bound)
 
-    def _note(self, check: str, hazard: str, place: str) -> None:
+    def _note(self, check: str, hazard: str, location: str) -> None:
         if self._nested:
             self._findings.fallback_reason = (
-                f"no guard can see inside a loop or branch whether {hazard} at {place}"
+                f"no guard can see inside a loop or branch whether {hazard} "
+                f"at {location}"
             )
         else:
-            self._findings.guards.check_outputs[check] = f"{hazard} at {place}"
+            self._findings.guards.check_outputs[check] = f"{hazard} at {location}"

@@ -1,14 +1,14 @@
-"""Indices out of range: OpenVINO's Gather reads zeros, and its Scatter crashes."""
+"""Guards indices. Out of range, OpenVINO's Gather reads zeros and Scatter crashes."""
 
 import numpy as np
 from onnx import NodeProto, TensorProto
 
 from ...engine.guards import IndexBound
-from ..graph import operators
-from ..graph.editing import Additions
-from ..graph.index import Graph
-from ..graph.operators import INTEGERS, WIDE_INTEGERS
-from ..graph.protos import attribute
+from ...graph import operators
+from ...graph.editing import Additions
+from ...graph.index import Graph
+from ...graph.operators import INTEGERS, WIDE_INTEGERS
+from ...graph.protos import attribute
 
 _FLOAT = TensorProto.FLOAT
 _INT64 = TensorProto.INT64
@@ -19,7 +19,7 @@ def _by_coordinates(node: NodeProto) -> bool:
 
 
 def table_sizes(graph: Graph, node: NodeProto) -> tuple[int, ...] | None:
-    """The sizes of the indexed axes, if they are fixed."""
+    """Returns the sizes of the indexed axes, if they are fixed."""
     table = graph.shapes.get(node.input[0])
     indices = graph.shapes.get(node.input[1])
     if not table:
@@ -62,7 +62,7 @@ def always_in_range(graph: Graph, node: NodeProto) -> bool:
 
 
 def bound_on_input(graph: Graph, node: NodeProto) -> IndexBound | None:
-    """A check that needs no run, if the indices come straight from the request."""
+    """Returns a check that needs no run, if the indices come from the request."""
     through = frozenset() if _by_coordinates(node) else operators.RESHAPING
     source = _source(graph, node.input[1], through)
     sizes = table_sizes(graph, node)
@@ -72,7 +72,7 @@ def bound_on_input(graph: Graph, node: NodeProto) -> IndexBound | None:
 
 
 def _bounds(graph: Graph, node: NodeProto, add: Additions) -> tuple[str, str]:
-    """The sizes of the indexed axes as floats, and their negatives."""
+    """Returns the sizes of the indexed axes as floats, and their negatives."""
     table, indices = node.input[:2]
     if table not in graph.varying and (known := table_sizes(graph, node)):
         # Nodes that read only constants can become a subgraph of their own.
@@ -94,7 +94,7 @@ def _bounds(graph: Graph, node: NodeProto, add: Additions) -> tuple[str, str]:
 def add_range_check(graph: Graph, node: NodeProto, add: Additions) -> str:
     """Use 0 for each index out of range. The tensor returned is false there."""
     indices = node.input[1]
-    (sizes, lowest) = _bounds(graph, node, add)
+    sizes, lowest = _bounds(graph, node, add)
     values = add.cast(indices, _FLOAT)
     too_low = add.op("Less", values, lowest)
     valid = add.op("And", add.op("Less", values, sizes), add.op("Not", too_low))

@@ -5,11 +5,11 @@ import math
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from ..graph import operators
-from ..graph.editing import Additions
-from ..graph.index import Graph
-from ..graph.operators import INTEGERS
-from ..graph.protos import attribute
+from ...graph import operators
+from ...graph.editing import Additions
+from ...graph.index import Graph
+from ...graph.operators import INTEGERS
+from ...graph.protos import attribute
 
 EXACT_AS_FLOAT = 2**24
 EXACT_WHEN_MOVED = 2**31 - 1
@@ -17,7 +17,9 @@ _FLOAT = TensorProto.FLOAT
 
 
 def exact_up_to(graph: Graph, source: str) -> float:
-    """The magnitude up to which OpenVINO keeps this tensor exact in all its uses."""
+    """Returns the magnitude up to which OpenVINO keeps this tensor exact in all its
+    uses.
+    """
     limit = math.inf
     seen = {source}
     pending = [source]
@@ -67,9 +69,9 @@ def may_overflow(graph: Graph, node: NodeProto) -> bool:
             return False
         if source not in INTEGERS:
             return True
-        (low, high) = _exact_range(source)
-        (own_low, own_high) = _exact_range(kind)
-        return low < own_low or high > own_high
+        source_low, source_high = _exact_range(source)
+        target_low, target_high = _exact_range(kind)
+        return source_low < target_low or source_high > target_high
     return node.op_type in operators.GROWING or node.op_type == "BitShift"
 
 
@@ -103,7 +105,7 @@ def add_overflow_check(graph: Graph, node: NodeProto, add: Additions) -> str:
 
 
 def division_type(graph: Graph, node: NodeProto) -> int | None:
-    """The type of an integer Div or Mod whose divisor may be zero or -1."""
+    """Returns the type of an integer Div or Mod whose divisor may be zero or -1."""
     if node.op_type not in operators.DIVIDING:
         return None
     if node.input[1] not in graph.varying:

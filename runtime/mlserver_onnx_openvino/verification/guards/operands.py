@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from onnx import NodeProto
 
-from ..graph.editing import Additions
-from ..graph.index import Graph
-from ..graph.protos import attribute, operand
+from ...graph.editing import Additions
+from ...graph.index import Graph
+from ...graph.protos import attribute, operand
 from .terms import Term
 
 
@@ -39,7 +39,7 @@ class Operands:
         return Term.values(self.add, self.name(slot))
 
     def setting(self, slot: int, name: str) -> Term:
-        """A list that is an attribute in old opsets, and an input in new ones."""
+        """Returns a list that is an attribute in old opsets, and later an input."""
         if self.name(slot):
             return self.values(slot)
         return Term.of(self.add, attribute(self.node, name))

@@ -1,4 +1,4 @@
-"""What a graph shows of the values of its tensors, without running it."""
+"""Works out what a graph shows of its tensors' values, without running it."""
 
 import math
 from dataclasses import dataclass
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from ...engine.guards import LARGEST_FLOAT_INPUT
-from ..graph import operators
-from ..graph.index import Graph
-from ..graph.operators import names
-from ..graph.protos import attribute, operand
+from ...engine.guards import MAX_FLOAT_INPUT
+from ...graph import operators
+from ...graph.index import Graph
+from ...graph.operators import names
+from ...graph.protos import attribute, operand
 
 # A constant within this factor of 1 is an ordinary weight. Weights are trained to keep
 # the size of what passes through them, however many layers there are.
@@ -51,14 +51,14 @@ class Ranges:
         self.not_finite: set[str] = set()
         for name in graph.inputs:
             is_float = graph.types.get(name) in operators.FLOATS
-            digits = math.log10(LARGEST_FLOAT_INPUT) if is_float else 0
+            digits = math.log10(MAX_FLOAT_INPUT) if is_float else 0
             self._known[name] = Range(digits=digits)
         for node in graph.nodes:
             if node.op_type == "Constant":
                 continue
             operands = [self[name] for name in node.input]
-            found = Range(self._least(node, operands), self._digits(node, operands))
-            self._known |= dict.fromkeys(filter(None, node.output), found)
+            result = Range(self._least(node, operands), self._digits(node, operands))
+            self._known |= dict.fromkeys(filter(None, node.output), result)
 
     def __getitem__(self, name: str) -> Range:
         if name not in self._known:
@@ -128,8 +128,8 @@ class Ranges:
         if op in ("Cast", "CastLike") and source in self._graph.from_values:
             is_wide = self._graph.types.get(source) in operators.WIDE_INTEGERS
             # The scale of a quantised product brings it back to its operands' size.
-            maker = self._graph.producers.get(source)
-            if maker and maker.op_type.endswith("Integer"):
+            producer = self._graph.producers.get(source)
+            if producer and producer.op_type.endswith("Integer"):
                 return 0
             return _DIGITS_OF_AN_INTEGER if is_wide else digits[0]
         if op in _MULTIPLYING:

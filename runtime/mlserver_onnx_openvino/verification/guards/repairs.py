@@ -1,11 +1,11 @@
-"""Faults of the CPU provider for which a small change gives the right value."""
+"""Repairs faults of the CPU provider, where a small change gives the right value."""
 
 import onnx
 from onnx import NodeProto, TensorProto
 
-from ..graph.editing import Additions, rewrite
-from ..graph.operators import INTEGERS
-from ..graph.protos import all_nodes, attribute, graphs, opset_of
+from ...graph.editing import Additions, rewrite
+from ...graph.operators import INTEGERS
+from ...graph.protos import all_nodes, attribute, graphs, opset_of
 from .terms import Term
 
 

@@ -1,12 +1,12 @@
-"""Where the values in a request decide the sizes of tensors, and so a run's work."""
+"""Finds where a request's values decide the sizes of tensors, and so the work."""
 
 from collections.abc import Collection
 
 from onnx import NodeProto, TensorProto
 
-from ..graph import operators
-from ..graph.index import Graph
-from ..graph.protos import ML_DOMAIN, STANDARD_DOMAINS, bodies
+from ...graph import operators
+from ...graph.index import Graph
+from ...graph.protos import ML_DOMAIN, STANDARD_DOMAINS, bodies
 
 # The operands whose values say how large a result is, or how much work it takes.
 _SIZE_OPERANDS = {
@@ -30,7 +30,9 @@ _SIZE_OPERANDS = {
 
 
 def unbounded_reason(graph: Graph) -> str | None:
-    """Why a small request could ask for any amount of time or memory, if it could."""
+    """Returns why a small request could ask for any amount of time or memory, if it
+    could.
+    """
     for node in graph.nodes:
         is_foreign = node.domain not in (*STANDARD_DOMAINS, ML_DOMAIN)
         if node.op_type == "Loop" or (is_foreign and bodies(node)):
@@ -42,7 +44,7 @@ def unbounded_reason(graph: Graph) -> str | None:
 
 
 def time_follows_shapes(graph: Graph) -> bool:
-    """False for any loop, branch or text, and for any size that comes from a value."""
+    """Returns False if a loop, a branch, a text or a value can decide a run's time."""
     if TensorProto.STRING in (graph.types.get(name) for name in graph.inputs):
         return False
     return not any(
@@ -54,14 +56,14 @@ def time_follows_shapes(graph: Graph) -> bool:
 
 
 def sized_by(graph: Graph, values: Collection[str]) -> set[str]:
-    """The tensors whose shapes may depend on the values of the given ones."""
-    found = set[str]()
+    """Returns the tensors whose shapes may depend on the values of the given ones."""
+    sized = set[str]()
     values = set(values)
     # A result that has only dimensions of earlier tensors is sized as those are.
     settled = {d for name in graph.inputs for d in graph.dimensions.get(name, ())}
     for node in graph.nodes:
         inner = [value.name for body in bodies(node) for value in body.output]
-        reads_one = not found.isdisjoint([*node.input, *inner])
+        reads_one = not sized.isdisjoint([*node.input, *inner])
         reads_values = node.op_type not in operators.MEASURING
         if reads_one or (reads_values and not values.isdisjoint(node.input)):
             values.update(filter(None, node.output))
@@ -71,12 +73,12 @@ def sized_by(graph: Graph, values: Collection[str]) -> set[str]:
             if not is_suspect:
                 settled |= free
             elif "" in free or not free <= settled:
-                found.add(name)
-    return found
+                sized.add(name)
+    return sized
 
 
 def has_size_from(graph: Graph, values: Collection[str]) -> bool:
-    """Whether a large number among these tensors could ask for as much work."""
+    """Returns whether a large number among these tensors could ask for as much work."""
     return any(_is_controlled_by(graph, node, values) for node in graph.nodes)
 
 

@@ -13,11 +13,11 @@ import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ...engine.sessions import CPU_ONLY_GRAPH, KEPT
-from ..graph import operators
-from ..graph.editing import Additions, become, unique_name
-from ..graph.index import Graph
-from ..graph.operators import INTEGERS, NARROW_FLOATS, names
-from ..graph.protos import all_nodes, attribute, attributes, graphs, operand
+from ...graph import operators
+from ...graph.editing import Additions, become, unique_name
+from ...graph.index import Graph
+from ...graph.operators import INTEGERS, NARROW_FLOATS, names
+from ...graph.protos import all_nodes, attribute, attributes, graphs, operand
 
 _WHERE_FROM_OPSET = 9
 _EQUAL_FLOATS_FROM_OPSET = 11
@@ -32,7 +32,7 @@ _SOFTPLUS_TAIL = -3
 
 
 def differs_on_rare_values(graph: Graph, node: NodeProto) -> bool:
-    """Whether the node must be kept on the CPU provider."""
+    """Returns whether the node must be kept on the CPU provider."""
     op = node.op_type
     result = node.output[0] if node.output else ""
     # OpenVINO orders equal values differently, and it drops a box whose overlap is just
@@ -113,7 +113,7 @@ def _typed_as(graph: Graph, source: str, name: str) -> onnx.ValueInfoProto:
 
 
 def write_out(graph: Graph, node: NodeProto, add: Additions) -> None:
-    """Replace the node, if it is one of those that have a sound form."""
+    """Replace the node, if it is one of those that have a correct substitute."""
     kind = graph.types.get(node.output[0]) if node.output else None
     if node.op_type == "ReduceL1":
         _sum_of_magnitudes(node, add)
@@ -130,7 +130,7 @@ def write_out(graph: Graph, node: NodeProto, add: Additions) -> None:
     elif node.op_type == "PRelu":
         _leaky_slopes(graph, node, add)
     elif node.op_type == "Softplus" and graph.opset >= _WHERE_FROM_OPSET:
-        # Before Tanh it is part of Mish, which OpenVINO computes in one sound step.
+        # Before Tanh it is part of Mish, which OpenVINO computes in one accurate step.
         users = {user.op_type for user, _ in graph.users(node.output)}
         if users != {"Tanh"} or node.output[0] in graph.outputs:
             _softplus(node, kind, add)
@@ -170,11 +170,11 @@ def _log_sum_exp(node: NodeProto, add: Additions) -> None:
 def _sum_of_magnitudes(node: NodeProto, add: Additions) -> None:
     """OpenVINO's ReduceL1 is NaN for zeros, and takes the wrong axes for integers."""
     sizes = add.op("Abs", node.input[0])
-    given = attributes(node)
-    if axes := given.pop("axes", None):
-        become(node, "Identity", add.on_axes("ReduceSum", sizes, axes, **given))
+    options = attributes(node)
+    if axes := options.pop("axes", None):
+        become(node, "Identity", add.on_axes("ReduceSum", sizes, axes, **options))
     else:
-        become(node, "ReduceSum", sizes, *filter(None, [operand(node, 1)]), **given)
+        become(node, "ReduceSum", sizes, *filter(None, [operand(node, 1)]), **options)
 
 
 def _is_not_zero(graph: Graph, node: NodeProto, add: Additions) -> None:

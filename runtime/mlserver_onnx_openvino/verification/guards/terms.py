@@ -5,7 +5,7 @@ from typing import Any, Union
 
 from onnx import TensorProto
 
-from ..graph.editing import Additions
+from ...graph.editing import Additions
 
 _INT64 = TensorProto.INT64
 _END = 2**63 - 1
@@ -103,7 +103,7 @@ class Term:
         return self.apply("Equal", other)
 
     def differs(self, other: Operand) -> "Term":
-        """Whether any element differs."""
+        """Returns whether any element differs."""
         return (~self.equals(other)).any()
 
     def as_number(self) -> "Term":

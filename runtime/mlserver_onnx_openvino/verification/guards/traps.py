@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from onnx import GraphProto, NodeProto, TensorProto
 
-from ..graph.editing import Additions, rewrite
-from ..graph.index import Graph
-from ..graph.protos import describe
+from ...graph.editing import Additions, rewrite
+from ...graph.index import Graph
+from ...graph.protos import describe
 from .operands import Operands
 from .preconditions import faults_of
 from .terms import Term

@@ -22,7 +22,7 @@ from .rules import Schema
 # OpenAI's limit too. The time to compile grows with the square of this.
 _MAX_PROPERTIES = 5000
 # llguidance reads numbers as doubles, which hold whole numbers exactly up to here.
-_LARGEST_EXACT = 2**53
+_MAX_EXACT_INTEGER = 2**53
 # llguidance's formats allow the year 0, 29 February in any year, and leap seconds.
 _YEAR = "^.{0,3}[1-9]"
 _LEAP_YEAR = "..(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
@@ -94,7 +94,7 @@ def _refuse_inexact_numbers(schema: Schema) -> None:
             value = pending.pop()
             if isinstance(value, dict | list):
                 pending += value.values() if isinstance(value, dict) else value
-            elif isinstance(value, int | float) and abs(value) > _LARGEST_EXACT:
+            elif isinstance(value, int | float) and abs(value) > _MAX_EXACT_INTEGER:
                 raise InvalidRequest(
                     f"the schema cannot be enforced: `{keyword}` has a number beyond "
                     "2^53, which would be rounded. Make it a string"

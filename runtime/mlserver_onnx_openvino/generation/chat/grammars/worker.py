@@ -55,7 +55,9 @@ class _Session:
         matcher.compute_bitmask()
         if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
             cause = _EXCERPT.sub("", problem)
-            cause = next((ours for own, ours in _CAUSES.items() if own in cause), cause)
+            cause = next(
+                (text for word, text in _CAUSES.items() if word in cause), cause
+            )
             raise InvalidRequest(f"the schema cannot be enforced: {cause:.300}")
         self._compiled = matcher
         self._validators = {

@@ -3,15 +3,16 @@
 from onnx import TensorProto, helper
 
 from ....engine.sessions import ALIAS
-from ....verification.graph.protos import attributes
+from ....graph.builder import MICROSOFT
+from ....graph.editor import Editor, NoMatch
+from ....graph.protos import attributes
 from ...layout import LAST_POSITIONS, LONGEST, CacheLayout
-from .editor import MICROSOFT, Editor, NoMatch
 from .layers import Heads, LayerFinder
 from .norms import RMS_NORM
 from .probing import Part, Positions
 
 ATTENTION = "GroupQueryAttention"
-# Among that operator's inputs and outputs.
+# These are slots among that operator's inputs and outputs.
 _PAST = slice(3, 5)
 _LENGTHS = slice(5, 7)
 _PRESENT = slice(1, 3)
@@ -35,8 +36,8 @@ def fuse_attention(editor: Editor, layout: CacheLayout) -> None:
         parts = layer.queries, layer.keys, layer.values
         rotary = layer.keys.rotary
         scale = 1.0
-        for (name, power), of_first in zip(layer.factors, names, strict=True):
-            scale *= (editor.scalar(name) or float(known[of_first].item())) ** power
+        for (name, power), first_name in zip(layer.factors, names, strict=True):
+            scale *= (editor.scalar(name) or float(known[first_name].item())) ** power
         editor.op(
             ATTENTION,
             *_packed(editor, [_flat(editor, heads, width) for heads in parts]),
@@ -61,14 +62,14 @@ def write_in_place(editor: Editor, layout: CacheLayout) -> None:
 
     It also applies to a file that had the fused attention from the start.
     """
-    for node in editor.nodes:
+    for node in editor.index.nodes:
         if node.op_type == ATTENTION:
             inputs = list(node.input)
             outputs = list(node.output)
             inputs[_LENGTHS] = LAST_POSITIONS, LONGEST
             outputs[_PRESENT] = [ALIAS + name for name in inputs[_PAST]]
-            variant = attributes(node)
-            editor.op(ATTENTION, *inputs, outputs=outputs, domain=MICROSOFT, **variant)
+            options = attributes(node)
+            editor.op(ATTENTION, *inputs, outputs=outputs, domain=MICROSOFT, **options)
     editor.model.graph.input.extend(
         helper.make_tensor_value_info(name, TensorProto.INT32, shape)
         for name, shape in ((LAST_POSITIONS, [None]), (LONGEST, []))
@@ -76,7 +77,7 @@ def write_in_place(editor: Editor, layout: CacheLayout) -> None:
     editor.commit()
     for tensor in layout.past:
         # Any other reader would take the cache's spare room for tokens.
-        if [node.op_type for node in editor.readers[tensor.name]] != [ATTENTION]:
+        if [node.op_type for node in editor.index.readers(tensor.name)] != [ATTENTION]:
             raise NoMatch("it reads its cache outside of its attention")
 
 
@@ -90,6 +91,6 @@ def _flat(editor: Editor, heads: Heads, width: int) -> str:
 
 def _packed(editor: Editor, names: list[str]) -> list[str]:
     """The operator takes queries, keys and values as one tensor too."""
-    node = editor.producers.get(names[0])
+    node = editor.index.producers.get(names[0])
     is_packed = node and node.op_type == "Split" and list(node.output) == names
     return [node.input[0], "", ""] if node and is_packed else names

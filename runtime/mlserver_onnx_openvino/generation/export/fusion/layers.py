@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from onnx import NodeProto
 
-from ....verification.graph.protos import attribute
-from .editor import Editor, NoMatch
+from ....graph.editor import Editor, NoMatch
+from ....graph.protos import attribute
 from .norms import RMS_NORM
 
 _CONTEXT = ("Reshape", ("Transpose", ("MatMul", "weights", "values")))
@@ -24,7 +24,7 @@ _SWAP_LAST = [0, 1, 3, 2]
 class Heads(NamedTuple):
     """The queries, keys or values of the new tokens."""
 
-    # With an axis for the heads, and as their projection gave them.
+    # `split` has an axis for the heads, and `flat` is as the projection gave it.
     split: str
     flat: str
     # The norm of each head, and the cosines and sines of a rotary embedding.
@@ -50,13 +50,13 @@ class LayerFinder:
         self._cache_inputs = cache_inputs
         # What depends on the tokens themselves, and not only on their number.
         self._activations = {"input_ids", *cache_inputs}
-        for node in editor.nodes:
+        for node in editor.index.nodes:
             if node.op_type != "Shape" and not self._activations.isdisjoint(node.input):
                 self._activations.update(node.output)
 
     def layers(self) -> Iterator[Layer]:
         editor = self._editor
-        for node in editor.nodes:
+        for node in editor.index.nodes:
             context = node.op_type == "Reshape" and editor.match(
                 node.output[0], _CONTEXT
             )
@@ -76,12 +76,12 @@ class LayerFinder:
             cap = editor.scalar(capped["#cap"]) or 0.0
             factors += [(capped["#divisor"], -1), (capped["#cap"], 1)]
         product = editor.match(self._unscaled(scores, factors), ("MatMul", "q", "k"))
-        turned = product and editor.match(
+        transposed = product and editor.match(
             self._unscaled(product["k"], factors), ("Transpose", "keys")
         )
-        if not (product and turned and self._order(turned) == _SWAP_LAST):
+        if not (product and transposed and self._order(transposed) == _SWAP_LAST):
             raise NoMatch("its attention's scores have another form")
-        past_keys, keys = self._cached(turned["keys"])
+        past_keys, keys = self._cached(transposed["keys"])
         past_values, new_values = self._cached(values)
         queries = self._heads(self._unscaled(product["q"], factors))
         if (
@@ -94,21 +94,23 @@ class LayerFinder:
         return Layer(queries, keys, new_values, past, factors, cap, mask, result)
 
     def _unscaled(self, name: str, factors: list[tuple[str, int]]) -> str:
-        while found := self._editor.match(name, ("Mul", "a", "b"), ("Div", "a", "b")):
-            name = found["a"]
-            factor = found["b"]
-            if factor in self._activations and "Mul" in found:
+        while captures := self._editor.match(
+            name, ("Mul", "a", "b"), ("Div", "a", "b")
+        ):
+            name = captures["a"]
+            factor = captures["b"]
+            if factor in self._activations and "Mul" in captures:
                 name, factor = factor, name
             if factor in self._activations:
                 raise NoMatch("its attention is scaled by its own values")
-            factors.append((factor, 1 if "Mul" in found else -1))
+            factors.append((factor, 1 if "Mul" in captures else -1))
         return name
 
     def _cached(self, name: str) -> tuple[str, Heads]:
-        found = self._editor.match(name, *_CACHED)
-        if not found or found["past"] not in self._cache_inputs:
+        captures = self._editor.match(name, *_CACHED)
+        if not captures or captures["past"] not in self._cache_inputs:
             raise NoMatch("its attention does not read the cache directly")
-        return found["past"], self._heads(found["new"])
+        return captures["past"], self._heads(captures["new"])
 
     def _heads(self, split: str) -> Heads:
         editor = self._editor
@@ -116,25 +118,27 @@ class LayerFinder:
         rotary = None
         norm = None
         partly = ("Concat", _ROTATED, ("Slice", "whole"))
-        if found := editor.match(name, _ROTATED, partly):
-            name = found.get("whole", found["x"])
-            rotary = self._table(found["cos"]), self._table(found["sin"])
+        if captures := editor.match(name, _ROTATED, partly):
+            name = captures.get("whole", captures["x"])
+            rotary = self._table(captures["cos"]), self._table(captures["sin"])
         for steps in (("Transpose", "x"), ("Reshape", "x")):
             if normed := editor.match(name, (RMS_NORM, "x")):
                 name = normed["x"]
-                norm = editor.producers[normed[RMS_NORM]]
-            found = editor.match(name, steps)
-            if not found or (
-                "Transpose" in found and self._order(found) != _SPLIT_HEADS
+                norm = editor.index.producers[normed[RMS_NORM]]
+            captures = editor.match(name, steps)
+            if not captures or (
+                "Transpose" in captures and self._order(captures) != _SPLIT_HEADS
             ):
                 raise NoMatch("its attention's heads have another form")
-            name = found["x"]
+            name = captures["x"]
         return Heads(split, name, norm, rotary)
 
     def _table(self, name: str) -> str:
         """Each layer adds an axis to the table that all of them share."""
-        found = self._editor.match(name, ("Unsqueeze", "table"))
-        return found["table"] if found else name
+        captures = self._editor.match(name, ("Unsqueeze", "table"))
+        return captures["table"] if captures else name
 
-    def _order(self, found: dict[str, str]) -> list[int]:
-        return list(attribute(self._editor.producers[found["Transpose"]], "perm", ()))
+    def _order(self, captures: dict[str, str]) -> list[int]:
+        return list(
+            attribute(self._editor.index.producers[captures["Transpose"]], "perm", ())
+        )

@@ -1,7 +1,8 @@
 """Fuses each RMS norm into one operator, with the residual sum that comes before it."""
 
-from ....verification.graph.protos import attribute
-from .editor import MICROSOFT, Editor
+from ....graph.builder import MICROSOFT
+from ....graph.editor import Editor
+from ....graph.protos import attribute
 
 RMS_NORM = "SimplifiedLayerNormalization"
 _ROOT = ("Sqrt", ("Add", ("ReduceMean", ("Pow", "x", 2.0)), "#epsilon"))
@@ -16,38 +17,38 @@ _NORMS = [
 
 
 def fuse_norms(editor: Editor) -> None:
-    for node in editor.nodes:
-        found = node.op_type == "Mul" and editor.match(node.output[0], *_NORMS)
-        if not found or (weight := editor.constant(found["weight"])) is None:
+    for node in editor.index.nodes:
+        captures = node.op_type == "Mul" and editor.match(node.output[0], *_NORMS)
+        if not captures or (weight := editor.values(captures["weight"])) is None:
             continue
-        mean = editor.producers[found["ReduceMean"]]
-        given = editor.constant(mean.input[-1])
-        axes = attribute(mean, "axes") if given is None else given.tolist()
+        mean = editor.index.producers[captures["ReduceMean"]]
+        axes_input = editor.values(mean.input[-1])
+        axes = attribute(mean, "axes") if axes_input is None else axes_input.tolist()
         if axes == [-1] and weight.ndim == 1:
             editor.op(
                 RMS_NORM,
-                found["x"],
-                found["weight"],
+                captures["x"],
+                captures["weight"],
                 outputs=node.output,
-                epsilon=editor.scalar(found["#epsilon"]),
+                epsilon=editor.scalar(captures["#epsilon"]),
                 axis=-1,
             )
     editor.commit()
 
 
 def fuse_residuals(editor: Editor) -> None:
-    activations = editor.downstream(["input_ids"])
-    for node in editor.nodes:
-        found = node.op_type == RMS_NORM and editor.match(
+    activations = editor.index.downstream(["input_ids"])
+    for node in editor.index.nodes:
+        captures = node.op_type == RMS_NORM and editor.match(
             node.input[0], ("Add", "a", "b")
         )
-        if found and {found["a"], found["b"]} <= activations:
+        if captures and {captures["a"], captures["b"]} <= activations:
             editor.op(
                 f"Skip{RMS_NORM}",
-                found["a"],
-                found["b"],
+                captures["a"],
+                captures["b"],
                 node.input[1],
-                outputs=[node.output[0], "", "", found["Add"]],
+                outputs=[node.output[0], "", "", captures["Add"]],
                 epsilon=attribute(node, "epsilon"),
                 domain=MICROSOFT,
             )

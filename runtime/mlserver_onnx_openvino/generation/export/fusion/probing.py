@@ -12,11 +12,11 @@ import onnx
 
 from ....core.tensors import Array, Tensors
 from ....engine.sessions import open_for_inspection
-from ....verification.graph import interface, storage
-from ....verification.graph.protos import assign
+from ....graph import interface, storage
+from ....graph.editor import Editor, NoMatch
+from ....graph.protos import assign
 from ...decoder import graph_values
 from ...layout import CacheLayout
-from .editor import Editor, NoMatch
 from .projections import is_projection
 
 _TOKENS_PER_RUN = 2048
@@ -26,7 +26,7 @@ _HIDDEN = -1e4
 
 
 class Part:
-    """What the decoder needs in order to compute some tensors, for one sequence."""
+    """Runs the part of a decoder that computes some tensors, for one sequence."""
 
     def __init__(
         self, editor: Editor, layout: CacheLayout, names: Sequence[str]
@@ -67,14 +67,14 @@ class Positions:
         self._editor = editor
         self._layout = layout
         self._count = layout.positions
-        products = (node for node in editor.nodes if is_projection(editor, node))
+        products = (node for node in editor.index.nodes if is_projection(editor, node))
         # To compute one of these, whole layers would have to run.
-        self._costly = editor.downstream(node.output[0] for node in products)
+        self._costly = editor.index.downstream(node.output[0] for node in products)
         self._tables: dict[tuple[str, str], list[str]] = {}
         self._windows: dict[str, int] = {}
 
     def rotary_tables(self, names: tuple[str, str]) -> list[str]:
-        """Constants with the cosines and the sines of all positions."""
+        """Returns two constants, with the cosines and the sines of all positions."""
         if names not in self._tables:
             part = self._part(names)
             halves = {name: list[Array]() for name in names}
@@ -86,22 +86,22 @@ class Positions:
                         raise NoMatch("its rotary embedding has another form")
                     halves[name].append(first)
             self._tables[names] = [
-                self._editor.store(np.concatenate(halves[name])) for name in names
+                self._editor.weight(np.concatenate(halves[name])) for name in names
             ]
         return self._tables[names]
 
     def window(self, mask: str) -> int:
-        """How many tokens each attends to, with itself. -1 stands for all before it."""
+        """Returns how many tokens each attends to, with itself, or -1 for all."""
         hiding = ("Where", "mask", 0.0, "#hidden")
-        while found := self._editor.match(mask, hiding, ("Slice", "mask")):
+        while captures := self._editor.match(mask, hiding, ("Slice", "mask")):
             if mask not in self._costly:
                 break
             if (
-                "Where" in found
-                and (self._editor.scalar(found["#hidden"]) or 0) > _HIDDEN
+                "Where" in captures
+                and (self._editor.scalar(captures["#hidden"]) or 0) > _HIDDEN
             ):
                 break
-            mask = found["mask"]
+            mask = captures["mask"]
         mask = self._editor.source(mask)
         if mask not in self._windows:
             self._windows[mask] = self._measure_window(mask)

@@ -10,11 +10,12 @@ from onnx import NodeProto
 
 from ....core.resources import has_vnni
 from ....core.tensors import Array
-from ....verification.graph.protos import attribute, attributes, operand
-from .editor import MICROSOFT, Editor
+from ....graph.builder import MICROSOFT
+from ....graph.editor import Editor
+from ....graph.protos import attribute, attributes, operand
 
-QUANTISED = "MatMulNBits"
-IN_INTEGERS = "MatMulIntegerToFloat"
+BLOCK_PRODUCT = "MatMulNBits"
+INTEGER_PRODUCT = "MatMulIntegerToFloat"
 
 
 class _Projection(NamedTuple):
@@ -27,17 +28,17 @@ class _Projection(NamedTuple):
 
 
 def is_projection(editor: Editor, node: NodeProto) -> bool:
-    """Whether the node multiplies with a matrix of weights."""
+    """Returns whether the node multiplies with a matrix of weights."""
     if node.op_type not in ("MatMul", "Gemm"):
-        return node.op_type in (QUANTISED, IN_INTEGERS)
-    weights = editor.tensors.get(editor.source(node.input[1]))
+        return node.op_type in (BLOCK_PRODUCT, INTEGER_PRODUCT)
+    weights = editor.index.constants.get(editor.source(node.input[1]))
     return weights is not None and len(weights.dims) == 2
 
 
 def pack_projections(editor: Editor) -> None:
     """Q, K and V become one product, and so do an MLP's gate and up projections."""
     groups = defaultdict[Hashable, list[_Projection]](list)
-    for node in editor.nodes:
+    for node in editor.index.nodes:
         if projection := _read(editor, node):
             shapes = tuple((a.shape[1:], a.dtype) for a in projection.arrays)
             variant = tuple(sorted((attributes(node) | {"N": 0}).items()))
@@ -56,17 +57,17 @@ def share_tied_table(editor: Editor) -> None:
     Both become views of one place in the file. The provider packs the product's view
     and unmaps it, and of the other it reads only the rows of the tokens that occur.
     """
-    gathers = [n for n in editor.readers["input_ids"] if n.op_type == "Gather"]
-    table = editor.constant(gathers[0].input[0]) if gathers else None
+    gathers = [n for n in editor.index.readers("input_ids") if n.op_type == "Gather"]
+    table = editor.values(gathers[0].input[0]) if gathers else None
     if table is None or table.ndim != 2:
         return
-    stored = editor.tensors[editor.source(gathers[0].input[0])]
-    for node in editor.nodes:
+    stored = editor.index.constants[editor.source(gathers[0].input[0])]
+    for node in editor.index.nodes:
         if node.op_type != "MatMul":
             continue
-        turned = editor.match(node.input[1], ("Transpose", "table"))
-        weights = editor.constant(node.input[1])
-        if (turned and turned["table"] == stored.name) or (
+        transposed = editor.match(node.input[1], ("Transpose", "table"))
+        weights = editor.values(node.input[1])
+        if (transposed and transposed["table"] == stored.name) or (
             weights is not None and _is_transposed(weights, table)
         ):
             view = copy.deepcopy(stored)
@@ -85,11 +86,13 @@ def share_tied_table(editor: Editor) -> None:
 
 def sign_weights(editor: Editor) -> None:
     """With VNNI, signed 8-bit weights give the same sums twice as fast."""
-    for node in editor.nodes if has_vnni() else ():
-        if node.op_type == IN_INTEGERS and editor.scalar(operand(node, 5)) == 128:
-            weights = editor.constant(node.input[1])
+    if not has_vnni():
+        return
+    for node in editor.index.nodes:
+        if node.op_type == INTEGER_PRODUCT and editor.scalar(operand(node, 5)) == 128:
+            weights = editor.values(node.input[1])
             if weights is not None and weights.dtype == np.uint8:
-                node.input[1] = editor.store((weights ^ 128).view(np.int8))
+                node.input[1] = editor.weight((weights ^ 128).view(np.int8))
                 node.input[5] = ""
     editor.commit()
 
@@ -103,22 +106,24 @@ def _is_transposed(weights: Array, table: Array) -> bool:
 
 
 def _read(editor: Editor, node: NodeProto) -> _Projection | None:
-    is_packable = node.op_type in ("MatMul", QUANTISED) and not any(node.input[4:])
+    is_packable = node.op_type in ("MatMul", BLOCK_PRODUCT) and not any(node.input[4:])
     if not (is_packable and is_projection(editor, node)):
         return None
-    given = [editor.constant(name) for name in node.input[1:] if name]
-    arrays = [array for array in given if array is not None]
-    if len(arrays) < len(given):
+    operands = [editor.values(name) for name in node.input[1:] if name]
+    arrays = [array for array in operands if array is not None]
+    if len(arrays) < len(operands):
         return None
-    if node.op_type == QUANTISED:
+    if node.op_type == BLOCK_PRODUCT:
         columns = attribute(node, "N")
         arrays[1:] = [array.reshape(columns, -1) for array in arrays[1:]]
     else:
         arrays = [arrays[0].T]
-    match editor.readers[result := node.output[0]]:
+    result = node.output[0]
+    match editor.index.readers(result):
         case [reader] if reader.op_type == "Add":
-            other = reader.input[reader.input[0] == result]
-            bias = editor.constant(other)
+            left, right = reader.input
+            other = right if left == result else left
+            bias = editor.values(other)
             if bias is not None and bias.shape == (len(arrays[0]),):
                 return _Projection(node, arrays, bias, reader.output[0])
     return _Projection(node, arrays, None, result)
@@ -128,16 +133,16 @@ def _pack(editor: Editor, group: list[_Projection]) -> None:
     first = group[0].node
     widths = [len(each.arrays[0]) for each in group]
     parts = list(zip(*(each.arrays for each in group), strict=True))
-    if first.op_type == QUANTISED:
-        joined = [editor.store(np.concatenate(arrays)) for arrays in parts]
+    if first.op_type == BLOCK_PRODUCT:
+        joined = [editor.weight(np.concatenate(arrays)) for arrays in parts]
         variant: dict[str, Any] = attributes(first) | {"N": sum(widths)}
         packed = editor.op(
-            QUANTISED, first.input[0], *joined, domain=MICROSOFT, **variant
+            BLOCK_PRODUCT, first.input[0], *joined, domain=MICROSOFT, **variant
         )
     else:
         weights = np.concatenate([array.T for array in parts[0]], axis=1)
-        packed = editor.op("MatMul", first.input[0], editor.store(weights))
+        packed = editor.op("MatMul", first.input[0], editor.weight(weights))
     if biases := [each.bias for each in group if each.bias is not None]:
-        packed = editor.op("Add", packed, editor.store(np.concatenate(biases)))
+        packed = editor.op("Add", packed, editor.weight(np.concatenate(biases)))
     results = [each.result for each in group]
     editor.op("Split", packed, editor.ints(*widths), outputs=results, axis=-1)

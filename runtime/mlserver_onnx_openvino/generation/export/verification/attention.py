@@ -1,21 +1,22 @@
-"""Has attention read the cache where it lies.
+"""Rewrites attention so that it reads the cache without copying it.
 
 An exported layer joins the cache with the new keys, repeats the result for each head of
-a group, turns it and scales it. Each of those copies the whole cache at every step.
-Here the queries are grouped and scaled instead, and they are multiplied with the cache
-and with the new keys separately. The same is done for the values.
+a group, transposes it and scales it. Each of those copies the whole cache at every
+step. Here the queries are grouped and scaled instead, and they are multiplied with the
+cache and with the new keys separately. The same is done for the values.
 
 Whatever does not have this form is left as it is, and still computes the same.
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
-from ....verification.graph.editing import Additions, become
-from ....verification.graph.index import Graph
-from ....verification.graph.protos import attribute
+from ....graph.editing import Additions, become
+from ....graph.index import Graph
+from ....graph.protos import attribute
 from ...layout import DECODER_MASK, CacheLayout, CacheTensor
 
 _SWAP_LAST = [0, 1, 3, 2]
@@ -96,8 +97,8 @@ class AttentionRewriter:
             return replace(view, rank=4) if op == "Reshape" else None
         if op == "Unsqueeze" and view.repeats == 1 and not view.is_transposed:
             axes = graph.constant(node.input[-1])
-            given = attribute(node, "axes") if axes is None else axes.tolist()
-            return replace(view, rank=_GROUPED_RANK) if given == [2] else None
+            axis_list = attribute(node, "axes") if axes is None else axes.tolist()
+            return replace(view, rank=_GROUPED_RANK) if axis_list == [2] else None
         if op == "Transpose" and attribute(node, "perm") == _SWAP_LAST:
             return replace(view, is_transposed=not view.is_transposed)
         if op in ("Mul", "Div") and node.input[1] not in graph.from_values:
@@ -107,7 +108,9 @@ class AttentionRewriter:
         return None
 
     def _repeats(self, shape: str) -> int | None:
-        """The third of the sizes that an Expand is given, if that is a constant."""
+        """Returns the third of the sizes that an Expand is given, if that is a
+        constant.
+        """
         graph = self._graph
         while (node := graph.producers.get(shape)) and node.op_type != "Concat":
             if node.op_type not in ("Where", "Reshape"):
@@ -131,8 +134,8 @@ class AttentionRewriter:
         ]
         if view.is_transposed:
             sizes = [sizes[axis] for axis in _SWAP_LAST]
-        wanted = sizes[attribute(node, "start", 0) : attribute(node, "end")]
-        become(node, "Identity", self._once("Concat", *wanted, axis=0))
+        requested = sizes[attribute(node, "start", 0) : attribute(node, "end")]
+        become(node, "Identity", self._once("Concat", *requested, axis=0))
 
     def _scores(self, queries: str, view: _View) -> str:
         add = self._add
@@ -164,7 +167,7 @@ class AttentionRewriter:
         return self._ungrouped(add.op("Add", *parts), view, width)
 
     def _grouped(self, name: str, view: _View, last: str) -> str:
-        """The heads that share their keys become further tokens of one head."""
+        """Reshapes the heads that share their keys into further tokens of one head."""
         if view.repeats == 1:
             return name
         first = self._ints(0, view.tensor.shape[1], -1)
@@ -204,7 +207,8 @@ class AttentionRewriter:
             self._shared[values] = self._add.constant(values, TensorProto.INT64)
         return self._shared[values]
 
-    def _once(self, op_type: str, *inputs: str, **attributes: int) -> str:
-        if (key := (op_type, *inputs)) not in self._shared:
+    def _once(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        key = (op_type, *inputs)
+        if key not in self._shared:
             self._shared[key] = self._add.op(op_type, *inputs, **attributes)
         return self._shared[key]

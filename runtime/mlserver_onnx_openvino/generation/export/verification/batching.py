@@ -10,7 +10,7 @@ from ....core.tensors import Array
 from ....engine.sessions import RunFailure
 from ...decoder import Decoder
 from ...layout import CacheLayout, Stage
-from .trials import CHUNK_TOKENS, TrialPrompts, quantisation_error, rounding_error
+from .trials import CHUNK_TOKENS, CheckPrompts, quantisation_error, rounding_error
 from .variants import Graphs
 
 # The trials show only a sample of the rounding errors, and long texts have larger ones.
@@ -21,12 +21,13 @@ _MIN_MARGIN = 1e-5
 def with_batching(
     layout: CacheLayout,
     graphs: Graphs,
-    trials: TrialPrompts,
+    trials: CheckPrompts,
     unequal: Array,
     rounds_rows: bool,
 ) -> CacheLayout:
-    """`unequal` has the logits of those trials, each run by itself.
+    """Returns the layout with each kind of batching that leaves the logits the same.
 
+    `unequal` has the logits of the trials of unequal lengths, each run by itself.
     `rounds_rows` says that the graph quantises each token's activations by themselves.
     A last bit that differs can then grow to the size of the quantisation's own error.
     """

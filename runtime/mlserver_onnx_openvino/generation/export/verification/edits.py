@@ -6,11 +6,11 @@ import onnx
 from onnx import NodeProto, TensorProto, helper
 
 from ....engine.sessions import ALIAS
-from ....verification.graph import interface
-from ....verification.graph.editing import Additions, become, rewrite
-from ....verification.graph.index import Graph
-from ....verification.graph.operators import names
-from ....verification.graph.protos import assign
+from ....graph import interface
+from ....graph.editing import Additions, become, rewrite
+from ....graph.index import Graph
+from ....graph.operators import names
+from ....graph.protos import assign
 from ....verification.guards.floats import replaces_nan_row
 from ...layout import LOGITS, LOGITS_TO_KEEP, CacheLayout, CacheTensor
 from .attention import AttentionRewriter
@@ -90,9 +90,7 @@ def _language_head(graph: Graph) -> NodeProto | None:
 def _trim_outputs(
     model: onnx.ModelProto, graph: Graph, layout: CacheLayout, has_head: bool
 ) -> None:
-    """Trims the outputs to what is new, as the guards scan each and the provider copies
-    it.
-    """
+    """Trims the outputs to the new entries, so that the rest is not copied."""
     past = {ALIAS + t.name: t for t in layout.past if t.name in graph.inputs}
     nodes = []
     for node in model.graph.node:
@@ -112,7 +110,7 @@ def _new_entries(graph: Graph, name: str, tensor: CacheTensor, add: Additions) -
     if node and node.op_type == "Concat" and node.input[:-1] == [tensor.name]:
         return str(node.input[1])
     tokens = next(name for name in graph.inputs if name.endswith("input_ids"))
-    count = add.op("Gather", add.op("Shape", tokens), _ints(add, 1))
+    count = add.op("Gather", add.op("Shape", tokens), add.ints(1))
     return _tail(name, tensor.length_axis, add.op("Neg", count), add)
 
 
@@ -121,8 +119,4 @@ def _last_positions(name: str, add: Additions) -> str:
 
 
 def _tail(name: str, axis: int, start: str, add: Additions) -> str:
-    return add.op("Slice", name, start, _ints(add, _TO_THE_END), _ints(add, axis))
-
-
-def _ints(add: Additions, *values: int) -> str:
-    return add.constant(values, TensorProto.INT64)
+    return add.op("Slice", name, start, add.ints(_TO_THE_END), add.ints(axis))

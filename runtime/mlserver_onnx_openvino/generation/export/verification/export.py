@@ -24,10 +24,10 @@ from ....config.hub.model_config import Config
 from ....core.errors import LoadError
 from ....core.tensors import TensorSpec, listed
 from ....engine.sessions import ALIAS
-from ....verification.graph import interface
-from ....verification.graph.editing import unique_name
-from ....verification.graph.normalise import normalise
-from ....verification.graph.protos import (
+from ....graph import interface
+from ....graph.editing import unique_name
+from ....graph.normalise import normalise
+from ....graph.protos import (
     all_nodes,
     assign,
     attribute,
@@ -36,7 +36,7 @@ from ....verification.graph.protos import (
     operand,
     opset_of,
 )
-from ....verification.graph.storage import StoredModel
+from ....graph.storage import StoredModel
 from ...layout import (
     ENCODED,
     KNOWN_INPUTS,

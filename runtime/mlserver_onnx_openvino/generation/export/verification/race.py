@@ -3,7 +3,7 @@
 import time
 
 from ...decoder import Decoder, Features, StageGraph
-from .trials import TrialPrompts
+from .trials import CheckPrompts
 from .variants import CachedEncoder
 
 # We estimate the time of a typical request from one prefill and a few steps.
@@ -12,7 +12,7 @@ _ROUNDS = 2
 _STEPS = 4
 
 
-def seconds_per_request(decoder: Decoder, trials: TrialPrompts) -> float:
+def seconds_per_request(decoder: Decoder, trials: CheckPrompts) -> float:
     """Uses the fastest of several tries, since other work on the machine only adds
     time.
     """
@@ -29,7 +29,7 @@ def seconds_per_request(decoder: Decoder, trials: TrialPrompts) -> float:
     return min(prefills) + _ANSWER_TOKENS * min(steps)
 
 
-def seconds_to_encode(encoder: StageGraph, trials: TrialPrompts) -> float:
+def seconds_to_encode(encoder: StageGraph, trials: CheckPrompts) -> float:
     features = trials.timed.encoder_inputs
     assert isinstance(encoder.run, CachedEncoder) and isinstance(features, Features)
     (spec,) = encoder.inputs

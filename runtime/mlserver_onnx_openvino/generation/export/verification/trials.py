@@ -27,7 +27,7 @@ _SHARE_OF_LARGEST = 1e-5
 _QUANTISED_SHARE = 0.1
 
 
-class TrialPrompts:
+class CheckPrompts:
     """Runs trial prompts, and returns the logits after each prompt and each further
     token.
 

@@ -12,7 +12,8 @@ from ....core.errors import LoadError
 from ....core.tensors import Tensors
 from ....engine.plan import CPU_GRAPH
 from ....engine.sessions import Run, RunFailure, open_cpu
-from ....verification.graph.protos import bodies
+from ....graph.editor import Editor, NoMatch
+from ....graph.protos import bodies
 from ....verification.preparation import Prepared, prepare
 from ....verification.request import VerifyRequest, expect_cpu_crash
 from ....verification.trials import Declined, known_fallback_reason, open_guarded
@@ -20,8 +21,7 @@ from ...decoder import StageGraph
 from ...layout import LOGITS_TO_KEEP, CacheLayout, Stage
 from ...model_runner import session_config
 from ..fusion.decoder import fuse
-from ..fusion.editor import Editor, NoMatch
-from ..fusion.projections import IN_INTEGERS, sign_weights
+from ..fusion.projections import INTEGER_PRODUCT, sign_weights
 from .edits import streamline
 from .export import Export
 
@@ -141,4 +141,6 @@ class Variants:
 
 def _has_integer_products(model: onnx.ModelProto) -> bool:
     nodes = model.graph.node
-    return any(n.op_type == IN_INTEGERS for n in nodes) and not any(map(bodies, nodes))
+    return any(n.op_type == INTEGER_PRODUCT for n in nodes) and not any(
+        map(bodies, nodes)
+    )

@@ -16,20 +16,20 @@ from ....core.messages import CPU, OPENVINO
 from ....core.tensors import Array, Tensors
 from ....engine.plan import ExecutionPlan, Sample
 from ....engine.sessions import Run, RunFailure, open_for_inspection
+from ....graph import interface, storage
+from ....graph.editor import NoMatch
+from ....graph.storage import StoredModel
 from ....verification.drift import drift_reason
-from ....verification.graph import interface, storage
-from ....verification.graph.storage import StoredModel
 from ....verification.precision import rounding_of, rounds_rows
 from ....verification.request import VerifyRequest, expect_cpu_crash
 from ....verification.trials import fallback_reason_of
 from ...decoder import Decoder, Features, Prompt, StageGraph
 from ...layout import LOGITS, CacheLayout, FeatureInput, GenerationPlan, Stage
 from ..fusion.decoder import needs_cpu_provider
-from ..fusion.editor import NoMatch
 from .batching import with_batching
 from .export import read_export
 from .race import seconds_per_request, seconds_to_encode
-from .trials import CHUNK_TOKENS, TrialPrompts, quantisation_error, rounding_error
+from .trials import CHUNK_TOKENS, CheckPrompts, quantisation_error, rounding_error
 from .variants import Graphs, Variant, Variants, with_cached_encoder
 
 _MAX_SAMPLES = 2
@@ -121,7 +121,7 @@ class GenerationVerifier:
         self._layout = replace(
             layout, vocabulary=logits.shape[1], encoded_length=length
         )
-        trials = TrialPrompts(self._layout)
+        trials = CheckPrompts(self._layout)
         self._trials = trials
         self._prompts = list(trials.unequal)
         self._expected = trials.alone(decoder, self._prompts)

@@ -13,8 +13,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
 from mlserver_onnx_openvino.core.messages import OPENVINO
+from mlserver_onnx_openvino.graph import normalise
 from mlserver_onnx_openvino.verification import preparation
-from mlserver_onnx_openvino.verification.graph import normalise
 from tests.support import graphs
 from tests.support.graphs import chain, floats, graph, model, node, tensor
 
@@ -91,7 +91,7 @@ def test_the_guards_see_into_a_function_of_another_opset(open_model, use_openvin
 
 def test_a_function_that_calls_itself_is_a_load_error(open_model):
     endless = function("F", [node("F", "a", "b", domain="own")])
-    with pytest.raises(LoadError, match="'F' calls itself"):
+    with pytest.raises(LoadError, match=r"Cyclic dependency .* own::F"):
         open_model(with_functions(chain([node("F", "x", "y", domain="own")]), endless))
 
 

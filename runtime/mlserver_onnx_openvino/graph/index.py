@@ -1,4 +1,4 @@
-"""An index of an ONNX graph, with the look-ups that the guards need."""
+"""Indexes of an ONNX graph, to look up its nodes and tensors by name."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from ...core.tensors import Array
+from ..core.tensors import Array
 from . import operators, storage
 from .inference import evident_rank, evident_type, infer_from_inputs
 from .operators import INTEGERS
@@ -31,24 +31,21 @@ _CONSTANT_DTYPES = {
 }
 
 
-class Graph:
-    """The nodes, types, shapes and constants of a normalised model, by name.
+class Index:
+    """The nodes and constants of a graph, including those of its nested graphs.
 
-    It describes the model as it was when the index was made. `folder` holds the model's
-    weights, and `known_types` has any types that ONNX cannot work out by itself.
+    It describes the graph as it was when the index was made. `folder` holds the weights
+    that are stored outside the graph.
     """
 
-    def __init__(
-        self, model: onnx.ModelProto, folder: Path, known_types: Mapping[str, int]
-    ) -> None:
-        self._folder = folder
-        self.opset = opset_of(model)
-        graph = (inferred := infer_from_inputs(model, known_types)).graph
+    def __init__(self, graph: onnx.GraphProto, folder: Path = Path()) -> None:
+        self.folder = folder
         self.inputs = [value.name for value in graph.input]
         self.outputs = [value.name for value in graph.output]
-        # In an order in which they can run, with those of loops and branches.
-        self.nodes = list(all_nodes(inferred.graph))
+        # The nodes are in an order in which they can run.
+        self.nodes = list(all_nodes(graph))
         self.producers = {name: node for node in self.nodes for name in node.output}
+        # Each node that reads a tensor, with the slot of that input.
         self.consumers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
         for node in self.nodes:
             for slot, name in enumerate(node.input):
@@ -61,17 +58,72 @@ class Graph:
             for body in bodies(node)
             for value in body.output
         }
+        self.constants = {
+            tensor.name: tensor
+            for inner in graphs(graph)
+            for tensor in inner.initializer
+            if tensor.name not in self.inputs
+        }
+        for node in self.nodes:
+            if (tensor := _constant_of(node)) is not None:
+                self.constants[node.output[0]] = tensor
+
+    def constant(self, name: str) -> Array | None:
+        """Returns an initializer's or Constant's values. Large ones are only mapped."""
+        if name not in self.constants:
+            return None
+        return storage.values_of(self.constants[name], self.folder)
+
+    def readers(self, name: str) -> list[NodeProto]:
+        return [node for node, _ in self.users([name])]
+
+    def downstream(
+        self,
+        sources: Iterable[str],
+        passes: Callable[[NodeProto], bool] = lambda _: True,
+    ) -> set[str]:
+        """Returns `sources` and all that follows from them, in nested graphs too."""
+        reached = set(sources)
+        pending = list(reached)
+        while pending:
+            name = pending.pop()
+            users = [node for node, _ in self.consumers.get(name, []) if passes(node)]
+            if name in self._owners:
+                users.append(self._owners[name])
+            for node in users:
+                inner = [value.name for body in bodies(node) for value in body.input]
+                fresh = {*node.output, *inner} - reached - {""}
+                reached |= fresh
+                pending += fresh
+        return reached
+
+    def users(self, names: Iterable[str]) -> list[tuple[NodeProto, int]]:
+        """Returns each node that reads one of the tensors, with its slot."""
+        return [user for name in names for user in self.consumers.get(name, [])]
+
+
+class Graph(Index):
+    """An index of a normalised model that also has the types and shapes of its tensors.
+
+    `known_types` has any types that ONNX cannot infer by itself.
+    """
+
+    def __init__(
+        self, model: onnx.ModelProto, folder: Path, known_types: Mapping[str, int]
+    ) -> None:
+        graph = infer_from_inputs(model, known_types).graph
+        super().__init__(graph, folder)
+        self.opset = opset_of(model)
         self.types: dict[str, int] = {}
         self.shapes: dict[str, Shape] = {}
         # Each dimension's size, or a symbol that only equal dimensions share, or "".
         self.dimensions: dict[str, tuple[int | str, ...]] = {}
-        # Sequences, maps and optionals.
+        # The names of the sequences, maps and optionals.
         self.containers: set[str] = set()
-        self._constants: dict[str, TensorProto] = {}
         self._read_values(graph)
         self.integer_constants = {
             name: values
-            for name in self._constants
+            for name in self.constants
             if self.types[name] in operators.WIDE_INTEGERS
             or (self.types[name] in INTEGERS and not self._is_stored(name))
             if (values := self.constant(name)) is not None
@@ -99,17 +151,12 @@ class Graph:
                             shape, tensor_type(value).shape.dim, strict=True
                         )
                     )
-            for tensor in graph.initializer:
-                if tensor.name not in self.inputs:
-                    self._note_constant(tensor.name, tensor)
+        for name, tensor in self.constants.items():
+            self.types[name] = tensor.data_type
+            self.shapes[name] = tuple(tensor.dims)
+            self.dimensions[name] = tuple(tensor.dims)
         for node in self.nodes:
-            if node.op_type == "Constant" and node.attribute:
-                held = helper.get_attribute_value(node.attribute[0])
-                if dtype := _CONSTANT_DTYPES.get(node.attribute[0].name):
-                    held = numpy_helper.from_array(np.array(held, dtype))
-                if isinstance(held, TensorProto):
-                    self._note_constant(node.output[0], held)
-            elif node.output:
+            if node.output and node.op_type != "Constant":
                 self._note_evident(node, node.output[0])
 
     def _note_evident(self, node: NodeProto, name: str) -> None:
@@ -119,30 +166,18 @@ class Graph:
             self.shapes[name] = (None,) * rank
             self.dimensions[name] = ("",) * rank
 
-    def _note_constant(self, name: str, tensor: TensorProto) -> None:
-        self.types[name] = tensor.data_type
-        self._constants[name] = tensor
-        self.shapes[name] = (*tensor.dims,)
-        self.dimensions[name] = (*tensor.dims,)
-
     def _is_stored(self, name: str) -> bool:
-        return self._constants[name].data_location == TensorProto.EXTERNAL
-
-    def constant(self, name: str) -> Array | None:
-        """The values of an initializer or a Constant. Large ones are only mapped."""
-        if name not in self._constants:
-            return None
-        return storage.values_of(self._constants[name], self._folder)
+        return bool(self.constants[name].data_location == TensorProto.EXTERNAL)
 
     def fill_of(self, node: NodeProto) -> Array:
-        """The value of a ConstantOfShape."""
+        """Returns the value of a ConstantOfShape."""
         value = attribute(node, "value")
         return (
             np.zeros(1, np.float32) if value is None else numpy_helper.to_array(value)
         )
 
     def exponent(self, node: NodeProto) -> float | None:
-        """That of a Pow, if it is one constant."""
+        """Returns the exponent of a Pow, if it is one constant."""
         values = self.constant(node.input[1])
         return float(values.item()) if values is not None and values.size == 1 else None
 
@@ -152,30 +187,16 @@ class Graph:
     def rank(self, name: str) -> int | None:
         return len(self.shapes[name]) if name in self.shapes else None
 
-    def downstream(
-        self,
-        sources: Iterable[str],
-        passes: Callable[[NodeProto], bool] = lambda _: True,
-    ) -> set[str]:
-        """`sources` and all that is computed from them, in and out of nested graphs."""
-        reached = set(sources)
-        pending = list(reached)
-        while pending:
-            name = pending.pop()
-            users = [node for node, _ in self.consumers.get(name, []) if passes(node)]
-            if name in self._owners:
-                users.append(self._owners[name])
-            for node in users:
-                inner = [value.name for body in bodies(node) for value in body.input]
-                fresh = {*node.output, *inner} - reached - {""}
-                reached |= fresh
-                pending += fresh
-        return reached
-
-    def users(self, names: Iterable[str]) -> list[tuple[NodeProto, int]]:
-        """Each node that reads one of the tensors, and in which of its slots."""
-        return [user for name in names for user in self.consumers.get(name, [])]
-
 
 def _reads_values(node: NodeProto) -> bool:
     return node.op_type not in operators.MEASURING
+
+
+def _constant_of(node: NodeProto) -> TensorProto | None:
+    """Returns the tensor of a Constant node, or None for any other node."""
+    if node.op_type != "Constant" or not node.attribute:
+        return None
+    value = helper.get_attribute_value(node.attribute[0])
+    if dtype := _CONSTANT_DTYPES.get(node.attribute[0].name):
+        return numpy_helper.from_array(np.array(value, dtype))
+    return value if isinstance(value, TensorProto) else None

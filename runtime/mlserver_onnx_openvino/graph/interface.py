@@ -1,4 +1,4 @@
-"""A graph's inputs and outputs, brought into a form that V2 and OpenVINO can carry."""
+"""Adapts a graph's inputs and outputs to what V2 and OpenVINO can carry."""
 
 import math
 from collections import Counter
@@ -9,16 +9,16 @@ from onnx import TensorProto, helper, numpy_helper
 
 from np_gzip_core.tensors import DTYPES, datatype_name
 
-from ...core.errors import LoadError
-from ...core.tensors import Signature, TensorSpec
-from ...engine.sessions import ALIAS
-from .editing import become, unique_name
+from ..core.errors import LoadError
+from ..core.tensors import Signature, TensorSpec
+from ..engine.sessions import ALIAS
+from .editing import become, remove_unused_nodes, unique_name
 from .inference import infer
-from .protos import assign, attribute, graphs, names_read, shape_of, tensor_type
+from .protos import assign, attribute, graphs, shape_of, tensor_type
 
 # The element types for which V2 has a datatype.
 _CARRIED = {helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES.values()}
-# What converters write for a free dimension that has no name.
+# Converters write these for a free dimension that has no name.
 _NAMELESS = {"?", "None", "-1", "unk"}
 # Before this version, each initializer had to be listed among the inputs.
 _IR_WITH_PLAIN_INITIALIZERS = 4
@@ -96,10 +96,12 @@ def separate_dimensions(model: onnx.ModelProto) -> None:
     two texts. ONNX Runtime would take them to be, when it optimises and plans memory.
     """
     graph = model.graph
-    of_inputs = [dim for value in graph.input for dim in tensor_type(value).shape.dim]
-    counts = Counter(dim.dim_param for dim in of_inputs if dim.dim_param)
+    input_dimensions = [
+        dim for value in graph.input for dim in tensor_type(value).shape.dim
+    ]
+    counts = Counter(dim.dim_param for dim in input_dimensions if dim.dim_param)
     shared = {name for name, count in counts.items() if count > 1} | _NAMELESS
-    for dim in of_inputs:
+    for dim in input_dimensions:
         if dim.dim_param in shared:
             dim.dim_param = unique_name()
     for inner in graphs(graph):
@@ -129,24 +131,21 @@ def use_defaults(model: onnx.ModelProto) -> None:
 
 
 def strip_unused(model: onnx.ModelProto) -> None:
-    """OpenVINO drops an input that it does not need, and binds the rest by position."""
+    """Removes the nodes and the inputs that no output needs.
+
+    OpenVINO drops an input that it does not need, and binds the rest by position.
+    """
     graph = model.graph
     shapes = {value.name: shape_of(value) for value in graph.input}
-    needed = {value.name for value in graph.output}
-    kept = []
-    for node in reversed(graph.node):
-        if needed.isdisjoint(node.output):
-            continue
+    for node in graph.node:
         if node.op_type in ("Shape", "Size"):
             _fold(node, shapes.get(node.input[0]))
-        kept.append(node)
-        needed |= names_read(node)
-    assign(graph.node, kept[::-1])
+    needed = remove_unused_nodes(graph)
     assign(graph.input, [value for value in graph.input if value.name in needed])
 
 
 def copy_echoed_inputs(model: onnx.ModelProto) -> None:
-    """The OpenVINO provider cannot load a graph that has an input among its outputs."""
+    """Copies each input that is also an output, as OpenVINO cannot load that."""
     inputs = {value.name for value in model.graph.input}
     for value in model.graph.output:
         if value.name in inputs:

@@ -1,4 +1,4 @@
-"""The forms of a model that are worth trying, and the making of their files."""
+"""Makes the files of each conversion of a model that is worth trying."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ from ...generation.export.verification.export import files_to_read
 
 
 @dataclass(frozen=True)
-class Form:
+class Conversion:
     name: str
     files: ModelFiles
     # None for the model as it was given.
@@ -27,10 +27,10 @@ class Form:
         return files_to_read(self.files.parts) or [self.files.model]
 
 
-class FormMaker:
+class Converter:
     """Each form's files go in a new folder within `scratch`."""
 
-    def __init__(self, original: Form, scratch: Path, for_openvino: bool) -> None:
+    def __init__(self, original: Conversion, scratch: Path, for_openvino: bool) -> None:
         self._original = original
         self._for_openvino = for_openvino
         self._folders = (scratch / str(number) for number in itertools.count())
@@ -41,13 +41,13 @@ class FormMaker:
         files = self._original.graphs
         return ConvertRequest(change, files, calibration, (), self._for_openvino)
 
-    async def make(self, name: str, request: ConvertRequest) -> Form:
+    async def make(self, name: str, request: ConvertRequest) -> Conversion:
         folder = next(self._folders)
         files = self._original.files
         await _convert(request, folder)
         graphs = tuple(folder / GRAPHS / file.name for file in request.files)
         files = replace(files, model=graphs[0], parts=graphs if files.parts else ())
-        return Form(name, files, request)
+        return Conversion(name, files, request)
 
     async def sensitive_layers(self, calibration: Sequence[Tensors]) -> list[str]:
         request = self.request(Change.SENSITIVITY, calibration)

@@ -17,7 +17,7 @@ _BROADCASTING = operators.names("Add Sub Mul Div Pow Where")
 
 
 def infer(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy with the types and shapes that ONNX can work out."""
+    """Returns a copy with the types and shapes that ONNX can work out."""
     with contextlib.suppress(
         onnx.shape_inference.InferenceError, onnx.checker.ValidationError
     ):
@@ -28,7 +28,7 @@ def infer(model: onnx.ModelProto) -> onnx.ModelProto:
 def infer_from_inputs(
     model: onnx.ModelProto, known_types: Mapping[str, int]
 ) -> onnx.ModelProto:
-    """As `infer`, but of the model's own shapes it trusts only those of the inputs."""
+    """Infers like `infer`, but trusts only the declared shapes of the inputs."""
     bare = onnx.ModelProto()
     bare.CopyFrom(model)
     # Shapes that an exporter noted may be those of the example that it traced.
@@ -50,7 +50,10 @@ def infer_from_inputs(
 
 
 def evident_type(node: NodeProto, types: Mapping[str, int]) -> int | None:
-    """That of the first result. ONNX gives up after an operator of another domain."""
+    """Returns the type of the node's first output, where the operator alone shows it.
+
+    ONNX's inference gives up after an operator of another domain.
+    """
     op = node.op_type
     if op == "Cast":
         return int(attribute(node, "to"))
@@ -66,11 +69,14 @@ def evident_type(node: NodeProto, types: Mapping[str, int]) -> int | None:
 
 
 def evident_rank(node: NodeProto, shapes: Mapping[str, Shape]) -> int | None:
-    """That of the first result. In old opsets, ONNX gives up at a computed Reshape."""
+    """Returns the rank of the node's first output, where the operator alone shows it.
+
+    In old opsets, ONNX's inference gives up at a Reshape to a computed shape.
+    """
     op = node.op_type
     if op == "Reshape":
-        wanted = shapes.get(node.input[-1], ())
-        return wanted[0] if len(node.input) == 2 and len(wanted) == 1 else None
+        target = shapes.get(node.input[-1], ())
+        return target[0] if len(node.input) == 2 and len(target) == 1 else None
     ranks = [len(shapes[name]) for name in node.input if name in shapes]
     if not node.input or node.input[0] not in shapes:
         return None

@@ -5,17 +5,17 @@ name that nothing else in the model has.
 """
 
 import contextlib
-import copy
 import heapq
-import itertools
 import locale
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import onnx
-from onnx import AttributeProto, GraphProto, NodeProto, helper
+import onnx_ir
+from onnx import GraphProto, helper
+from onnx_ir.passes.common import InlinePass, NameFixPass
 
-from ...core.errors import LoadError
+from ..core.errors import LoadError
 from .protos import (
     STANDARD_DOMAINS,
     all_nodes,
@@ -30,7 +30,6 @@ from .protos import (
 
 # The opset for our own nodes, in a model that uses none of ONNX's main operators.
 _DEFAULT_OPSET = 13
-_DEEPEST_CALL = 100
 _DEFAULT_LOCALE = "en_US.UTF-8"
 _NEUTRAL_LOCALE = "C.UTF-8"
 # These languages have their own upper and lower case of the letter i.
@@ -39,15 +38,15 @@ _OWN_CASE_RULES = ("tr_", "az_", "crh_", "ku_", "tt_", "lt_")
 
 def normalise(model: onnx.ModelProto) -> None:
     _merge_opsets(model)
-    _Inliner(model).inline(model.graph, 0)
-    model.ClearField("functions")
+    if model.functions:
+        _inline_functions(model)
     for graph in reversed(list(graphs(model.graph))):
         _sort(graph)
     taken = set(defined_in(model.graph))
     for node in model.graph.node:
         for body in bodies(node):
             _make_names_unique(body, {}, taken)
-    _name_nodes(model.graph)
+    name_nodes(model.graph)
     replace_missing_locales(model)
 
 
@@ -61,11 +60,11 @@ def replace_missing_locales(model: onnx.ModelProto) -> bool:
     for node in [*all_nodes(model.graph), *in_functions]:
         if node.op_type != "StringNormalizer":
             continue
-        wanted = attribute(node, "locale", b"").decode() or _DEFAULT_LOCALE
-        if _is_installed(wanted):
+        name = attribute(node, "locale", b"").decode() or _DEFAULT_LOCALE
+        if _is_installed(name):
             continue
-        if wanted.startswith(_OWN_CASE_RULES) or not _is_installed(_NEUTRAL_LOCALE):
-            raise LoadError(f"the model needs the locale {wanted!r}: install it")
+        if name.startswith(_OWN_CASE_RULES) or not _is_installed(_NEUTRAL_LOCALE):
+            raise LoadError(f"the model needs the locale {name!r}: install it")
         set_attribute(node, "locale", _NEUTRAL_LOCALE)
         changed = True
     return changed
@@ -88,76 +87,31 @@ def _merge_opsets(model: onnx.ModelProto) -> None:
             domain = "" if opset.domain in STANDARD_DOMAINS else opset.domain
             versions.setdefault(domain, opset.version)
     versions.setdefault("", _DEFAULT_OPSET)
-    assign(model.opset_import, itertools.starmap(helper.make_opsetid, versions.items()))
+    opsets = [helper.make_opsetid(*entry) for entry in versions.items()]
+    for holder in [model, *model.functions]:
+        assign(holder.opset_import, opsets)
 
 
-class _Inliner:
-    """Replaces calls of the model's functions with their nodes.
+def _inline_functions(model: onnx.ModelProto) -> None:
+    """Replaces each call of one of the model's functions with the function's nodes.
 
-    onnx's own inliner drops the defaults of attributes, and it silently skips a
-    function whose opset is not the model's.
+    The inliner in `onnx` itself is of no use, as it drops the defaults of attributes.
     """
-
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self._calls = itertools.count()
-
-    def inline(self, graph: GraphProto, depth: int) -> None:
-        if not self._functions:
-            return
-        nodes: list[NodeProto] = []
-        for node in graph.node:
-            function = self._functions.get((node.domain, node.op_type, node.overload))
-            if function is None:
-                for body in bodies(node):
-                    self.inline(body, depth)
-                nodes.append(node)
-            elif depth == _DEEPEST_CALL:
-                raise LoadError(f"function {function.name!r} calls itself")
-            else:
-                expanded = self._expand(node, function)
-                self.inline(expanded, depth + 1)
-                nodes += expanded.node
-        assign(graph.node, nodes)
-
-    def _expand(self, call: NodeProto, function: onnx.FunctionProto) -> GraphProto:
-        body = GraphProto(node=function.node)
-        prefix = f"{function.name}#{next(self._calls)}/"
-        names = {
-            name: prefix + name for graph in graphs(body) for name in defined_in(graph)
-        }
-        names |= dict.fromkeys(function.input, "")
-        names |= zip(function.input, call.input, strict=False)
-        copies = []
-        for formal, actual in zip(function.output, call.output, strict=False):
-            if not actual:
-                continue
-            if names[formal] == prefix + formal:
-                names[formal] = actual
-            else:
-                # The function returns one of its inputs, or one tensor twice.
-                copies.append(helper.make_node("Identity", [names[formal]], [actual]))
-        for graph in graphs(body):
-            _rename(graph, names)
-        given = {a.name: a for a in [*function.attribute_proto, *call.attribute]}
-        for node in list(all_nodes(body)):
-            if any(a.ref_attr_name for a in node.attribute):
-                assign(node.attribute, _resolved(node, given))
-        body.node.extend(copies)
-        return body
-
-
-def _resolved(
-    node: NodeProto, given: Mapping[str, AttributeProto]
-) -> Iterator[AttributeProto]:
-    """The node's attributes, with the call's values in place of references to them."""
-    for own in node.attribute:
-        if not own.ref_attr_name:
-            yield own
-        elif own.ref_attr_name in given:
-            value = copy.deepcopy(given[own.ref_attr_name])
-            value.name = own.name
-            yield value
+    for function in model.functions:
+        # The inliner gives a result the name of the call's output. Without a copy, it
+        # would rename an input that the function returns unchanged.
+        for slot, name in enumerate(function.output):
+            copy = f"{name}#result{slot}"
+            function.node.append(helper.make_node("Identity", [name], [copy]))
+            function.output[slot] = copy
+    inlined = onnx_ir.from_proto(model)
+    try:
+        InlinePass()(inlined)
+    except (onnx_ir.passes.PreconditionError, ValueError) as error:
+        raise LoadError(f"the model's functions cannot be inlined: {error}") from None
+    NameFixPass()(inlined)
+    model.CopyFrom(onnx_ir.to_proto(inlined))
+    model.ClearField("functions")
 
 
 def _rename(graph: GraphProto, names: Mapping[str, str]) -> None:
@@ -173,24 +127,25 @@ def _make_names_unique(
     graph: GraphProto, outer: Mapping[str, str], taken: set[str]
 ) -> None:
     """Two branches may use one name for tensors of different types."""
-    own = {name: _unused(name, taken) for name in dict.fromkeys(defined_in(graph))}
-    names = {**outer, **own}
+    renamed = {name: _unused(name, taken) for name in dict.fromkeys(defined_in(graph))}
+    names = {**outer, **renamed}
     _rename(graph, names)
     for node in graph.node:
         for body in bodies(node):
             _make_names_unique(body, names, taken)
 
 
-def _name_nodes(graph: GraphProto) -> None:
+def name_nodes(graph: GraphProto) -> None:
+    """Gives each node a unique name, which is the same each time a file is read."""
     taken: set[str] = set()
     for node in all_nodes(graph):
         node.name = _unused(node.name or next(filter(None, node.output), "node"), taken)
 
 
-def _unused(wanted: str, taken: set[str]) -> str:
-    name = wanted
+def _unused(preferred: str, taken: set[str]) -> str:
+    name = preferred
     while name in taken:
-        name = f"{wanted}#{len(taken)}" if name == wanted else f"{name}#"
+        name = f"{preferred}#{len(taken)}" if name == preferred else f"{name}#"
     taken.add(name)
     return name
 
@@ -198,11 +153,11 @@ def _unused(wanted: str, taken: set[str]) -> str:
 def _sort(graph: GraphProto) -> None:
     """Put each node after those that it reads, and otherwise keep their order."""
     nodes = list(graph.node)
-    made_by = {name: i for i, node in enumerate(nodes) for name in node.output}
+    producers = {name: i for i, node in enumerate(nodes) for name in node.output}
     waiting_for = []
     readers = defaultdict(list)
     for index, node in enumerate(nodes):
-        sources = {made_by[name] for name in names_read(node) if name in made_by}
+        sources = {producers[name] for name in names_read(node) if name in producers}
         waiting_for.append(len(sources))
         for source in sources:
             readers[source].append(index)

@@ -17,7 +17,7 @@ def bodies(node: NodeProto) -> list[GraphProto]:
 
 
 def graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    """A graph and all that are nested in it, outer ones first."""
+    """Returns a graph and all that are nested in it, outer ones first."""
     yield graph
     for node in graph.node:
         yield from nested_graphs(node)
@@ -29,7 +29,7 @@ def nested_graphs(node: NodeProto) -> Iterator[GraphProto]:
 
 
 def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
-    """Each node, directly after the nodes that are nested in it."""
+    """Returns each node, directly after the nodes that are nested in it."""
     for node in graph.node:
         for body in bodies(node):
             yield from all_nodes(body)
@@ -42,7 +42,9 @@ def defined_in(graph: GraphProto) -> list[str]:
 
 
 def names_read(node: NodeProto) -> set[str]:
-    """The node's inputs, and the outer tensors that the graphs nested in it use."""
+    """Returns the node's inputs, and the outer tensors that the graphs nested in it
+    use.
+    """
     names = set(node.input)
     for body in bodies(node):
         read = {value.name for value in body.output}.union(*map(names_read, body.node))
@@ -51,8 +53,8 @@ def names_read(node: NodeProto) -> set[str]:
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    found = (helper.get_attribute_value(a) for a in node.attribute if a.name == name)
-    return next(found, default)
+    values = (helper.get_attribute_value(a) for a in node.attribute if a.name == name)
+    return next(values, default)
 
 
 def attributes(node: NodeProto) -> dict[str, Any]:
@@ -65,7 +67,7 @@ def set_attribute(node: NodeProto, name: str, value: Any) -> None:
 
 
 def operand(node: NodeProto, slot: int) -> str:
-    """The name of an input, or "" if the node leaves it out."""
+    """Returns the name of an input, or "" if the node leaves it out."""
     return node.input[slot] if slot < len(node.input) else ""
 
 
@@ -88,7 +90,7 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 
 def tensor_type(value: onnx.ValueInfoProto) -> onnx.TypeProto.Tensor:
-    """That of a tensor, or of the tensor that an optional holds."""
+    """Returns the type of a tensor, or of the tensor that an optional holds."""
     if value.type.HasField("optional_type"):
         return value.type.optional_type.elem_type.tensor_type
     return value.type.tensor_type
@@ -102,3 +104,10 @@ def shape_of(value: onnx.ValueInfoProto) -> Shape | None:
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
         for dim in tensor.shape.dim
     )
+
+
+def remove_unused_weights(graph: GraphProto) -> None:
+    needed = {value.name for value in graph.output}.union(*map(names_read, graph.node))
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in needed:
+            del graph.initializer[index]

@@ -1,4 +1,4 @@
-"""Reading a model file, and moving its weights into one file of the workspace."""
+"""Reads a model file, and moves its weights into one file of the workspace."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,28 +11,28 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
-from ...config.files import refuse_placeholder
-from ...core.errors import LoadError
-from ...core.paths import refuse_outside_link, within
-from ...core.tensors import Array
-from ...engine.sessions import CANARY
+from ..config.files import refuse_placeholder
+from ..core.errors import LoadError
+from ..core.paths import refuse_outside_link, within
+from ..core.tensors import Array
+from ..engine.sessions import CANARY
 from .operators import WIDE_INTEGERS
-from .protos import all_nodes, assign, graphs
+from .protos import assign, graphs, remove_unused_weights
 
 _WEIGHTS_FILE = "weights.bin"
 _ADDED_FILE = "added-weights.bin"
 _COMPACT_FILE = "used.bin"
 # Smaller tensors stay in the graph, where shape inference can read them.
-_SMALLEST_MOVED = 64 * 1024
+_MIN_EXTERNAL_BYTES = 64 * 1024
 _ALIGNMENT = 4096
 
 
 @dataclass(frozen=True)
 class StoredModel:
-    # Without its large weights, which are in the workspace.
+    # The model lacks its large weights, which are in the workspace.
     model: onnx.ModelProto
     weight_bytes: int
-    # The files that the original refers to, relative to its folder.
+    # These are the files that the original refers to, relative to its folder.
     external_files: frozenset[str]
 
 
@@ -50,7 +50,7 @@ def read(path: Path) -> onnx.ModelProto:
 
 
 def files_of(path: Path) -> list[Path]:
-    """A model's own file, and then those of its external data."""
+    """Returns a model's own file, and then those of its external data."""
     model = read(path)
     dense = (tensor for graph in graphs(model.graph) for tensor in graph.initializer)
     names = {_entries(t).get("location") for t in (*dense, *_fixed_tensors(model))}
@@ -58,7 +58,10 @@ def files_of(path: Path) -> list[Path]:
 
 
 def load(path: Path, folder: Path, prefix: str = "") -> StoredModel:
-    """`prefix` keeps the weights apart from those of other models in the folder."""
+    """Reads a model, and moves its large weights to `folder`.
+
+    `prefix` keeps them apart from the weights of other models in that folder.
+    """
     model = read(path)
     external_files = set[str]()
 
@@ -83,7 +86,7 @@ def load(path: Path, folder: Path, prefix: str = "") -> StoredModel:
             for tensor in graph.initializer:
                 data = data_of(tensor)
                 # Shape inference reads integer constants.
-                if len(data) < _SMALLEST_MOVED or tensor.data_type in WIDE_INTEGERS:
+                if len(data) < _MIN_EXTERNAL_BYTES or tensor.data_type in WIDE_INTEGERS:
                     bring_in(tensor, data)
                 else:
                     _move(tensor, data, weights)
@@ -96,7 +99,7 @@ def load(path: Path, folder: Path, prefix: str = "") -> StoredModel:
 
 
 def values_of(tensor: TensorProto, folder: Path) -> Array | None:
-    """A tensor of a loaded model. None if it is stored with several values a byte."""
+    """Returns the values of a loaded model's tensor, or None if they are sub-byte."""
     if tensor.data_location != TensorProto.EXTERNAL:
         return numpy_helper.to_array(tensor)
     if _bits_of_each(tensor) % 8:
@@ -109,8 +112,8 @@ def values_of(tensor: TensorProto, folder: Path) -> Array | None:
 
 
 def add(values: Array, name: str, folder: Path) -> TensorProto:
-    """A new initializer for a loaded model. Large values go to the folder."""
-    if values.nbytes < _SMALLEST_MOVED:
+    """Returns a new initializer. Large values are written to the folder."""
+    if values.nbytes < _MIN_EXTERNAL_BYTES:
         return numpy_helper.from_array(values, name)
     kind = helper.np_dtype_to_tensor_dtype(values.dtype)
     tensor = TensorProto(name=name, data_type=kind, dims=values.shape)
@@ -121,25 +124,22 @@ def add(values: Array, name: str, folder: Path) -> TensorProto:
 
 def compact(paths: Sequence[Path], folder: Path) -> None:
     """Leaves only these graphs in the folder, and one file with their weights."""
-    places: dict[tuple[str, ...], TensorProto] = {}
+    stored: dict[tuple[str, ...], TensorProto] = {}
     with (folder / _COMPACT_FILE).open("wb") as weights:
         for path in paths:
             model = onnx.load_from_string(path.read_bytes())
-            read = {name for node in all_nodes(model.graph) for name in node.input}
-            assign(
-                model.graph.initializer,
-                [tensor for tensor in model.graph.initializer if tensor.name in read],
-            )
+            remove_unused_weights(model.graph)
             for tensor in (t for g in graphs(model.graph) for t in g.initializer):
                 if not (entries := _entries(tensor)):
                     continue
-                if moved := places.get(key := tuple(entries.values())):
-                    assign(tensor.external_data, moved.external_data)
+                key = tuple(entries.values())
+                if key in stored:
+                    assign(tensor.external_data, stored[key].external_data)
                     continue
                 with (folder / entries["location"]).open("rb") as source:
                     source.seek(int(entries["offset"]))
                     _move(tensor, source.read(int(entries["length"])), weights)
-                places[key] = tensor
+                stored[key] = tensor
             save(model, path)
     for path in [*folder.glob("*.onnx"), *folder.glob(f"*{_WEIGHTS_FILE}")]:
         if path not in (*paths, folder / CANARY):
@@ -162,7 +162,7 @@ def save_canary(folder: Path) -> None:
 
 
 def _fixed_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
-    """The tensors that stay in the graph's file: all but the dense initializers."""
+    """Yields the tensors that stay in the graph's file: all but dense initializers."""
     attributes = []
     for function in model.functions:
         attributes += function.attribute_proto

@@ -1,4 +1,4 @@
-"""What ONNX's operators do with their operands, as far as the guards care."""
+"""Classifies ONNX's operators by what they do with their operands."""
 
 from onnx import NodeProto, TensorProto
 
@@ -82,7 +82,7 @@ _FLOAT_CONTROL_OPERANDS = {
 
 
 def moves(node: NodeProto, slot: int) -> bool:
-    """The operand's values reach the output, if at all, as they are."""
+    """Returns whether the operand's values reach the output unchanged, if at all."""
     op = node.op_type
     if op in SCATTERING:
         return slot != 1 and all(
@@ -112,7 +112,7 @@ def saturates(node: NodeProto, slot: int) -> bool:
 
 
 def is_control_operand(node: NodeProto, slot: int, is_wide_integer: bool) -> bool:
-    """The operand is a size, an axis, a count or an index that no guard covers.
+    """Returns whether the operand is a size, axis, count or unguarded index.
 
     An integer operand counts as one unless it is known to be data.
     """

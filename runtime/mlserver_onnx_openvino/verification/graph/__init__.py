@@ -1,1 +1,0 @@
-"""Reads, indexes and edits ONNX graphs."""
