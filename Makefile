@@ -85,7 +85,7 @@ test-alerts:
 check-deploy: .venv/dev-installed
 	$(BIN)/python -m tests.heavy.check_deploy "$(CRDS)"
 
-# Each example puts its model in models/, where `make serve` picks it up.
+# Each example puts its model in models/, where a running server picks it up.
 digits embeddings: .venv/dev-installed
 	$(BIN)/python examples/$@/prepare.py models
 

@@ -67,7 +67,7 @@ def test_a_fresh_checkout_serves_and_reads_the_readme_s_seven(tmp_path):
     readme = (PROJECT / "README.md").read_text()
     _, url, _, body = shlex.split(re.search(r"curl [^`]*", readme)[0])
     with Server(tmp_path) as server:
-        reply = server.wait().post(url.removeprefix("http://127.0.0.1:8086"), data=body)
+        reply = server.wait().post(url.removeprefix("http://127.0.0.1:8080"), data=body)
         assert "WARNING" not in server.log
     assert reply.json()["model_version"] == "v0.1.0"
     assert re.fullmatch(r"0\.9999\d\d:7", reply.json()["outputs"][0]["data"][0])

@@ -14,6 +14,7 @@ from mlserver_onnx_openvino.generation.chat.requests import ChatRequest
 from mlserver_onnx_openvino.generation.decoder import Decoder
 from mlserver_onnx_openvino.protocols.v2.replies import output_tensors
 from tests.support import generators, graphs, hub
+from tests.support.gates import first_to_finish, held_back, until
 from tests.support.generators import POSITIONS, expected
 from tests.support.hub import texts
 
@@ -153,29 +154,49 @@ async def test_the_caches_keep_within_their_budget(open_decoder, steps):
         await model.generate("a" * 250)
 
 
-async def test_a_caller_who_leaves_frees_its_place_within_a_step(open_decoder, steps):
+async def test_a_caller_who_leaves_frees_its_slot_within_a_step(
+    open_decoder, steps, monkeypatch
+):
     model = await open_decoder(max_batch_size=1)
-    stream = model.stream("a", max_tokens=POSITIONS)
-    await anext(stream)
-    waiting = asyncio.create_task(model.generate("hello", max_tokens=1))
-    with pytest.raises(TimedOut):
-        await anext(model.stream("late", deadline=time.monotonic() + 0.02))
-    assert not waiting.done()
-    await stream.aclose()
-    taken = len(steps)
+    with held_back(monkeypatch, Decoder, "extend") as entered:
+        leaving = asyncio.create_task(model.generate("a", max_tokens=POSITIONS))
+        await until(entered.is_set)
+        waiting = asyncio.create_task(model.generate("hello", max_tokens=1))
+        await until(lambda: model.backend.statistics().queued)
+        leaving.cancel()
+        await asyncio.wait([leaving])
+        steps.clear()
     assert await waiting == expected("hello", 1)
-    assert len(steps) <= taken + 1
+    assert len(steps) <= 1
 
 
-async def test_a_large_request_takes_turns_with_a_later_one(open_decoder):
+async def test_a_request_times_out_while_the_only_slot_is_taken(
+    open_decoder, monkeypatch
+):
+    model = await open_decoder(max_batch_size=1)
+    with held_back(monkeypatch, Decoder, "extend") as entered:
+        running = asyncio.create_task(model.generate("a", max_tokens=5))
+        await until(entered.is_set)
+        deadline = time.monotonic() + 0.02
+        late = asyncio.ensure_future(anext(model.stream("late", deadline=deadline)))
+        await until(lambda: time.monotonic() > deadline)
+    with pytest.raises(TimedOut):
+        await late
+    assert await running == expected("a", 5)
+
+
+async def test_a_large_request_takes_turns_with_a_later_one(open_decoder, monkeypatch):
     model = await open_decoder(max_batch_size=2)
     many = {"text_input": texts(*["a"] * 100)}
-    large = asyncio.create_task(model.result(many, max_tokens=20))
-    while not model.backend.statistics().queued:
-        await asyncio.sleep(0.001)
-    assert await model.generate("hello", max_tokens=5) == expected("hello", 5)
-    assert not large.done()
-    assert set((await large).outputs["text_output"]) == {expected("a", 20).encode()}
+    with held_back(monkeypatch, Decoder, "extend") as entered:
+        large = asyncio.create_task(model.result(many, max_tokens=20))
+        await until(entered.is_set)
+        queued = model.backend.statistics().queued
+        small = asyncio.create_task(model.generate("hello", max_tokens=5))
+        await until(lambda: model.backend.statistics().queued > queued)
+    assert await first_to_finish(large, small) is small
+    assert small.result() == expected("hello", 5)
+    assert set(large.result().outputs["text_output"]) == {expected("a", 20).encode()}
 
 
 @pytest.mark.parametrize("cache_tokens", [10**6, 2200])

@@ -6,8 +6,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, TimedOut
+from mlserver_onnx_openvino.engine.runner import Runner
 from mlserver_onnx_openvino.engine.tuning import Tuning
 from tests.support import graphs
+from tests.support.gates import held_back, until
 from tests.support.graphs import model, node, tensor, unary
 
 
@@ -65,16 +67,15 @@ async def test_unsafe_models_are_served_unbatched(
         assert_allclose(result.outputs["y"], answer)
 
 
-async def test_a_request_whose_time_is_up_is_not_run(load):
-    slow = await load(graphs.heavy(512, layers=40), threads=1)
+async def test_a_request_whose_time_is_up_is_not_run(load, monkeypatch):
+    served = await load(graphs.heavy(512, layers=2), threads=1, isolation="none")
     big = {"x": np.ones((512, 512), np.float32)}
-    ahead = [asyncio.create_task(slow.result(big)) for _ in range(3)]
-    await asyncio.sleep(0)
-    with pytest.raises(TimedOut):
-        await slow.result(big, deadline=time.monotonic() + 0.001)
-    assert not ahead[-1].done()
-    for result in await asyncio.gather(*ahead):
-        assert_array_equal(result.outputs["y"], 1)
+    with held_back(monkeypatch, Runner, "run") as entered:
+        ahead = asyncio.create_task(served.result(big))
+        await until(entered.is_set)
+        with pytest.raises(TimedOut):
+            await served.result(big, deadline=time.monotonic() + 0.001)
+    assert_array_equal((await ahead).outputs["y"], 1)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,10 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
+from mlserver_onnx_openvino.engine.runner import Runner
 from mlserver_onnx_openvino.tasks.support.images import open_image
 from tests.support import graphs, hub
+from tests.support.gates import first_to_finish, held_back, until
 from tests.support.graphs import model, node, tensor
 from tests.support.tasks import Steps
 
@@ -184,14 +186,21 @@ async def test_pictures_are_refused_if_nothing_says_how_to_scale_them(
     )
 
 
-async def test_many_pictures_run_in_pieces_and_a_single_one_passes(load_here):
+async def test_many_images_run_in_pieces_and_a_single_one_passes(
+    load_here, monkeypatch
+):
     pipeline = {"type": "image_classification", "top_k": 1}
-    served = await load_here(top_left_pixel(), pipeline=pipeline)
+    served = await load_here(top_left_pixel(), pipeline=pipeline, threads=1)
     files = [encoded(Image.new("RGB", (8, 8), colour)) for colour in (RED, BLUE)]
-    many = asyncio.create_task(served.result({"image": np.array(files * 128, object)}))
-    await asyncio.sleep(0)
-    assert (await served(image=np.array(files[:1], object)))["label"] == b"0"
-    assert not many.done()
+    with held_back(monkeypatch, Runner, "run") as entered:
+        many = asyncio.create_task(
+            served.result({"image": np.array(files * 128, object)})
+        )
+        await until(entered.is_set)
+        single = asyncio.create_task(served(image=np.array(files[:1], object)))
+        await until(lambda: served.backend.statistics().queued)
+    assert await first_to_finish(many, single) is single
+    assert single.result()["label"] == b"0"
     assert (await many).outputs["label"].ravel().tolist() == [b"0", b"2"] * 128
     assert many.result().batch_rows == (1,) * 256
     with pytest.raises(InvalidRequest, match="element 2 of input 'image'"):

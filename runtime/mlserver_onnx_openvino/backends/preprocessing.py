@@ -1,6 +1,6 @@
 """Runs a task's steps before the graph, and bounds the tensors that they prepare.
 
-A few kilobytes of pictures become megabytes of floats. So a request waits in its small
+A few kilobytes of images become megabytes of floats. So a request waits in its small
 form until the tensors that were prepared before it have been used.
 """
 

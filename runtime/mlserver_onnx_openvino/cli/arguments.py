@@ -36,7 +36,7 @@ def parser() -> argparse.ArgumentParser:
             type=_shape,
             metavar="INPUT=1,3,224,224",
             help="the shape of a graph's input in made-up requests; repeat it for each "
-            "input. Otherwise pictures have sides of 224, and texts 128 tokens",
+            "input. Otherwise images have sides of 224, and texts 128 tokens",
         )
         return command
 
@@ -114,7 +114,7 @@ def _add_optimize_options(command: argparse.ArgumentParser) -> None:
         "--samples",
         type=_path,
         metavar="FILE_OR_FOLDER",
-        help="a folder of pictures, a text file with one text a line, JSON Lines of "
+        help="a folder of images, a text file with one text a line, JSON Lines of "
         f"requests, or an .npz file; {WANTED} or more. Without it, INT8 is not tried",
     )
     command.add_argument(

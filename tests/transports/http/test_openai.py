@@ -364,7 +364,7 @@ def test_generate_takes_a_sound_file_and_gives_entities(server):
         == "aé"
     )
     reply = server.post("/v2/models/tagger/generate", data=sound)
-    assert "the body is a sound file, but the model takes ['text_input']" in reply.text
+    assert "the body is an audio file, but the model takes ['text_input']" in reply.text
     for text, words in [("é", []), ("c", ["c"]), ("é a b é c", ["a b", "c"])]:
         reply = server.post("/v2/models/tagger/generate", json={"text_input": text})
         assert reply.json()["word"] == words

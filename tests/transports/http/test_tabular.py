@@ -87,7 +87,7 @@ def test_the_manual_s_example_gets_a_data_frame_back(served):
     page = (PROJECT / "docs/protocols.md").read_text()
     code = re.search(r"## DataFrames.*?```python\n(.*?)```", page, re.S)[1]
     names = {"frame": PEOPLE}
-    exec(code.replace("http://127.0.0.1:8086", served.url), names)
+    exec(code.replace("http://127.0.0.1:8080", served.url), names)
     assert names["answers"]["output_label"].tolist() == SHOP.predict(PEOPLE).tolist()
     found = np.stack(names["answers"]["output_probability"])
     assert_allclose(found, SHOP.predict_proba(PEOPLE), atol=1e-5)

@@ -19,8 +19,8 @@ from ...tasks.support.media import input_for
 from ..measure.samples import SampleRequest
 
 _KINDS = (
-    "a folder of pictures or sounds, a text file, JSON Lines of requests, or an .npz "
-    "file"
+    "a folder of images or audio files, a text file, JSON Lines of requests, or an "
+    ".npz file"
 )
 # More would not change the result, and each takes memory and time.
 MAX_SAMPLES = 640
@@ -57,7 +57,7 @@ def _spread(count: int) -> list[int]:
 
 def _files(folder: Path, info: ModelInfo) -> Iterator[SampleRequest]:
     takes_audio = "audio" in info.signature.input_names
-    input_name, kind = ("audio", "sounds") if takes_audio else ("image", "pictures")
+    input_name, kind = ("audio", "audio files") if takes_audio else ("image", "images")
 
     def is_sample(path: Path) -> bool:
         if path.name.startswith(".") or not path.is_file():

@@ -15,7 +15,7 @@ _BY_ARCHITECTURE = {
     "VitsModel": "text to speech",
     "Segmentation": "image segmentation",
     "ForDepthEstimation": "depth estimation",
-    "ForImageSuperResolution": "upscaling pictures",
+    "ForImageSuperResolution": "upscaling images",
     "ForPoseEstimation": "pose estimation",
     "ForVideoClassification": "video classification",
     "VisionEncoderDecoderModel": "image to text",
@@ -35,12 +35,12 @@ def other_kind(config: Config, inputs: Collection[str] = ()) -> str | None:
         return (
             "speech recognition other than Whisper's"
             if has_decoder
-            else "understanding sound"
+            else "audio understanding"
         )
     if names & _IMAGE_KINDS and "input_ids" in names:
-        return "image to text" if has_decoder else "pictures together with text"
+        return "image to text" if has_decoder else "images together with text"
     return (
-        "generating from embeddings, such as a picture's"
+        "generating from embeddings, such as an image's"
         if "inputs_embeds" in names
         else None
     )

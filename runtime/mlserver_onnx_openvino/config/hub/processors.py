@@ -180,9 +180,9 @@ def _geometry(name: str, file: _Processor) -> dict[str, Any]:
         height, width = (int(side / (file.crop_pct or 0.9)) for side in sides)
         size = height if sides[0] == sides[1] else (height, width)
     if crop is None and isinstance(size, int):
-        raise LoadError("it leaves each picture with a size of its own")
+        raise LoadError("it leaves each image with a size of its own")
     if crop and (isinstance(crop, int) or np.any(np.less(size, crop))):
-        raise LoadError("its crop does not fit in the resized picture")
+        raise LoadError("its crop does not fit in the resized image")
     resample = kind.resample if file.resample is None else RESAMPLINGS[file.resample]
     return {"resize": size, "crop": crop, "resample": resample}
 

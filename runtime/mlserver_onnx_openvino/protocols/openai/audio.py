@@ -23,7 +23,7 @@ class AudioBody(Body):
     withheld = ("task",)
     ignored = ("user",)
 
-    file: bytes = Field(repr=False, description="a sound file")
+    file: bytes = Field(repr=False, description="an audio file")
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     timestamp_granularities: list[Literal["segment"]] = Field([])
     stream: Literal["false"] = "false"

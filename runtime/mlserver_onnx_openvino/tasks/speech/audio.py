@@ -19,7 +19,7 @@ _OPTIONS = {
     # FFmpeg also knows playlists, which would have it open other files and addresses.
     "format_whitelist": "wav,flac,mp3,ogg,matroska,mov",
     "protocol_whitelist": "none",
-    # To describe a file, FFmpeg would decode a picture of any size in it.
+    # To describe a file, FFmpeg would decode an image of any size in it.
     "max_pixels": "1",
 }
 _EXPECTED = "expected a WAV, FLAC, MP3, Ogg, WebM or M4A file, as bytes or base64"

@@ -59,7 +59,7 @@ class ImageTask(GraphTask):
     """A task whose items are `Images`. Its settings override the model's files."""
 
     extra = "image"
-    example_file = "picture.jpg"
+    example_file = "image.jpg"
     inputs = (TensorSpec("image", "BYTES", (-1,)),)
     # This is false if each image keeps a size of its own, and so runs alone.
     has_one_size = True

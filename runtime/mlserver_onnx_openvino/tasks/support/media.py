@@ -12,7 +12,7 @@ _START = re.compile(
     rb"|(?P<image>\xff\xd8|\x89PNG|RIFF)",
     re.DOTALL,
 )
-NOUNS = {"image": "a picture", "audio": "a sound file"}
+NOUNS = {"image": "an image", "audio": "an audio file"}
 
 
 def input_for(data: bytes) -> str | None:
