@@ -9,7 +9,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 .PHONY: serve test lint bench bench-triton bench-sizes bench-guards bench-overload \
 	bench-isolation bench-infinity bench-generation bench-models bench-start bench-scaling bench-tasks conformance soak test-kserve \
 	test-frontends test-grpcurl test-triton test-agents test-alerts check-deploy digits resnet embeddings summaries chat verify-examples \
-	verify-speech constraints
+	verify-speech verify-families verify-large constraints
 
 serve: .venv/installed
 	exec $(BIN)/mlserver start .
@@ -50,8 +50,9 @@ bench-tasks: .venv/dev-installed .venv-export/ctranslate2-installed .venv-timm/i
 		.venv-whisper/installed
 	$(BIN)/python -m benchmarks.tasks .venv-export .venv-timm .venv-whisper $(ARGS)
 
-bench-start: .venv/dev-installed .venv-export/installed
+bench-start: .venv/dev-installed .venv-export/installed .cache/llama.cpp/built
 	$(BIN)/python -m benchmarks.start .venv-export $(ARGS)
+	$(BIN)/python -m benchmarks.large_start .venv-export
 
 bench-infinity: .venv/dev-installed .venv-infinity/installed
 	$(BIN)/python -m benchmarks.bulk_text --infinity .venv-infinity $(ARGS)
@@ -105,6 +106,12 @@ verify-examples: .venv/dev-installed .venv-export/installed .venv-timm/installed
 
 verify-speech: .venv/dev-installed .venv-export/ctranslate2-installed .venv-whisper/installed
 	$(BIN)/python -m tests.heavy.speech .venv-export .venv-whisper $(ARGS)
+
+verify-families: .venv/dev-installed .venv-export/installed
+	$(BIN)/python -m tests.heavy.families .venv-export
+
+verify-large: .venv/dev-installed .venv-export/installed
+	$(BIN)/python -m tests.heavy.large_models .venv-export $(ARGS)
 
 constraints:
 	$(PYTHON) -m venv --clear .venv-constraints

@@ -69,3 +69,24 @@ tests:
           - {labels: '{alertname="ModelOverloaded", model="m"}', value: 1}
           - {labels: '{alertname="ModelQueueSlow", model="m"}', value: 1}
           - {labels: '{alertname="ModelOffOpenVINO", model="m"}', value: 1}
+
+  - name: a language model raises its alerts only if it is slow or short of cache
+    interval: 1m
+    input_series:
+      - {series: 'openvino_time_to_first_token_seconds_bucket{model="m", le="30.0"}', values: 0+1x30}
+      - {series: 'openvino_time_to_first_token_seconds_bucket{model="m", le="60.0"}', values: 0+9x30}
+      - {series: 'openvino_time_to_first_token_seconds_bucket{model="m", le="+Inf"}', values: 0+9x30}
+      - {series: 'openvino_time_between_tokens_seconds_bucket{model="m", le="1.0"}', values: 0+1x30}
+      - {series: 'openvino_time_between_tokens_seconds_bucket{model="m", le="2.5"}', values: 0+9x30}
+      - {series: 'openvino_time_between_tokens_seconds_bucket{model="m", le="+Inf"}', values: 0+9x30}
+      - {series: 'openvino_preemptions_total{model="m"}', values: 0+1x30}
+      - {series: 'openvino_time_to_first_token_seconds_bucket{model="well", le="30.0"}', values: 0+9x30}
+      - {series: 'openvino_time_to_first_token_seconds_bucket{model="well", le="+Inf"}', values: 0+9x30}
+      - {series: 'openvino_preemptions_total{model="well"}', values: 3x30}
+    promql_expr_test:
+      - expr: sum by (alertname, model) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="FirstTokenSlow", model="m"}', value: 1}
+          - {labels: '{alertname="TokensSlow", model="m"}', value: 1}
+          - {labels: '{alertname="KVCacheFull", model="m"}', value: 1}

@@ -47,3 +47,18 @@ groups:
           )
         annotations:
           summary: "A version of {{ $labels.model }} did not load. The repository index says why."
+      - alert: FirstTokenSlow
+        expr: histogram_quantile(0.9, sum by (model, le) (rate(openvino_time_to_first_token_seconds_bucket[5m]))) > 30
+        for: 10m
+        annotations:
+          summary: "Callers of {{ $labels.model }} wait over 30 s for a first token. Add pods or CPUs, or limit the prompts."
+      - alert: TokensSlow
+        expr: histogram_quantile(0.9, sum by (model, le) (rate(openvino_time_between_tokens_seconds_bucket[5m]))) > 1
+        for: 10m
+        annotations:
+          summary: "{{ $labels.model }} takes over a second for a token. Add pods or CPUs, or use smaller weights."
+      - alert: KVCacheFull
+        expr: sum by (model) (rate(openvino_preemptions_total[5m])) > 0
+        for: 10m
+        annotations:
+          summary: "{{ $labels.model }} keeps pausing answers for lack of cache. Add memory, or raise max_cache_bytes."

@@ -10,7 +10,7 @@ from mlserver import ModelSettings
 from mlserver.errors import ModelNotFound
 from mlserver.repository import ModelRepository, SchemalessModelRepository
 
-from .config.settings_files import is_for_us
+from .config.settings_files import Values, is_for_us
 from .core.errors import LoadError
 from .mlserver_compat.install import install
 from .model_store.catalogue import Catalogue
@@ -19,9 +19,9 @@ from .model_store.catalogue import Catalogue
 class VersionedRepository(ModelRepository):
     """Finds models and their version folders, and follows them as they change."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, overrides: Values | None = None) -> None:
         install()
-        self.catalogue = Catalogue(Path(os.path.abspath(root)))
+        self.catalogue = Catalogue(Path(os.path.abspath(root)), overrides)
 
     async def list(self) -> builtins.list[ModelSettings]:
         models = await asyncio.to_thread(self.catalogue.scan)

@@ -20,23 +20,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlserver_onnx_openvino.cli import main
-from mlserver_onnx_openvino.cli.pull.repository import assets_of
+from mlserver_onnx_openvino.cli.pull.kept import assets_of
 from mlserver_onnx_openvino.cli.pull.selection import choose_graphs, companions
 from mlserver_onnx_openvino.core.errors import LoadError
 from tests.support import graphs, hub
+from tests.support.hub import snapshot
 from tests.support.server import Server, eventually, free_ports, is_alive
 
 COMMAND = Path(sys.executable).with_name("mlserver-onnx-openvino")
 PARTS = ["encoder_model", "decoder_model", "decoder_with_past_model"]
 POOLING = {"modules": hub.modules("Pooling"), "pooling": {"pooling_mode": "max"}}
-
-
-def snapshot(cache, name):
-    home, commit = cache / f"models--{name.replace('/', '--')}", "a" * 40
-    (home / "refs").mkdir(parents=True)
-    (home / "refs/main").write_text(commit)
-    (folder := home / "snapshots" / commit).mkdir(parents=True)
-    return folder
 
 
 @pytest.fixture
@@ -362,9 +355,3 @@ def test_serve_exits_if_it_has_nothing_to_serve(tmp_path, file, cause):
     with Server(None, command=[COMMAND, "serve", tmp_path / "m"]) as server:
         assert server.process.wait(60) == 1
         assert cause in server.log.splitlines()[-1] and "Traceback" not in server.log
-
-
-def test_check_says_how_to_get_a_model_from_the_hub(capsys):
-    assert main(["check", "Xenova/all-MiniLM-L6-v2"]) == 1
-    error = capsys.readouterr().err
-    assert "pull NAME --output FOLDER" in error and "parameters.uri" not in error

@@ -1,10 +1,15 @@
+import contextlib
 import os
+import subprocess
+import sys
 
 import pytest
 
 from mlserver_onnx_openvino.core.resources import (
     available_cpus,
     free_memory,
+    is_in_memory,
+    is_machine_busy,
     memory_limit,
 )
 
@@ -64,3 +69,26 @@ def test_the_quota_caps_the_cores(tmp_path, monkeypatch, files, cpus):
 def test_the_container_s_memory_is_read_and_its_cache_counts_as_free(tmp_path, files):
     root = written(tmp_path, files)
     assert (memory_limit(root), free_memory(root)) == (1000, 300)
+
+
+def test_a_machine_whose_cores_are_all_taken_is_busy():
+    spin = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+    with contextlib.ExitStack() as stack:
+        for _ in range(2 * len(os.sched_getaffinity(0))):
+            process = stack.enter_context(
+                subprocess.Popen(spin, stdout=subprocess.PIPE)
+            )
+            stack.callback(process.kill)
+            process.stdout.readline()
+        assert is_machine_busy(1024)
+
+
+@pytest.mark.parametrize("kind", ["tmpfs", "ext4"])
+def test_a_folder_in_memory_is_told_from_one_on_a_disk(tmp_path, kind):
+    device = tmp_path.stat().st_dev
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/mountinfo").write_text(
+        "20 1 999:9 / /run rw - tmpfs tmpfs rw\n"
+        f"21 1 {os.major(device)}:{os.minor(device)} / /tmp rw shared:1 - {kind} x rw\n"
+    )
+    assert is_in_memory(tmp_path, tmp_path) == (kind == "tmpfs")

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support import graphs
+from tests.support import checkpoints, graphs
+from tests.support.hub import snapshot
 from tests.support.server import MLSERVER, PROJECT, Server
 from tests.support.traffic import amount
 
@@ -101,3 +102,29 @@ def test_the_drain_ends_before_kubernetes_kills_the_pod():
         for name in ("DELAY_SECONDS", "SECONDS")
     )
     assert 0 < delay <= drain / 2 and drain + 1 < 30
+
+
+def test_the_language_model_s_command_serves_under_the_service_s_name(tmp_path):
+    manifest = (PROJECT / "deploy/kserve/language-model.yaml").read_text()
+    *_, service = yaml.safe_load_all(manifest)
+    container = service["spec"]["predictor"]["model"]
+    program, *arguments = container["command"]
+    hub_cache = tmp_path / ".cache/huggingface/hub"
+    checkpoints.save(snapshot(hub_cache, arguments[1]))
+    variables = VARIABLES | {
+        entry["name"]: entry["value"] for entry in container["env"]
+    }
+    variables = {
+        name: value.replace("{{.Name}}", "service").replace(
+            "/var/cache/models", str(tmp_path)
+        )
+        for name, value in variables.items()
+    }
+    variables |= {"MLSERVER_OPENVINO_DRAIN_DELAY_SECONDS": "0", "HF_HUB_OFFLINE": "1"}
+    variables["HF_HOME"] = str(hub_cache.parent)
+    command = [Path(MLSERVER).with_name(program), *arguments, "--host=127.0.0.1"]
+    with Server(None, command=command, env=variables) as server:
+        server.wait(container["startupProbe"]["httpGet"]["path"])
+        chat = {"model": "service", "messages": [{"role": "user", "content": "Hi"}]}
+        reply = server.post("/v1/chat/completions", json=chat | {"max_tokens": 2})
+        assert reply.json()["usage"]["completion_tokens"] == 2

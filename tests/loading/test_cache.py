@@ -14,6 +14,7 @@ from mlserver_onnx_openvino.cli.measure.target import find_model
 from mlserver_onnx_openvino.cli.measure.timing import Speed, Stopwatch
 from mlserver_onnx_openvino.config.server_settings import read_server_settings
 from mlserver_onnx_openvino.core import child
+from mlserver_onnx_openvino.generation.export.verification import verifier
 from mlserver_onnx_openvino.loading import cache_key
 from mlserver_onnx_openvino.loading.cache import VerificationCache
 from tests.conftest import in_this_process
@@ -250,7 +251,10 @@ async def test_an_entry_that_its_group_may_write_is_used_but_is_only_data(
         assert not marker.exists() and loads.verified == count
 
 
-async def test_a_generator_comes_back_as_it_was_verified(loads, load_here, tmp_path):
+async def test_a_generator_comes_back_as_it_was_verified(
+    loads, load_here, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(verifier, "is_machine_busy", lambda _: False)
     folder = generators.save_encoder_decoder(tmp_path / "m")
     models = [await load_here(None, folder) for _ in range(2)]
     first, second = (model.backend.source.spec().verification for model in models)

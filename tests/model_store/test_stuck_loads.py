@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from mlserver_onnx_openvino.core import progress
 from mlserver_onnx_openvino.core.errors import LoadError
 from mlserver_onnx_openvino.loading import loader as loading
 from mlserver_onnx_openvino.loading import verified
@@ -74,9 +75,9 @@ async def test_a_long_load_logs_its_progress_and_ends(
 ):
     release = threading.Event()
     monkeypatch.setattr(verified, "verify", lambda *_: release.wait() and 1 / 0)
-    monkeypatch.setattr(loading, "_REPORT_SECONDS", 0.01)
+    monkeypatch.setattr(progress, "_LINE_SECONDS", 0.01)
     monkeypatch.setattr(loading, "_MAX_LOAD_SECONDS", 0.2)
     with caplog.at_level("INFO"), pytest.raises(LoadError, match="still verifying it"):
         await load_here(graphs.adder(1))
     release.set()
-    assert "model 'm' is still loading after 0 s: verifying it" in caplog.text
+    assert "verifying model 'm': 0 s" in caplog.text

@@ -110,3 +110,13 @@ def _counts(result, vectors, masks):
 
 def texts(*items):
     return np.array([x.encode() if isinstance(x, str) else x for x in items], object)
+
+
+def snapshot(cache, name):
+    """Returns the empty folder of a model's main branch in the hub's cache."""
+    home = cache / f"models--{name.replace('/', '--')}"
+    commit = "a" * 40
+    (home / "refs").mkdir(parents=True)
+    (home / "refs/main").write_text(commit)
+    (folder := home / "snapshots" / commit).mkdir(parents=True)
+    return folder

@@ -81,6 +81,7 @@ class GenerationBackend(InProcessBackend):
             self._multi_step = MultiStepRunner(
                 task, self._engine, self._threads, sequences
             )
+        is_rounded = plan.whole.tolerance.overall
         self.info = ModelInfo(
             ModelKind.GENERATOR,
             task.signature,
@@ -89,6 +90,7 @@ class GenerationBackend(InProcessBackend):
             instances=1,
             task=spec.describe(task),
             max_sequences=sequences,
+            f32_weight_bytes=0 if is_rounded else plan.whole.weight_bytes,
         )
 
     async def infer(self, request: InferRequest) -> InferResult:

@@ -8,6 +8,7 @@ from ..core.errors import LoadError
 from ..core.logs import logger, printable
 from ..core.paths import without_paths
 from ..core.resources import shortage_in
+from ..core.tensors import listed
 from ..core.threads import run_detached
 from ..tasks.base import GeneratorTask, GraphTask, Task, TaskModel
 from ..tasks.registry import TASKS, load_task
@@ -37,11 +38,18 @@ def open_task(
 ) -> tuple[Task | None, TaskDetection | None]:
     """Loads the model's task. This blocks.
 
-    If a task that was only detected cannot be loaded, the graph is served without it.
+    If a task that was only detected cannot be loaded, the graph is served without it,
+    unless the settings have options for that task.
     """
     verification = spec.verification
     task_spec = verification.task
+    extra_options = spec.options.detected_task_options
     if task_spec is None:
+        if extra_options:
+            raise LoadError(
+                f"pipeline: {listed(extra_options)} cannot apply, as the model's files "
+                'name no task. Remove them, or add a "type"'
+            )
         return None, None
     name = task_spec.name
     folders = spec.files.folders
@@ -50,7 +58,8 @@ def open_task(
         spec.name, folders, verification.plan, verification.generation, is_optional
     )
     if not is_optional:
-        return load_task(name, task_spec.options, model, waits_for_imports), None
+        options = {**task_spec.options, **extra_options}
+        return load_task(name, options, model, waits_for_imports), None
 
     # For a task that we lack, a request for any of our tasks gets the explanation.
     task_types = [TASKS[name]] if name in TASKS else TASKS.values()
@@ -58,11 +67,13 @@ def open_task(
     problem = task_spec.problem
     if not problem:
         try:
-            return load_task(name, {}, model), TaskDetection(name, inputs)
+            return load_task(name, extra_options, model), TaskDetection(name, inputs)
         except LoadError as error:
             problem = str(error)
             if shortage_in(problem):
                 raise
+    if extra_options:
+        raise LoadError(problem)
     problem = printable(
         f"model {spec.name!r} serves only its graph, not {name}: {problem}"
     )

@@ -78,6 +78,7 @@ class ModelSpec:
             task.parameter_names,
             task.has_variable_results,
             task.operation,
+            task.takes_chats,
         )
 
     def open_workspace(self) -> Workspace:

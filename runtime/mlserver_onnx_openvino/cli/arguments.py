@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 
 from ..conversion.request import WEIGHTS
@@ -13,19 +14,25 @@ from .optimize.data_split import WANTED
 
 def parser() -> argparse.ArgumentParser:
     main_parser = argparse.ArgumentParser(prog="mlserver-onnx-openvino")
+    main_parser.add_argument(
+        "--version", action="version", version=f"%(prog)s {version(main_parser.prog)}"
+    )
     commands = main_parser.add_subparsers(required=True, dest="command")
     main_parser.set_defaults(json=False)
     _add_serve_options(commands.add_parser("serve", help="start a server"))
     _add_pull_options(
-        commands.add_parser("pull", help="write a folder for a model from the hub")
+        commands.add_parser("pull", help="write an ONNX folder for a model")
     )
 
     def add(name: str, summary: str, exit_codes: str) -> argparse.ArgumentParser:
         description = f"{summary.capitalize()}. {exit_codes}"
         command = commands.add_parser(name, help=summary, description=description)
         command.add_argument(
-            "path", type=_path, help="an .onnx file, or a model's folder"
+            "target",
+            metavar="TARGET",
+            help="a name on the Hugging Face hub, a model's folder, or an .onnx file",
         )
+        _add_hub_options(command)
         command.add_argument(
             "--json", action="store_true", help="print JSON, not a table"
         )
@@ -40,10 +47,12 @@ def parser() -> argparse.ArgumentParser:
         )
         return command
 
-    add(
-        "check",
-        "show how a model would be served, and how fast",
-        "Exits with 1 if it cannot be served.",
+    _add_weights_option(
+        add(
+            "check",
+            "show how a model would be served, and how fast",
+            "Exits with 1 if it cannot be served.",
+        )
     )
     _add_optimize_options(
         add(
@@ -52,6 +61,10 @@ def parser() -> argparse.ArgumentParser:
             "Exits with 0 even if nothing was better, and then writes nothing.",
         )
     )
+    listing = commands.add_parser("list", help="show what is kept on disk, with sizes")
+    listing.add_argument("--json", action="store_true", help="print JSON, not a table")
+    removal = commands.add_parser("rm", help="remove what is kept on disk for a model")
+    removal.add_argument("names", nargs="+", metavar="MODEL", help="as `list` shows it")
     return main_parser
 
 
@@ -64,6 +77,23 @@ def _add_serve_options(command: argparse.ArgumentParser) -> None:
         "folder of models",
     )
     _add_hub_options(command)
+    _add_weights_option(command)
+    _add_model_options(command)
+    command.add_argument(
+        "--api-key",
+        metavar="KEY",
+        help="require this bearer token. Other users of the machine can read a command "
+        "line, but not MLSERVER_OPENVINO_API_KEY",
+    )
+    command.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        type=_assignment,
+        metavar="KEY=VALUE",
+        help="any other setting of the models or the server, such as threads=4, "
+        "pipeline.prefix_cache=false or drain_seconds=10; repeat it for each",
+    )
     command.add_argument("--host", help="the address to listen on (127.0.0.1)")
     for option, key, use in [
         ("--port", "http_port", "REST (8080)"),
@@ -79,8 +109,48 @@ def _add_serve_options(command: argparse.ArgumentParser) -> None:
         )
 
 
+def _add_model_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--served-model-name",
+        nargs="+",
+        metavar="NAME",
+        help="the name that callers use; any further names are aliases",
+    )
+    command.add_argument(
+        "--max-model-len",
+        type=_token_count,
+        metavar="TOKENS",
+        help="the most tokens in a text, or in a prompt and its answer: 4096 or 4K",
+    )
+    command.add_argument(
+        "--chat-template",
+        metavar="FILE",
+        help="a Jinja template, or its text, in place of the model's own",
+    )
+    command.add_argument(
+        "--truncate",
+        action="store_true",
+        help="cut a text that is too long for an embedder, a classifier or a reranker, "
+        "where it would be refused",
+    )
+
+
+def _add_weights_option(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--weights",
+        choices=WEIGHTS,
+        help="convert a language model's weights to this size. int8 takes a quarter of "
+        "the memory of f32, and int4 is smaller still but less exact",
+    )
+
+
 def _add_pull_options(command: argparse.ArgumentParser) -> None:
-    command.add_argument("name", help="such as Xenova/all-MiniLM-L6-v2")
+    command.add_argument(
+        "target",
+        metavar="NAME",
+        help="a name on the hub, such as Xenova/all-MiniLM-L6-v2, or a local folder",
+    )
+    _add_weights_option(command)
     command.add_argument(
         "--output",
         required=True,
@@ -120,8 +190,8 @@ def _add_optimize_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--weights",
         choices=WEIGHTS,
-        help="write a text generator with weights of this size, whatever its speed and "
-        "agreement turn out to be. It needs no samples",
+        help="write a text generator with weights of this size, whatever its "
+        "agreement turns out to be. It needs no samples",
     )
     command.add_argument(
         "--min-agreement",
@@ -153,6 +223,21 @@ def _between(lowest: float, highest: float) -> Callable[[str], float]:
         return value
 
     return number
+
+
+def _token_count(text: str) -> int:
+    """As in vLLM, k stands for 1,000 and K for 1,024."""
+    match = re.fullmatch(r"([1-9][0-9]{0,8})([kK]?)", text)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"expected 4096 or 4K, got {text!r}")
+    return int(match[1]) * {"": 1, "k": 1000, "K": 1024}[match[2]]
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    key, sign, value = text.partition("=")
+    if not (key and sign):
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
+    return key, value
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:

@@ -54,6 +54,17 @@ def role_of(file: Path) -> str | None:
     return next((role for role in _ROLES if file.stem.startswith(role)), None)
 
 
+def files_to_read(parts: tuple[Path, ...]) -> list[Path]:
+    """Skips a merged decoder if the two separate ones exist, as it only copies them."""
+    roles = set(map(role_of, parts))
+    unused = set[str]()
+    if roles >= {DECODER, CACHED_DECODER}:
+        unused = {MERGED_DECODER}
+    elif MERGED_DECODER in roles:
+        unused = {DECODER, CACHED_DECODER}
+    return [part for part in parts if role_of(part) not in unused]
+
+
 def plain_variant(files: Sequence[Path]) -> Path | None:
     """The file of which all the others are variants, if there is one."""
     plain = min(files, key=lambda file: len(file.stem))

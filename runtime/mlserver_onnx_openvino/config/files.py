@@ -73,11 +73,12 @@ def unconverted(folder: Path) -> LoadError | None:
     # Optimum reads neither GGUF nor weights without transformers' config.
     advice = "Use an ONNX conversion of the model"
     if (folder / "config.json").exists() and not weights[0].endswith(".gguf"):
-        advice = (
-            "If the model is on the hub, `mlserver-onnx-openvino pull NAME --output "
-            "FOLDER` exports it. Otherwise, try `optimum-cli export onnx --model "
-            f"{folder} --task TASK FOLDER`"
-        )
+        advice = f"Try `optimum-cli export onnx --model {folder} --task TASK FOLDER`"
+        if any(name.endswith(".safetensors") for name in weights):
+            advice = (
+                f"`mlserver-onnx-openvino pull {folder} --output FOLDER` converts it, "
+                "and so does `serve`"
+            )
     return LoadError(f"{folder} holds {weights[0]} and no ONNX file. {advice}")
 
 

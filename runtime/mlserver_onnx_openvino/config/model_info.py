@@ -36,6 +36,7 @@ class TaskInfo:
     has_variable_results: bool = False
     # OpenTelemetry's `gen_ai.operation.name` for it, if there is one.
     operation: str | None = None
+    takes_chats: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class ModelInfo:
     detection: TaskDetection | None = None
     # How many sequences a generator can run at a time.
     max_sequences: int = 0
+    # The size of a generator's weights, or 0 unless they are all in FP32.
+    f32_weight_bytes: int = 0
     config: TritonConfig | None = None
     # The labels of each output of `signature`, and of `graph_signature`.
     labels: Mapping[str, Labels] = field(default_factory=dict)

@@ -73,6 +73,16 @@ class ModelOptions(Options):
     session_config_entries: dict[str, Any] | None = None
     run_options: dict[str, Any] | None = None
 
+    @property
+    def chosen_pipeline(self) -> dict[str, Any] | None:
+        """Returns `pipeline` if it names a task, and so overrules the model's files."""
+        return self.pipeline if self.pipeline and "type" in self.pipeline else None
+
+    @property
+    def detected_task_options(self) -> dict[str, Any]:
+        """A `pipeline` without a `type` has options for the task that the files say."""
+        return {} if self.chosen_pipeline else self.pipeline or {}
+
     @field_validator("device", mode="before")
     @classmethod
     def _known_device(cls, value: object) -> str:
@@ -99,10 +109,10 @@ class ModelOptions(Options):
 
     @field_validator("pipeline")
     @classmethod
-    def _has_type(cls, value: dict[str, Any] | None) -> dict[str, Any] | None:
-        if value is not None and not isinstance(value.get("type"), str):
+    def _valid_pipeline(cls, value: dict[str, Any] | None) -> dict[str, Any] | None:
+        if value is not None and not isinstance(value.get("type", ""), str):
             raise ValueError('expected a "type": a built-in name or module.Class')
-        if value and value["type"] == "image_classification" and "softmax" in value:
+        if value and value.get("type") == "image_classification" and "softmax" in value:
             # Version 1 of the settings had this flag, which `activation` has replaced.
             value = dict(value)
             if (flag := value.pop("softmax")) not in (None, "auto"):

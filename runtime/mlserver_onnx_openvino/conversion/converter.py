@@ -1,5 +1,6 @@
 """Carries out a `ConvertRequest`, in the child process."""
 
+import functools
 import logging
 import os
 import tempfile
@@ -9,13 +10,14 @@ import onnx
 import onnxruntime
 from onnxruntime.transformers.optimizer import optimize_model
 
+from ..core.child import report_status
 from ..core.errors import LoadError
 from ..core.messages import CPU
 from .graphs import read_graph, write_graph
 from .quantisation import quantise_dynamically, quantise_statically
-from .request import GRAPHS, Change, ConvertRequest
+from .request import BITS, GRAPHS, Change, ConvertRequest
 from .sensitivity import rank_layers
-from .weights import quantise_weights
+from .weights import quantise_file
 
 
 def convert(request: ConvertRequest, folder: Path) -> list[str]:
@@ -31,7 +33,12 @@ def convert(request: ConvertRequest, folder: Path) -> list[str]:
                 read_graph(request.files[0]), request.calibration, folder
             )
         for file in request.files:
-            write_graph(_changed(file, request, folder), folder / GRAPHS / file.name)
+            target = folder / GRAPHS / file.name
+            if bits := BITS.get(request.change):
+                report = functools.partial(report_status, folder, step=file.name)
+                quantise_file(file, target, bits, request.for_openvino, report)
+            else:
+                write_graph(_changed(file, request, folder), target)
     except LoadError:
         raise
     except Exception as error:
@@ -44,9 +51,6 @@ def _changed(file: Path, request: ConvertRequest, scratch: Path) -> onnx.ModelPr
     match request.change:
         case Change.FUSED:
             return _fused(model, scratch)
-        case Change.INT8_WEIGHTS | Change.INT4_WEIGHTS:
-            bits = 8 if request.change == Change.INT8_WEIGHTS else 4
-            return quantise_weights(model, bits, request.for_openvino)
         case Change.DYNAMIC_INT8:
             return quantise_dynamically(model, request.spared, scratch)
     return quantise_statically(model, request.calibration, request.spared, scratch)

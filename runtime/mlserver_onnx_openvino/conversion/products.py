@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from ..core.tensors import Array
 from ..graph.builder import MICROSOFT, Builder
+from .matrix import Matrix
 
 BLOCK = 32
 _ROTATED = 64
@@ -18,7 +19,14 @@ _ROTATED = 64
 _IN_INTEGERS = 4
 
 
-def multiply_by_rows(builder: Builder, x: str, rows: Array) -> str:
+def multiply(builder: Builder, x: str, matrix: Matrix, bits: int) -> str:
+    """Adds the product that is fastest on the CPU provider for that many bits."""
+    if bits == 8:
+        return _multiply_by_rows(builder, x, matrix)
+    return multiply_by_blocks(builder, x, matrix, bits)
+
+
+def _multiply_by_rows(builder: Builder, x: str, matrix: Matrix) -> str:
     """Adds an 8-bit product, with one scale for each token and one for each row.
 
     That is the fastest product, but a few activations are far larger than the rest.
@@ -26,9 +34,8 @@ def multiply_by_rows(builder: Builder, x: str, rows: Array) -> str:
     it is.
     """
     op = builder.op
-    size = math.gcd(rows.shape[1], _ROTATED)
+    size = math.gcd(matrix.columns, _ROTATED)
     rotation = _hadamard(size)
-    rows = (rows.reshape(-1, size) @ rotation).reshape(rows.shape)
     flat = op("Reshape", x, builder.ints(-1, size))
     x = op("Reshape", op("MatMul", flat, builder.weight(rotation)), op("Shape", x))
     largest = builder.on_axes("ReduceMax", op("Abs", x), [-1])
@@ -36,40 +43,37 @@ def multiply_by_rows(builder: Builder, x: str, rows: Array) -> str:
     zero = builder.weight(np.uint8(128))
     # A row of zeros becomes NaN here, and zeros again through the last factor.
     levels = op("QuantizeLinear", op("Div", x, largest), step, zero)
-    scales = np.abs(rows).max(1) * np.float32(1 / 127)
-    values = np.rint(rows / np.where(scales == 0, 1, scales)[:, None]) + 128
-    # Signed weights would overflow on a CPU without VNNI. A load on one with it makes
-    # them signed, which is faster and gives the same sums.
-    weights = builder.weight(values.astype(np.uint8).T)
+    values, scales = _in_rows(matrix, rotation)
+    weights = builder.weight(values)
     operands = levels, weights, step, builder.weight(scales), zero, zero
     return op("Mul", op("MatMulIntegerToFloat", *operands, domain=MICROSOFT), largest)
 
 
-def multiply_by_blocks(builder: Builder, x: str, rows: Array, bits: int) -> str:
+def multiply_by_blocks(builder: Builder, x: str, matrix: Matrix, bits: int) -> str:
     """Adds a product whose weights have one scale for each block of a row."""
-    values, scales = _in_blocks(rows, bits)
+    values, scales = _in_blocks(matrix, bits)
     return builder.op(
         "MatMulNBits",
         x,
         builder.weight(values),
         builder.weight(scales),
         domain=MICROSOFT,
-        N=len(rows),
-        K=rows.shape[1],
+        N=matrix.rows,
+        K=matrix.columns,
         bits=bits,
         block_size=BLOCK,
         accuracy_level=_IN_INTEGERS,
     )
 
 
-def look_up(builder: Builder, ids: str, table: Array) -> str:
+def look_up(builder: Builder, ids: str, table: Matrix) -> str:
     """Adds a look-up of embeddings in an 8-bit table."""
     op = builder.op
     values, scales = _in_blocks(table, 8)
     floats = builder.cast(op("Gather", builder.weight(values), ids), TensorProto.FLOAT)
     centred = op("Sub", floats, builder.weight(np.float32(128)))
     blocks = op("Mul", centred, op("Gather", builder.weight(scales[..., None]), ids))
-    shape = op("Concat", op("Shape", ids), builder.ints(table.shape[1]), axis=0)
+    shape = op("Concat", op("Shape", ids), builder.ints(table.columns), axis=0)
     return op("Reshape", blocks, shape)
 
 
@@ -80,8 +84,33 @@ def _hadamard(size: int) -> Array:
     return (np.where(is_negative, -1, 1) / math.sqrt(size)).astype(np.float32)
 
 
-def _in_blocks(rows: Array, bits: int) -> tuple[Array, Array]:
+def _in_rows(matrix: Matrix, rotation: Array) -> tuple[Array, Array]:
+    """Returns the rotated matrix in 8 bits and transposed, and each row's scale."""
+    values = np.empty((matrix.columns, matrix.rows), np.uint8)
+    scales = np.empty(matrix.rows, np.float32)
+    for rows, strip in matrix.strips():
+        levels = (strip.reshape(-1, len(rotation)) @ rotation).reshape(strip.shape)
+        scales[rows] = np.abs(levels).max(1) * np.float32(1 / 127)
+        levels /= np.where(scales[rows] == 0, 1, scales[rows])[:, None]
+        np.rint(levels, out=levels)
+        # Signed weights would overflow on a CPU without VNNI. A load on one with it
+        # makes them signed, which is faster and gives the same sums.
+        levels += 128
+        values[:, rows] = levels.astype(np.uint8).T
+    return values, scales
+
+
+def _in_blocks(matrix: Matrix, bits: int) -> tuple[Array, Array]:
     """Returns each row's blocks as MatMulNBits takes them, and each block's scale."""
+    shape = (matrix.rows, -(-matrix.columns // BLOCK))
+    values = np.empty((*shape, BLOCK * bits // 8), np.uint8)
+    scales = np.empty(shape, np.float32)
+    for rows, strip in matrix.strips():
+        values[rows], scales[rows] = _strip_in_blocks(strip, bits)
+    return values, scales
+
+
+def _strip_in_blocks(rows: Array, bits: int) -> tuple[Array, Array]:
     padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % BLOCK)])
     blocks = padded.reshape(len(rows), -1, BLOCK)
     zero = 2 ** (bits - 1)

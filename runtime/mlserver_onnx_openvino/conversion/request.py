@@ -23,6 +23,7 @@ class Change(enum.StrEnum):
 
 # The keys are the values of `--weights`.
 WEIGHTS = {"int8": Change.INT8_WEIGHTS, "int4": Change.INT4_WEIGHTS}
+BITS = {Change.INT8_WEIGHTS: 8, Change.INT4_WEIGHTS: 4}
 
 
 @dataclass(frozen=True)

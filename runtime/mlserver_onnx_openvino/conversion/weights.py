@@ -1,17 +1,23 @@
 """Finds a language model's matrices, and replaces them with ones of 8 or 4 bits."""
 
+import tempfile
 from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, TensorProto
 
 from ..core.errors import LoadError
 from ..core.tensors import Array
+from ..graph import storage
 from ..graph.builder import Builder
 from ..graph.editing import remove_unused_nodes
+from ..graph.external_data import WeightsFile, is_external, place_of, set_place
+from ..graph.fused import TRANSPOSED_PRODUCT
 from ..graph.index import Index
+from ..graph.normalise import name_nodes
 from ..graph.protos import (
     attribute,
     attributes,
@@ -20,7 +26,8 @@ from ..graph.protos import (
     opset_of,
     remove_unused_weights,
 )
-from .products import BLOCK, look_up, multiply_by_blocks, multiply_by_rows
+from .matrix import Matrix
+from .products import BLOCK, look_up, multiply, multiply_by_blocks
 
 _MOVING = ("Identity", "Reshape", "Cast")
 _MIN_OPSET = 13
@@ -32,18 +39,58 @@ class _Product(NamedTuple):
     rows: Array
 
 
+def quantise_file(
+    source: Path,
+    target: Path,
+    bits: int,
+    for_openvino: bool,
+    on_progress: Callable[[float], None],
+) -> None:
+    """Writes a graph and its external data. It holds one matrix at a time in memory.
+
+    `on_progress` gets the share that is done.
+    """
+    done = 0
+
+    def on_read(size: int) -> None:
+        nonlocal done
+        done += size
+        on_progress(min(done / stored.weight_bytes, 1))
+
+    file = WeightsFile(target.with_name(f"{target.name}_data"))
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        folder = Path(scratch)
+        stored = storage.load(source, folder, copies_external=False)
+        model = stored.model
+        name_nodes(model.graph)
+        before = {tensor.name for tensor in storage.initializers(model)}
+        quantise_weights(model, bits, for_openvino, folder, file, on_read)
+        for tensor in filter(is_external, storage.initializers(model)):
+            if tensor.name in before:
+                set_place(tensor, file.append(place_of(tensor).chunks(folder)))
+    storage.save(model, target)
+
+
 def quantise_weights(
-    model: onnx.ModelProto, bits: int, for_openvino: bool = False
+    model: onnx.ModelProto,
+    bits: int,
+    for_openvino: bool = False,
+    folder: Path = Path(),
+    file: WeightsFile | None = None,
+    on_read: Callable[[int], None] = lambda _: None,
 ) -> onnx.ModelProto:
     """Quantises the model's matrices in place, and returns the model.
 
-    The embeddings and the logits' product keep 8 bits, as 4 bits harm those most.
+    The embeddings and the logits' product keep 8 bits, as 4 bits harm those most. The
+    model's external data is in `folder`, and the new weights go to `file`. `on_read`
+    gets the bytes of each matrix that is done.
     """
     opset = opset_of(model)
     if opset < _MIN_OPSET:
         raise LoadError(f"its opset is older than {_MIN_OPSET}: export it again")
-    builder = Builder(opset, "quantised/")
-    quantiser = _Quantiser(Index(model.graph), builder, bits, for_openvino)
+    builder = Builder(opset, "quantised/", file)
+    index = Index(model.graph, folder)
+    quantiser = _Quantiser(index, builder, bits, for_openvino, on_read)
     # A merged decoder has its products in the branches of an If. Editing a graph copies
     # the graphs that are nested in it, so those come first.
     for graph in reversed(list(graphs(model.graph))):
@@ -58,8 +105,14 @@ def quantise_weights(
 
 class _Quantiser:
     def __init__(
-        self, index: Index, builder: Builder, bits: int, for_openvino: bool
+        self,
+        index: Index,
+        builder: Builder,
+        bits: int,
+        for_openvino: bool,
+        on_read: Callable[[int], None],
     ) -> None:
+        self._on_read = on_read
         self._index = index
         self._builder = builder
         self._bits = bits
@@ -67,7 +120,10 @@ class _Quantiser:
         self._vocabulary_size = 0
 
     def rewrite(self, graph: GraphProto) -> None:
-        """Joins the products that share an input, so that it is quantised once."""
+        """Joins the products that share an input, so that it is quantised once.
+
+        A matrix is only mapped, and leaves the memory when its group is done.
+        """
         builder = self._builder
         groups = defaultdict[str, list[_Product]](list)
         for node in graph.node:
@@ -81,7 +137,8 @@ class _Quantiser:
                     self._multiply(node.input[0], group)
             elif (table := self._table(node)) is not None:
                 self._vocabulary_size = len(table)
-                embeddings = look_up(builder, node.input[1], table)
+                embeddings = look_up(builder, node.input[1], Matrix(table))
+                self._on_read(table.nbytes)
                 builder.op("Identity", embeddings, outputs=node.output)
             else:
                 builder.nodes.append(node)
@@ -90,13 +147,12 @@ class _Quantiser:
 
     def _multiply(self, x: str, group: list[_Product]) -> None:
         builder = self._builder
-        rows = np.concatenate([each.rows for each in group])
-        bits = 8 if len(rows) == self._vocabulary_size else self._bits
+        matrix = Matrix(*(each.rows for each in group))
+        bits = 8 if matrix.rows == self._vocabulary_size else self._bits
         # OpenVINO has only the product by blocks.
-        if bits == 8 and not self._for_openvino:
-            packed = multiply_by_rows(builder, x, rows)
-        else:
-            packed = multiply_by_blocks(builder, x, rows, bits)
+        product = multiply_by_blocks if self._for_openvino else multiply
+        packed = product(builder, x, matrix, bits)
+        self._on_read(sum(each.rows.nbytes for each in group))
         biases = [operand(node, 2) for node, _ in group]
         results = [
             builder.name() if bias else node.output[0]
@@ -112,7 +168,7 @@ class _Quantiser:
                 builder.op("Add", result, bias, outputs=node.output)
 
     def _rows(self, node: NodeProto) -> Array | None:
-        if node.op_type not in ("MatMul", "Gemm"):
+        if node.op_type not in ("MatMul", "Gemm", TRANSPOSED_PRODUCT):
             return None
         options = attributes(node)
         is_transposed = options.pop("transB", 0)

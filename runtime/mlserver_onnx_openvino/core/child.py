@@ -1,5 +1,6 @@
 """Calls a function in a child process, so that a crash in it cannot harm the caller."""
 
+import contextlib
 import math
 import pickle
 import pkgutil
@@ -13,9 +14,11 @@ from typing import Any
 
 from .errors import LoadError
 from .processes import become_child, describe_exit, start_child
+from .progress import Status
 
 _ARGUMENT_FILE = "argument.pickle"
 RESULT_FILE = "result.pickle"
+_STATUS_FILE = "status"
 _CANCEL_POLL_SECONDS = 0.05
 # A process raises these by its own fault. Any other signal came from outside.
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
@@ -56,6 +59,7 @@ def call_in_child(
     result = pickle.loads(result_file.read_bytes())
     result_file.unlink()
     (folder / _ARGUMENT_FILE).unlink()
+    (folder / _STATUS_FILE).unlink(missing_ok=True)
     if isinstance(result, LoadError):
         raise result
     return result
@@ -66,6 +70,22 @@ def record(folder: Path, result: object) -> None:
     draft = folder / "draft"
     draft.write_bytes(pickle.dumps(result))
     draft.replace(folder / RESULT_FILE)
+
+
+def report_status(folder: Path, done: float, step: str = "") -> None:
+    """In the child, notes how far it is. `done` is from 0 to 1."""
+    with contextlib.suppress(OSError):
+        draft = folder / "draft"
+        draft.write_text(f"{done} {step}")
+        draft.replace(folder / _STATUS_FILE)
+
+
+def status_of_child(folder: Path) -> Status:
+    try:
+        done, _, step = (folder / _STATUS_FILE).read_text().partition(" ")
+    except OSError:
+        return Status()
+    return Status(float(done), step)
 
 
 def run_child(

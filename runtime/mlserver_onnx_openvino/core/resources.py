@@ -1,13 +1,16 @@
 """How much CPU and memory this process may use."""
 
 import errno
+import hashlib
 import math
 import mmap
 import os
 import platform
 import re
 import resource
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 _ROOT = Path("/")
@@ -18,6 +21,8 @@ _MEMORY_FILES = (
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 _INTEGER_FLAGS = re.compile(r"avx2|avx512bw|\w*vnni\w*|amx_int8|asimddp|i8mm")
+_PROBE_SECONDS = 0.15
+_MIN_QUIET_SHARE = 0.8
 _NO_SPACE = "space in TMPDIR, where it keeps a copy of each model"
 _SHORTAGES = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), _NO_SPACE),
@@ -46,6 +51,23 @@ def available_cpus(root: Path = _ROOT) -> int:
     else:
         cores = os.cpu_count() or 1
     return max(1, min([cores, *(math.ceil(quota) for quota in _quotas(root))]))
+
+
+def is_machine_busy(threads: int) -> bool:
+    """Returns whether other work keeps this many threads from getting a core each."""
+    count = min(threads, available_cpus())
+    block = bytes(1 << 20)
+
+    def share_of_a_core(_: int) -> float:
+        started = time.monotonic()
+        cpu_started = time.thread_time()
+        while (took := time.monotonic() - started) < _PROBE_SECONDS:
+            # Hashing releases the GIL.
+            hashlib.sha256(block)
+        return (time.thread_time() - cpu_started) / took
+
+    with ThreadPoolExecutor(count) as pool:
+        return min(pool.map(share_of_a_core, range(count))) < _MIN_QUIET_SHARE
 
 
 def cpu_name(root: Path = _ROOT) -> str:
@@ -81,6 +103,14 @@ def free_memory(root: Path = _ROOT) -> int:
     machine = _number(root / "proc/meminfo", "MemAvailable:") * 1024
     groups = (limit - used for limit, used in _memory_groups(root))
     return min([machine or _physical_memory(), *groups])
+
+
+def is_in_memory(folder: Path, root: Path = _ROOT) -> bool:
+    """Returns whether the files in a folder take memory, as they do in a tmpfs."""
+    device = folder.stat().st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    mounts = _read(root / "proc/self/mountinfo").splitlines()
+    return any(line.split()[2] == number and " - tmpfs " in line for line in mounts)
 
 
 def own_memory() -> int:

@@ -147,3 +147,5 @@ class GenerationPlan:
     provider_reason: str | None = None
     # Why the decoder is not fused, if that was tried.
     unfused_reason: str | None = None
+    # Other work disturbed the timing that chose the provider.
+    was_timed_while_busy: bool = False

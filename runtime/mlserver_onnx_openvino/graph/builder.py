@@ -1,8 +1,8 @@
 """Makes new nodes and weights for a graph, valid at the model's opset."""
 
+import copy
 import itertools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ..core.tensors import Array
-from . import storage
+from .external_data import WeightsFile
 
 # The domain of ONNX Runtime's own operators.
 MICROSOFT = "com.microsoft"
@@ -28,15 +28,17 @@ def new_name(prefix: str) -> str:
 class Builder:
     """Collects new nodes and weights, whose unique names start with `prefix`.
 
-    Large weights are written to `folder` if there is one, and otherwise stay in memory.
+    Large weights are written to `file` if there is one, and otherwise stay in memory.
     """
 
-    def __init__(self, opset: int, prefix: str, folder: Path | None = None) -> None:
+    def __init__(
+        self, opset: int, prefix: str, file: WeightsFile | None = None
+    ) -> None:
         self.opset = opset
         self.nodes: list[NodeProto] = []
         self.weights: list[TensorProto] = []
         self._prefix = prefix
-        self._folder = folder
+        self._file = file
         self._domains: set[str] = set()
 
     def name(self) -> str:
@@ -74,11 +76,18 @@ class Builder:
         """Adds an initializer, which `add_weights_to` puts into the model."""
         array = np.asarray(values)
         name = self.name()
-        if self._folder is None:
+        if self._file is None:
             self.weights.append(numpy_helper.from_array(array, name))
         else:
-            self.weights.append(storage.add(array, name, self._folder))
+            self.weights.append(self._file.add(name, array))
         return name
+
+    def view(self, stored: TensorProto) -> str:
+        """Adds an initializer that has the same place in a file as another one."""
+        view = copy.deepcopy(stored)
+        view.name = self.name()
+        self.weights.append(view)
+        return str(view.name)
 
     def add_weights_to(self, model: onnx.ModelProto) -> None:
         """Adds the new weights to the model, and declares the new nodes' domains."""

@@ -9,9 +9,11 @@ from onnx import TensorProto
 from ..core.tensors import Array
 from . import interface
 from .builder import Builder
+from .external_data import WeightsFile
 from .index import Index
 from .normalise import normalise
 from .protos import assign, attribute, opset_of, remove_unused_weights
+from .storage import ADDED_FILE
 
 # An operator with its first operands, a constant's value, or a name to capture a tensor
 # under. A name that starts with "#" matches only a constant with one value.
@@ -33,7 +35,7 @@ class Editor(Builder):
     """
 
     def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
-        super().__init__(opset_of(model), "fused#", folder)
+        super().__init__(opset_of(model), "fused#", WeightsFile(folder / ADDED_FILE))
         self.model = model
         self.folder = folder
         self.index = Index(model.graph, folder)

@@ -1,10 +1,9 @@
 """Reads a model file, and moves its weights into one file of the workspace."""
 
-import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 import onnx
@@ -16,15 +15,23 @@ from ..core.errors import LoadError
 from ..core.paths import refuse_outside_link, within
 from ..core.tensors import Array
 from ..engine.sessions import CANARY
+from .external_data import (
+    MIN_EXTERNAL_BYTES,
+    Place,
+    WeightsFile,
+    bits_of_each,
+    bytes_of,
+    is_external,
+    keep_only,
+    place_of,
+    set_place,
+)
 from .operators import WIDE_INTEGERS
-from .protos import assign, graphs, remove_unused_weights
+from .protos import graphs, remove_unused_weights
 
 _WEIGHTS_FILE = "weights.bin"
-_ADDED_FILE = "added-weights.bin"
-_COMPACT_FILE = "used.bin"
-# Smaller tensors stay in the graph, where shape inference can read them.
-_MIN_EXTERNAL_BYTES = 64 * 1024
-_ALIGNMENT = 4096
+# Edits of a graph write their new weights to this file of the workspace.
+ADDED_FILE = f"added-{_WEIGHTS_FILE}"
 
 
 @dataclass(frozen=True)
@@ -52,97 +59,99 @@ def read(path: Path) -> onnx.ModelProto:
 def files_of(path: Path) -> list[Path]:
     """Returns a model's own file, and then those of its external data."""
     model = read(path)
-    dense = (tensor for graph in graphs(model.graph) for tensor in graph.initializer)
-    names = {_entries(t).get("location") for t in (*dense, *_fixed_tensors(model))}
+    tensors = (*initializers(model), *_fixed_tensors(model))
+    names = {place_of(tensor).location for tensor in tensors if is_external(tensor)}
     return [path, *(path.parent / name for name in sorted(filter(None, names)))]
 
 
-def load(path: Path, folder: Path, prefix: str = "") -> StoredModel:
+def initializers(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    """Yields the dense initializers of all of a model's graphs."""
+    for graph in graphs(model.graph):
+        yield from graph.initializer
+
+
+def load(
+    path: Path, folder: Path, prefix: str = "", copies_external: bool = True
+) -> StoredModel:
     """Reads a model, and moves its large weights to `folder`.
 
-    `prefix` keeps them apart from the weights of other models in that folder.
+    `prefix` keeps them apart from the weights of other models in that folder. Without
+    `copies_external`, external data is left where it is, under its absolute path. Only
+    `values_of` can then read it.
     """
     model = read(path)
+    weights_path = folder / (prefix + _WEIGHTS_FILE)
+    weights_path.unlink(missing_ok=True)
+    weights = WeightsFile(weights_path)
     external_files = set[str]()
+    # Tensors that are views of the same bytes stay so.
+    copies: dict[Place, Place] = {}
 
-    def data_of(tensor: TensorProto) -> bytes:
-        if tensor.data_location != TensorProto.EXTERNAL:
-            return tensor.raw_data
-        external_files.add(_entries(tensor).get("location", ""))
-        return _read_external(tensor, path)
+    def source_of(tensor: TensorProto) -> Place:
+        external_files.add(place_of(tensor).location)
+        return _checked_place(tensor, path)
 
-    def bring_in(tensor: TensorProto, data: bytes) -> None:
-        if tensor.data_location == TensorProto.EXTERNAL:
+    def bring_in(tensor: TensorProto) -> None:
+        if is_external(tensor):
+            tensor.raw_data = b"".join(source_of(tensor).chunks(Path()))
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
-            tensor.raw_data = data
+
+    def move(tensor: TensorProto) -> Place:
+        if not is_external(tensor):
+            return weights.append([tensor.raw_data])
+        source = source_of(tensor)
+        if not copies_external:
+            return source
+        if source not in copies:
+            copies[source] = weights.append(source.chunks(Path()))
+        return copies[source]
 
     for tensor in _fixed_tensors(model):
-        bring_in(tensor, data_of(tensor))
-    with (folder / (prefix + _WEIGHTS_FILE)).open("wb") as weights:
-        for graph in graphs(model.graph):
-            graph.initializer.extend(map(_dense, graph.sparse_initializer))
-            graph.ClearField("sparse_initializer")
-            for tensor in graph.initializer:
-                data = data_of(tensor)
-                # Shape inference reads integer constants.
-                if len(data) < _MIN_EXTERNAL_BYTES or tensor.data_type in WIDE_INTEGERS:
-                    bring_in(tensor, data)
-                else:
-                    _move(tensor, data, weights)
-        moved = weights.tell()
+        bring_in(tensor)
+    places = set[Place]()
+    for graph in graphs(model.graph):
+        graph.initializer.extend(map(_dense, graph.sparse_initializer))
+        graph.ClearField("sparse_initializer")
+        for tensor in graph.initializer:
+            if _stays_in_graph(tensor):
+                bring_in(tensor)
+            else:
+                places.add(place := move(tensor))
+                set_place(tensor, place)
     # Parsing afresh lets go of the memory that held the weights.
     slim = model.SerializeToString()
-    return StoredModel(
-        onnx.load_from_string(slim), moved + len(slim), frozenset(external_files)
-    )
+    size = sum(place.length for place in places) + len(slim)
+    return StoredModel(onnx.load_from_string(slim), size, frozenset(external_files))
 
 
 def values_of(tensor: TensorProto, folder: Path) -> Array | None:
     """Returns the values of a loaded model's tensor, or None if they are sub-byte."""
-    if tensor.data_location != TensorProto.EXTERNAL:
+    if not is_external(tensor):
         return numpy_helper.to_array(tensor)
-    if _bits_of_each(tensor) % 8:
+    if bits_of_each(tensor) % 8:
         return None
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    entries = _entries(tensor)
-    path = folder / entries["location"]
-    offset = int(entries["offset"])
-    return np.memmap(path, dtype, "r", offset, tuple(tensor.dims))
-
-
-def add(values: Array, name: str, folder: Path) -> TensorProto:
-    """Returns a new initializer. Large values are written to the folder."""
-    if values.nbytes < _MIN_EXTERNAL_BYTES:
-        return numpy_helper.from_array(values, name)
-    kind = helper.np_dtype_to_tensor_dtype(values.dtype)
-    tensor = TensorProto(name=name, data_type=kind, dims=values.shape)
-    with (folder / _ADDED_FILE).open("ab") as weights:
-        _move(tensor, np.ascontiguousarray(values).data.cast("B"), weights)
-    return tensor
+    location, offset, _ = place_of(tensor)
+    return np.memmap(folder / location, dtype, "r", offset, tuple(tensor.dims))
 
 
 def compact(paths: Sequence[Path], folder: Path) -> None:
-    """Leaves only these graphs in the folder, and one file with their weights."""
-    stored: dict[tuple[str, ...], TensorProto] = {}
-    with (folder / _COMPACT_FILE).open("wb") as weights:
-        for path in paths:
-            model = onnx.load_from_string(path.read_bytes())
-            remove_unused_weights(model.graph)
-            for tensor in (t for g in graphs(model.graph) for t in g.initializer):
-                if not (entries := _entries(tensor)):
-                    continue
-                key = tuple(entries.values())
-                if key in stored:
-                    assign(tensor.external_data, stored[key].external_data)
-                    continue
-                with (folder / entries["location"]).open("rb") as source:
-                    source.seek(int(entries["offset"]))
-                    _move(tensor, source.read(int(entries["length"])), weights)
-                stored[key] = tensor
-            save(model, path)
+    """Leaves only these graphs in the folder, and only the weights that they use."""
+    models = {path: onnx.load_from_string(path.read_bytes()) for path in paths}
+    tensors_by_file = defaultdict[Path, list[TensorProto]](list)
+    for model in models.values():
+        remove_unused_weights(model.graph)
+        for tensor in filter(is_external, initializers(model)):
+            tensors_by_file[folder / place_of(tensor).location].append(tensor)
+    for file, tensors in tensors_by_file.items():
+        moved = keep_only(file, set(map(place_of, tensors)))
+        for tensor in tensors:
+            set_place(tensor, moved[place_of(tensor)])
+    for path, model in models.items():
+        save(model, path)
     for path in [*folder.glob("*.onnx"), *folder.glob(f"*{_WEIGHTS_FILE}")]:
-        if path not in (*paths, folder / CANARY):
+        if path not in (*paths, *tensors_by_file, folder / CANARY):
             path.unlink()
 
 
@@ -191,45 +200,25 @@ def _dense(sparse: onnx.SparseTensorProto) -> TensorProto:
     return numpy_helper.from_array(dense, sparse.values.name)
 
 
-def _entries(tensor: TensorProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in tensor.external_data}
+def _stays_in_graph(tensor: TensorProto) -> bool:
+    # Shape inference reads integer constants.
+    if tensor.data_type in WIDE_INTEGERS:
+        return True
+    size = place_of(tensor).length if is_external(tensor) else len(tensor.raw_data)
+    return size < MIN_EXTERNAL_BYTES
 
 
-def _bits_of_each(tensor: TensorProto) -> int:
-    name = TensorProto.DataType.Name(tensor.data_type)
-    for bits in (2, 4):
-        if name in (f"INT{bits}", f"UINT{bits}") or name.startswith(f"FLOAT{bits}E"):
-            return bits
-    return 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-
-
-def _read_external(tensor: TensorProto, graph: Path) -> bytes:
-    entries = _entries(tensor)
-    path = within(graph.parent, entries.get("location", ""), "external data")
+def _checked_place(tensor: TensorProto, graph: Path) -> Place:
+    """Returns where a user's external tensor lies, with the whole path of its file."""
+    place = place_of(tensor)
+    path = within(graph.parent, place.location, "external data")
     refuse_outside_link(path, [graph.parent], graph)
     if not path.is_file():
         raise LoadError(
             f"external data {path} does not exist: copy it beside the model"
         )
     refuse_placeholder(path)
-    # The length is optional, and other tensors may follow in the same file.
-    needed = -(-math.prod(tensor.dims) * _bits_of_each(tensor) // 8)
-    length = int(entries.get("length", 0)) or needed
-    with path.open("rb") as stream:
-        stream.seek(int(entries.get("offset", 0)))
-        data = stream.read(length)
-    if len(data) < max(length, needed):
+    available = min(path.stat().st_size - place.offset, place.length)
+    if available < max(place.length, bytes_of(tensor)):
         raise LoadError(f"external data {path} is cut short: copy it again")
-    return data
-
-
-def _move(tensor: TensorProto, data: bytes | memoryview, weights: BinaryIO) -> None:
-    weights.write(bytes(-weights.tell() % _ALIGNMENT))
-    location = Path(weights.name).name
-    entries = {"location": location, "offset": weights.tell(), "length": len(data)}
-    weights.write(data)
-    tensor.ClearField("raw_data")
-    tensor.ClearField("external_data")
-    tensor.data_location = TensorProto.EXTERNAL
-    for key, value in entries.items():
-        tensor.external_data.add(key=key, value=str(value))
+    return place._replace(location=str(path.absolute()))

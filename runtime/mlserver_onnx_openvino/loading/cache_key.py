@@ -42,9 +42,10 @@ class CacheKey:
     """
 
     def __init__(self, job: Inspection, files: ModelFiles) -> None:
-        self._graph = files.model
+        self.graph = files.model
         graphs = files.parts or (files.model,)
         self.pipeline = job.pipeline
+        self.threads = job.request.tuning.threads
         has_task = may_have_task(job.pipeline, files)
         other_files: dict[tuple[int, str], Path] = {}
         self._before = {graph: _status(graph) for graph in graphs}
@@ -66,16 +67,16 @@ class CacheKey:
             environment(),
             replace(job.request, model=Path(), parts=()),
             job.pipeline,
-            [(graph.name, _contents(graph)) for graph in graphs],
+            [(graph.name, file_digest(graph)) for graph in graphs],
             [(place, _contents_or_size(path)) for place, path in other_files.items()],
         )
 
     def of_weights(self, names: Iterable[str]) -> str:
         """The key's second part, for the external data that the graphs name."""
-        paths = [self._graph.parent / name for name in sorted(names)]
+        paths = [self.graph.parent / name for name in sorted(names)]
         for path in paths:
-            refuse_outside_link(path, [self._graph.parent], self._graph)
-        digest = _digest([_contents(path) for path in paths])
+            refuse_outside_link(path, [self.graph.parent], self.graph)
+        digest = _digest([file_digest(path) for path in paths])
         if any(_status(p) != self._before.get(p) for p in [*self._read, *paths]):
             raise LoadError("the model's files changed while they were read")
         return digest
@@ -92,7 +93,7 @@ def _status(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _contents(path: Path) -> str:
+def file_digest(path: Path) -> str:
     if not path.is_file():
         raise LoadError(f"{path} is not a regular file")
     hasher: Any = blake3
@@ -103,7 +104,7 @@ def _contents(path: Path) -> str:
 def _contents_or_size(path: Path) -> str | int:
     if (size := path.stat().st_size) <= _LARGEST_READ_BYTES:
         with contextlib.suppress(PermissionError):
-            return _contents(path)
+            return file_digest(path)
     return size
 
 

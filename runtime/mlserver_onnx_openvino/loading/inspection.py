@@ -4,10 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..backends.spec import TaskSpec, Verification
-from ..config.exports import CannotGenerate
+from ..config.exports import CannotGenerate, files_to_read
 from ..config.hub.folder import find
 from ..config.hub.model_config import Config, read_config
 from ..config.hub.other_kinds import other_kind
+from ..core.child import report_status
 from ..core.errors import LoadError
 from ..core.resources import shortage_in
 from ..core.tensors import listed
@@ -15,7 +16,6 @@ from ..engine.installation import why_openvino_is_missing
 from ..engine.plan import CPU_GRAPH, OPENVINO_GRAPH
 from ..engine.sessions import has_openvino, openvino_devices
 from ..generation.export.verification.export import (
-    files_to_read,
     has_cache,
     is_cached_embedder,
 )
@@ -40,7 +40,9 @@ def inspect(job: Inspection, folder: Path) -> Verification:
         _require_device(request.tuning.session.device)
         tuning = replace(request.tuning, accepts_drift=accepts_drift(request))
         job = replace(job, request=replace(request, tuning=tuning))
+        report_status(folder, 0, "copying its weights")
         files = _load_all(job, folder)
+        report_status(folder, 0.1, "preparing its graphs")
         verification = _decide(job, folder, files)
         if generation := verification.generation:
             # The variants that lost, and the weights that were packed, are no longer
@@ -105,6 +107,7 @@ def _decide(
                 request = replace(request, fallback_reason=_EMPTY_CACHES)
         elif has_cache(stored.model):
             return _generator_or_graph(job, folder, stored)
+    report_status(folder, 0.2, "comparing the providers")
     plan = GraphVerifier(request, folder, stored).run()
     if not job.pipeline:
         task = detected_task(job.folders, plan.signature)
@@ -133,7 +136,12 @@ def _generator_or_graph(
             if shortage_in(str(error)):
                 raise
             problem = error
+    # The attempt may have changed the weights where they lie.
+    stored = _load(job.request, job.request.model, folder)
     plan = GraphVerifier(job.request, folder, stored).run()
+    if plan.cpu_fault:
+        # The graph cannot be served either, and the user can mend the first problem.
+        raise problem
     return Verification(plan, replace(task, problem=str(problem)))
 
 

@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
-import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
@@ -16,6 +14,7 @@ from ..config.model_info import ModelInfo, ModelKind
 from ..config.settings import ModelOptions
 from ..core.errors import LoadError
 from ..core.logs import logger, printable
+from ..core.progress import progress
 from ..core.threads import run_detached
 from ..engine.tuning import Tuning, tune
 from ..ipc.process import ChildProcess
@@ -24,9 +23,9 @@ from .cache import VerificationCache
 from .isolation import check_isolation, is_likely_isolated, isolation_reason
 from .kinds import has_user_code, may_have_task
 from .load_slots import load_slot
+from .memory import file_bytes, require_memory_to_load
 from .verified import VerifiedModel
 
-_REPORT_SECONDS = 10
 _MAX_LOAD_SECONDS = 3600
 
 
@@ -44,20 +43,24 @@ async def load_backend(
     Our own code runs in parallel on threads. So only a user's Python pipeline gets a
     process for each of MLServer's `workers`.
     """
-    copies = max(workers, 1) if has_user_code(options.pipeline) else 1
+    copies = max(workers, 1) if has_user_code(options.chosen_pipeline) else 1
     tuning = tuning_for(options, files, max(cpus // copies, 1), max_batch_size)
-    size = _file_bytes(files)
+    size = file_bytes(files)
     prestart_count = copies if copies > 1 or is_likely_isolated(options, size) else 0
     async with (
         load_slot(size),
         prestarted(prestart_count) as new_process,
-        _timed(name) as set_stage,
+        _time_limit() as set_stage,
     ):
+        await run_detached(lambda: require_memory_to_load(files, tuning))
         cache = VerificationCache.configured()
         verified = await VerifiedModel.make(name, files, options, tuning, cache=cache)
         set_stage("opening its sessions and any pipeline")
         try:
-            backend, place = await open_verified(verified, options, copies, new_process)
+            with progress(f"opening model {name!r}", write_line=logger.info):
+                backend, place = await open_verified(
+                    verified, options, copies, new_process
+                )
         except BaseException:
             await run_detached(verified.close)
             raise
@@ -67,23 +70,9 @@ async def load_backend(
 
 
 @contextlib.asynccontextmanager
-async def _timed(name: str) -> AsyncIterator[Callable[[str], None]]:
-    """Logs the progress of a long load, and ends one that is stuck.
-
-    It yields a function that takes the name of the current stage.
-    """
+async def _time_limit() -> AsyncIterator[Callable[[str], None]]:
+    """Ends a load that is stuck. It yields a function that takes the current stage."""
     steps = ["verifying it"]
-    started = time.monotonic()
-
-    async def report() -> None:
-        for count in itertools.count(1):
-            await asyncio.sleep(_REPORT_SECONDS * count)
-            took = time.monotonic() - started
-            logger.info(
-                "model %r is still loading after %.0f s: %s", name, took, steps[-1]
-            )
-
-    reporter = asyncio.create_task(report())
     try:
         async with asyncio.timeout(_MAX_LOAD_SECONDS):
             yield steps.append
@@ -91,15 +80,13 @@ async def _timed(name: str) -> AsyncIterator[Callable[[str], None]]:
         raise LoadError(
             f"after {_MAX_LOAD_SECONDS:g} s, the load was still {steps[-1]}"
         ) from None
-    finally:
-        reporter.cancel()
 
 
 def tuning_for(
     options: ModelOptions, files: ModelFiles, cpus: int, max_batch_size: int
 ) -> Tuning:
     check_isolation(options)
-    has_task = may_have_task(options.pipeline, files)
+    has_task = may_have_task(options.chosen_pipeline, files)
     return replace(
         tune(options, cpus, max_batch_size), checks_rows=has_task or options.verify
     )
@@ -128,17 +115,6 @@ async def open_verified(
     backend = await RemoteBackend.open(verified, copies, new_process)
     place = f"{copies} processes" if copies > 1 else "a process"
     return backend, f"in {place} of its own, as {reason}"
-
-
-def _file_bytes(files: ModelFiles) -> int:
-    """The size of the model's files, and of external data that is named after them."""
-    names = tuple(path.name for path in (files.model, *files.parts))
-    try:
-        beside = files.model.parent.iterdir()
-        named = (path for path in beside if path.name.startswith(names))
-        return sum(path.stat().st_size for path in named)
-    except OSError:
-        return 0  # The load itself reports this.
 
 
 def _log_facts(
@@ -179,6 +155,6 @@ def _log_task(name: str, info: ModelInfo, options: ModelOptions) -> None:
             "model %r serves %s, as its %s say%s",
             name,
             printable(task.name),
-            "settings" if options.pipeline else "files",
+            "settings" if options.chosen_pipeline else "files",
             f". {limit} {task.max_length} tokens" if task.max_length else "",
         )

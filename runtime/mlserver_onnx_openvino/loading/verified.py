@@ -12,9 +12,11 @@ from ..backends.spec import ModelSpec, Verification
 from ..config.files import ModelFiles
 from ..config.labels import read_labels
 from ..config.settings import ModelOptions
-from ..core.child import call_in_child
+from ..core.child import call_in_child, status_of_child
 from ..core.errors import LoadError
+from ..core.logs import logger
 from ..core.messages import CPU
+from ..core.progress import progress
 from ..core.threads import run_detached
 from ..engine.tuning import Tuning
 from ..engine.workspace import Workspace
@@ -67,13 +69,15 @@ class VerifiedModel:
         folder = self._workspace.path
         try:
             labels = read_labels(files.folders)
-            has_task = may_have_task(options.pipeline, files)
+            has_task = may_have_task(options.chosen_pipeline, files)
             self._snapshot = Snapshot(files, folder) if has_task else None
             verify_request = replace(request, tuning=request.tuning.for_verification())
-            job = Inspection(verify_request, files.folders, options.pipeline)
-            verification, self.is_from_cache = _fetch_or_verify(
-                job, files, folder, cache, cancelled
-            )
+            job = Inspection(verify_request, files.folders, options.chosen_pipeline)
+            status = functools.partial(status_of_child, folder)
+            with progress(f"verifying model {name!r}", status, logger.info):
+                verification, self.is_from_cache = _fetch_or_verify(
+                    job, files, folder, cache, cancelled
+                )
             self.plan = verification.plan
             self.kind = verification.kind
             self._workspace.hold_files()

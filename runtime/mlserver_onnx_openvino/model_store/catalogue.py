@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..config.files import local_path
-from ..config.settings_files import Values, is_for_us, read_settings
+from ..config.settings_files import Values, is_for_us, merged, read_settings
 from ..config.versions import version_key
 from ..core.errors import LoadError
 from .entries import Entry
@@ -23,10 +23,13 @@ class Catalogue:
 
     When a settings file turns malformed or the root disappears, the last good state
     is reported instead, so that the models that are serving stay loaded.
+
+    `overrides` are merged over the settings of each of our models.
     """
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, overrides: Values | None = None) -> None:
         self.root = root
+        self._overrides = overrides
         self._last_good: dict[Path, Values] = {}
         self._renamed: str | None = None
         self._is_deep = False
@@ -48,6 +51,8 @@ class Catalogue:
                 # No reply and no metric could hold it.
                 notices.append(f"{entry.location} is left out: its name is not UTF-8")
                 continue
+            if self._overrides and entry.is_ours:
+                entry = replace(entry, values=merged(entry.values, self._overrides))
             first = by_name.setdefault(entry.name, {}).setdefault(entry.version, entry)
             if first is not entry:
                 twin = (

@@ -74,6 +74,7 @@ class Task(abc.ABC):
     optional_inputs: Sequence[TensorSpec] = ()
     # The most tokens that a text may have, if the task takes texts.
     max_length: int | None = None
+    takes_chats: bool = False
 
     @abc.abstractmethod
     def __init__(self, options: Any, model: TaskModel) -> None: ...

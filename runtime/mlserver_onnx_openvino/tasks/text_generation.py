@@ -50,6 +50,7 @@ class TextGeneration(GeneratorTask):
 
         self.prompts = InputProcessor(options, model.folders, model.generation)
         self.max_length = self.prompts.max_length
+        self.takes_chats = self.prompts.takes_chats
         self.warnings = self.prompts.warnings
         self.cache_bytes = self.prompts.cache_bytes
         self.keeps_prefixes = bool(options.prefix_cache)

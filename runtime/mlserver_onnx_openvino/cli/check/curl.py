@@ -53,7 +53,9 @@ async def curl_command(target: Target, backend: Backend, sample: SampleRequest) 
     except RequestError:
         plain = arrays
     body = {"inputs": [_entry(name, array) for name, array in plain.items()]}
-    action = "infer:raw" if sample.raw and target.source.options.pipeline else "infer"
+    action = (
+        "infer:raw" if sample.raw and target.source.options.chosen_pipeline else "infer"
+    )
     return _curl(target, action, "-d", json.dumps(body, separators=(",", ":")))
 
 

@@ -119,8 +119,8 @@ def _describe(target: Target, plan: ExecutionPlan, info: ModelInfo) -> Findings:
     )
     return {
         "servable": True,
-        "file": str(target.files.model),
-        "settings_folder": str(target.home),
+        "file": target.origin or str(target.files.model),
+        "settings_folder": None if target.origin else str(target.home),
         "task": task.name if task else None,
         "inputs": tensors(signature.inputs),
         "optional_inputs": tensors(signature.optional_inputs),

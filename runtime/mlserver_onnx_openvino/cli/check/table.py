@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 
+from ...config.settings_files import SETTINGS_FILE
 from ...core.logs import printable
 from ...core.messages import CPU, OPENVINO
 from ...tasks.samples import GENERATING
@@ -11,7 +13,8 @@ from .findings import Findings
 
 def render(findings: Findings) -> str:
     lines = [f"{title:<11}{printable(text)}" for title, text in _rows(findings)]
-    lines += ["", f"Suggested {findings['settings_folder']}/model-settings.json:"]
+    settings_file = Path(findings["settings_folder"] or "", SETTINGS_FILE)
+    lines += ["", f"Suggested {settings_file}:"]
     lines.append(json.dumps(findings["settings"], indent=2))
     if findings["curl"]:
         lines += ["", "With the server running:", findings["curl"]]

@@ -24,6 +24,8 @@ class Target:
     home: Path
     values: Values
     content_types: ContentTypes
+    # The hub name or the path that it was made from, if its folder is only temporary.
+    origin: str | None = None
 
 
 def find_model(path: Path) -> Target:
@@ -32,10 +34,7 @@ def find_model(path: Path) -> Target:
     Of several versions, it picks the newest that would be served.
     """
     if not path.exists():
-        raise LoadError(
-            f"{path} does not exist. Expected an .onnx file or a model's folder. For "
-            "a hub name, run `mlserver-onnx-openvino pull NAME --output FOLDER`"
-        )
+        raise LoadError(f"{path} does not exist. Expected an .onnx file or a folder")
     # A version's folder stands for that version of the model around it.
     parent_scan = (
         FolderScan(path.parent, read_settings) if is_version(path.name) else None

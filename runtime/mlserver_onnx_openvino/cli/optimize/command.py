@@ -7,35 +7,34 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from ...backends.base import Backend
-from ...config.files import ModelFiles
+from ...config.hub.model_config import read_config
 from ...config.model_info import ModelKind
 from ...conversion.request import WEIGHTS
 from ...core.errors import LoadError
 from ...engine.tuning import tune
 from ...engine.workspace import Workspace
 from ...tasks.base import MultiStepTask
+from ...tasks.registry import generator_for
 from ..measure.choices import provider_choices
-from ..measure.samples import SampleRequest, graph_inputs
+from ..measure.samples import graph_inputs
 from ..measure.serving import Overrides, Verified
 from ..measure.synthetic import synthetic_requests
 from ..measure.target import Target
 from ..measure.timing import Stopwatch
 from .conversions import Conversion, Converter
 from .data_split import DataSplit, divide
-from .next_tokens import TEXTS, NextTokenJudge
+from .next_tokens import NextTokenJudge, built_in_samples
 from .report import OptimizeOptions, Report, make_report
 from .sample_files import read_samples
 from .search import Runs, Search
+from .smaller_weights import BUILT_IN_TEXTS, DISAGREES, NO_GENERATOR, SmallerWeights
 from .trials import Trial, Trials
 from .version_folder import VersionFolder
 
 _NO_SAMPLES = (
     "without --samples, INT8 is not tried, and the times are those of made-up requests"
 )
-_BUILT_IN_TEXTS = "without --samples, it is judged on a few English texts of our own"
 _BUILT_IN_AUDIO = "without --samples, it is judged on a few spoken sentences of our own"
 # Writing and confirming the winner takes about as long as measuring the original did.
 _RESERVE_FACTOR = 1.5
@@ -69,6 +68,8 @@ class Optimization:
     async def _run(self, deadline: float) -> Report:
         target = self._target
         options = self._options
+        if options.weights and _reads_text(target):
+            return await SmallerWeights(target, options, self._say).run()
         started = time.monotonic()
         for warning in self._output.warnings():
             self._warn(warning)
@@ -112,10 +113,7 @@ class Optimization:
             verified = await Verified.make(target, target.files, Overrides(), shapes)
             self._stack.callback(verified.close)
         if self._options.weights and verified.kind is not ModelKind.GENERATOR:
-            raise LoadError(
-                "--weights is for models that generate text. Leave it out, and give "
-                "--samples to try INT8"
-            )
+            raise LoadError(NO_GENERATOR)
         return verified
 
     async def _next_token_judge(
@@ -126,14 +124,13 @@ class Optimization:
             # Our few sentences have too few words to count, so their tokens are judged.
             if self._options.samples:
                 return None
-            return await asyncio.to_thread(NextTokenJudge, verified, split.judging)
+            return await asyncio.to_thread(
+                NextTokenJudge.against, verified, split.judging
+            )
         if task is None:
             return None
-        built_in = [
-            SampleRequest({"text_input": np.array([t.encode()], object)}) for t in TEXTS
-        ]
-        samples = split.judging if self._options.samples else built_in
-        return await asyncio.to_thread(NextTokenJudge, verified, samples)
+        samples = split.judging if self._options.samples else built_in_samples()
+        return await asyncio.to_thread(NextTokenJudge.against, verified, samples)
 
     async def _prepare_samples(
         self, backend: Backend, verified: Verified
@@ -148,7 +145,7 @@ class Optimization:
             split = await divide(samples, backend, self._warn)
         elif samples := await synthetic_requests(backend, plan, bool(options.shapes)):
             warning = (
-                _BUILT_IN_AUDIO if "audio" in samples[0].inputs else _BUILT_IN_TEXTS
+                _BUILT_IN_AUDIO if "audio" in samples[0].inputs else BUILT_IN_TEXTS
             )
             self._warn(warning if verified.kind is ModelKind.GENERATOR else _NO_SAMPLES)
             split = await divide(samples, backend, lambda _: None, calibrates=False)
@@ -161,8 +158,14 @@ class Optimization:
 
     async def _finish(self, trials: Trials, split: DataSplit, best: Trial) -> Report:
         def report(winner: Trial | None) -> Report:
+            counts = len(split.calibrating), len(split.judging)
             return make_report(
-                self._target, self._options, split, trials, winner, self._warnings
+                self._target,
+                self._options,
+                counts,
+                trials.candidates,
+                winner,
+                self._warnings,
             )
 
         is_asked_for = bool(self._options.weights)
@@ -174,7 +177,7 @@ class Optimization:
             if is_asked_for:
                 trials.candidates.append(winner)
                 if not trials.agrees(winner):
-                    self._warn("it agrees less than --min-agreement asks for")
+                    self._warn(DISAGREES)
             elif not trials.is_better(winner):
                 assert winner.agreement
                 self._warn(
@@ -189,9 +192,7 @@ class Optimization:
     async def _measure_again(self, trials: Trials, best: Trial, draft: Path) -> Trial:
         """Measures the written version, as the best of many figures is too good."""
         assert best.conversion
-        config = self._target.source.config
-        files = ModelFiles.locate(draft, filename=config.filename if config else None)
-        files = replace(files, folders=self._output.served_from(draft))
+        files = self._output.files_in(draft)
         original = trials.candidates[0].info
         is_judged = not (original and original.kind is ModelKind.GENERATOR)
         verified = await Verified.make(
@@ -207,3 +208,10 @@ class Optimization:
     def _warn(self, warning: str) -> None:
         self._warnings.append(warning)
         self._say(f"warning: {warning}")
+
+
+def _reads_text(target: Target) -> bool:
+    """Returns whether the model's files describe a generator that takes no audio."""
+    config = read_config(target.files.folders)
+    _, features = generator_for(config)
+    return features is None and (config.is_decoder_only or bool(target.files.parts))

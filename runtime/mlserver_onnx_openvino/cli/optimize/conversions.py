@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ...config.exports import files_to_read
 from ...config.files import ModelFiles
 from ...conversion.request import GRAPHS, Change, ConvertRequest
-from ...core.child import call_in_child
+from ...core.child import call_in_child, status_of_child
+from ...core.progress import progress
 from ...core.tensors import Tensors
 from ...core.threads import run_detached
-from ...generation.export.verification.export import files_to_read
+from ...graph.storage import files_of
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,10 @@ class Conversion:
     @property
     def graphs(self) -> list[Path]:
         return files_to_read(self.files.parts) or [self.files.model]
+
+    @property
+    def size(self) -> int:
+        return sum(f.stat().st_size for graph in self.graphs for f in files_of(graph))
 
 
 class Converter:
@@ -61,4 +67,5 @@ async def _convert(request: ConvertRequest, folder: Path) -> list[str]:
     work = functools.partial(
         call_in_child, function, request, folder, "the conversion", cancelled
     )
-    return list(await run_detached(work, cancelled=cancelled))
+    with progress("converting", functools.partial(status_of_child, folder)):
+        return list(await run_detached(work, cancelled=cancelled))

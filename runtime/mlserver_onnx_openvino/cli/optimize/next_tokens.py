@@ -12,16 +12,17 @@ from ...core.tensors import Array
 from ...generation.decoder import Decoder, Prompt
 from ...generation.model_runner import ModelRunner
 from ...generation.sampler import log_softmax
+from ...tasks.base import Task
 from ..measure.samples import SampleRequest, as_request
 from ..measure.serving import Verified
 from .agreement import Agreement
 
 # The original's distributions are held in memory, at 4 bytes for each possible token.
 _MAX_POSITIONS = 768
-_PROMPT_TOKENS = 128
+PROMPT_TOKENS = 128
 _ANSWER_TOKENS = 16
 # These texts are judged if the user gives no samples.
-TEXTS = (
+_TEXTS = (
     "The harbour froze in the second week of January, which nobody alive could "
     "remember. Children walked out to the nearest buoy, and the ferryman, having "
     "nothing to do, repainted every bench on the quay. When the thaw came, it took "
@@ -46,26 +47,41 @@ TEXTS = (
 )
 
 
+def built_in_samples() -> list[SampleRequest]:
+    return [
+        SampleRequest({"text_input": np.array([t.encode()], object)}) for t in _TEXTS
+    ]
+
+
 class NextTokenJudge:
     """Compares a variant with the original, on prompts and the original's answers."""
 
-    def __init__(self, original: Verified, samples: Sequence[SampleRequest]) -> None:
-        task = original.task()
-        assert task
+    def __init__(
+        self, task: Task, original: Decoder, samples: Sequence[SampleRequest]
+    ) -> None:
         self._texts: list[tuple[Prompt, list[int]]] = []
         self._expected: list[Array] = []
+        for request in map(as_request, samples):
+            parameters = task.parameters_of(request)
+            spec = next(iter(task.preprocess(request, parameters)))
+            source, tokens = spec.prompt
+            prompt = Prompt(source, tokens[:PROMPT_TOKENS])
+            answer = list[int]()
+            count = min(_ANSWER_TOKENS, spec.sampling.max_tokens - 1)
+            self._expected.append(_distributions(original, prompt, answer, count))
+            self._texts.append((prompt, answer))
+            if sum(map(len, self._expected)) >= _MAX_POSITIONS:
+                break
+        self.sample_count = len(self._texts)
+
+    @classmethod
+    def against(
+        cls, original: Verified, samples: Sequence[SampleRequest]
+    ) -> "NextTokenJudge":
+        task = original.task()
+        assert task
         with decoder_of(original) as decoder:
-            for request in map(as_request, samples):
-                parameters = task.parameters_of(request)
-                spec = next(iter(task.preprocess(request, parameters)))
-                source, tokens = spec.prompt
-                prompt = Prompt(source, tokens[:_PROMPT_TOKENS])
-                answer = list[int]()
-                count = min(_ANSWER_TOKENS, spec.sampling.max_tokens - 1)
-                self._expected.append(_distributions(decoder, prompt, answer, count))
-                self._texts.append((prompt, answer))
-                if sum(map(len, self._expected)) >= _MAX_POSITIONS:
-                    break
+            return cls(task, decoder, samples)
 
     def judge(self, variant: Verified) -> Agreement:
         divergences = []
@@ -100,7 +116,7 @@ def decoder_of(verified: Verified) -> Iterator[Decoder]:
     plan = spec.verification.generation
     assert plan
     workspace = spec.open_workspace()
-    engine = ModelRunner(spec.name, plan, spec.tuning, workspace, _PROMPT_TOKENS)
+    engine = ModelRunner(spec.name, plan, spec.tuning, workspace, PROMPT_TOKENS)
     with contextlib.closing(engine):
         yield engine.decoder
 

@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,13 @@ from ...core.logs import printable
 from ...core.resources import available_cpus, cpu_name, integer_instructions
 from ..measure.choices import written_out
 from ..measure.target import Target
-from ..measure.timing import MIN_GAIN
+from ..measure.timing import MIN_GAIN, Speed
 from .agreement import min_floor_for
-from .data_split import DataSplit
-from .trials import Trial, Trials
+from .trials import Trial
 
 Report = dict[str, Any]
 
+_UNTIMED = dict.fromkeys(field.name for field in fields(Speed))
 _TITLES = ("Speed", "Requests/s", "Latency ms", "Size MB", "Agreement", "Worst")
 
 
@@ -34,13 +34,15 @@ class OptimizeOptions:
 def make_report(
     target: Target,
     options: OptimizeOptions,
-    split: DataSplit,
-    trials: Trials,
+    sample_counts: tuple[int, int],
+    candidates: Sequence[Trial],
     winner: Trial | None,
     warnings: Sequence[str],
 ) -> Report:
+    """`sample_counts` says how many samples calibrated, and how many judged."""
+
     def describe(candidate: Trial) -> Report:
-        if not (candidate.conversion and candidate.info and candidate.speed):
+        if not (candidate.conversion and candidate.info):
             return {"name": candidate.title, "problem": candidate.problem}
         request = candidate.conversion.request
         assert candidate.agreement
@@ -48,16 +50,16 @@ def make_report(
             "name": candidate.title,
             "form": candidate.conversion.name,
             "provider": candidate.info.placement.provider,
-            **asdict(candidate.speed),
+            **(asdict(candidate.speed) if candidate.speed else _UNTIMED),
             "size_bytes": candidate.size,
             "agreement": asdict(candidate.agreement),
-            "agrees": trials.agrees(candidate),
+            "agrees": candidate.agreement.reaches(options.min_agreement),
             "layers_in_float": list(request.spared) if request else [],
             "settings": written_out(target, candidate.settings),
         }
 
     return {
-        "model": str(target.files.model),
+        "model": target.origin or str(target.files.model),
         "measured_on": {
             "cpu": cpu_name(),
             "instructions": integer_instructions(),
@@ -66,11 +68,11 @@ def make_report(
         },
         "concurrency": options.concurrency,
         "samples": {
-            "calibration": len(split.calibrating),
-            "judging": len(split.judging),
+            "calibration": sample_counts[0],
+            "judging": sample_counts[1],
         },
         "min_agreement": options.min_agreement,
-        "candidates": [describe(candidate) for candidate in trials.candidates],
+        "candidates": [describe(candidate) for candidate in candidates],
         "winner": describe(winner) if winner else None,
         "output": str(options.output) if winner else None,
         "warnings": list(warnings),
@@ -87,17 +89,25 @@ def render(report: Report) -> str:
     rule = f"by a continuous measure no sample may be below {least}"
     if candidates[0]["agreement"]["kl_divergence"] is not None:
         rule = f"a share of {least} of the next tokens must be the same"
+    is_timed = candidates[0]["gain"] is not None
+    timing = "Nothing was timed. To time the new version, run `check` on it."
+    if is_timed:
+        timing = (
+            f"Measured with {report['concurrency']} caller(s) on {machine['cpus']} "
+            f"CPU(s) of {machine['cpu']}."
+        )
     lines += [
         "",
-        f"Measured with {report['concurrency']} caller(s) on {machine['cpus']} CPU(s) "
-        f"of {machine['cpu']}.",
+        timing,
         f"Agreement is {candidates[0]['agreement']['measure']}, on "
         f"{report['samples']['judging']} sample(s). It must reach "
         f"{report['min_agreement']:g}, and {rule}.",
         *(f"Warning: {warning}" for warning in report["warnings"]),
         "",
     ]
-    if winner := report["winner"]:
+    if not is_timed:
+        lines.append(f"It is in {report['output']}.")
+    elif winner := report["winner"]:
         lines += [
             f"The winner is {winner['name']}: {winner['gain']:.2f}x as it was "
             f"written, with an agreement of {winner['agreement']['mean']:.4f}.",
@@ -114,10 +124,15 @@ def render(report: Report) -> str:
 def _figures(candidate: Report) -> str:
     if "problem" in candidate:
         return f"not tried: {candidate['problem']}"
+    speed = ["-"] * 3
+    if candidate["gain"] is not None:
+        speed = [
+            f"{candidate['gain']:.2f}x",
+            f"{candidate['requests_a_second']:,.1f}",
+            f"{candidate['latency_ms']:.2f}",
+        ]
     cells = (
-        f"{candidate['gain']:.2f}x",
-        f"{candidate['requests_a_second']:,.1f}",
-        f"{candidate['latency_ms']:.2f}",
+        *speed,
         f"{candidate['size_bytes'] / 1e6:.1f}",
         f"{candidate['agreement']['mean']:.4f}",
         f"{candidate['agreement']['worst']:.3f}",

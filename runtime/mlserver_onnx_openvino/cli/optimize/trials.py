@@ -8,7 +8,6 @@ from ...backends.base import Backend
 from ...config.model_info import ModelInfo
 from ...core.errors import LoadError, RequestError
 from ...core.tensors import Tensors
-from ...graph.storage import files_of
 from ..measure.choices import is_on_openvino
 from ..measure.samples import SampleRequest
 from ..measure.serving import Overrides, Verified, options_with
@@ -131,9 +130,7 @@ class Trials:
             backend, self.best.gain if self.candidates else 0
         )
         self._say(f"  {speed.gain:.2f}x, {agreement.measure} {agreement.mean:.4f}")
-        size = sum(
-            f.stat().st_size for graph in conversion.graphs for f in files_of(graph)
-        )
+        size = conversion.size
         return Trial(title, conversion, settings, info, size, speed, agreement)
 
     async def _judge(

@@ -7,9 +7,10 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from ...config.files import REPORT_FILE
+from ...config.files import REPORT_FILE, ModelFiles
 from ...config.hub.folder import find
 from ...config.settings_files import SETTINGS_FILE, Values, merged, read_settings
 from ...config.triton.model_config import CONFIG_FILE
@@ -23,6 +24,7 @@ from ..measure.choices import written_out
 from ..measure.serving import Overrides
 from ..measure.target import Target
 from ..output import require_new_folder
+from ..pull.drafts import publish
 from .conversions import Conversion
 
 # Graphs, their data, and weights for other frameworks.
@@ -90,7 +92,7 @@ class VersionFolder:
     def publish(self, draft: Path, report: Values) -> None:
         _write_json(draft / REPORT_FILE, report)
         self._copy_permissions(draft)
-        draft.rename(self.path)
+        publish(draft, self.path)
 
     def _copy_permissions(self, draft: Path) -> None:
         """Nobody may read of the new version what they may not of the original."""
@@ -110,13 +112,13 @@ class VersionFolder:
                 mode &= file.stat().st_mode
         return mode
 
-    def served_from(self, draft: Path) -> tuple[Path, ...]:
-        """Returns the folders in which a server will look for the version's files."""
+    def files_in(self, draft: Path) -> ModelFiles:
+        """Returns the draft's files, with the folders in which a server will look."""
+        config = self._target.source.config
+        files = ModelFiles.locate(draft, filename=config.filename if config else None)
         outer = self._target.files.folders
-        return (
-            draft,
-            *(f for f in outer if self._is_sibling and not self._is_original(f)),
-        )
+        shared = (f for f in outer if self._is_sibling and not self._is_original(f))
+        return replace(files, folders=(draft, *shared))
 
     def _is_original(self, folder: Path) -> bool:
         """Returns whether a folder is the original version's, and not shared."""
@@ -127,7 +129,7 @@ class VersionFolder:
         target = self._target
         graphs = [target.files.model, *target.files.parts]
         weights = {file for graph in graphs for file in files_of(graph)}
-        has_code = has_user_code(target.source.options.pipeline)
+        has_code = has_user_code(target.source.options.chosen_pipeline)
         for folder in reversed(target.files.folders):
             if self._is_sibling and not self._is_original(folder):
                 continue

@@ -1,38 +1,36 @@
 """Writes a pulled model's folder, which appears all at once."""
 
 import shutil
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...core.errors import LoadError, install_advice
+from ...core.progress import progress
 from ..output import require_new_folder
-from .drafts import draft_in
+from .drafts import draft_in, publish
+from .source import Files, PullRequest
 
 
-def pull(
-    name: str, output: Path, revision: str | None, graph_files: Sequence[str]
-) -> None:
+def pull(request: PullRequest, output: Path) -> None:
     require_new_folder(output)
-    files = fetch(name, revision, graph_files)
+    files = fetch(request)
     try:
-        with draft_in(output.parent) as draft:
+        with draft_in(output.parent) as draft, progress(f"writing {output}"):
             for name_in_folder, file in files.items():
                 target = draft / name_in_folder
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, target)
-            draft.rename(output)
+            publish(draft, output)
     except OSError as error:
         raise LoadError(f"cannot write {output}: {error}") from None
 
 
-def fetch(
-    name: str, revision: str | None = None, graph_files: Sequence[str] = ()
-) -> Mapping[str, Path]:
+def fetch(request: PullRequest) -> Files:
     """Calls `download`, which needs an extra that the other commands do without."""
     try:
         from .download import download
     except ImportError as error:
         raise LoadError(
-            f"a model from the hub needs {error.name}: {install_advice('text')}"
+            f"a model to download or to convert needs {error.name}: "
+            f"{install_advice('text')}"
         ) from None
-    return download(name, revision, graph_files)
+    return download(request)

@@ -30,6 +30,15 @@ def draft_in(parent: Path) -> Iterator[Path]:
         yield draft
 
 
+def publish(draft: Path, folder: Path) -> None:
+    """Renames a draft once it is on the disk, so that a power cut cannot harm it."""
+    for path in draft.rglob("*"):
+        if path.is_file():
+            with path.open("rb") as file:
+                os.fsync(file)
+    draft.rename(folder)
+
+
 def _remove_orphans(parent: Path) -> None:
     """A draft that nobody has locked was left by a process that was killed."""
     for draft in parent.glob(f"{_PREFIX}*/{_DRAFT}"):

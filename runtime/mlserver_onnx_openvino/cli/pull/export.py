@@ -1,10 +1,8 @@
-"""Has Optimum export a model that the hub has only as safetensors."""
+"""Has Optimum export a model that comes only as safetensors."""
 
+import functools
 import importlib.util
 import subprocess
-import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 from ...config.hub.folder import read_json
@@ -13,23 +11,26 @@ from ...config.hub.other_kinds import other_kind
 from ...config.hub.sentence import read_modules
 from ...core.errors import LoadError, install_advice
 from ...core.processes import describe_exit, start_child
+from ...core.progress import progress, say
 from ...tasks.registry import TASKS
 from . import optimum_export
-from .drafts import draft_in
-from .repository import assets_of
+from .kept import kept
+from .selection import export_sources
+from .source import Source
 
-_REPORT_SECONDS = 10
-# Raise this whenever the exports that are kept can no longer be trusted.
-_EXPORT_VERSION = 2
 _USE_A_CONVERSION = "Look on the hub for an ONNX conversion of it"
 
 
-def exported(name: str, snapshot: Path, fetch_weights: Callable[[], object]) -> Path:
-    """Returns a folder with the graphs. Each commit is exported only once."""
-    home = assets_of(name)
-    folder = home / f"{snapshot.name}.{_EXPORT_VERSION}"
-    if folder.exists():
-        return folder
+def exported(source: Source, snapshot: Path, reason: str) -> Path:
+    """Returns a folder with the graphs.
+
+    `reason` says why they cannot be built directly.
+    """
+    write = functools.partial(_export, source, snapshot, reason)
+    return kept(source.home(), source.version(), "export", write)
+
+
+def _export(source: Source, snapshot: Path, reason: str, draft: Path) -> None:
     # Only sentence-transformers' export holds a module such as Dense.
     is_modular = read_modules([snapshot]).unsupported
     # That library imports whatever the file names as a module.
@@ -38,40 +39,35 @@ def exported(name: str, snapshot: Path, fetch_weights: Callable[[], object]) -> 
             raise LoadError(f"its module {module['type']!r} is code of its own")
     config = read_config([snapshot])
     task = _task_of(config)
-    _refuse_own_code(config)
+    refuse_own_code(config)
+    # Only a language model could have done without Optimum.
+    cause = f", as {reason}" if config.is_decoder_only else ""
     if importlib.util.find_spec("optimum") is None:
         raise LoadError(
-            f"it has no ONNX file. To have it exported, {install_advice('export')}"
+            f"it has no ONNX file, and needs Optimum{cause}. To have it exported, "
+            f"{install_advice('export')}"
         )
     library = "sentence_transformers" if is_modular else "transformers"
-    fetch_weights()
-    print(f"exporting {name} for {task}", file=sys.stderr, flush=True)
-    with draft_in(home) as draft:
-        _run(name, str(snapshot), task, library, str(draft))
-        # The model's own files stay as they are on the hub.
-        for path in draft.iterdir():
-            if path.is_file() and not (
-                ".onnx" in path.name or path.name == "tokenizer.json"
-            ):
-                path.unlink()
-        if not folder.exists():
-            draft.rename(folder)
-    return folder
+    source.fetch(export_sources(source.names))
+    title = f"exporting {source.name} with Optimum"
+    say(f"{title} for {task}{cause}")
+    with progress(title):
+        _run(str(snapshot), task, library, str(draft))
+    source.require_unchanged()
+    # The model's own files stay as they are.
+    for path in draft.iterdir():
+        if path.is_file() and not (
+            ".onnx" in path.name or path.name == "tokenizer.json"
+        ):
+            path.unlink()
 
 
-def _run(name: str, *arguments: str) -> None:
-    """Optimum's own output is mostly warnings, so this only says that it is at work."""
-    started = time.monotonic()
+def _run(*arguments: str) -> None:
+    """Optimum's own output is mostly warnings, so it is not shown."""
     streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with start_child(optimum_export.__name__, *arguments, **streams) as child:
         try:
-            while True:
-                try:
-                    _, errors = child.communicate(timeout=_REPORT_SECONDS)
-                    break
-                except subprocess.TimeoutExpired:
-                    took = f"{time.monotonic() - started:.0f} s"
-                    print(f"still exporting {name} after {took}", file=sys.stderr)
+            _, errors = child.communicate()
         finally:
             child.kill()
     if child.returncode == 0:
@@ -84,7 +80,7 @@ def _run(name: str, *arguments: str) -> None:
     raise LoadError(f"{cause.rstrip('.')}. {_USE_A_CONVERSION}")
 
 
-def _refuse_own_code(config: Config) -> None:
+def refuse_own_code(config: Config) -> None:
     """transformers would build its own class of that `model_type` instead.
 
     A language model keeps its `auto_map` after transformers has taken its class over,

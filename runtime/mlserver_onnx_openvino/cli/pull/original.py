@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -12,16 +12,15 @@ from ...config.hub.model_config import read_config
 from .repository import NotCached, Repository, is_refusal
 from .selection import HUB_NAME, SENTENCE_FILES, matching
 
+_CARD = "README.md"
 # What a conversion's name may have besides that of its original.
 _FORMAT_WORDS = re.compile(
     r"onnx|ort|js|quant(ized)?|optimized|static|dynamic|o[1-4]|b?fp?(16|32)|q?u?int[48]|q[48]?"
 )
 
 
-def original_of(
-    name: str, files: Mapping[str, Path], names: Sequence[str], card: Path | None
-) -> str | None:
-    """`files` are the model's own, and `names` all that its repository has.
+def original_of(repository: Repository, files: Mapping[str, Path]) -> str | None:
+    """`files` are those that were taken from the repository.
 
     A fine-tuned model names its base in the same way, and may pool otherwise. So the
     card has to call this one quantised, or the two names have to be the same.
@@ -30,9 +29,12 @@ def original_of(
         return None
     config = read_config([files["config.json"].parent])
     has_head = any("For" in each or "Head" in each for each in config.architectures)
-    if has_head or "modules.json" in files or other_weights(names):
+    if has_head or "modules.json" in files or other_weights(repository.names):
         return None
-    text = card.read_text("utf-8", "replace") if card else "---\n{}\n---\n"
+    name = repository.name
+    text = "---\n{}\n---\n"
+    if _CARD in repository.names:
+        text = (repository.fetch([_CARD]) / _CARD).read_text("utf-8", "replace")
     facts = hub.RepoCard(text, ignore_metadata_errors=True).data
     match facts.get("base_model") or (config.model_extra or {}).get("_name_or_path"):
         case str(base) | [str(base)] if HUB_NAME.fullmatch(base) and base != name:

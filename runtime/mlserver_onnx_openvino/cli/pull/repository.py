@@ -3,7 +3,6 @@
 import contextlib
 import glob
 import json
-import sys
 import urllib.parse
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,20 +10,18 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ...config.hub.folder import read_json
 from ...core.errors import LoadError
 from ...core.paths import within
+from ...core.progress import is_terminal, progress, say
+from .kept import assets_of
+from .source import Source
 
 _PATIENCE_SECONDS = 10
 # The hub answers with these if a repository is private, gated or gone.
 _REFUSALS = (401, 403, 404)
-
-
-def assets_of(name: str) -> Path:
-    """Our folder for one repository, beside the hub's cache."""
-    cache = Path(constants.HF_ASSETS_CACHE)
-    return cache / "mlserver-onnx-openvino" / name.replace("/", "--")
 
 
 def is_refusal(error: BaseException | None) -> bool:
@@ -40,16 +37,18 @@ class NotCached(LoadError):
     """The hub is not used, and the cache has nothing of the repository."""
 
 
-class Repository:
+class Repository(Source):
     """Without the hub, it has the files that it had when it was last pulled.
 
     One that only another program has put in the cache has the files that are there.
     """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self._name = name
+        self.name = name
         self._revision = revision
-        self.names: list[str] = []
+        self.names = []
+        # The first download fixes this, in case the branch moves on meanwhile.
+        self._commit = ""
         listing = assets_of(name) / f"{urllib.parse.quote(revision or 'main', '')}.json"
         # Why the hub is not used, if it is not.
         self._outage = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else None
@@ -67,40 +66,58 @@ class Repository:
             self.names = [path.relative_to(snapshot).as_posix() for path in files]
 
     def fetch(self, names: Sequence[str]) -> Path:
-        """Returns the snapshot's folder, with at least these files."""
         snapshot = self._snapshot(names)
+        self._commit = snapshot.name
         for name in names:
             if not within(snapshot, name, "the file").exists():
                 cause = self._outage or "the hub did not send it"
                 raise LoadError(f"{name!r} is not in the cache, and {cause}")
         return snapshot
 
+    def home(self) -> Path:
+        return assets_of(self.name)
+
+    def version(self) -> str:
+        return self._commit
+
+    def require_unchanged(self) -> None:
+        """A commit never changes."""
+
     def _list_files(self) -> str | None:
         """Returns why the hub cannot be reached, if so."""
         try:
             # Unlike the listing, this call gives up on a hub that does not answer.
             hub.model_info(
-                self._name, revision=self._revision, timeout=_PATIENCE_SECONDS
+                self.name, revision=self._revision, timeout=_PATIENCE_SECONDS
             )
-            self.names = hub.list_repo_files(self._name, revision=self._revision)
+            self.names = hub.list_repo_files(self.name, revision=self._revision)
         except Exception as error:  # Its HTTP library differs between its releases.
             if is_refusal(error):
                 raise
             outage = f"{constants.ENDPOINT} cannot be reached ({type(error).__name__})"
-            print(f"{outage}: looking for {self._name} in the cache", file=sys.stderr)
+            say(f"{outage}: looking for {self.name} in the cache")
             return outage
         return None
 
     def _snapshot(self, names: Sequence[str]) -> Path:
         try:
-            folder = hub.snapshot_download(
-                self._name,
-                revision=self._revision,
-                allow_patterns=[glob.escape(name) for name in names],
-                local_files_only=bool(self._outage),
-            )
+            with _download_progress(self.name):
+                folder = hub.snapshot_download(
+                    self.name,
+                    revision=self._commit or self._revision,
+                    allow_patterns=[glob.escape(name) for name in names],
+                    local_files_only=bool(self._outage),
+                )
         except LocalEntryNotFoundError:
             if not self._outage:
                 raise
             raise NotCached(f"it is not in the cache, and {self._outage}") from None
         return Path(folder)
+
+
+def _download_progress(name: str) -> contextlib.AbstractContextManager[None]:
+    """On a terminal, the client draws bars of its own."""
+    if is_terminal():
+        return contextlib.nullcontext()
+    disable_progress_bars()
+    return progress(f"downloading {name}")

@@ -5,10 +5,10 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 
+from ...config.exports import files_to_read
 from ...config.files import TOOL_TEMPLATE, choose_among
 from ...core.errors import LoadError
 from ...core.tensors import listed
-from ...generation.export.verification.export import files_to_read
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # sentence-transformers' own, which say how to pool and where to cut.

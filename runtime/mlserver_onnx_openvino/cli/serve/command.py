@@ -1,52 +1,42 @@
-"""Starts a server, and says how to call each model once it is ready."""
+"""Starts a server for the targets on the command line."""
 
 import argparse
-import json
-import shlex
 import tempfile
-import urllib.parse
-from collections.abc import Sequence
 from pathlib import Path
 
-from ...core.logs import printable
-from ...mlserver_compat.launch import run_server
-from ...protocols.interface import ModelInterface
-from ...tasks.registry import TASKS
+from ...config.settings_files import read_settings
+from ...core.errors import LoadError
+from ...core.tensors import listed
+from ...engine.engine import return_free_memory
+from ...mlserver_compat.launch import check_server_settings, run_server
+from ...model_store.scan import FolderScan
+from ..pull.source import PullRequest
+from .announcement import announce
+from .settings import overrides_from
 from .targets import root_for
-
-_TEXT = "A cat sleeps."
 
 
 def serve(options: argparse.Namespace) -> None:
-    keys = ("host", "http_port", "grpc_port", "metrics_port")
-    settings = {k: v for k in keys if (v := getattr(options, k)) is not None}
+    overrides = overrides_from(options)
+    overrides.export_variables()
+    server_settings = check_server_settings(overrides.server)
+    if options.served_model_name and len(options.targets) > 1:
+        raise LoadError("--served-model-name needs exactly one target")
+    requests = [
+        PullRequest(target, options.revision, options.file, options.weights, True)
+        for target in options.targets
+    ]
     with tempfile.TemporaryDirectory(prefix="mlserver-serve-") as scratch:
-        root = root_for(options.targets, Path(scratch), options.revision, options.file)
-        run_server(root, settings, _announce)
+        root = root_for(requests, Path(scratch))
+        if options.served_model_name:
+            _require_one_model(root)
+        return_free_memory()
+        run_server(root, server_settings, overrides.model, announce)
 
 
-def _announce(url: str, has_key: bool, models: Sequence[ModelInterface]) -> None:
-    key = ""
-    if has_key:
-        key = ' -H "Authorization: Bearer $MLSERVER_OPENVINO_API_KEY"'
-    lines = [f"Ready at {url}"]
-    for model in models:
-        task = model.info.task
-        kind = task.name if task else "its graph"
-        request = shlex.join(["curl", *_request(url, model, kind)]) + key
-        lines += [f"{model.name} serves {kind}:", f"  {request}"]
-    print("", *map(printable, lines), "", sep="\n", flush=True)
-
-
-def _request(url: str, model: ModelInterface, task: str) -> list[str]:
-    """Returns curl's arguments.
-
-    A model without a built-in task gets a request for its metadata.
-    """
-    path = f"{url}/v2/models/{urllib.parse.quote(model.name, safe='')}"
-    if task not in TASKS:
-        return [path]
-    if file := TASKS[task].example_file:
-        return [f"{path}/generate", "--data-binary", f"@{file}"]
-    body = TASKS[task].example or {spec.name: _TEXT for spec in TASKS[task].inputs}
-    return [f"{path}/generate", "-d", json.dumps(body)]
+def _require_one_model(root: Path) -> None:
+    names = {entry.name for entry in FolderScan(root, read_settings).entries}
+    if len(names) > 1:
+        raise LoadError(
+            f"--served-model-name needs one model, got {listed(sorted(names))}"
+        )

@@ -45,10 +45,18 @@ class ChatTemplate:
     Any thread may use it.
     """
 
-    def __init__(self, folders: Sequence[Path], name: str = "default") -> None:
-        """Raises `LoadError` if there is none of that name, or if it is broken."""
+    def __init__(
+        self, folders: Sequence[Path], name: str = "default", source: str | None = None
+    ) -> None:
+        """Raises `LoadError` if there is none of that name, or if it is broken.
+
+        A `source` takes the place of the template in the folders.
+        """
         self._special_tokens = read_declared_tokens(folders).texts
-        path, source = _find_source(folders, name)
+        origin = "the settings"
+        if source is None:
+            path, source = _find_source(folders, name)
+            origin = path.name
         self.source = source
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -61,7 +69,7 @@ class ChatTemplate:
         try:
             self._template = sandbox.from_string(source)
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
-            raise LoadError(f"the chat template in {path.name}: {error}") from None
+            raise LoadError(f"the chat template in {origin}: {error}") from None
 
     def render(
         self,

@@ -80,7 +80,7 @@ class InputProcessor:
         if self._prefix is None:
             self._prefix = config.prefix if layout.has_encoder else ""
         self._load_generation_config()
-        self._load_chat_template()
+        self._load_chat_template(options.chat_template)
         self.cache_bytes = options.max_cache_bytes or memory_limit() // _MEMORY_DIVISOR
         if (smallest := layout.row_bytes(1, 1)) > self.cache_bytes:
             raise LoadError(
@@ -92,11 +92,20 @@ class InputProcessor:
         # An encoder with relative positions can read more than it was trained on.
         decoder_length = min(longest, layout.positions or longest)
         self.max_length = longest if layout.has_encoder else decoder_length
+        if self.max_length < (options.max_length or 0):
+            self.warnings.append(
+                f"its max_length is {options.max_length}, but it has positions for "
+                f"only {self.max_length} tokens"
+            )
         self._context = Context(
             layout, self.max_length, decoder_length, self.cache_bytes
         )
         self._grammars = GrammarCompiler(self.setup.vocabulary, layout.vocabulary)
         self._shares_prefixes = options.prefix_cache == "shared"
+
+    @property
+    def takes_chats(self) -> bool:
+        return isinstance(self._chat, ChatEncoder)
 
     def chat_ids(self, chat: ChatRequest, starts_answer: bool = True) -> list[int]:
         encoder = self._encoder_for(chat)
@@ -236,14 +245,16 @@ class InputProcessor:
         self._chat_config = config.model_copy(update=ends).within(size)
         self._config = config if config.eos_token_id else self._chat_config
 
-    def _load_chat_template(self) -> None:
+    def _load_chat_template(self, source: str | None) -> None:
         """Without a template, only chats are refused."""
         self._chat: ChatEncoder | str = "its tokenizer is one for translations"
         self._tool_chat: ChatEncoder | None = None
         try:
-            template = ChatTemplate(self._folders)
+            template = ChatTemplate(self._folders, source=source)
             vocabulary = self.setup.vocabulary
         except LoadError as error:
+            if source:
+                raise
             self._chat = without_paths(str(error), self._folders[::-1])
             if not isinstance(error, NoChatTemplate):
                 self.warnings.append(f"it cannot chat: {error}")
@@ -251,7 +262,7 @@ class InputProcessor:
             if isinstance(vocabulary, FastVocabulary):
                 self._chat = ChatEncoder(template, vocabulary)
                 with contextlib.suppress(LoadError):
-                    template = ChatTemplate(self._folders, "tool_use")
+                    template = ChatTemplate(self._folders, "tool_use", source)
                     self._tool_chat = ChatEncoder(template, vocabulary)
 
     def _tokenise(self, text: str) -> list[int]:

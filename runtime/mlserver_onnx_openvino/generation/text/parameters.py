@@ -60,6 +60,8 @@ class GenerationOptions(Options):
     max_length: Count | None = None
     max_cache_bytes: Count | None = None
     prefix_cache: bool | Literal["shared"] = True
+    # The text of a template, which replaces those in the model's files.
+    chat_template: Annotated[str, Field(min_length=1)] | None = None
 
 
 def _listed(value: Any) -> Any:

@@ -5,14 +5,13 @@ from onnx import TensorProto, helper
 from ....engine.sessions import ALIAS
 from ....graph.builder import MICROSOFT
 from ....graph.editor import Editor, NoMatch
-from ....graph.protos import attributes
+from ....graph.fused import ATTENTION, AttentionForm, attention, rms_norm_of_heads
+from ....graph.protos import attribute, attributes
 from ...layout import LAST_POSITIONS, LONGEST, CacheLayout
 from .layers import Heads, LayerFinder
-from .norms import RMS_NORM
 from .probing import Part, Positions
 
-ATTENTION = "GroupQueryAttention"
-# These are slots among that operator's inputs and outputs.
+# These are slots among the fused attention's inputs and outputs.
 _PAST = slice(3, 5)
 _LENGTHS = slice(5, 7)
 _PRESENT = slice(1, 3)
@@ -38,22 +37,18 @@ def fuse_attention(editor: Editor, layout: CacheLayout) -> None:
         scale = 1.0
         for (name, power), first_name in zip(layer.factors, names, strict=True):
             scale *= (editor.scalar(name) or float(known[first_name].item())) ** power
-        editor.op(
-            ATTENTION,
-            *_packed(editor, [_flat(editor, heads, width) for heads in parts]),
-            *layer.past,
-            LAST_POSITIONS,
-            LONGEST,
-            *(positions.rotary_tables(rotary) if rotary else ()),
-            outputs=[layer.result, editor.name(), editor.name()],
-            domain=MICROSOFT,
-            num_heads=known[first.queries.split].shape[1],
-            kv_num_heads=cached_heads,
+        form = AttentionForm(
+            heads=known[first.queries.split].shape[1],
+            cached_heads=cached_heads,
             scale=scale,
-            softcap=layer.soft_cap,
-            local_window_size=positions.window(layer.mask),
-            do_rotary=int(bool(rotary)),
+            soft_cap=layer.soft_cap,
+            window=positions.window(layer.mask),
+            rotary_tables=positions.rotary_tables(rotary) if rotary else (),
         )
+        projections = _packed(editor, [_flat(editor, heads, width) for heads in parts])
+        lengths = LAST_POSITIONS, LONGEST
+        outputs = layer.result, editor.name(), editor.name()
+        attention(editor, form, projections, layer.past, lengths, outputs)
     editor.commit()
 
 
@@ -84,13 +79,12 @@ def write_in_place(editor: Editor, layout: CacheLayout) -> None:
 def _flat(editor: Editor, heads: Heads, width: int) -> str:
     if (norm := heads.norm) is None:
         return heads.flat
-    split = editor.op("Reshape", heads.flat, editor.ints(0, 0, -1, width))
-    normed = editor.op(RMS_NORM, split, norm.input[1], **attributes(norm))
-    return editor.op("Reshape", normed, editor.ints(0, 0, -1))
+    epsilon = attribute(norm, "epsilon")
+    return rms_norm_of_heads(editor, heads.flat, norm.input[1], epsilon, width)
 
 
 def _packed(editor: Editor, names: list[str]) -> list[str]:
     """The operator takes queries, keys and values as one tensor too."""
     node = editor.index.producers.get(names[0])
     is_packed = node and node.op_type == "Split" and list(node.output) == names
-    return [node.input[0], "", ""] if node and is_packed else names
+    return [node.input[0]] if node and is_packed else names

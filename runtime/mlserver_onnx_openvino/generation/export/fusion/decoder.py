@@ -7,17 +7,17 @@ from onnx import NodeProto, TensorProto, helper
 
 from ....engine.sessions import ALIAS
 from ....graph.editor import Editor, NoMatch
+from ....graph.fused import ATTENTION, RMS_NORM
 from ....graph.operators import names
 from ....graph.protos import attribute, bodies, opset_of
 from ...layout import LOGITS, LOGITS_TO_KEEP, CacheLayout
-from .attention import ATTENTION, fuse_attention, write_in_place
-from .norms import RMS_NORM, fuse_norms, fuse_residuals
+from .attention import fuse_attention, write_in_place
+from .norms import fuse_norms, fuse_residuals
 from .projections import (
     BLOCK_PRODUCT,
     INTEGER_PRODUCT,
     pack_projections,
     share_tied_table,
-    sign_weights,
 )
 
 _OTHER_FLOATS = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
@@ -58,7 +58,6 @@ def fuse(model: onnx.ModelProto, folder: Path, layout: CacheLayout) -> None:
         fuse_attention(editor, layout)
     write_in_place(editor, layout)
     share_tied_table(editor)
-    sign_weights(editor)
     _keep_requested_positions(editor)
     if not was_fused:
         fuse_residuals(editor)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from ....graph.editor import Editor, NoMatch
+from ....graph.fused import RMS_NORM
 from ....graph.protos import attribute
-from .norms import RMS_NORM
 
 _CONTEXT = ("Reshape", ("Transpose", ("MatMul", "weights", "values")))
 _SOFTMAX = ("Softmax", ("Add", "a", "b"))

@@ -1,10 +1,9 @@
 """Fuses each RMS norm into one operator, with the residual sum that comes before it."""
 
-from ....graph.builder import MICROSOFT
 from ....graph.editor import Editor
+from ....graph.fused import RMS_NORM, rms_norm, rms_norm_of_sum
 from ....graph.protos import attribute
 
-RMS_NORM = "SimplifiedLayerNormalization"
 _ROOT = ("Sqrt", ("Add", ("ReduceMean", ("Pow", "x", 2.0)), "#epsilon"))
 _NORMS = [
     ("Mul", "weight", scaled)
@@ -24,15 +23,9 @@ def fuse_norms(editor: Editor) -> None:
         mean = editor.index.producers[captures["ReduceMean"]]
         axes_input = editor.values(mean.input[-1])
         axes = attribute(mean, "axes") if axes_input is None else axes_input.tolist()
-        if axes == [-1] and weight.ndim == 1:
-            editor.op(
-                RMS_NORM,
-                captures["x"],
-                captures["weight"],
-                outputs=node.output,
-                epsilon=editor.scalar(captures["#epsilon"]),
-                axis=-1,
-            )
+        epsilon = editor.scalar(captures["#epsilon"])
+        if axes == [-1] and weight.ndim == 1 and epsilon is not None:
+            rms_norm(editor, captures["x"], captures["weight"], epsilon, node.output)
     editor.commit()
 
 
@@ -43,13 +36,8 @@ def fuse_residuals(editor: Editor) -> None:
             node.input[0], ("Add", "a", "b")
         )
         if captures and {captures["a"], captures["b"]} <= activations:
-            editor.op(
-                f"Skip{RMS_NORM}",
-                captures["a"],
-                captures["b"],
-                node.input[1],
-                outputs=[node.output[0], "", "", captures["Add"]],
-                epsilon=attribute(node, "epsilon"),
-                domain=MICROSOFT,
-            )
+            terms = captures["a"], captures["b"]
+            epsilon = attribute(node, "epsilon")
+            outputs = node.output[0], captures["Add"]
+            rms_norm_of_sum(editor, terms, node.input[1], epsilon, outputs)
     editor.commit()

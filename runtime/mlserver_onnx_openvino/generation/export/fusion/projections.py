@@ -1,6 +1,5 @@
 """Packs the matrix products that share an input, and holds a tied table once."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -8,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto
 
-from ....core.resources import has_vnni
 from ....core.tensors import Array
 from ....graph.builder import MICROSOFT
 from ....graph.editor import Editor
-from ....graph.protos import attribute, attributes, operand
+from ....graph.fused import multiply_by_transposed
+from ....graph.protos import attribute, attributes
 
 BLOCK_PRODUCT = "MatMulNBits"
 INTEGER_PRODUCT = "MatMulIntegerToFloat"
@@ -70,30 +69,8 @@ def share_tied_table(editor: Editor) -> None:
         if (transposed and transposed["table"] == stored.name) or (
             weights is not None and _is_transposed(weights, table)
         ):
-            view = copy.deepcopy(stored)
-            view.name = editor.name()
-            editor.model.graph.initializer.append(view)
-            editor.op(
-                "FusedMatMul",
-                node.input[0],
-                view.name,
-                outputs=node.output,
-                transB=1,
-                domain=MICROSOFT,
-            )
-    editor.commit()
-
-
-def sign_weights(editor: Editor) -> None:
-    """With VNNI, signed 8-bit weights give the same sums twice as fast."""
-    if not has_vnni():
-        return
-    for node in editor.index.nodes:
-        if node.op_type == INTEGER_PRODUCT and editor.scalar(operand(node, 5)) == 128:
-            weights = editor.values(node.input[1])
-            if weights is not None and weights.dtype == np.uint8:
-                node.input[1] = editor.weight((weights ^ 128).view(np.int8))
-                node.input[5] = ""
+            view = editor.view(stored)
+            multiply_by_transposed(editor, node.input[0], view, node.output)
     editor.commit()
 
 

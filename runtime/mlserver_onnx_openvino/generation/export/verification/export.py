@@ -12,11 +12,9 @@ from onnx import helper
 
 from ....config.exports import (
     CACHE_PREFIX,
-    CACHED_DECODER,
     DECODER,
     EMBEDDING_OUTPUTS,
     ENCODER,
-    MERGED_DECODER,
     CannotGenerate,
     role_of,
 )
@@ -76,17 +74,6 @@ def is_cached_embedder(model: onnx.ModelProto) -> bool:
     return (
         has_cache(model) and LOGITS not in outputs and bool(outputs & EMBEDDING_OUTPUTS)
     )
-
-
-def files_to_read(parts: tuple[Path, ...]) -> list[Path]:
-    """Skips a merged decoder if the two separate ones exist, as it only copies them."""
-    roles = set(map(role_of, parts))
-    unused = set[str]()
-    if roles >= {DECODER, CACHED_DECODER}:
-        unused = {MERGED_DECODER}
-    elif MERGED_DECODER in roles:
-        unused = {DECODER, CACHED_DECODER}
-    return [part for part in parts if role_of(part) not in unused]
 
 
 def read_export(

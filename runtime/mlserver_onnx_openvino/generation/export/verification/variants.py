@@ -6,14 +6,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import onnx
-
 from ....core.errors import LoadError
 from ....core.tensors import Tensors
 from ....engine.plan import CPU_GRAPH
 from ....engine.sessions import Run, RunFailure, open_cpu
-from ....graph.editor import Editor, NoMatch
-from ....graph.protos import bodies
+from ....graph.editor import NoMatch
 from ....verification.preparation import Prepared, prepare
 from ....verification.request import VerifyRequest, expect_cpu_crash
 from ....verification.trials import Declined, known_fallback_reason, open_guarded
@@ -21,7 +18,6 @@ from ...decoder import StageGraph
 from ...layout import LOGITS_TO_KEEP, CacheLayout, Stage
 from ...model_runner import session_config
 from ..fusion.decoder import fuse
-from ..fusion.projections import INTEGER_PRODUCT, sign_weights
 from .edits import streamline
 from .export import Export
 
@@ -77,6 +73,10 @@ class Variants:
             for stage in models
         }
 
+    def discard(self) -> None:
+        """Forgets the variants that were prepared, after the export has changed."""
+        self._prepared.clear()
+
     def open(
         self, variant: Variant, on_openvino: bool, only: Stage | None = None
     ) -> Graphs:
@@ -122,8 +122,6 @@ class Variants:
             fuse(stored.model, self._folder, layout)
         elif stage != Stage.ENCODER:
             streamline(stored.model, self._folder, layout, variant == Variant.REWRITTEN)
-        if variant != Variant.FUSED and _has_integer_products(stored.model):
-            sign_weights(Editor(stored.model, self._folder))
         config = self._request.tuning.session
         prepared = prepare(stored, self._folder, config, f"{stage}-{variant}.")
         plan = prepared.plan
@@ -137,10 +135,3 @@ class Variants:
         inputs = tuple(replace(s, dimension_names=()) for s in plan.signature.inputs)
         plan.signature = replace(plan.signature, inputs=inputs)
         return prepared
-
-
-def _has_integer_products(model: onnx.ModelProto) -> bool:
-    nodes = model.graph.node
-    return any(n.op_type == INTEGER_PRODUCT for n in nodes) and not any(
-        map(bodies, nodes)
-    )

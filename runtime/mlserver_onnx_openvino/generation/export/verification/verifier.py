@@ -12,7 +12,9 @@ import numpy as np
 
 from ....config.exports import CannotGenerate
 from ....config.hub.model_config import Config
+from ....core.child import report_status
 from ....core.messages import CPU, OPENVINO
+from ....core.resources import is_machine_busy
 from ....core.tensors import Array, Tensors
 from ....engine.plan import ExecutionPlan, Sample
 from ....engine.sessions import Run, RunFailure, open_for_inspection
@@ -26,6 +28,7 @@ from ....verification.trials import fallback_reason_of
 from ...decoder import Decoder, Features, Prompt, StageGraph
 from ...layout import LOGITS, CacheLayout, FeatureInput, GenerationPlan, Stage
 from ..fusion.decoder import needs_cpu_provider
+from ..fusion.signing import sign_weights
 from .batching import with_batching
 from .export import read_export
 from .race import seconds_per_request, seconds_to_encode
@@ -36,6 +39,8 @@ _MAX_SAMPLES = 2
 # OpenVINO takes twice the memory, so it has to be clearly faster.
 _MIN_LEAD = 1.1
 _REMATCHES = 3
+# A larger decoder is not timed on OpenVINO, which would hold its weights twice.
+_MAX_TIMED_BYTES = 1 << 30
 _ALONE = (
     "each sequence is run alone, as a batch changes its logits by more than rounding"
 )
@@ -77,6 +82,7 @@ class GenerationVerifier:
         self._fallback_reason: str | None = None
         self._provider_reason: str | None = None
         self._unfused_reason: str | None = None
+        self._was_timed_while_busy = False
 
     def run(self) -> GenerationPlan:
         expect_cpu_crash(self._request, self._folder)
@@ -88,10 +94,15 @@ class GenerationVerifier:
         limits = [self._layout.positions, *(bound.sizes[0] for bound in bounds)]
         positions = min(filter(None, limits), default=None)
         self._layout = replace(self._layout, positions=positions)
+        report_status(self._folder, 0.2, "running it as given")
         try:
             self._run_original()
         except (RunFailure, ValueError, IndexError) as failure:
             raise CannotGenerate(f"a trial run failed: {failure}") from None
+        report_status(self._folder, 0.6, "comparing its faster forms")
+        models = (stored.model for stored in self._export.models.values())
+        if sign_weights(models, self._folder):
+            self._variants.discard()
         if self._tuning.use_openvino and not is_chosen:
             return self._plan(self._with_faster_encoder(self._on_the_faster()))
         choice = self._on_openvino() if is_chosen else None
@@ -144,6 +155,10 @@ class GenerationVerifier:
         if needs_cpu_provider(self._export.models[Stage.STEP].model):
             self._provider_reason = "the file has operators that are made for it"
             return self._on_cpu()
+        if self._export.models[Stage.STEP].weight_bytes > _MAX_TIMED_BYTES:
+            self._provider_reason = f"{OPENVINO} would hold its large weights twice"
+            return self._on_cpu()
+        self._note_other_work()
         try:
             openvino_seconds = self._time(
                 Variant.REWRITTEN, self._variants.open(Variant.REWRITTEN, True)
@@ -153,6 +168,7 @@ class GenerationVerifier:
             return self._on_cpu()
         choice = self._on_cpu()
         cpu_seconds = self._time(choice.variant, choice.graphs)
+        self._note_other_work()
         faster = "it was {:.2f} times as fast as {} on this machine".format
         openvino_choice = (
             self._on_openvino() if openvino_seconds * _MIN_LEAD < cpu_seconds else None
@@ -192,6 +208,7 @@ class GenerationVerifier:
             turns = [
                 [seconds_to_encode(e, self._trials) for e in encoders] for _ in range(2)
             ]
+            self._note_other_work()
             cpu_seconds, openvino_seconds = np.min(turns, axis=0)
             if openvino_seconds * _MIN_LEAD < cpu_seconds:
                 logits = self._trials.alone(
@@ -208,6 +225,10 @@ class GenerationVerifier:
             pass  # OpenVINO has declined the encoder, which stays where it is.
         expect_cpu_crash(self._request, self._folder)
         return choice
+
+    def _note_other_work(self) -> None:
+        if not self._was_timed_while_busy:
+            self._was_timed_while_busy = is_machine_busy(self._tuning.threads)
 
     def _time(self, variant: Variant, graphs: Graphs) -> float:
         # Without padding, each step has new shapes, and OpenVINO is slow on those.
@@ -229,16 +250,23 @@ class GenerationVerifier:
         """Returns the fastest correct variant, or what is wrong with the slowest."""
         problem = ""
         for variant in self._variants_for(on_openvino):
-            try:
-                graphs = self._variants.open(variant, on_openvino)
-                logits = self._sample(variant, graphs)
-                if not (problem := self._fault(variant, logits, on_openvino)):
-                    return _Choice(variant, on_openvino, graphs, logits)
-            except RunFailure as failure:
-                problem = fallback_reason_of(failure) if on_openvino else str(failure)
+            outcome = self._try(variant, on_openvino)
+            if isinstance(outcome, _Choice):
+                return outcome
+            problem = outcome
             if variant == Variant.FUSED:
                 self._unfused_reason = f"the fused form fails: {problem}"
         return problem
+
+    def _try(self, variant: Variant, on_openvino: bool) -> _Choice | str:
+        """The sessions of a variant that fails are closed before the next ones open."""
+        try:
+            graphs = self._variants.open(variant, on_openvino)
+            logits = self._sample(variant, graphs)
+            problem = self._fault(variant, logits, on_openvino)
+        except RunFailure as failure:
+            return fallback_reason_of(failure) if on_openvino else str(failure)
+        return problem or _Choice(variant, on_openvino, graphs, logits)
 
     def _variants_for(self, on_openvino: bool) -> list[Variant]:
         if not (on_openvino or self._layout.has_encoder):
@@ -300,6 +328,7 @@ class GenerationVerifier:
         return Decoder(self._layout_of(variant), graphs, CHUNK_TOKENS)
 
     def _plan(self, choice: _Choice) -> GenerationPlan:
+        report_status(self._folder, 0.8, "trying batches")
         layout = with_batching(
             self._layout_of(choice.variant),
             choice.graphs,
@@ -334,7 +363,13 @@ class GenerationVerifier:
         elif choice.encodes_on_openvino:
             stages = [Stage.ENCODER]
         return GenerationPlan(
-            layout, plans, summary, frozenset(stages), self._provider_reason, unfused
+            layout,
+            plans,
+            summary,
+            frozenset(stages),
+            self._provider_reason,
+            unfused,
+            self._was_timed_while_busy,
         )
 
 

@@ -1,0 +1,1 @@
+"""`list` and `rm`: what this package keeps on disk."""

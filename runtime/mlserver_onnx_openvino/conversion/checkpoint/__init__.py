@@ -1,0 +1,1 @@
+"""Builds a fused decoder straight from a checkpoint's safetensors, without PyTorch."""
