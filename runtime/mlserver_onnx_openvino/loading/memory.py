@@ -56,7 +56,7 @@ def require_memory(
     if weight_bytes < _BASE_BYTES:
         return
     # A load keeps its own copy of the weights in that folder.
-    in_scratch = int(is_in_memory(Path(tempfile.gettempdir())))
+    in_scratch = int(_is_scratch_in_memory())
     needed = _BASE_BYTES + weight_bytes * (copies + in_scratch)
     free = free_memory()
     if needed <= free:
@@ -72,6 +72,14 @@ def require_memory(
         f"it needs {readable_size(needed)} of memory, and {readable_size(free)} is "
         f"free. {advice}"
     )
+
+
+def _is_scratch_in_memory() -> bool:
+    try:
+        return is_in_memory(Path(tempfile.gettempdir()))
+    except OSError:
+        # Without a folder to write to, a workspace is made in shared memory.
+        return True
 
 
 def _generates(files: ModelFiles) -> bool:

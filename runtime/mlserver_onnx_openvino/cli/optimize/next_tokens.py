@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ...core.errors import LoadError, RequestError
 from ...core.tensors import Array
 from ...generation.decoder import Decoder, Prompt
 from ...generation.model_runner import ModelRunner
@@ -61,9 +62,16 @@ class NextTokenJudge:
     ) -> None:
         self._texts: list[tuple[Prompt, list[int]]] = []
         self._expected: list[Array] = []
-        for request in map(as_request, samples):
-            parameters = task.parameters_of(request)
-            spec = next(iter(task.preprocess(request, parameters)))
+        # This says why each sample that was left out is refused.
+        self.refused: list[str] = []
+        for sample in samples:
+            request = as_request(sample)
+            try:
+                parameters = task.parameters_of(request)
+                spec = next(iter(task.preprocess(request, parameters)))
+            except RequestError as error:
+                self.refused.append(f"{sample.origin}: {error}")
+                continue
             source, tokens = spec.prompt
             prompt = Prompt(source, tokens[:PROMPT_TOKENS])
             answer = list[int]()
@@ -72,6 +80,10 @@ class NextTokenJudge:
             self._texts.append((prompt, answer))
             if sum(map(len, self._expected)) >= _MAX_POSITIONS:
                 break
+        if not self._texts:
+            raise LoadError(
+                f"the model refuses every sample, such as {self.refused[0]}"
+            )
         self.sample_count = len(self._texts)
 
     @classmethod

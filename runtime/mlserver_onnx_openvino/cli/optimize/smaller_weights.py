@@ -10,11 +10,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ...config.files import ModelFiles
 from ...config.hub.model_config import read_config
 from ...config.model_info import ModelKind
 from ...conversion.request import WEIGHTS
-from ...core.errors import LoadError, RequestError
+from ...core.errors import LoadError
 from ...core.progress import progress
 from ...engine.sessions import RunFailure
 from ...engine.tuning import tune
@@ -110,7 +109,7 @@ class SmallerWeights:
     ) -> tuple[Agreement, int]:
         task = verified.task()
         assert task
-        files: ModelFiles = self._target.files
+        files = self._target.files
         threads = verified.spec().tuning.threads
         try:
             with (
@@ -124,8 +123,10 @@ class SmallerWeights:
                 ) as original,
             ):
                 judge = NextTokenJudge(task, original, samples)
-        except (RunFailure, RequestError) as failure:
+        except RunFailure as failure:
             raise LoadError(f"the original cannot be run: {failure}") from None
+        if refused := judge.refused:
+            self._warn(f"{len(refused)} sample(s) are left out, such as {refused[0]}")
         return judge.judge(verified), judge.sample_count
 
     def _warn(self, warning: str) -> None:

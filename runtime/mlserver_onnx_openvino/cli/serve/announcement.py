@@ -21,6 +21,8 @@ def announce(url: str, has_key: bool, models: Sequence[ModelInterface]) -> None:
     if has_key:
         key = ' -H "Authorization: Bearer $MLSERVER_OPENVINO_API_KEY"'
     lines = [f"Ready at {url}", f"The base URL for OpenAI's clients is {url}/v1"]
+    if has_key:
+        lines.append("These requests take the key from MLSERVER_OPENVINO_API_KEY.")
     for model in models:
         task = model.info.task
         kind = task.name if task else "its graph"

@@ -8,7 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...config.files import onnx_files
-from ...config.settings_files import SETTINGS_FILE, Values, merged, read_settings
+from ...config.settings_files import (
+    SETTINGS_FILE,
+    Values,
+    is_for_us,
+    merged,
+    read_settings,
+)
 from ...core.errors import LoadError
 from ...model_store.hub_cache import model_name
 from ...model_store.scan import FolderScan
@@ -62,7 +68,9 @@ def _name_of(path: Path) -> str:
 def _needs_conversion(path: Path, request: PullRequest) -> bool:
     is_checkpoint = (path / "config.json").exists() and any(path.glob("*.safetensors"))
     if not request.weights:
-        return is_checkpoint and not any(path.rglob("*.onnx"))
+        if not is_checkpoint or any(path.rglob("*.onnx")):
+            return False
+        return is_for_us(_settings_in(path))
     if not (is_checkpoint or path.is_file() or onnx_files(path)):
         raise LoadError(
             f"--weights needs one model's files, and {request.target} has none of its "
