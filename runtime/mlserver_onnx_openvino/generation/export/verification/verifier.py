@@ -144,7 +144,8 @@ class GenerationVerifier:
                 )
         # The graph may have fewer positions than it or its config.json shows.
         with contextlib.suppress(RunFailure):
-            self._expected = trials.alone(decoder, [*self._prompts, trials.long])
+            of_long = trials.alone(decoder, [trials.long])
+            self._expected = np.concatenate([self._expected, of_long])
             self._prompts.append(trials.long)
 
     def _on_the_faster(self) -> _Choice:
