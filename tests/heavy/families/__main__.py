@@ -20,7 +20,7 @@ from tests.support import generators
 COMMAND = Path(sys.executable).with_name("mlserver-onnx-openvino")
 STEPS = 20
 # The largest error that each form may have, as a share of the spread of the logits.
-LIMITS = {"f32": 2e-3, "int8": 0.1}
+LIMITS = {"f32": 2e-4, "int8": 0.1}
 
 
 def error_of(checkpoint: Path, form: str) -> float:
