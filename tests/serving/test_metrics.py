@@ -65,7 +65,8 @@ def test_unknown_names_become_no_labels(server):
 
 # tests/transports/http/test_generation.py reads these from a model that has them.
 OF_GENERATORS = {
-    *("openvino_time_to_first_token_seconds", "openvino_time_between_tokens_seconds"),
+    "openvino_time_to_first_token_seconds_bucket",
+    "openvino_time_between_tokens_seconds_bucket",
     *("openvino_tokens_total", "openvino_preemptions_total"),
     *("openvino_prefix_cache_bytes", "openvino_prefix_cache_evictions_total"),
 }
