@@ -16,10 +16,12 @@ import onnx
 import psutil
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.hf_api import RepoFile
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mlserver_onnx_openvino.cli import main
+from mlserver_onnx_openvino.cli.pull.download_progress import download_status
 from mlserver_onnx_openvino.cli.pull.kept import assets_of
 from mlserver_onnx_openvino.cli.pull.selection import choose_graphs, companions
 from mlserver_onnx_openvino.core.errors import LoadError
@@ -257,6 +259,21 @@ def test_the_cache_serves_while_the_hub_is_down(
     code, errors = pull_online(tmp_path, "port/other")
     assert code == 1 and "it is not in the cache, and http://127.0.0.1" in errors
     assert pull_online(tmp_path)[0] == 0 and (tmp_path / "out/modules.json").exists()
+
+
+def test_a_download_s_progress_counts_whole_and_partial_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    blobs = tmp_path / "models--port--tiny/blobs"
+    blobs.mkdir(parents=True)
+    for name, megabytes in {"aa": 1, "bb.123.incomplete": 2, "other": 9}.items():
+        (blobs / name).write_bytes(bytes(megabytes * 10**6))
+    lfs = {"size": 6 * 10**6, "oid": "bb", "pointerSize": 134}
+    files = [
+        RepoFile(path="whole", size=10**6, oid="aa"),
+        RepoFile(path="partial", size=6 * 10**6, oid="pointer", lfs=lfs),
+        RepoFile(path="waiting", size=5 * 10**6, oid="cc"),
+    ]
+    assert download_status("port/tiny", files) == (0.25, "3 MB of 12 MB")
 
 
 def test_a_repository_brings_no_settings_or_code(converted, tmp_path, capsys):

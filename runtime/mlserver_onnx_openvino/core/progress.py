@@ -28,10 +28,6 @@ def say(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
 
 
-def is_terminal() -> bool:
-    return bool(sys.stderr and sys.stderr.isatty())
-
-
 @contextlib.contextmanager
 def progress(
     title: str,
@@ -66,10 +62,11 @@ def progress(
             parts = [seconds, f"{done:.0%}" if done else "", step]
             write_line(f"{title}: {', '.join(filter(None, parts))}")
 
+    is_terminal = sys.stderr and sys.stderr.isatty()
     # The context holds the name of the model, for the log.
     thread = threading.Thread(
         target=contextvars.copy_context().run,
-        args=[draw_bar if is_terminal() else write_lines],
+        args=[draw_bar if is_terminal else write_lines],
         name="progress",
         daemon=True,
     )

@@ -1,6 +1,7 @@
 """One repository on the hub, through Hugging Face's own client and its cache."""
 
 import contextlib
+import functools
 import glob
 import json
 import urllib.parse
@@ -10,12 +11,14 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ...config.hub.folder import read_json
 from ...core.errors import LoadError
 from ...core.paths import within
-from ...core.progress import is_terminal, progress, say
+from ...core.progress import progress, say
+from .download_progress import download_status
 from .kept import assets_of
 from .source import Source
 
@@ -47,6 +50,7 @@ class Repository(Source):
         self.name = name
         self._revision = revision
         self.names = []
+        self._listed: dict[str, RepoFile] = {}
         # The first download fixes this, in case the branch moves on meanwhile.
         self._commit = ""
         listing = assets_of(name) / f"{urllib.parse.quote(revision or 'main', '')}.json"
@@ -90,7 +94,11 @@ class Repository(Source):
             hub.model_info(
                 self.name, revision=self._revision, timeout=_PATIENCE_SECONDS
             )
-            self.names = hub.list_repo_files(self.name, revision=self._revision)
+            tree = hub.list_repo_tree(
+                self.name, revision=self._revision, recursive=True
+            )
+            self._listed = {f.path: f for f in tree if isinstance(f, RepoFile)}
+            self.names = list(self._listed)
         except Exception as error:  # Its HTTP library differs between its releases.
             if is_refusal(error):
                 raise
@@ -100,8 +108,11 @@ class Repository(Source):
         return None
 
     def _snapshot(self, names: Sequence[str]) -> Path:
+        files = [self._listed[name] for name in names if name in self._listed]
+        status = functools.partial(download_status, self.name, files)
+        disable_progress_bars()
         try:
-            with _download_progress(self.name):
+            with progress(f"downloading {self.name}", status):
                 folder = hub.snapshot_download(
                     self.name,
                     revision=self._commit or self._revision,
@@ -113,11 +124,3 @@ class Repository(Source):
                 raise
             raise NotCached(f"it is not in the cache, and {self._outage}") from None
         return Path(folder)
-
-
-def _download_progress(name: str) -> contextlib.AbstractContextManager[None]:
-    """On a terminal, the client draws bars of its own."""
-    if is_terminal():
-        return contextlib.nullcontext()
-    disable_progress_bars()
-    return progress(f"downloading {name}")
