@@ -4,12 +4,14 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 	2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
+# An install compiles these.
+NATIVE := $(wildcard native/*.cpp native/*.h)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: serve test lint bench bench-triton bench-sizes bench-guards bench-overload \
 	bench-isolation bench-infinity bench-generation bench-models bench-start bench-scaling bench-tasks conformance soak test-kserve \
 	test-frontends test-grpcurl test-triton test-agents test-alerts check-deploy digits resnet embeddings summaries chat verify-examples \
-	verify-speech verify-families verify-large constraints
+	verify-speech verify-families verify-large verify-native constraints
 
 serve: .venv/installed
 	exec $(BIN)/mlserver start .
@@ -27,6 +29,7 @@ test-frontends:
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/heavy/*/*.cpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
@@ -113,6 +116,10 @@ verify-families: .venv/dev-installed .venv-export/installed
 verify-large: .venv/dev-installed .venv-export/installed
 	$(BIN)/python -m tests.heavy.large_models .venv-export $(ARGS)
 
+# This needs g++, and micromamba for the header of ONNX Runtime.
+verify-native: .venv/dev-installed .cache/onnxruntime/installed
+	$(BIN)/python -m tests.heavy.native_operators .cache/onnxruntime
+
 constraints:
 	$(PYTHON) -m venv --clear .venv-constraints
 	.venv-constraints/bin/python $(PIP) --editable '.[dev]'
@@ -124,11 +131,11 @@ constraints:
 .PRECIOUS: %/bin/python
 
 # `requests` is for trying the server from Python.
-.venv/installed: pyproject.toml constraints.txt | .venv/bin/python
+.venv/installed: pyproject.toml constraints.txt $(NATIVE) | .venv/bin/python
 	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[audio,image,text]' requests
 	touch $@
 
-.venv/dev-installed: pyproject.toml constraints.txt | .venv/bin/python
+.venv/dev-installed: pyproject.toml constraints.txt $(NATIVE) | .venv/bin/python
 	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[dev]'
 	touch $@ .venv/installed
 
@@ -184,6 +191,11 @@ constraints:
 	.venv-genai/bin/python $(PIP) torch==2.13.0 'openvino-genai==2026.4.*' \
 		'optimum-intel[openvino]==2.4.*'
 	.venv-genai/bin/python -m pip uninstall --quiet --yes openvino-telemetry torchvision
+	touch $@
+
+.cache/onnxruntime/installed:
+	micromamba create --quiet --yes --no-deps --prefix $(abspath $(@D)) --channel conda-forge \
+		'onnxruntime-cpp>=1.24'
 	touch $@
 
 # Prebuilt binaries leave out this CPU's newest instructions. This needs cmake and g++.

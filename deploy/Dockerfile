@@ -6,6 +6,7 @@ ARG BASE_IMAGE=python:3.12-slim
 FROM ${BASE_IMAGE} AS build
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY codecs /source/codecs
+COPY native /source/native
 COPY runtime /source/runtime
 RUN python3 -m venv /opt/venv \
     && /opt/venv/bin/pip install --no-cache-dir --constraint /source/constraints.txt \

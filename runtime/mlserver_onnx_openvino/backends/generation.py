@@ -16,12 +16,14 @@ from ..core.messages import (
     Statistics,
 )
 from ..core.threads import WorkerThreads
+from ..generation.decoder import Decoder
 from ..generation.engine import GenerationEngine
 from ..generation.jobs import GenerationJob, Update
 from ..generation.layout import Stage
 from ..generation.model_runner import ModelRunner
 from ..generation.scheduler import Limits
 from ..generation.spec import SequenceSpec
+from ..generation.speculation.speculator import Speculator, allows_speculation
 from ..generation.text import token_tensors
 from ..tasks.base import GeneratorTask, MultiStepTask
 from ..tasks.requests import TokenizeRequest
@@ -34,7 +36,12 @@ _DEFAULT_SEQUENCES = 32
 # A prefill reads this many tokens in each run. Longer runs are hardly faster, and all
 # streams stand still during a run.
 _CHUNK_TOKENS = 128
-_CHUNKS_PER_STEP = 2
+# With a paged cache, the streams take part in each run. While there are any, a run
+# reads only this many tokens of prompts for each thread, so that they keep flowing.
+_PAGED_CHUNK_TOKENS = 256
+_TOKENS_PER_THREAD = 24
+# A draft model reads a prompt in runs of this length, one with each step.
+_DRAFT_CHUNK_TOKENS = 512
 _TOKENISING_THREADS = 2
 _PROMPTS_PER_TURN = 8
 _SCHEMA_THREADS = 4
@@ -58,7 +65,12 @@ class GenerationBackend(InProcessBackend):
             logger.warning("model %r: %s", spec.name, printable(warning))
         if reason := plan.unfused_reason:
             logger.info("model %r is not fused, as %s", spec.name, printable(reason))
-        chunk = min(_CHUNK_TOKENS, spec.options.max_batch_tokens)
+        if reason := plan.no_native_reason:
+            message = "model %r does not use our native operators, as %s"
+            logger.info(message, spec.name, printable(reason))
+        is_paged = plan.layout.is_paged
+        chunk = _PAGED_CHUNK_TOKENS if is_paged else _CHUNK_TOKENS
+        chunk = min(chunk, spec.options.max_batch_tokens)
         self._runner = ModelRunner(
             spec.name, plan, spec.tuning, spec.open_workspace(), chunk
         )
@@ -66,11 +78,17 @@ class GenerationBackend(InProcessBackend):
         limits = Limits(
             sequences,
             task.cache_bytes,
-            chunk * _CHUNKS_PER_STEP,
+            _TOKENS_PER_THREAD * spec.tuning.threads if is_paged else chunk,
             task.keeps_prefixes,
         )
         weights = plan.stages[Stage.STEP].weight_bytes
-        self._engine = GenerationEngine(self._runner.decoder, weights, limits, loop)
+        self._draft_runner: ModelRunner | None = None
+        speculator = None
+        if task.speculates and allows_speculation(plan.layout):
+            speculator = Speculator(plan.layout, self._open_draft(spec.draft))
+        self._engine = GenerationEngine(
+            self._runner.decoder, weights, limits, loop, speculator
+        )
         self._threads = WorkerThreads(_TOKENISING_THREADS)
         # Schemas are compiled apart, so that a slow one holds up no plain request.
         self._schema_threads = WorkerThreads(_SCHEMA_THREADS)
@@ -113,6 +131,22 @@ class GenerationBackend(InProcessBackend):
         self._schema_threads.close()
         self._engine.close()
         self._runner.close()
+        if self._draft_runner:
+            self._draft_runner.close()
+
+    def _open_draft(self, spec: ModelSpec | None) -> Decoder | None:
+        if spec is None:
+            return None
+        plan = spec.verification.generation
+        assert plan
+        try:
+            self._draft_runner = ModelRunner(
+                spec.name, plan, spec.tuning, spec.open_workspace(), _DRAFT_CHUNK_TOKENS
+            )
+        except BaseException:
+            self._runner.close()
+            raise
+        return self._draft_runner.decoder
 
     async def _generate(
         self, request: InferRequest, is_stream: bool

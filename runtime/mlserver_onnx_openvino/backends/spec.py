@@ -68,6 +68,8 @@ class ModelSpec:
     workspace: Path
     files: ModelFiles
     labels: Labels
+    # The small model that guesses a generator's tokens.
+    draft: "ModelSpec | None" = None
 
     def describe(self, task: Task) -> TaskInfo:
         """What callers may know about the model's loaded task."""

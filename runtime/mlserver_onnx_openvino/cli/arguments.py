@@ -128,6 +128,13 @@ def _add_model_options(command: argparse.ArgumentParser) -> None:
         help="a Jinja template, or its text, in place of the model's own",
     )
     command.add_argument(
+        "--draft-model",
+        metavar="NAME",
+        help="a small language model with the same tokenizer, by its hub name or its "
+        "folder. It guesses tokens, which makes a lone caller's answer faster and never "
+        "changes it",
+    )
+    command.add_argument(
         "--truncate",
         action="store_true",
         help="cut a text that is too long for an embedder, a classifier or a reranker, "

@@ -60,6 +60,7 @@ class ModelOptions(Options):
     max_run_seconds: Annotated[float, _Number, Field(gt=0)] | None = None
     max_memory_bytes: Count | None = None
     max_batch_tokens: Count = 512
+    native_operators: bool | Literal["avx2"] = True
     pipeline: dict[str, Any] | None = None
     versions: Literal["all"] | Latest | list[str] = "all"
     aliases: list[Annotated[str, Field(min_length=1)]] | None = None

@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from ..core.tensors import Array
 from ..graph.builder import MICROSOFT, Builder
+from ..graph.fused import hadamard
 from .matrix import Matrix
 
 BLOCK = 32
@@ -35,7 +36,7 @@ def _multiply_by_rows(builder: Builder, x: str, matrix: Matrix) -> str:
     """
     op = builder.op
     size = math.gcd(matrix.columns, _ROTATED)
-    rotation = _hadamard(size)
+    rotation = hadamard(size)
     flat = op("Reshape", x, builder.ints(-1, size))
     x = op("Reshape", op("MatMul", flat, builder.weight(rotation)), op("Shape", x))
     largest = builder.on_axes("ReduceMax", op("Abs", x), [-1])
@@ -75,13 +76,6 @@ def look_up(builder: Builder, ids: str, table: Matrix) -> str:
     blocks = op("Mul", centred, op("Gather", builder.weight(scales[..., None]), ids))
     shape = op("Concat", op("Shape", ids), builder.ints(table.columns), axis=0)
     return op("Reshape", blocks, shape)
-
-
-def _hadamard(size: int) -> Array:
-    """Returns the orthonormal Hadamard matrix of a size that is a power of two."""
-    indices = np.arange(size)
-    is_negative = np.bitwise_count(np.bitwise_and.outer(indices, indices)) % 2
-    return (np.where(is_negative, -1, 1) / math.sqrt(size)).astype(np.float32)
 
 
 def _in_rows(matrix: Matrix, rotation: Array) -> tuple[Array, Array]:

@@ -29,6 +29,8 @@ class Placement:
     fallback_reason: str | None = None
     # Why a generator runs on this provider, if no setting chose it.
     provider_reason: str | None = None
+    # The instruction set of our own operators, if a generator has them.
+    native_operators: str | None = None
 
 
 class RequestBody:

@@ -17,6 +17,7 @@ import onnxruntime
 from ..core.errors import LoadError, unknown_key
 from ..core.messages import CPU, OPENVINO
 from ..core.tensors import Array, Tensors
+from ..native.library import library_path
 
 ASSIGNMENT_ENTRY = "session.record_ep_graph_assignment_info"
 SPINNING_ENTRY = "session.intra_op.allow_spinning"
@@ -56,6 +57,8 @@ class SessionConfig:
     run_options: dict[str, Any] = field(default_factory=dict)
     # Inputs that the graph writes into, each through its output of the same name.
     in_place: tuple[str, ...] = ()
+    # The instruction set whose build of our operators the graph needs, if any.
+    native_operators: str | None = None
 
 
 @dataclass
@@ -102,6 +105,9 @@ class Session:
         onnxruntime.set_seed(secrets.randbits(31))
         started = time.process_time()
         try:
+            if config.native_operators:
+                library = library_path(config.native_operators)
+                options.register_custom_ops_library(str(library))
             # Left to itself, ONNX Runtime swaps a failing provider for the CPU's.
             self._session = onnxruntime.InferenceSession(
                 path, options, providers=[provider], enable_fallback=False

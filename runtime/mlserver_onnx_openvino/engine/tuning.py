@@ -48,6 +48,8 @@ class Tuning:
     use_openvino: bool = True
     fallback: bool = True
     verify: bool = True
+    # Whether a quantised decoder may get our operators, or for which instruction set.
+    native_operators: bool | str = True
     # OpenVINO was chosen, and so may serve a network that it rounds differently.
     accepts_drift: bool = False
     # 0 means that requests are neither put together nor split.
@@ -119,6 +121,7 @@ def tune(options: ModelOptions, cpus: int, max_batch_size: int) -> Tuning:
         or (1 if options.optimize_for == "latency" else None),
         fallback=options.fallback,
         verify=options.verify,
+        native_operators=options.native_operators,
         max_batch_size=max(0, max_batch_size),
         # The other half is for the weights, the requests and the other models.
         max_memory_bytes=options.max_memory_bytes or memory_limit() // 2,

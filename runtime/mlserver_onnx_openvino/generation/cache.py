@@ -2,33 +2,21 @@
 
 import abc
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from ..core.tensors import Array, Tensors
+from ..core.tensors import Tensors
 
-# A copy of some of one sequence's entries, in a form that only its type of cache reads.
-Block = list[Array]
+# Some of one sequence's entries, in a form that only its type of cache reads.
+Block = list[Any]
 
 
 class Cache(abc.ABC):
-    """The step graph's cache inputs, with a row for each sequence. For one thread."""
+    """The KV cache of some sequences, with a row for each. For one thread."""
 
-    # `past` has the tensors that grow with each token. `source` has those of the
-    # encoder's output.
-    past: Tensors
-    source: Tensors
-    # The number of entries of each row in `past` and in `source`, and the capacity of
-    # `past`.
+    # The number of each row's entries: for its own tokens, and for the encoder's
+    # output.
     lengths: list[int]
     source_lengths: list[int]
-    width: int
-
-    @abc.abstractmethod
-    def reserve(self, count: int) -> None:
-        """Makes room for `count` more tokens in each row."""
-
-    @abc.abstractmethod
-    def append(self, outputs: Tensors, count: int) -> None:
-        """Stores the result of a run on `count` tokens for each row."""
 
     @abc.abstractmethod
     def truncate(self, lengths: list[int]) -> None:
@@ -36,7 +24,7 @@ class Cache(abc.ABC):
 
     @abc.abstractmethod
     def read(self, row: int, start: int, stop: int) -> Block:
-        """Returns a copy of one row's entries from `start` up to `stop`."""
+        """Returns one row's entries from `start` up to `stop`. They will not change."""
 
     @abc.abstractmethod
     def extend(self, blocks: Sequence[Block], count: int) -> None:
@@ -50,7 +38,36 @@ class Cache(abc.ABC):
         afterwards.
         """
 
-    def places_for(self, rows: Sequence[tuple["Cache", int]]) -> list[int]:
+
+class Chunk(NamedTuple):
+    """The tokens that one row of a cache reads in a run."""
+
+    cache: Cache
+    row: int
+    tokens: Sequence[int]
+    # How many of the last tokens need logits.
+    logits_to_keep: int = 1
+
+
+class DenseCache(Cache):
+    """A cache whose rows have one capacity, and read equally many tokens in a run."""
+
+    # These are the step graph's inputs. `past` has the tensors that grow with each
+    # token, and `source` has those of the encoder's output.
+    past: Tensors
+    source: Tensors
+    # The capacity of `past`.
+    width: int
+
+    @abc.abstractmethod
+    def reserve(self, count: int) -> None:
+        """Makes room for `count` more tokens in each row."""
+
+    @abc.abstractmethod
+    def append(self, outputs: Tensors, count: int) -> None:
+        """Stores the result of a run on `count` tokens for each row."""
+
+    def places_for(self, rows: Sequence[tuple[Cache, int]]) -> list[int]:
         """Returns a new index for each row, such that as few rows as possible move."""
         kept: dict[int, int] = {}
         for index, (cache, row) in enumerate(rows):

@@ -51,7 +51,7 @@ class KVCacheManager:
         # A step reads all the weights and all of its cache. So joining two batches pays
         # as long as the padding that it adds is clearly smaller than the weights.
         self._max_padding: float = max(weight_bytes // 2, _MIN_STEP_BYTES)
-        if layout.is_in_place:
+        if layout.is_in_place or layout.is_paged:
             self._max_padding = math.inf
 
     def allocate(self, sequence: Sequence, use_prefixes: bool = True) -> None:
@@ -129,7 +129,10 @@ class KVCacheManager:
 
     def bytes_of(self, batch: Batch) -> int:
         """The size of the batch's cache after its next step."""
-        return rows_of(batch) * self._decoder.layout.row_bytes(
+        layout = self._decoder.layout
+        if layout.is_paged:
+            return sum(rows_of([s]) * layout.row_bytes(s.length, 0) for s in batch)
+        return rows_of(batch) * layout.row_bytes(
             max(sequence.length for sequence in batch),
             max(sequence.source_length for sequence in batch),
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.tensors import Array, Tensors, TensorSpec
 from ..engine.sessions import Run
-from .cache import Cache
+from .cache import Cache, Chunk, DenseCache
 from .layout import (
     DECODER_MASK,
     ENCODED,
@@ -20,6 +20,7 @@ from .layout import (
     Stage,
 )
 from .padded_cache import PaddedCache
+from .paged_cache import PagedCache, PagePool, paged_inputs
 from .slot_cache import SlotCache
 
 
@@ -54,9 +55,14 @@ class Decoder:
         self.layout = layout
         self._graphs = graphs
         self.chunk_tokens = chunk_tokens
+        # Such a graph reads the prompt, and makes the cache.
+        self.has_first_graph = Stage.FIRST in graphs
+        self._pool = PagePool(layout) if layout.is_paged else None
 
     def new_cache(self, tokens: int) -> Cache:
         """Returns an empty cache for a sequence of about that many tokens."""
+        if self._pool:
+            return PagedCache(self._pool)
         if not self.layout.is_in_place:
             return PaddedCache.empty(self.layout)
         return SlotCache(self.layout, tokens)
@@ -86,7 +92,7 @@ class Decoder:
 
         `total` also counts any tokens that were generated before a preemption.
         """
-        is_first_graph = done == 0 and Stage.FIRST in self._graphs
+        is_first_graph = done == 0 and self.has_first_graph
         if self.layout.takes_chunks and not is_first_graph:
             return min(self.chunk_tokens, total - done)
         in_one_run = len(prompt.tokens)
@@ -106,7 +112,7 @@ class Decoder:
 
         The first run makes that cache.
         """
-        if cache is None and Stage.FIRST in self._graphs:
+        if cache is None and self.has_first_graph:
             return self._start(Prompt(prompt.encoder_inputs, tokens), logits_to_keep)
         cache = cache or self.new_cache(len(prompt.tokens))
         logits = self.extend(cache, np.array([tokens]), logits_to_keep)
@@ -121,12 +127,35 @@ class Decoder:
 
         Returns the logits of the last `logits_to_keep`.
         """
+        if self._pool:
+            rows = enumerate(tokens.tolist())
+            chunks = [Chunk(cache, row, ids, logits_to_keep) for row, ids in rows]
+            return np.stack(self.extend_rows(chunks))
+        assert isinstance(cache, DenseCache)
         cache.reserve(count := tokens.shape[1])
         values = self._values(tokens, cache.lengths, cache.width, cache.source_lengths)
         values |= _logits_inputs(logits_to_keep)
         outputs = self._run(Stage.STEP, values | cache.past | cache.source)
         cache.append(outputs, count)
         return _by_position(outputs[LOGITS])[:, -logits_to_keep:]
+
+    def extend_rows(self, chunks: Sequence[Chunk]) -> list[Array]:
+        """Reads the chunks in one run, and returns the logits of each.
+
+        Unless the cache is paged, they must be all rows of one cache, and equally long.
+        """
+        if not self._pool:
+            tokens = [chunk.tokens for chunk in sorted(chunks, key=lambda c: c.row)]
+            first = chunks[0]
+            logits = self.extend(first.cache, np.array(tokens), first.logits_to_keep)
+            return [logits[chunk.row] for chunk in chunks]
+        (logits,) = self._run(Stage.STEP, paged_inputs(self._pool, chunks))[LOGITS]
+        results = []
+        for chunk in chunks:
+            chunk.cache.lengths[chunk.row] += len(chunk.tokens)
+            results.append(logits[: chunk.logits_to_keep])
+            logits = logits[chunk.logits_to_keep :]
+        return results
 
     def regroup(self, rows: Sequence[tuple[Cache, int]]) -> tuple[Cache, list[int]]:
         """Joins rows whose caches have an equal `batch_key`, and returns each new

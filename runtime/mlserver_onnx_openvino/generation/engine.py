@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
+import operator
 import queue
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-
-import numpy as np
 
 from ..core.errors import (
     InvalidRequest,
@@ -22,11 +21,13 @@ from ..core.logs import request_id
 from ..core.messages import Statistics
 from ..core.runs import active_runs
 from ..core.tensors import Array
+from .cache import Chunk
 from .cache_manager import Batch, KVCacheManager
 from .decoder import Decoder
 from .jobs import GenerationJob, Update
-from .scheduler import Limits, Scheduler, Step
+from .scheduler import Feed, Limits, Scheduler, Step
 from .sequence import Sequence, Status
+from .speculation.speculator import Speculator
 
 _Message = tuple[GenerationJob, Update | RequestError]
 # How often an idle engine checks whether the callers of paused jobs have caught up.
@@ -45,18 +46,22 @@ class GenerationEngine:
         weight_bytes: int,
         limits: Limits,
         loop: asyncio.AbstractEventLoop,
+        speculator: Speculator | None,
     ) -> None:
+        self._speculator = speculator
         self._decoder = decoder
         self._event_loop = loop
         self._caches = KVCacheManager(
             decoder, weight_bytes, limits.cache_bytes, limits.keeps_prefixes
         )
-        self._scheduler = Scheduler(decoder, self._caches, limits)
+        self._scheduler = Scheduler(decoder, self._caches, limits, speculator)
         # None asks the thread to end.
         self._arrivals = queue.SimpleQueue[GenerationJob | None]()
         self._is_closed = False
         self._close_lock = threading.Lock()
         self._batch_reruns = 0
+        self._drafted_tokens = 0
+        self._accepted_tokens = 0
         self._thread = threading.Thread(target=self._run, name="decoder", daemon=True)
         self._thread.start()
 
@@ -71,6 +76,8 @@ class GenerationEngine:
         prefixes = self._caches.prefixes
         counts = Counter(
             batch_reruns=self._batch_reruns,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
             preemptions=self._scheduler.preemptions,
             prefix_cache_evictions=prefixes.evictions,
         )
@@ -87,8 +94,10 @@ class GenerationEngine:
         while self._receive():
             try:
                 self._fail_overdue()
+                started = time.perf_counter()
                 for step in self._scheduler.schedule():
-                    self._take(step)
+                    self._take(step, started)
+                    started = time.perf_counter()
             except Exception as error:
                 # Nothing says whose fault it was, and no caller may be left waiting.
                 self._fail_all(as_request_error(error))
@@ -107,93 +116,135 @@ class GenerationEngine:
             self._scheduler.add(job)
         return True
 
-    def _take(self, step: Step) -> None:
-        first = step.sequences[0]
-        is_prefill = first.status is Status.PREFILLING
+    def _take(self, step: Step, started: float) -> None:
+        """Runs a step, whose planning has started at that time."""
+        decoding = [feed for feed in step if feed.sequence.status is Status.DECODING]
+        prefills = [feed for feed in step if feed.sequence.status is Status.PREFILLING]
         try:
-            with _as_run(step.sequences):
-                logits = self._prefill(step) if is_prefill else self._decode(step)
+            with _as_run([feed.sequence for feed in step]):
+                logits = self._run_decoder(decoding, prefills)
         except Exception as error:
-            self._recover(step, error)
+            self._recover([feed.sequence for feed in step], error)
             return
-        margin = self._decoder.layout.tie_margin
-        if not is_prefill:
-            first.job.pending.batch_rows.append(len(step.tokens))
-            self._advance(step.sequences, logits, step.draft, margin)
-        elif first.cache_length == first.length:
-            job = first.job
-            if job.started_at and not job.prefill_seconds:
-                job.prefill_seconds = time.monotonic() - job.started_at
-            # Without cached entries, no other request has affected these logits.
-            margin = margin if first.cached_tokens else 0
-            self._advance(self._scheduler.end_prefill(first), logits, [], margin)
+        new_tokens = sum(self._decode(feed, logits[feed.sequence]) for feed in decoding)
+        if decoding:
+            rows = sum(len(feed.tokens) for feed in decoding)
+            decoding[0].sequence.job.pending.batch_rows.append(rows)
+        advanced = [feed.sequence for feed in decoding]
+        for feed in prefills:
+            with self._failing_alone(feed.sequence):
+                advanced += self._after_prefill(feed, *logits[feed.sequence])
+        self._send_updates(advanced)
+        if self._speculator and not prefills:
+            seconds = time.perf_counter() - started
+            self._speculator.costs.note_decoding(new_tokens, seconds)
 
-    def _prefill(self, step: Step) -> Array:
-        """Returns the logits of the last position, with the axes that `_decode` has."""
-        (sequence,) = step.sequences
-        (tokens,) = step.tokens
-        if step.prefix.token_count:
+    def _run_decoder(
+        self, decoding: list[Feed], prefills: list[Feed]
+    ) -> dict[Sequence, list[Array]]:
+        """Returns the logits of each row, whose axes are positions and vocabulary."""
+        if decoding:
+            self._caches.gather([feed.sequence for feed in decoding])
+        for feed in prefills:
+            sequence = feed.sequence
+            if sequence.cache is None and self._decoder.has_first_graph:
+                prompt = sequence.spec.prompt
+                sequence.cache, logits = self._decoder.read(
+                    prompt, None, feed.tokens[0], feed.logits_to_keep
+                )
+                return {sequence: [logits]}
             sequence.cache = sequence.cache or self._decoder.new_cache(sequence.length)
-            sequence.cache.extend(*step.prefix)
-            sequence.count_cached(step.prefix.token_count)
-        sequence.cache, logits = self._decoder.read(
-            sequence.spec.prompt, sequence.cache, tokens, step.logits_to_keep
-        )
-        self._caches.store_prefix(sequence)
-        if sequence.prompt_scores is not None:
-            if len(logits) != len(tokens):
-                raise InvalidRequest("the model's graph gives no logits for a prompt")
-            sequence.score_prompt(logits)
-        return logits[None, -1:]
+            if feed.prefix.token_count:
+                sequence.cache.extend(*feed.prefix)
+                sequence.count_cached(feed.prefix.token_count)
+        feeds = decoding + prefills
+        chunks = [
+            Chunk(feed.sequence.cache, row, tokens, feed.logits_to_keep)
+            for feed in feeds
+            for row, tokens in zip(feed.sequence.rows, feed.tokens, strict=True)
+            if feed.sequence.cache
+        ]
+        started = time.perf_counter()
+        results = iter(self._decoder.extend_rows(chunks))
+        if self._speculator:
+            tokens = sum(len(chunk.tokens) for chunk in chunks)
+            self._speculator.costs.note_run(tokens, time.perf_counter() - started)
+        return {feed.sequence: [next(results) for _ in feed.tokens] for feed in feeds}
 
-    def _decode(self, step: Step) -> Array:
-        """Returns logits whose axes are the cache's rows, positions and vocabulary."""
-        cache = self._caches.gather(step.sequences)
-        rows = [row for sequence in step.sequences for row in sequence.rows]
-        tokens = [tokens for _, tokens in sorted(zip(rows, step.tokens, strict=True))]
-        return self._decoder.extend(cache, np.array(tokens), step.logits_to_keep)
-
-    def _recover(self, step: Step, error: Exception) -> None:
+    def _recover(self, batch: Batch, error: Exception) -> None:
         """After a batch has failed, each of its sequences is run alone."""
-        if len(step.sequences) == 1:
-            step.sequences[0].drop_cache()
-            self._fail(step.sequences[0].job, as_request_error(error))
+        if len(batch) == 1:
+            batch[0].drop_cache()
+            self._fail(batch[0].job, as_request_error(error))
             return
         self._batch_reruns += 1
-        for sequence in step.sequences:
+        for sequence in batch:
             self._caches.isolated.add(sequence)
             self._scheduler.prefill_again(sequence)
 
+    def _decode(self, feed: Feed, logits: list[Array]) -> int:
+        """Returns how many tokens the sequence has gained."""
+        sequence = feed.sequence
+        before = len(sequence.output_ids)
+        self._advance(sequence, logits, feed.draft, self._decoder.layout.tie_margin)
+        gained = sequence.output_ids[before:]
+        if feed.draft and self._speculator:
+            sequence.forget_wrong_guesses()
+            accepted = sum(map(operator.eq, gained, feed.draft))
+            self._drafted_tokens += len(feed.draft)
+            self._accepted_tokens += accepted
+            self._speculator.note(sequence, accepted)
+        return len(gained)
+
+    def _after_prefill(self, feed: Feed, logits: Array) -> Batch:
+        """Returns the sequences that have got their next token from this chunk."""
+        sequence = feed.sequence
+        self._caches.store_prefix(sequence)
+        if sequence.prompt_scores is not None:
+            if len(logits) != len(feed.tokens[0]):
+                raise InvalidRequest("the model's graph gives no logits for a prompt")
+            sequence.score_prompt(logits)
+        if sequence.cache_length < sequence.length:
+            return []
+        job = sequence.job
+        if job.started_at and not job.prefill_seconds:
+            job.prefill_seconds = time.monotonic() - job.started_at
+        # Without cached entries, no other request has affected these logits.
+        margin = self._decoder.layout.tie_margin if sequence.cached_tokens else 0
+        choices = self._scheduler.end_prefill(sequence)
+        for choice in choices:
+            self._advance(choice, [logits[-1:]], [], margin)
+        return choices
+
     def _advance(
-        self, batch: Batch, logits: Array, draft: list[int], margin: float
+        self, sequence: Sequence, logits: list[Array], draft: list[int], margin: float
     ) -> None:
-        for sequence in batch:
-            try:
-                with panics_as_errors():
-                    self._advance_one(sequence, logits[sequence.rows], draft, margin)
-            except Exception as error:
-                sequence.drop_cache()
-                self._fail(sequence.job, as_request_error(error))
+        with self._failing_alone(sequence):
+            if sequence.status is Status.PREFILLING:
+                sequence.finish_prefill()
+            if sequence.status is Status.FINISHED:
+                return
+            if not sequence.advance(logits, draft, margin):
+                # The rounding in a batch could decide this token. A prefill gives the
+                # same logits whatever else is running, so that decides instead.
+                self._scheduler.prefill_again(sequence, use_prefixes=False)
+
+    @contextlib.contextmanager
+    def _failing_alone(self, sequence: Sequence) -> Iterator[None]:
+        """An error in the block fails only that sequence's job."""
+        try:
+            with panics_as_errors():
+                yield
+        except Exception as error:
+            sequence.drop_cache()
+            self._fail(sequence.job, as_request_error(error))
+
+    def _send_updates(self, batch: Batch) -> None:
         messages: list[_Message] = []
         for job in dict.fromkeys(sequence.job for sequence in batch):
             if update := job.take_update():
                 messages.append((job, update))
         self._send(messages)
-
-    def _advance_one(
-        self, sequence: Sequence, logits: Array, draft: list[int], margin: float
-    ) -> None:
-        if sequence.status is Status.PREFILLING:
-            sequence.finish_prefill()
-        if sequence.status is Status.FINISHED:
-            return
-        if not sequence.advance(logits, draft, margin):
-            # The rounding in a batch could decide this token. A prefill gives the same
-            # logits whatever else is running, so that decides instead.
-            self._scheduler.prefill_again(sequence, use_prefixes=False)
-        elif draft and sequence.cache and sequence.cache_length >= sequence.length:
-            # The cache has read guesses that were wrong.
-            sequence.cache.truncate([sequence.length - 1])
 
     def _fail_overdue(self) -> None:
         now = time.monotonic()

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..engine.plan import ExecutionPlan
+from ..native.pages import PAGE_TOKENS
 
 # The names under which the prepared graphs give these results.
 LOGITS = "logits"
@@ -21,6 +22,14 @@ DECODER_MASK = "decoder_attention_mask"
 LOGITS_TO_KEEP = "wanted_positions"
 LAST_POSITIONS = "seqlens_k"
 LONGEST = "total_length"
+# With our own attention, a run has the tokens of any sequences in one row. These inputs
+# are the cache, each sequence's pages in it, each token's sequence and position, and
+# the indices of the tokens to give logits for.
+PAGES = "kv_pages"
+PAGE_TABLE = "page_table"
+TOKEN_SEQUENCES = "token_sequences"
+TOKEN_POSITIONS = "token_positions"
+LOGIT_INDICES = "logit_indices"
 # The inputs, other than the cache, that `Decoder` knows how to fill.
 KNOWN_INPUTS = frozenset(
     {
@@ -98,6 +107,8 @@ class CacheLayout:
     positions: int | None = None
     # The step graph writes new entries into its cache inputs.
     is_in_place: bool = False
+    # The step graph has our attention, which keeps all sequences in one pool of pages.
+    is_paged: bool = False
     # A prompt may be read in several runs.
     takes_chunks: bool = False
     # Masked entries before those of a sequence leave its logits alone.
@@ -108,9 +119,13 @@ class CacheLayout:
     takes_mixed_batches: bool = False
     # Sharing a run may change a logit by rounding, but by far less than this.
     tie_margin: float = 0.0
+    # A token's logits are the same to the last bit, whatever else is in its run.
+    is_exact: bool = False
 
     def width_for(self, length: int) -> int:
         """Returns the capacity of a cache whose longest row has `length` entries."""
+        if self.is_paged:
+            return (length // PAGE_TOKENS + 1) * PAGE_TOKENS
         if self.is_in_place:
             return (length // _SLOT_STEP + 1) * _SLOT_STEP
         if not self.takes_padding:
@@ -149,3 +164,7 @@ class GenerationPlan:
     unfused_reason: str | None = None
     # Other work disturbed the timing that chose the provider.
     was_timed_while_busy: bool = False
+    # The instruction set of our operators, if the decoder has them. Otherwise a
+    # quantised decoder has the reason why not.
+    native_operators: str | None = None
+    no_native_reason: str | None = None

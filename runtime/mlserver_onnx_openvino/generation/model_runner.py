@@ -18,10 +18,21 @@ from .layout import CacheLayout, GenerationPlan, Stage
 _SPINNING = {SPINNING_ENTRY: "1", "session.force_spinning_stop": "1"}
 
 
-def session_config(config: SessionConfig, layout: CacheLayout) -> SessionConfig:
+def session_config(
+    config: SessionConfig, layout: CacheLayout, native_operators: str | None
+) -> SessionConfig:
     cache = (tensor.name for tensor in layout.past if layout.is_in_place)
-    entries = _SPINNING | config.config_entries
-    return replace(config, config_entries=entries, in_place=tuple(cache))
+    options = config.session_options
+    if layout.is_paged:
+        # ONNX Runtime would keep a plan for each set of shapes, and ours keep changing.
+        options = {"enable_mem_pattern": False} | options
+    return replace(
+        config,
+        config_entries=_SPINNING | config.config_entries,
+        session_options=options,
+        in_place=tuple(cache),
+        native_operators=native_operators,
+    )
 
 
 class ModelRunner:
@@ -45,7 +56,9 @@ class ModelRunner:
         self._workspace = workspace
         # This counts the runs that a guard has sent to the CPU provider.
         self.diversions = 0
-        session = session_config(tuning.session, generation.layout)
+        session = session_config(
+            tuning.session, generation.layout, generation.native_operators
+        )
         tuning = replace(tuning, session=session, chosen_instances=1)
         self._runners: list[Runner] = []
         graphs = {}
@@ -63,7 +76,7 @@ class ModelRunner:
             graphs[stage] = StageGraph(run, plan.signature.inputs)
         self.decoder = Decoder(generation.layout, graphs, chunk_tokens)
         self.placement = self._joint_placement()
-        if generation.layout.is_in_place:
+        if generation.layout.is_in_place or generation.layout.is_paged:
             # Its plan has no samples to warm the session with.
             self.decoder.step(self.decoder.new_cache(1), [0])
         return_free_memory()
@@ -94,4 +107,5 @@ class ModelRunner:
             openvino_nodes=sum(placement.openvino_nodes for placement in placements),
             total_nodes=sum(placement.total_nodes for placement in placements),
             provider_reason=self.plan.provider_reason,
+            native_operators=self.plan.native_operators,
         )

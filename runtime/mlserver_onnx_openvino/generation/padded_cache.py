@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..core.tensors import Array, Tensors
-from .cache import Block, Cache
+from .cache import Block, Cache, DenseCache
 from .layout import CacheLayout
 
 _ALL = slice(None)
 
 
-class PaddedCache(Cache):
+class PaddedCache(DenseCache):
     """A cache whose rows are padded: on the left in `past`, and on the right in
     `source`.
 
@@ -84,6 +84,11 @@ class PaddedCache(Cache):
         self.append(joined, count)
 
     def regroup(self, rows: Sequence[tuple[Cache, int]]) -> list[int]:
+        return self._regroup(
+            [(cache, row) for cache, row in rows if isinstance(cache, PaddedCache)]
+        )
+
+    def _regroup(self, rows: Sequence[tuple["PaddedCache", int]]) -> list[int]:
         longest = max(cache.lengths[row] for cache, row in rows)
         longest_source = max(cache.source_lengths[row] for cache, row in rows)
         is_reordering = (
@@ -127,7 +132,7 @@ class PaddedCache(Cache):
 
     def _copy_past(
         self,
-        rows: Sequence[tuple[Cache, int]],
+        rows: Sequence[tuple["PaddedCache", int]],
         width: int,
         lengths: list[int] | None = None,
     ) -> None:
@@ -152,7 +157,6 @@ class PaddedCache(Cache):
                 ]
             for cache, _ in rows:
                 cache.past.pop(name, None)
-                assert isinstance(cache, PaddedCache)
                 cache._blocks.pop(name, None)  # noqa: SLF001 (of this same class)
             self.past[name] = window
             self._blocks[name] = block

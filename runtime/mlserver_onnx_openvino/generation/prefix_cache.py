@@ -6,11 +6,12 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
+from ..native.pages import PAGE_TOKENS
 from .cache import Block
 
 # Only whole blocks match, so that no caller can guess another's prompt token by token
-# from the time to a reply.
-BLOCK_TOKENS = 16
+# from the time to a reply. A block is one page, so a paged cache need not copy it.
+BLOCK_TOKENS = PAGE_TOKENS
 
 
 def extend_keys(keys: list[bytes], tokens: Sequence[int], salt: bytes) -> None:

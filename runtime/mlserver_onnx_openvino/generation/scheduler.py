@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from .cache_manager import NO_PREFIX, Batch, CachedPrefix, KVCacheManager, rows_of
 from .decoder import Decoder
 from .jobs import GenerationJob
+from .prefix_cache import BLOCK_TOKENS
 from .sequence import Sequence, Status
+from .speculation.speculator import Speculator
 
 
 @dataclass(frozen=True)
@@ -23,15 +25,15 @@ class Limits:
 
 
 @dataclass(slots=True)
-class Step:
-    """One run of the decoder, in which each row reads the same number of tokens.
+class Feed:
+    """What one sequence reads in a step.
 
-    A prefill gives one sequence a chunk of its prompt. Decoding gives each sequence its
-    last token, and then any draft.
+    In a prefill, that is a chunk of its prompt. In decoding, it is its last token, and
+    then any draft.
     """
 
-    sequences: Batch
-    # The tokens of each row, in the order of `sequences` and of their `rows`.
+    sequence: Sequence
+    # The tokens of each of its rows.
     tokens: list[list[int]]
     # How many of the last positions need logits.
     logits_to_keep: int = 1
@@ -39,6 +41,11 @@ class Step:
     draft: list[int] = field(default_factory=list)
     # These entries go into the sequence's cache before the run.
     prefix: CachedPrefix = NO_PREFIX
+
+
+# One run of the decoder. With a paged cache, it may mix any feeds. Otherwise it has one
+# prefill, or sequences that read equally many tokens.
+Step = list[Feed]
 
 
 class Scheduler:
@@ -51,8 +58,13 @@ class Scheduler:
     """
 
     def __init__(
-        self, decoder: Decoder, caches: KVCacheManager, limits: Limits
+        self,
+        decoder: Decoder,
+        caches: KVCacheManager,
+        limits: Limits,
+        speculator: Speculator | None,
     ) -> None:
+        self._speculator = speculator
         self._decoder = decoder
         self._caches = caches
         self._limits = limits
@@ -78,24 +90,23 @@ class Scheduler:
         return bool(self.running) or any(not job.is_paused for job in self.waiting)
 
     def schedule(self) -> list[Step]:
-        """Returns one prefill step, or else a decoding step for each batch."""
+        """Returns the next steps, which must all be run before the next call."""
         self.release_ended()
         self._admit()
+        if self._decoder.layout.is_paged:
+            return self._mixed_steps()
         if self._prefilling and self._prefill_budget > 0:
-            return [self._prefill_step()]
+            feed = self._prefill_feed(self._prefilling[0], self._decoder.chunk_tokens)
+            self._take_turns([feed])
+            return [[feed]]
         self._prefill_budget = self._limits.prefill_tokens
-        spare_bytes = self._caches.spare_bytes()
-        while spare_bytes < 0 and len(self.running) > 1:
-            self._preempt(self._preemption_victim())
-            self._is_full = True
-            spare_bytes = self._caches.spare_bytes()
-        batches = self._caches.form_batches(self.running, spare_bytes)
-        return [self._decode_step(batch) for batch in batches]
+        return self._decoding_steps()
 
     def prefill_again(self, sequence: Sequence, use_prefixes: bool = True) -> None:
         """Rebuilds the cache of a running sequence."""
         self._caches.allocate(sequence, use_prefixes)
-        self._prefilling.append(sequence)
+        if sequence not in self._prefilling:
+            self._prefilling.append(sequence)
 
     def end_prefill(self, sequence: Sequence) -> Batch:
         """Returns the sequence, and the other choices that start from its prompt."""
@@ -131,32 +142,88 @@ class Scheduler:
                 job.is_paused = True
                 self._is_full = False
 
-    def _prefill_step(self) -> Step:
-        sequence = self._prefilling[0]
+    def _mixed_steps(self) -> list[Step]:
+        """Prompts share a run with each other and with the sequences that decode.
+
+        So the weights are read once for all of them.
+        """
+        steps = self._decoding_steps()
+        budget = self._decoder.chunk_tokens
+        if steps:
+            budget = min(budget, self._limits.prefill_tokens)
+        prefills = self._shared_prefill(budget)
+        self._take_turns(prefills)
+        for step in steps:
+            if self._caches.isolated.isdisjoint(f.sequence for f in step + prefills):
+                step += prefills
+                return steps
+        return [*steps, prefills] if prefills else steps
+
+    def _shared_prefill(self, budget: int) -> list[Feed]:
+        feeds: list[Feed] = []
+        for sequence in self._prefilling:
+            if feeds and budget < BLOCK_TOKENS:
+                break
+            if any(self._waits_for(feed, sequence) for feed in feeds):
+                continue
+            feeds.append(self._prefill_feed(sequence, budget))
+            budget -= len(feeds[-1].tokens[0])
+        return feeds
+
+    def _waits_for(self, feed: Feed, sequence: Sequence) -> bool:
+        """Whether the sequence has to be prefilled in a later step than `feed`."""
+        other = feed.sequence
+        if not self._caches.isolated.isdisjoint([sequence, other]):
+            return True
+        if other.spec.prompt is sequence.spec.prompt:
+            return True
+        # It will find the feed's first block in the prefix cache.
+        block = (other.cache_length + feed.prefix.token_count) // BLOCK_TOKENS
+        key = other.block_keys()[block : block + 1]
+        is_shared = bool(key) and key == sequence.block_keys()[block : block + 1]
+        return is_shared and self._limits.keeps_prefixes
+
+    def _prefill_feed(self, sequence: Sequence, budget: int) -> Feed:
         prefix = self._caches.match_prefix(sequence)
         start = sequence.cache_length + prefix.token_count
         scores_prompt = sequence.prompt_scores is not None
         count = self._decoder.prefill_size(
             sequence.spec.prompt, start, sequence.length, scores_prompt
         )
+        if count > budget and self._decoder.layout.is_paged:
+            # Only a cache that ends with a whole block can go on from the prefix cache.
+            count = budget - budget % BLOCK_TOKENS or budget
         self._prefill_budget -= count
         if start == 0:
             self._prefill_budget -= sequence.source_length
-        # Jobs take turns, so that long or many prompts do not hold up a short one.
-        self._prefilling = deque(
-            sorted(self._prefilling, key=lambda other: other.job is sequence.job)
-        )
         tokens = sequence.tokens[start : start + count]
-        return Step([sequence], [tokens], count if scores_prompt else 1, prefix=prefix)
+        return Feed(sequence, [tokens], count if scores_prompt else 1, prefix=prefix)
 
-    def _decode_step(self, batch: Batch) -> Step:
-        draft = []
-        # ONNX Runtime's fused attention extends a cache by several tokens only if that
-        # has a single row.
-        if len(batch) == 1 and self._decoder.layout.takes_chunks:
-            draft = batch[0].propose()
-        tokens = [[token, *draft] for sequence in batch for token in sequence.next_ids]
-        return Step(batch, tokens, 1 + len(draft), draft)
+    def _take_turns(self, prefills: list[Feed]) -> None:
+        """Jobs take turns, so that long or many prompts do not hold up a short one."""
+        jobs = {feed.sequence.job for feed in prefills}
+        self._prefilling = deque(
+            sorted(self._prefilling, key=lambda sequence: sequence.job in jobs)
+        )
+
+    def _decoding_steps(self) -> list[Step]:
+        spare_bytes = self._caches.spare_bytes()
+        while spare_bytes < 0 and len(self.running) > 1:
+            self._preempt(self._preemption_victim())
+            self._is_full = True
+            spare_bytes = self._caches.spare_bytes()
+        batches = self._caches.form_batches(self.running, spare_bytes)
+        return [self._decoding_step(batch) for batch in batches]
+
+    def _decoding_step(self, batch: Batch) -> Step:
+        drafts: list[list[int]] = [[] for _ in batch]
+        if self._speculator:
+            drafts = self._speculator.propose(batch)
+        step = []
+        for sequence, draft in zip(batch, drafts, strict=True):
+            tokens = [[token, *draft] for token in sequence.next_ids]
+            step.append(Feed(sequence, tokens, 1 + len(draft), draft))
+        return step
 
     def _admit(self) -> None:
         """The job with the fewest slots goes first, and then the longest waiting.

@@ -3,6 +3,8 @@
 import enum
 import time
 
+import numpy as np
+
 from ..core.tensors import Array
 from .beams import BeamSearch
 from .cache import Cache
@@ -56,6 +58,10 @@ class Sequence:
     def tokens(self) -> list[int]:
         return [*self.spec.prompt.tokens, *self.output_ids]
 
+    def tokens_from(self, start: int) -> list[int]:
+        prompt = self.spec.prompt.tokens
+        return [*prompt[start:], *self.output_ids[max(start - len(prompt), 0) :]]
+
     @property
     def length(self) -> int:
         """How many entries its cache has, once it has read all of its tokens."""
@@ -77,20 +83,18 @@ class Sequence:
             extend_keys(self._block_keys, self.tokens, self.spec.cache_scope)
         return self._block_keys
 
+    def forget_wrong_guesses(self) -> None:
+        """Leaves the cache with all tokens but the last, which the next step reads."""
+        if self.cache and self.cache_length >= self.length:
+            lengths = list(self.cache.lengths)
+            lengths[self.rows[0]] = self.length - 1
+            self.cache.truncate(lengths)
+
     def count_cached(self, count: int) -> None:
         self.cached_tokens += count
         # The caller gains only in the first prefill. A later one repeats our own work.
         if self.prefill_count == 1 and self.spec.sampling.choice == 0:
             self.job.cached_tokens += count
-
-    def propose(self) -> list[int]:
-        """Returns guesses at the tokens that follow `next_ids`."""
-        sampling = self.spec.sampling
-        # The step gives one more token than it was given guesses.
-        limit = sampling.max_tokens - len(self.output_ids) - 1
-        if self.spec.proposer is None or sampling.beams > 1 or limit < 1:
-            return []
-        return list(self.spec.proposer(self.tokens, limit))
 
     def score_prompt(self, logits: Array) -> None:
         """Takes the logits of the next positions of the prompt."""
@@ -110,15 +114,15 @@ class Sequence:
                 delta.finish_reason = "length"
             self._send(delta)
 
-    def advance(self, logits: Array, draft: list[int], margin: float) -> bool:
+    def advance(self, logits: list[Array], draft: list[int], margin: float) -> bool:
         """Chooses the next token, and one more for each guess that was right.
 
-        The axes of `logits` are its rows, the positions, and the vocabulary. Returns
-        False if a change of `margin` in a logit could have changed a choice.
+        Each of its rows has `logits`, whose axes are the positions and the vocabulary.
+        Returns False if a change of `margin` in a logit could have changed a choice.
         """
         sampling = self.spec.sampling
         if sampling.beams > 1:
-            self._advance_beams(logits[:, -1])
+            self._advance_beams(np.stack([row[-1] for row in logits]))
             return True
         if self._sampler is None:
             self._sampler = Sampler(sampling, self.spec.prompt.tokens)

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..core.tensors import Array, Tensors
-from .cache import Block, Cache
+from .cache import Block, Cache, DenseCache
 from .layout import CacheLayout
 
 
-class SlotCache(Cache):
+class SlotCache(DenseCache):
     """One block of memory, with a slot for each sequence and spare room on its right.
 
     Attention reads only as far as each row's length. So a sequence joins or leaves a

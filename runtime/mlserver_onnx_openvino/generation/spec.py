@@ -1,14 +1,10 @@
 """What a task asks the engine to generate."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from .decoder import Prompt
 from .output_processor import OutputProcessor
 from .sampling_params import SamplingParams
-
-# Guesses the next tokens. It takes all tokens so far, and the most that it may return.
-Proposer = Callable[[Sequence[int], int], Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -20,5 +16,3 @@ class SequenceSpec:
     output: OutputProcessor = field(default_factory=OutputProcessor)
     # Sequences share entries of the prefix cache only if this is equal.
     cache_scope: bytes = b""
-    # A step reads its guesses too, and keeps those that the sampler would have chosen.
-    proposer: Proposer | None = None

@@ -3,9 +3,13 @@
 The fusion of an export and the conversion of a checkpoint both build on these.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from ..core.tensors import Array
 from .builder import MICROSOFT, Builder
 
 ATTENTION = "GroupQueryAttention"
@@ -95,3 +99,10 @@ def multiply_by_transposed(
     return builder.op(
         TRANSPOSED_PRODUCT, x, rows, outputs=outputs, domain=MICROSOFT, transB=1
     )
+
+
+def hadamard(size: int) -> Array:
+    """Returns the orthonormal Hadamard matrix of a size that is a power of two."""
+    indices = np.arange(size)
+    is_negative = np.bitwise_count(np.bitwise_and.outer(indices, indices)) % 2
+    return (np.where(is_negative, -1, 1) / math.sqrt(size)).astype(np.float32)

@@ -11,9 +11,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 import onnx
-import onnx_ir
 from onnx import GraphProto, helper
-from onnx_ir.passes.common import InlinePass, NameFixPass
 
 from ..core.errors import LoadError
 from .protos import (
@@ -97,6 +95,10 @@ def _inline_functions(model: onnx.ModelProto) -> None:
 
     The inliner in `onnx` itself is of no use, as it drops the defaults of attributes.
     """
+    # This import is slow, and few models need it.
+    import onnx_ir
+    from onnx_ir.passes.common import InlinePass, NameFixPass
+
     for function in model.functions:
         # The inliner gives a result the name of the call's output. Without a copy, it
         # would rename an input that the function returns unchanged.

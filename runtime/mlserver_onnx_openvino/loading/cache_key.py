@@ -122,7 +122,8 @@ def environment() -> str:
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-    source = sorted(Path(__file__).parents[1].rglob("*.py"))
+    package = Path(__file__).parents[1]
+    source = sorted([*package.rglob("*.py"), *package.glob("native/*.so")])
     return _digest(
         blake3(b"".join(path.read_bytes() for path in source)).hexdigest(),
         versions,

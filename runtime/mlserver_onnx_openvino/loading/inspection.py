@@ -1,5 +1,6 @@
 """In a child process: decides what kind a model is, and verifies it as that."""
 
+import functools
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +20,10 @@ from ..generation.export.verification.export import (
     has_cache,
     is_cached_embedder,
 )
-from ..generation.export.verification.verifier import GenerationVerifier
+from ..generation.export.verification.verifier import (
+    GenerationVerifier,
+    NativeOperatorsFailed,
+)
 from ..generation.layout import GenerationPlan
 from ..graph import storage
 from ..tasks.base import TaskModel
@@ -150,8 +154,14 @@ def _verify_generator(
 ) -> GenerationPlan:
     config = _config_of(job)
     _, features = generator_for(config)
+    request = job.request
+    verifier = functools.partial(GenerationVerifier, request, folder)
     try:
-        return GenerationVerifier(job.request, folder, files, config, features).run()
+        try:
+            return verifier(files, config, features).run()
+        except NativeOperatorsFailed as failure:
+            reason = str(failure)
+        return verifier(_load_all(job, folder), config, features, reason).run()
     except CannotGenerate as cause:
         inputs = [v.name for each in files.values() for v in each.model.graph.input]
         explained = cause.explained(config.model_type, other_kind(config, inputs))

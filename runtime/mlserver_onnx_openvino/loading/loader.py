@@ -20,6 +20,7 @@ from ..engine.tuning import Tuning, tune
 from ..ipc.process import ChildProcess
 from ..tasks.custom.importing import ImportBusy
 from .cache import VerificationCache
+from .draft_model import add_draft_model
 from .isolation import check_isolation, is_likely_isolated, isolation_reason
 from .kinds import has_user_code, may_have_task
 from .load_slots import load_slot
@@ -55,8 +56,9 @@ async def load_backend(
         await run_detached(lambda: require_memory_to_load(files, tuning))
         cache = VerificationCache.configured()
         verified = await VerifiedModel.make(name, files, options, tuning, cache=cache)
-        set_stage("opening its sessions and any pipeline")
         try:
+            await add_draft_model(verified, options, tuning, cache)
+            set_stage("opening its sessions and any pipeline")
             with progress(f"opening model {name!r}", write_line=logger.info):
                 backend, place = await open_verified(
                     verified, options, copies, new_process

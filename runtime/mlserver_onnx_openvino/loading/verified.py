@@ -63,6 +63,8 @@ class VerifiedModel:
     ) -> None:
         self.files = files
         self._is_lent = False
+        # It owns this too, once a load has set it.
+        self.draft: VerifiedModel | None = None
         self.name = name
         self._workspace = Workspace()
         self._lock = threading.Lock()
@@ -80,6 +82,7 @@ class VerifiedModel:
                 )
             self.plan = verification.plan
             self.kind = verification.kind
+            self.generation = verification.generation
             self._workspace.hold_files()
         except OSError as error:
             self.close()
@@ -101,7 +104,8 @@ class VerifiedModel:
                     files = self._snapshot.restore(folder)
             except OSError as error:
                 raise LoadError(f"cannot restore the model's files: {error}") from None
-        return replace(self._spec, workspace=folder, files=files)
+        draft = self.draft.spec() if self.draft else None
+        return replace(self._spec, workspace=folder, files=files, draft=draft)
 
     def lent(self, options: ModelOptions, tuning: Tuning) -> "VerifiedModel":
         """Returns the same copy with other settings.
@@ -117,6 +121,8 @@ class VerifiedModel:
         with self._lock:
             if not self._is_lent:
                 self._workspace.close()
+                if self.draft:
+                    self.draft.close()
 
 
 def _fetch_or_verify(

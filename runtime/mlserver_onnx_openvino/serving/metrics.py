@@ -40,6 +40,12 @@ _SECONDS = (
     *(60.0, 120.0, 300.0, 600.0),
 )
 _ROWS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
+_GENERATOR_COUNTS = (
+    "preemptions",
+    "prefix_cache_evictions",
+    "drafted_tokens",
+    "accepted_tokens",
+)
 _TOKENS_PER_FOLD = 4096
 # For each type and name of metric, this has its description and its other labels.
 _FAMILIES: dict[Any, dict[str, list[str]]] = {
@@ -60,6 +66,8 @@ _FAMILIES: dict[Any, dict[str, list[str]]] = {
     CounterMetricFamily: {
         "tokens": ["Tokens that were read or generated", "kind"],
         "preemptions": ["Texts that were paused for lack of cache"],
+        "drafted_tokens": ["Tokens that speculative decoding has guessed"],
+        "accepted_tokens": ["Guessed tokens that were right"],
         "prefix_cache_evictions": ["Blocks that left the prefix cache"],
         "batch_reruns": ["Batches that were run again singly"],
         "restarts": ["Times that the model's process was lost"],
@@ -240,7 +248,7 @@ class VersionMetrics:
             yield "time_to_first_token_seconds", (), self.first_token
             yield "time_between_tokens_seconds", (), self.token_gap
             yield from (("tokens", [key], n) for key, n in self.tokens.items())
-            for name in ("preemptions", "prefix_cache_evictions"):
+            for name in _GENERATOR_COUNTS:
                 yield name, (), counts[name]
             size = sum(each.prefix_cache_bytes for each in statistics)
             yield "prefix_cache_bytes", (), size

@@ -160,6 +160,7 @@ class GeneratorTask(Task):
     # The limit on the size of all KV caches together.
     cache_bytes: int
     keeps_prefixes = False
+    speculates = False
     # The log should show these warnings about the model.
     warnings: Sequence[str] = ()
 

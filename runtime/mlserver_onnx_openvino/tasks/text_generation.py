@@ -54,6 +54,7 @@ class TextGeneration(GeneratorTask):
         self.warnings = self.prompts.warnings
         self.cache_bytes = self.prompts.cache_bytes
         self.keeps_prefixes = bool(options.prefix_cache)
+        self.speculates = options.speculation
 
     @property
     def raw_signature(self) -> Signature:

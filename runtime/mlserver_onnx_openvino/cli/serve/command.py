@@ -13,7 +13,7 @@ from ...model_store.scan import FolderScan
 from ..pull.source import PullRequest
 from .announcement import announce
 from .settings import overrides_from
-from .targets import root_for
+from .targets import draft_folder, root_for
 
 
 def serve(options: argparse.Namespace) -> None:
@@ -26,7 +26,13 @@ def serve(options: argparse.Namespace) -> None:
         PullRequest(target, options.revision, options.file, options.weights, True)
         for target in options.targets
     ]
-    with tempfile.TemporaryDirectory(prefix="mlserver-serve-") as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="mlserver-serve-") as scratch,
+        tempfile.TemporaryDirectory(prefix="mlserver-draft-") as draft_scratch,
+    ):
+        if options.draft_model:
+            draft = draft_folder(options.draft_model, Path(draft_scratch))
+            overrides.set_option("pipeline", {"draft_model": str(draft)})
         root = root_for(requests, Path(scratch))
         if options.served_model_name:
             _require_one_model(root)

@@ -61,6 +61,19 @@ def root_for(requests: Sequence[PullRequest], scratch: Path) -> Path:
     return scratch
 
 
+def draft_folder(target: str, scratch: Path) -> Path:
+    """Returns the folder of `--draft-model`.
+
+    No answer depends on its precision, so whatever needs converting gets 8 bits.
+    """
+    request = PullRequest(target, is_loaded_here=True)
+    path = request.local_path()
+    if path and not _needs_conversion(path, request):
+        return path
+    _assemble(scratch, replace(request, weights="int8"), {})
+    return scratch
+
+
 def _name_of(path: Path) -> str:
     return path.stem if path.is_file() else model_name(path)
 

@@ -60,6 +60,10 @@ class GenerationOptions(Options):
     max_length: Count | None = None
     max_cache_bytes: Count | None = None
     prefix_cache: bool | Literal["shared"] = True
+    speculation: bool = True
+    # The folder of a small model that guesses tokens. It may be relative to the
+    # model's.
+    draft_model: Annotated[str, Field(min_length=1)] | None = None
     # The text of a template, which replaces those in the model's files.
     chat_template: Annotated[str, Field(min_length=1)] | None = None
 

@@ -57,7 +57,7 @@ def with_batching(
 
     if Stage.FIRST not in graphs:
         allow(unequal, alone, takes_chunks=True)
-    if layout.is_in_place:
+    if layout.is_in_place or layout.is_paged:
         layout = replace(layout, takes_padding=True)
     else:
         allow(unequal, alone, takes_padding=True)
@@ -66,6 +66,9 @@ def with_batching(
     if not layout.takes_batches:
         together = functools.partial(trials.together, prompts=trials.equal)
         allow(trials.alone(plain, trials.equal), together, takes_batches=True)
+    if layout.is_paged and layout.takes_chunks and layout.takes_mixed_batches:
+        # Any product that we have left to ONNX Runtime may have spoilt this.
+        return replace(layout, is_exact=max(errors) == 0)
     if rounds_rows or not (layout.takes_batches or layout.takes_chunks):
         return layout
     return replace(layout, tie_margin=max(max(errors) * _MARGIN_FACTOR, _MIN_MARGIN))

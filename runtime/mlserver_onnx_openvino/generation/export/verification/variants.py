@@ -10,7 +10,7 @@ from ....core.errors import LoadError
 from ....core.tensors import Tensors
 from ....engine.plan import CPU_GRAPH
 from ....engine.sessions import Run, RunFailure, open_cpu
-from ....graph.editor import NoMatch
+from ....graph.editor import Editor, NoMatch
 from ....verification.preparation import Prepared, prepare
 from ....verification.request import VerifyRequest, expect_cpu_crash
 from ....verification.trials import Declined, known_fallback_reason, open_guarded
@@ -18,6 +18,8 @@ from ...decoder import StageGraph
 from ...layout import LOGITS_TO_KEEP, CacheLayout, Stage
 from ...model_runner import session_config
 from ..fusion.decoder import fuse
+from ..native_operators.attention import paged_layout, replace_attention
+from ..native_operators.products import replace_products
 from .edits import streamline
 from .export import Export
 
@@ -26,12 +28,23 @@ Stages = Mapping[Stage, Prepared]
 
 
 class Variant(enum.StrEnum):
+    # This is the fused variant, with our operators. Making it overwrites the weights.
+    NATIVE = "native"
     # This uses ONNX Runtime's fused operators, for the CPU provider.
     FUSED = "fused"
     # This uses standard operators, whose attention reads the cache without copying it.
     REWRITTEN = "rewritten"
     # This only removes the work whose result no step needs.
     PLAIN = "plain"
+
+    @property
+    def is_fused(self) -> bool:
+        return self in (Variant.NATIVE, Variant.FUSED)
+
+    def layout_from(self, exported: CacheLayout) -> CacheLayout:
+        if self == Variant.NATIVE:
+            return paged_layout(exported)
+        return replace(exported, is_in_place=self == Variant.FUSED)
 
 
 class CachedEncoder:
@@ -55,18 +68,24 @@ def with_cached_encoder(run: Run, stage: Stage, layout: CacheLayout) -> Run:
 
 class Variants:
     def __init__(
-        self, request: VerifyRequest, folder: Path, export: Export, layout: CacheLayout
+        self,
+        request: VerifyRequest,
+        folder: Path,
+        export: Export,
+        instruction_set: str | None,
     ) -> None:
+        """`instruction_set` is the one for our operators."""
+        self._instruction_set = instruction_set
         self._request = request
         self._folder = folder
         self._export = export
-        self._layout = layout
+        self._layout = export.layout
         self._prepared: dict[tuple[Stage, Variant], Prepared | NoMatch] = {}
 
     def stages(self, variant: Variant) -> Stages:
         """Raises `NoMatch` if the export does not have that variant."""
         models = self._export.models
-        if variant == Variant.FUSED and len(models) > 1:
+        if variant.is_fused and len(models) > 1:
             raise NoMatch("it has several graphs")
         return {
             stage: self._stage(stage, variant if stage == Stage.STEP else Variant.PLAIN)
@@ -89,8 +108,9 @@ class Variants:
             if not on_openvino:
                 expect_cpu_crash(self._request, self._folder)
                 path = self._folder / (plan.prefix + CPU_GRAPH)
-                layout = replace(self._layout, is_in_place=variant == Variant.FUSED)
-                config = session_config(tuning.session, layout)
+                layout = variant.layout_from(self._layout)
+                native = self._instruction_set if variant == Variant.NATIVE else None
+                config = session_config(tuning.session, layout, native)
                 run: Run = open_cpu(path, config, tuning.threads).run
             elif reason := known_fallback_reason(self._request, prepared.findings):
                 raise Declined(reason)
@@ -108,7 +128,7 @@ class Variants:
                 self._prepared[stage, variant] = self._prepare(stage, variant)
             except (NoMatch, RunFailure, LoadError, ValueError, LookupError) as problem:
                 # A graph that only resembles our patterns is served as it is.
-                if variant != Variant.FUSED:
+                if not variant.is_fused:
                     raise
                 self._prepared[stage, variant] = NoMatch(str(problem))
         if isinstance(prepared := self._prepared[stage, variant], NoMatch):
@@ -118,7 +138,13 @@ class Variants:
     def _prepare(self, stage: Stage, variant: Variant) -> Prepared:
         stored = copy.deepcopy(self._export.models[stage])
         layout = self._layout
-        if variant == Variant.FUSED:
+        if variant == Variant.NATIVE:
+            fused = self._stage(stage, Variant.FUSED).model
+            stored = replace(stored, model=copy.deepcopy(fused))
+            editor = Editor(stored.model, self._folder)
+            replace_attention(editor, layout)
+            replace_products(editor)
+        elif variant == Variant.FUSED:
             fuse(stored.model, self._folder, layout)
         elif stage != Stage.ENCODER:
             streamline(stored.model, self._folder, layout, variant == Variant.REWRITTEN)

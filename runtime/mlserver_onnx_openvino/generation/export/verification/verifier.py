@@ -21,6 +21,7 @@ from ....engine.sessions import Run, RunFailure, open_for_inspection
 from ....graph import interface, storage
 from ....graph.editor import NoMatch
 from ....graph.storage import StoredModel
+from ....native.library import instruction_set_for
 from ....verification.drift import drift_reason
 from ....verification.precision import rounding_of, rounds_rows
 from ....verification.request import VerifyRequest, expect_cpu_crash
@@ -41,12 +42,17 @@ _MIN_LEAD = 1.1
 _REMATCHES = 3
 # A larger decoder is not timed on OpenVINO, which would hold its weights twice.
 _MAX_TIMED_BYTES = 1 << 30
+_MADE_FOR_IT = "the file has operators that are made for it"
 _ALONE = (
     "each sequence is run alone, as a batch changes its logits by more than rounding"
 )
 _EQUAL_ONLY = (
     "only sequences of equal length share their steps, as padding changes its logits"
 )
+
+
+class NativeOperatorsFailed(Exception):
+    """The attempt has overwritten the weights, so they must be copied again."""
 
 
 class _Choice(NamedTuple):
@@ -70,14 +76,18 @@ class GenerationVerifier:
         files: Mapping[str, StoredModel],
         config: Config,
         features: FeatureInput | None = None,
+        no_native_reason: str | None = None,
     ) -> None:
+        """`no_native_reason` says how our operators have failed in an earlier try."""
+        self._no_native_reason = no_native_reason
+        self._instruction_set = instruction_set_for(request.tuning.native_operators)
         self._request = request
         self._tuning = request.tuning
         self._folder = folder
         self._weight_bytes = sum(stored.weight_bytes for stored in files.values())
         self._export = read_export(files, config, features)
         self._layout = self._export.layout
-        self._variants = Variants(request, folder, self._export, self._layout)
+        self._variants = Variants(request, folder, self._export, self._instruction_set)
         self._rounds_rows = rounds_rows(self._export.models[Stage.STEP].model)
         self._fallback_reason: str | None = None
         self._provider_reason: str | None = None
@@ -100,6 +110,8 @@ class GenerationVerifier:
         except (RunFailure, ValueError, IndexError) as failure:
             raise CannotGenerate(f"a trial run failed: {failure}") from None
         report_status(self._folder, 0.6, "comparing its faster forms")
+        if not is_chosen and (native := self._with_native_operators()):
+            return self._plan(native)
         models = (stored.model for stored in self._export.models.values())
         if sign_weights(models, self._folder):
             self._variants.discard()
@@ -148,13 +160,32 @@ class GenerationVerifier:
             self._expected = np.concatenate([self._expected, of_long])
             self._prompts.append(trials.long)
 
+    def _with_native_operators(self) -> _Choice | None:
+        """Our operators round to 8 bits, so only a file that does so may have them."""
+        can_fuse = Variant.FUSED in self._variants_for(on_openvino=False)
+        if self._no_native_reason or not (self._rounds_rows and can_fuse):
+            return None
+        if not self._instruction_set:
+            if self._tuning.native_operators:
+                self._no_native_reason = "they have no build for this CPU"
+            return None
+        try:
+            outcome = self._try(Variant.NATIVE, on_openvino=False)
+        except NoMatch as reason:
+            outcome = str(reason)
+        if isinstance(outcome, str):
+            raise NativeOperatorsFailed(outcome)
+        if self._tuning.use_openvino:
+            self._provider_reason = _MADE_FOR_IT
+        return outcome
+
     def _on_the_faster(self) -> _Choice:
         """Picks the faster provider.
 
         Each session has all the weights, so both are open only if OpenVINO leads.
         """
         if needs_cpu_provider(self._export.models[Stage.STEP].model):
-            self._provider_reason = "the file has operators that are made for it"
+            self._provider_reason = _MADE_FOR_IT
             return self._on_cpu()
         if self._export.models[Stage.STEP].weight_bytes > _MAX_TIMED_BYTES:
             self._provider_reason = f"{OPENVINO} would hold its large weights twice"
@@ -273,7 +304,7 @@ class GenerationVerifier:
         if not (on_openvino or self._layout.has_encoder):
             try:
                 self._variants.stages(Variant.FUSED)
-                return list(Variant)
+                return [Variant.FUSED, Variant.REWRITTEN, Variant.PLAIN]
             except NoMatch as reason:
                 self._unfused_reason = str(reason)
         return [Variant.REWRITTEN, Variant.PLAIN]
@@ -286,7 +317,7 @@ class GenerationVerifier:
         stages = self._variants.stages(variant)
         for prepared in stages.values():
             prepared.plan.compared = len(self._prompts)
-        if variant != Variant.FUSED:
+        if not variant.is_fused:
             graphs = {
                 stage: StageGraph(_sampling(run, stages[stage].plan), inputs)
                 for stage, (run, inputs) in graphs.items()
@@ -295,9 +326,7 @@ class GenerationVerifier:
 
     def _fault(self, variant: Variant, logits: Array, on_openvino: bool) -> str:
         is_judged = self._tuning.verify or not on_openvino
-        if is_judged and self._disagrees(
-            self._expected, logits, variant == Variant.FUSED
-        ):
+        if is_judged and self._disagrees(self._expected, logits, variant.is_fused):
             if on_openvino:
                 return "OpenVINO disagrees with the CPU provider: the logits differ"
             return "the logits differ"
@@ -323,7 +352,7 @@ class GenerationVerifier:
         return self._tolerance.difference({LOGITS: self._expected}, {LOGITS: logits})[0]
 
     def _layout_of(self, variant: Variant) -> CacheLayout:
-        return replace(self._layout, is_in_place=variant == Variant.FUSED)
+        return variant.layout_from(self._layout)
 
     def _decoder(self, variant: Variant, graphs: Graphs) -> Decoder:
         return Decoder(self._layout_of(variant), graphs, CHUNK_TOKENS)
@@ -371,6 +400,8 @@ class GenerationVerifier:
             self._provider_reason,
             unfused,
             self._was_timed_while_busy,
+            self._instruction_set if layout.is_paged else None,
+            self._no_native_reason,
         )
 
 

@@ -1,0 +1,1 @@
+"""Puts our own operators into a fused decoder."""

@@ -1,0 +1,76 @@
+"""Puts quantised weights into the order in which our product reads them.
+
+The columns are split into panels of 32, and a panel's rows into steps of 4. A step has
+the 4 weights of its first column, then those of its second, and so on. With 4 bits, its
+first 16 columns are in the bytes' low halves, and the others in their high halves.
+Eight steps make a block. Both the columns and the rows are padded to a multiple of 32.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.tensors import Array
+
+BLOCK = 32
+MAX_DEPTH = 65536
+_PANEL = 32
+_STEP = 4
+
+
+class PackedWeights(NamedTuple):
+    """The product's inputs after `x`."""
+
+    weights: Array
+    block_scales: Array
+    column_scales: Array
+
+
+def pack_bytes(levels: Array, scales: Array) -> PackedWeights:
+    """`levels` is [depth, columns], with 128 for zero. Each column has one scale."""
+    depth, columns = levels.shape
+    blocks = -(-depth // BLOCK)
+    panels = -(-columns // _PANEL)
+    packed = np.empty((panels, blocks, BLOCK // _STEP, _PANEL), np.uint32)
+    for block in range(blocks):
+        rows = _padded(levels[block * BLOCK :][:BLOCK], BLOCK, panels * _PANEL)
+        words = rows[0::_STEP].astype(np.uint32)
+        for row in range(1, _STEP):
+            words |= np.left_shift(rows[row::_STEP], 8 * row, dtype=np.uint32)
+        packed[:, block] = words.reshape(-1, panels, _PANEL).swapaxes(0, 1)
+    weights = packed.view(np.uint8).reshape(panels, blocks, -1)
+    return PackedWeights(weights, np.zeros(0, np.float16), np.array(scales))
+
+
+def pack_nibbles(levels: Array, scales: Array) -> PackedWeights:
+    """Takes the weights of a MatMulNBits.
+
+    `levels` is [columns, blocks, 16], with two in each byte and 8 for zero. `scales` is
+    [columns, blocks].
+    """
+    columns, blocks = scales.shape
+    panels = -(-columns // _PANEL)
+    steps = np.ascontiguousarray(levels).view(np.uint16).reshape(columns, -1)
+    packed = np.empty((panels, steps.shape[1], _PANEL // 2), np.uint32)
+    for panel in range(panels):
+        part = _padded(steps[panel * _PANEL :][:_PANEL], _PANEL, steps.shape[1])
+        # This gives each of a step's 4 levels a byte of its own.
+        words: Array = part.astype(np.uint32)
+        words = (words | words << 8) & 0x00FF00FF
+        words = (words | words << 4) & 0x0F0F0F0F
+        packed[panel] = (words[: _PANEL // 2] | words[_PANEL // 2 :] << 4).T
+    # As shares of their column's largest, the scales fit FP16 whatever their size.
+    column_scales = np.abs(scales).max(1)
+    shares = scales / np.where(column_scales == 0, 1, column_scales)[:, None]
+    shares = _padded(shares, panels * _PANEL, blocks).reshape(panels, _PANEL, blocks)
+    return PackedWeights(
+        packed.view(np.uint8).reshape(panels, blocks, -1),
+        shares.swapaxes(1, 2).astype(np.float16, order="C"),
+        column_scales,
+    )
+
+
+def _padded(matrix: Array, rows: int, columns: int) -> Array:
+    if matrix.shape == (rows, columns):
+        return np.asarray(matrix)
+    return np.pad(matrix, [(0, rows - len(matrix)), (0, columns - matrix.shape[1])])
