@@ -55,11 +55,15 @@ inline Ints add_bytes(Ints sums, Ints weights, Ints inputs) {
 }
 
 // The sums stay in 16 bits, which hold 8 pairs of such products.
+inline Ints start_nibbles(int32_t) {
+  return Ints{};
+}
+
 inline Ints add_nibbles(Ints sums, Ints weights, Ints inputs) {
   __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
   return (Ints)_mm256_add_epi16((__m256i)sums, pairs);
 }
 
-inline Ints total_of_nibbles(Ints sums) {
-  return add_pairs((__m256i)sums);
+inline Ints total_of_nibbles(Ints sums, int32_t offset) {
+  return add_pairs((__m256i)sums) + offset;
 }

@@ -47,11 +47,16 @@ inline Ints add_bytes(Ints sums, Ints weights, Ints inputs) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
 }
 
-// The weights have 4 bits. After at most 8 calls, `total_of_nibbles` gives the sums.
+// These three are for weights of 4 bits, and for at most 8 additions. The first and the
+// last must get the same `offset`, which is added to the total.
+inline Ints start_nibbles(int32_t offset) {
+  return Ints{} + offset;
+}
+
 inline Ints add_nibbles(Ints sums, Ints weights, Ints inputs) {
   return add_bytes(sums, weights, inputs);
 }
 
-inline Ints total_of_nibbles(Ints sums) {
+inline Ints total_of_nibbles(Ints sums, int32_t) {
   return sums;
 }

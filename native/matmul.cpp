@@ -4,228 +4,267 @@
 
 namespace {
 
-// A panel is this many columns of the weights. A block is this many of a panel's rows.
+// A panel is this many columns of the weights.
 constexpr int kPanel = 32;
-constexpr int kBlock = 32;
 // One instruction multiplies this many consecutive rows of each column.
 constexpr int kStep = 4;
-constexpr int kNibbleOffset = 8;
-// A deeper sum could overflow 32 bits.
-constexpr int64_t kMaxDepth = 65536;
 constexpr int kRowsPerRounding = 4;
+// A lone pass over a panel is bound by memory, and asks for its weights this early.
+constexpr int64_t kPrefetchBytes = 4096;
 
-// What is known of the inputs that share a scale.
-struct Group {
+// The inputs of one row that are multiplied with one block of a panel. A scale for each
+// block keeps one large input from taking the precision of the whole row.
+struct BlockScale {
   float scale;
-  int32_t sum;
+  // The stored weights are unsigned. Adding this to a block's sum makes up for that.
+  int32_t offset;
+};
+
+// Asks for weights before they are needed, at an even pace during a pass.
+struct Prefetcher {
+  uintptr_t address;
+  int64_t bytes_per_step;
+
+  template <int StepBytes>
+  void next_step() {
+    for (int offset = 0; offset < StepBytes; offset += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 2);
+    }
+    address += bytes_per_step;
+  }
 };
 
 // One product. Its rows are taken in tiles of kProductRows.
-struct Product {
-  const MatMul& options;
-  const float* x;
-  const uint8_t* weights;
-  const uint16_t* block_scales;
-  const float* column_scales;
-  float* y;
-  int64_t rows;
-  int64_t columns;
-  int64_t depth;
-  int64_t blocks;
-  int64_t groups_per_row;
-  // The rounded inputs are [tiles, blocks, kProductRows, kBlock], and their groups are
-  // [tiles, groups_per_row, kProductRows].
-  int8_t* levels;
-  Group* groups;
-};
+template <int Bits>
+class Product {
+ public:
+  Product(const MatMul& options, Call& call)
+      : options_(options),
+        call_(call),
+        x_(call.input<float>(0)),
+        weights_(call.input<uint8_t>(1)),
+        block_scales_(call.input<uint16_t>(2)),
+        column_scales_(call.input<float>(3)) {}
 
-// Writes a row of the input to `values`, gated and rotated, and padded with zeros.
-void prepare_row(const Product& product, int64_t row, float* values) {
-  int64_t depth = product.depth;
-  bool is_gated = product.options.is_gated;
-  const float* x = product.x + row * depth * (is_gated ? 2 : 1);
-  int64_t padded = product.blocks * kBlock;
-  memset(values + padded - kBlock, 0, kBlock * sizeof(float));
-  for (int64_t i = 0; i < depth; i += kLanes) {
-    Floats part = load_up_to(x + i, depth - i);
-    if (is_gated) {
-      part = part / (1 + exponential(-part)) * load_up_to(x + depth + i, depth - i);
-    }
-    store(values + i, part);
-  }
-  hadamard(values, padded, product.options.rotation);
-}
-
-void round_row(const Product& product, int64_t row, const float* values) {
-  int64_t tile = row / kProductRows;
-  int64_t place = row % kProductRows;
-  int8_t* levels =
-      product.levels + (tile * product.blocks * kProductRows + place) * kBlock;
-  Group* groups = product.groups + tile * product.groups_per_row * kProductRows + place;
-  int64_t size = product.blocks / product.groups_per_row * kBlock;
-  float normaliser = 1 / __builtin_sqrtf(product.options.rotation);
-  for (int64_t group = 0; group < product.groups_per_row; group++) {
-    float scale = level_size(values + group * size, size);
-    float factor = levels_per_unit(scale);
-    Floats sum = {};
-    for (int64_t i = group * size; i < (group + 1) * size; i += kLanes) {
-      Ints rounded = nearest(load<Floats>(values + i) * factor);
-      store_bytes(levels + i / kBlock * kProductRows * kBlock + i % kBlock, rounded);
-      sum += to_floats(rounded);
-    }
-    // The sum is exact, as it stays below 2 to the 24. Only with a NaN can it be more.
-    int32_t total = factor > 0 ? nearest(sum_of_lanes(sum))[0] : 0;
-    groups[group * kProductRows] = {scale * normaliser, total};
-  }
-}
-
-// Asks for weights before they are needed, at an even pace during a tile's work.
-struct Prefetcher {
-  uintptr_t address;
-  int64_t bytes_per_block;
-
-  void next_block() {
-    for (int64_t offset = 0; offset < bytes_per_block; offset += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, PF_HINT);
-    }
-    address += bytes_per_block;
-  }
-};
-
-// Some rows of the input, and two vectors of a panel's columns. The second vector lies
-// half a panel after the first.
-struct Tile {
-  const int8_t* levels;
-  const Group* groups;
-  const uint8_t* weights;
-  const uint16_t* block_scales;
-  int64_t blocks;
-  Prefetcher ahead;
-};
-
-Ints four_inputs(const int8_t* levels, int row, int step) {
-  return Ints{} + load<int32_t>(levels + row * kBlock + step * kStep);
-}
-
-template <int Rows>
-void multiply_bytes(Tile tile, Floats (&results)[Rows][2]) {
-  constexpr int kStepBytes = kPanel * kStep;
-  Ints sums[Rows][2] = {};
-  for (int64_t block = 0; block < tile.blocks; block++) {
-    tile.ahead.next_block();
-#pragma GCC unroll 1
-    for (int step = 0; step < kBlock / kStep; step++) {
-      Ints first = load<Ints>(tile.weights);
-      Ints second = load<Ints>(tile.weights + kStepBytes / 2);
-      tile.weights += kStepBytes;
-#pragma GCC unroll 12
-      for (int row = 0; row < Rows; row++) {
-        Ints inputs = four_inputs(tile.levels, row, step);
-        sums[row][0] = add_bytes(sums[row][0], first, inputs);
-        sums[row][1] = add_bytes(sums[row][1], second, inputs);
-      }
-    }
-    tile.levels += kProductRows * kBlock;
-  }
-#pragma GCC unroll 12
-  for (int row = 0; row < Rows; row++) {
-    Group group = tile.groups[row];
-    for (int half = 0; half < 2; half++) {
-      Ints exact = sums[row][half] - kByteOffset * group.sum;
-      results[row][half] = to_floats(exact) * group.scale;
-    }
-  }
-}
-
-template <int Rows>
-void multiply_nibbles(Tile tile, Floats (&results)[Rows][2]) {
-  constexpr int kStepBytes = kPanel * kStep / 2;
-  constexpr int32_t kLowNibbles = 0x0F0F0F0F;
-  for (int64_t block = 0; block < tile.blocks; block++) {
-    tile.ahead.next_block();
-    Ints sums[Rows][2] = {};
-#pragma GCC unroll 1
-    for (int step = 0; step < kBlock / kStep; step++) {
-      Ints both = load<Ints>(tile.weights);
-      Ints first = both & kLowNibbles;
-      Ints second = (both >> 4) & kLowNibbles;
-      tile.weights += kStepBytes;
-#pragma GCC unroll 12
-      for (int row = 0; row < Rows; row++) {
-        Ints inputs = four_inputs(tile.levels, row, step);
-        sums[row][0] = add_nibbles(sums[row][0], first, inputs);
-        sums[row][1] = add_nibbles(sums[row][1], second, inputs);
-      }
-    }
-    const uint16_t* halves = tile.block_scales + block * kPanel;
-    Floats scales[] = {load_halves(halves), load_halves(halves + kPanel / 2)};
-#pragma GCC unroll 12
-    for (int row = 0; row < Rows; row++) {
-      Group group = tile.groups[row];
-      for (int half = 0; half < 2; half++) {
-        Ints exact = total_of_nibbles(sums[row][half]) - kNibbleOffset * group.sum;
-        Floats scale = scales[half] * group.scale;
-        results[row][half] = multiply_add(to_floats(exact), scale, results[row][half]);
-      }
-    }
-    tile.levels += kProductRows * kBlock;
-    tile.groups += kProductRows;
-  }
-}
-
-template <int Rows>
-void multiply_tile(const Product& product, const Tile& tile, int64_t first_row,
-                   int64_t first_column) {
-  Floats results[Rows][2] = {};
-  if (product.options.bits == 8) {
-    multiply_bytes(tile, results);
-  } else {
-    multiply_nibbles(tile, results);
-  }
-  for (int half = 0; half < 2; half++) {
-    int64_t column = first_column + half * kPanel / 2;
-    int64_t count = product.columns - column;
-    if (count <= 0) {
+  void run() {
+    if (!has_valid_shapes()) {
       return;
     }
-    Floats scales = load_up_to(product.column_scales + column, count);
-    for (int row = 0; row < Rows; row++) {
-      float* y = product.y + (first_row + row) * product.columns + column;
-      store_up_to(y, results[row][half] * scales, count);
+    int64_t roundings = divide_up(rows_, kRowsPerRounding);
+    int64_t input_blocks = round_up(rows_, kProductRows) * blocks_;
+    int64_t level_bytes = input_blocks * kBlock;
+    int64_t value_bytes = roundings * blocks_ * kBlock * sizeof(float);
+    y_ = call_.output<float>(0, x_.shape.with_last(columns_));
+    uint8_t* scratch =
+        call_.scratch(level_bytes + value_bytes + input_blocks * sizeof(BlockScale));
+    if (call_.error() || !rows_) {
+      return;
     }
+    levels_ = reinterpret_cast<int8_t*>(scratch);
+    scales_ = reinterpret_cast<BlockScale*>(scratch + level_bytes + value_bytes);
+    call_.parallel_for(roundings, [&](int64_t task) {
+      float* values =
+          reinterpret_cast<float*>(scratch + level_bytes) + task * blocks_ * kBlock;
+      int64_t first = task * kRowsPerRounding;
+      for (int64_t row = first; row < smaller(first + kRowsPerRounding, rows_); row++) {
+        prepare_row(row, values);
+        round_row(row, values);
+      }
+    });
+    call_.parallel_for(panels_, [&](int64_t panel) { multiply_panel(panel); });
   }
-}
 
-// A panel stays in the cache for all rows, and the next one is fetched meanwhile.
-void multiply_panel(const Product& product, int64_t panel) {
-  constexpr int kPassesPerTile = kPanel / 2 / kLanes;
-  int64_t blocks = product.blocks;
-  int64_t block_bytes = kPanel * kBlock * product.options.bits / 8;
-  const uint8_t* weights = product.weights + panel * blocks * block_bytes;
-  int64_t passes = divide_up(product.rows, kProductRows) * kPassesPerTile;
-  uintptr_t ahead = reinterpret_cast<uintptr_t>(weights) +
-                    (passes == 1 ? PF_DIST : blocks * block_bytes);
-  int64_t pace = divide_up(block_bytes, passes);
-  for (int64_t pass = 0; pass < passes; pass++) {
-    int64_t row = pass / kPassesPerTile * kProductRows;
-    int64_t column = pass % kPassesPerTile * kLanes;
-    Tile tile = {
-        .levels = product.levels + row * blocks * kBlock,
-        .groups = product.groups + row * product.groups_per_row,
-        .weights = weights + column * kStep,
-        .block_scales = nullptr,
-        .blocks = blocks,
-        .ahead = {ahead + pass * pace * blocks, pace},
-    };
-    if (product.options.bits == 4) {
-      tile.block_scales = product.block_scales + panel * blocks * kPanel + column;
-    }
-    with_constant<kProductRows>(
-        smaller(product.rows - row, kProductRows), [&]<int Rows> {
-          multiply_tile<Rows>(product, tile, row, panel * kPanel + column);
-        });
+ private:
+  // A block is this many of a panel's rows.
+  static constexpr int kBlock = Bits == 8 ? 64 : 32;
+  static constexpr int kStepBytes = kPanel * kStep * Bits / 8;
+  static constexpr int kBlockBytes = kBlock / kStep * kStepBytes;
+  static constexpr int kWeightOffset = Bits == 8 ? kByteOffset : 8;
+
+  bool has_valid_shapes() const {
+    Shape of_scales = Bits == 4 ? Shape{3, {panels_, blocks_, kPanel}} : Shape{1, {0}};
+    call_.require(depth_ > 0, "x: expected a last axis that is not empty");
+    call_.require(!options_.is_gated || x_.shape.last() % 2 == 0,
+                  "x: expected two equal halves");
+    call_.require(depth_ % options_.rotation == 0,
+                  "x: expected a multiple of the rotation's size");
+    call_.require(column_scales_.shape.rank == 1, "column_scales: expected one axis");
+    call_.require(weights_.shape == Shape{3, {panels_, blocks_, kBlockBytes}},
+                  "weights: their shape fits neither x nor column_scales");
+    return call_.require(block_scales_.shape == of_scales,
+                         "block_scales: their shape does not fit the weights");
   }
-}
+
+  // Writes a row of the input to `values`, gated and rotated, and padded with zeros.
+  void prepare_row(int64_t row, float* values) const {
+    const float* x = x_.data + row * x_.shape.last();
+    int64_t depth = depth_;
+    memset(values + (blocks_ - 1) * kBlock, 0, kBlock * sizeof(float));
+    if (options_.is_gated) {
+      for (int64_t i = 0; i < depth; i += kLanes) {
+        Floats gate = load_up_to(x + i, depth - i);
+        Floats up = load_up_to(x + depth + i, depth - i);
+        store(values + i, gate / (1 + exponential(-gate)) * up);
+      }
+    } else {
+      memcpy(values, x, depth * sizeof(float));
+    }
+    hadamard(values, blocks_ * kBlock, options_.rotation);
+  }
+
+  void round_row(int64_t row, const float* values) const {
+    float normaliser = 1 / __builtin_sqrtf(options_.rotation);
+    int64_t index = row / kProductRows * blocks_ * kProductRows + row % kProductRows;
+    for (int64_t block = 0; block < blocks_; block++) {
+      float scale = level_size(values, kBlock);
+      float factor = levels_per_unit(scale);
+      Floats sum = {};
+      for (int i = 0; i < kBlock; i += kLanes) {
+        Ints rounded = nearest(load<Floats>(values + i) * factor);
+        store_bytes(levels_ + index * kBlock + i, rounded);
+        sum += to_floats(rounded);
+      }
+      int32_t total = factor > 0 ? nearest(sum_of_lanes(sum))[0] : 0;
+      scales_[index] = {scale * normaliser, -kWeightOffset * total};
+      values += kBlock;
+      index += kProductRows;
+    }
+  }
+
+  // A panel stays in the cache for all of its passes, and the next is fetched
+  // meanwhile.
+  void multiply_panel(int64_t panel) const {
+    constexpr int kPassesPerTile = kPanel / 2 / kLanes;
+    int64_t panel_bytes = blocks_ * kBlockBytes;
+    int64_t passes = divide_up(rows_, kProductRows) * kPassesPerTile;
+    Prefetcher ahead = {
+        .address = reinterpret_cast<uintptr_t>(weights_.data) + panel * panel_bytes +
+                   (passes == 1 ? kPrefetchBytes : panel_bytes),
+        .bytes_per_step = divide_up(kStepBytes, passes),
+    };
+    for (int64_t pass = 0; pass < passes; pass++) {
+      int64_t row = pass / kPassesPerTile * kProductRows;
+      int64_t column = pass % kPassesPerTile * kLanes;
+      with_constant<kProductRows>(smaller(rows_ - row, kProductRows), [&]<int Rows> {
+        multiply_tile<Rows>(row, panel, column, ahead);
+      });
+      ahead.address += ahead.bytes_per_step * (panel_bytes / kStepBytes);
+    }
+  }
+
+  // Multiplies some rows with two vectors of a panel's columns. The first starts at
+  // `column`, and the second half a panel later.
+  template <int Rows>
+  __attribute__((noinline)) void multiply_tile(int64_t first_row, int64_t panel,
+                                               int64_t column, Prefetcher ahead) const {
+    const uint8_t* weights =
+        weights_.data + panel * blocks_ * kBlockBytes + column * kStep;
+    const int8_t* levels = levels_ + first_row * blocks_ * kBlock;
+    const BlockScale* scales = scales_ + first_row * blocks_;
+    for (int row = 0; row < Rows; row++) {
+      const float* y = y_ + (first_row + row) * columns_;
+      for (int half = 0; half < 2; half++) {
+        int64_t first = panel * kPanel + half * kPanel / 2;
+        __builtin_prefetch(y + smaller(first, columns_ - 1), 1);
+      }
+    }
+    Floats results[Rows][2] = {};
+    for (int64_t block = 0; block < blocks_; block++) {
+      // The sums need the registers. This keeps the results in memory, where a compiler
+      // would move them back and forth.
+      asm volatile("" : : "r"(results) : "memory");
+      Ints sums[Rows][2];
+#pragma GCC unroll 12
+      for (int row = 0; row < Rows; row++) {
+        int32_t offset = scales[row].offset;
+        sums[row][0] = sums[row][1] =
+            Bits == 8 ? Ints{} + offset : start_nibbles(offset);
+      }
+#pragma GCC unroll 1
+      for (int step = 0; step < kBlock; step += kStep) {
+        ahead.next_step<kStepBytes>();
+        add_step(sums, weights, levels + step);
+        weights += kStepBytes;
+      }
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; half++) {
+        Floats weight_scales = repeat(1);
+        if constexpr (Bits == 4) {
+          int64_t index =
+              (panel * blocks_ + block) * kPanel + half * kPanel / 2 + column;
+          weight_scales = load_halves(block_scales_.data + index);
+        }
+#pragma GCC unroll 12
+        for (int row = 0; row < Rows; row++) {
+          Ints total = Bits == 8
+                           ? sums[row][half]
+                           : total_of_nibbles(sums[row][half], scales[row].offset);
+          Floats scale = weight_scales * scales[row].scale;
+          results[row][half] =
+              multiply_add(to_floats(total), scale, results[row][half]);
+        }
+      }
+      levels += kProductRows * kBlock;
+      scales += kProductRows;
+    }
+    store_tile(results, first_row, panel * kPanel + column);
+  }
+
+  template <int Rows>
+  __attribute__((always_inline)) static void add_step(Ints (&sums)[Rows][2],
+                                                      const uint8_t* weights,
+                                                      const int8_t* levels) {
+    constexpr int32_t kLowNibbles = 0x0F0F0F0F;
+    Ints halves[2] = {load<Ints>(weights)};
+    if constexpr (Bits == 8) {
+      halves[1] = load<Ints>(weights + kStepBytes / 2);
+    } else {
+      halves[1] = (halves[0] >> 4) & kLowNibbles;
+      halves[0] &= kLowNibbles;
+    }
+#pragma GCC unroll 12
+    for (int row = 0; row < Rows; row++) {
+      Ints inputs = Ints{} + load<int32_t>(levels + row * kBlock);
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; half++) {
+        Ints& sum = sums[row][half];
+        sum = Bits == 8 ? add_bytes(sum, halves[half], inputs)
+                        : add_nibbles(sum, halves[half], inputs);
+      }
+    }
+  }
+
+  template <int Rows>
+  void store_tile(const Floats (&results)[Rows][2], int64_t first_row,
+                  int64_t column) const {
+    for (int half = 0; half < 2 && column < columns_; half++) {
+      int64_t count = columns_ - column;
+      Floats scales = load_up_to(column_scales_.data + column, count);
+      for (int row = 0; row < Rows; row++) {
+        store_up_to(y_ + (first_row + row) * columns_ + column,
+                    results[row][half] * scales, count);
+      }
+      column += kPanel / 2;
+    }
+  }
+
+  const MatMul& options_;
+  Call& call_;
+  const Tensor<float> x_;
+  const Tensor<uint8_t> weights_;
+  const Tensor<uint16_t> block_scales_;
+  const Tensor<float> column_scales_;
+  const int64_t rows_ = x_.shape.rows();
+  const int64_t depth_ = x_.shape.last() / (options_.is_gated ? 2 : 1);
+  const int64_t columns_ = column_scales_.shape.last();
+  const int64_t blocks_ = divide_up(depth_, kBlock);
+  const int64_t panels_ = divide_up(columns_, kPanel);
+  float* y_ = nullptr;
+  // The rounded input is [tiles, blocks, kProductRows, kBlock], and its scales are
+  // [tiles, blocks, kProductRows].
+  int8_t* levels_ = nullptr;
+  BlockScale* scales_ = nullptr;
+};
 
 }  // namespace
 
@@ -239,61 +278,9 @@ MatMul::MatMul(Attributes& attributes)
 }
 
 void MatMul::compute(Call& call) const {
-  auto x = call.input<float>(0);
-  auto weights = call.input<uint8_t>(1);
-  auto block_scales = call.input<uint16_t>(2);
-  auto column_scales = call.input<float>(3);
-  int64_t depth = x.shape.last() / (is_gated ? 2 : 1);
-  int64_t columns = column_scales.shape.last();
-  int64_t blocks = divide_up(depth, kBlock);
-  int64_t panels = divide_up(columns, kPanel);
-  call.require(0 < depth && depth <= kMaxDepth, "x: expected a depth from 1 to 65536");
-  call.require(!is_gated || x.shape.last() % 2 == 0, "x: expected two equal halves");
-  call.require(depth % rotation == 0, "x: expected a multiple of the rotation's size");
-  call.require(column_scales.shape.rank == 1, "column_scales: expected one axis");
-  call.require(weights.shape == Shape{3, {panels, blocks, kPanel * kBlock * bits / 8}},
-               "weights: their shape fits neither x nor column_scales");
-  Shape of_scales = bits == 4 ? Shape{3, {panels, blocks, kPanel}} : Shape{1, {0}};
-  if (!call.require(block_scales.shape == of_scales,
-                    "block_scales: their shape does not fit the weights")) {
-    return;
+  if (bits == 8) {
+    Product<8>(*this, call).run();
+  } else {
+    Product<4>(*this, call).run();
   }
-
-  int64_t rows = x.shape.rows();
-  int64_t groups_per_row = bits == 4 ? blocks : 1;
-  int64_t roundings = divide_up(rows, kRowsPerRounding);
-  int64_t padded_rows = round_up(rows, kProductRows);
-  int64_t level_bytes = padded_rows * blocks * kBlock;
-  int64_t value_bytes = roundings * blocks * kBlock * sizeof(float);
-  int64_t group_bytes = padded_rows * groups_per_row * sizeof(Group);
-  float* y = call.output<float>(0, x.shape.with_last(columns));
-  uint8_t* scratch = call.scratch(level_bytes + value_bytes + group_bytes);
-  if (call.error() || !rows) {
-    return;
-  }
-  Product product = {
-      .options = *this,
-      .x = x.data,
-      .weights = weights.data,
-      .block_scales = block_scales.data,
-      .column_scales = column_scales.data,
-      .y = y,
-      .rows = rows,
-      .columns = columns,
-      .depth = depth,
-      .blocks = blocks,
-      .groups_per_row = groups_per_row,
-      .levels = reinterpret_cast<int8_t*>(scratch),
-      .groups = reinterpret_cast<Group*>(scratch + level_bytes + value_bytes),
-  };
-  call.parallel_for(roundings, [&](int64_t task) {
-    float* values =
-        reinterpret_cast<float*>(scratch + level_bytes) + task * blocks * kBlock;
-    int64_t first = task * kRowsPerRounding;
-    for (int64_t row = first; row < smaller(first + kRowsPerRounding, rows); row++) {
-      prepare_row(product, row, values);
-      round_row(product, row, values);
-    }
-  });
-  call.parallel_for(panels, [&](int64_t panel) { multiply_panel(product, panel); });
 }

@@ -1,9 +1,10 @@
-// QuantizedMatMul rounds each row of its input to 8 bits, and multiplies it by weights
-// of 8 or 4 bits. A row's result depends neither on the other rows nor on the threads.
+// QuantizedMatMul rounds its input to 8 bits, with a scale for each block of a row, and
+// multiplies it by weights of 8 or 4 bits. A row's result depends neither on the other
+// rows nor on the threads.
 //
 // The inputs are:
 //   x              [..., depth], or twice as wide if `gated` is set
-//   weights        [panels, blocks, 128 * bits]
+//   weights        [panels, blocks, bytes of a block]
 //   block_scales   [panels, blocks, 32] for 4 bits, and empty for 8
 //   column_scales  [columns]
 // native/packing.py in the Python package describes how the weights are packed.
@@ -20,7 +21,6 @@ struct MatMul {
   explicit MatMul(Attributes& attributes);
   void compute(Call& call) const;
 
-  // With 8 bits, each row of the input has one scale. With 4, each block has its own.
   int64_t bits;
   // The input is first multiplied by orthonormal Hadamard matrices of this size.
   int64_t rotation;

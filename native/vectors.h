@@ -93,18 +93,20 @@ inline Floats exponential(Floats x) {
 // Multiplies each group of `size` values by the Hadamard matrix of ones and minus ones.
 // `size` is a power of two, and `count` is a multiple of it and of the lanes.
 inline void hadamard(float* values, int64_t count, int64_t size) {
-  int distance = 1;
-  for (; distance < size && distance < kLanes; distance *= 2) {
-    Ints partners = lane_numbers() ^ distance;
-    Floats signs = (lane_numbers() & distance) == 0 ? repeat(1) : repeat(-1);
-    for (int64_t i = 0; i < count; i += kLanes) {
-      Floats own = load<Floats>(values + i);
-      store(values + i, multiply_add(own, signs, permute(own, partners)));
+  for (int64_t i = 0; i < count && size > 1; i += kLanes) {
+    Floats own = load<Floats>(values + i);
+#pragma GCC unroll 4
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      if (distance < size) {
+        Floats signs = (lane_numbers() & distance) == 0 ? repeat(1) : repeat(-1);
+        own = multiply_add(own, signs, permute(own, lane_numbers() ^ distance));
+      }
     }
+    store(values + i, own);
   }
-  for (; distance < size; distance *= 2) {
-    for (int64_t i = 0; i < count; i += kLanes) {
-      if (!(i & distance)) {
+  for (int64_t distance = kLanes; distance < size; distance *= 2) {
+    for (int64_t group = 0; group < count; group += 2 * distance) {
+      for (int64_t i = group; i < group + distance; i += kLanes) {
         Floats first = load<Floats>(values + i);
         Floats second = load<Floats>(values + i + distance);
         store(values + i, first + second);

@@ -20,6 +20,7 @@ from mlserver_onnx_openvino.cli.pull.kept import assets_root
 from mlserver_onnx_openvino.core import child
 from mlserver_onnx_openvino.loading import memory
 from mlserver_onnx_openvino.loading.cache import VerificationCache
+from mlserver_onnx_openvino.native.library import instruction_sets
 from tests.conftest import in_this_process
 from tests.support import checkpoints, hub, llamas
 from tests.support.footprint import COMMAND
@@ -264,3 +265,16 @@ def test_the_version(capsys):
     with pytest.raises(SystemExit):
         main(["--version"])
     assert capsys.readouterr().out.split()[1] == version("mlserver-onnx-openvino")
+
+
+def test_a_draft_model_is_converted_and_guesses_in_the_model_s_process(checkpoint):
+    command = [COMMAND, "serve", "lab/chat", "--weights", "int8"]
+    command += ["--draft-model", "lab/chat", "--set", "isolation=process"]
+    with Server(None, command=command) as server:
+        metadata = server.wait().get("/v2/models/chat").json()["parameters"]
+        assert metadata["native_operators"] == instruction_sets()[0]
+        request = {"model": "chat", "prompt": "abc", "max_tokens": 40, "logprobs": 2}
+        assert server.post("/v1/completions", json=request | {"temperature": 0}).ok
+        names = {sample.name for sample in server.metrics()}
+        assert {f"openvino_{n}_tokens_total" for n in ("drafted", "accepted")} <= names
+        assert "has a draft model" in server.log and "dropped" not in server.log

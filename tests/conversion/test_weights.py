@@ -26,7 +26,8 @@ async def test_a_quantised_decoder_is_close_fused_and_batched(
     assert 0 < (wanted - got).std() / wanted.std() < most
     model = await load_here(None, llamas.save(tmp_path / "m", graph), providers=[CPU])
     layout = model.backend._runner.plan.layout  # noqa: SLF001
-    assert layout.is_in_place and layout.takes_mixed_batches and layout.takes_chunks
+    assert layout.is_paged or layout.is_in_place
+    assert layout.takes_mixed_batches and layout.takes_chunks
     assert llamas.is_greedy(graph, "hello", await model.generate("hello", max_tokens=5))
     if for_openvino:
         model = await load_here(None, tmp_path / "m", fallback=False)

@@ -7,7 +7,9 @@ import pytest
 
 from mlserver_onnx_openvino.graph.fused import hadamard
 from mlserver_onnx_openvino.native.library import MATMUL
-from mlserver_onnx_openvino.native.packing import MAX_DEPTH, pack_bytes, pack_nibbles
+from mlserver_onnx_openvino.native.packing import pack_bytes, pack_nibbles
+
+DEEP = 1 << 17
 
 
 def random_weights(random, bits, depth, columns):
@@ -38,8 +40,8 @@ def reference(x, matrix, bits, rotation, gated):
         x = gate / (1 + np.exp(-gate)) * up
     rows, depth = x.shape
     x = (x.reshape(-1, rotation) @ hadamard(rotation)).reshape(x.shape)
-    x = np.pad(x, [(0, 0), (0, -depth % 32)])
-    groups = x.reshape(rows, -1, 32 if bits == 4 else x.shape[1])
+    block = 32 if bits == 4 else 64
+    groups = np.pad(x, [(0, 0), (0, -depth % block)]).reshape(rows, -1, block)
     steps = np.abs(groups).max(-1, keepdims=True) / 127
     levels = groups / steps
     rounded = (np.rint(levels) * steps).reshape(rows, -1)[:, :depth]
@@ -69,15 +71,15 @@ def test_it_equals_the_reference_and_no_row_affects_another(run_operator, seed):
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_sums_do_not_overflow(run_operator, sign):
-    x = np.full((1, MAX_DEPTH), sign, np.float32)
-    levels = np.tile(np.array([0, 255], np.uint8), (MAX_DEPTH, 1))
+    x = np.full((1, DEEP), sign, np.float32)
+    levels = np.tile(np.array([0, 255], np.uint8), (DEEP, 1))
     actual = multiply(run_operator, x, pack_bytes(levels, np.ones(2, np.float32)))
-    assert np.allclose(actual / MAX_DEPTH / sign, [[-128, 127]])
-    nibbles = np.zeros((2, MAX_DEPTH // 32, 16), np.uint8)
+    assert np.allclose(actual / DEEP / sign, [[-128, 127]], 1e-4)
+    nibbles = np.zeros((2, DEEP // 32, 16), np.uint8)
     nibbles[1] = 255
     packed = pack_nibbles(nibbles, np.ones(nibbles.shape[:2], np.float32))
     actual = multiply(run_operator, x, packed)
-    assert np.allclose(actual / MAX_DEPTH / sign, [[-8, 7]], 1e-4)
+    assert np.allclose(actual / DEEP / sign, [[-8, 7]], 1e-4)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -98,8 +100,8 @@ def test_a_nan_or_infinity_shows_in_its_own_row_only(run_operator, bits):
     ("shape", "change", "cause"),
     [
         ((2, 96), {}, "weights: their shape"),
-        ((2, 0), {}, "x: expected a depth"),
-        ((), {}, "x: expected a depth"),
+        ((2, 0), {}, "x: expected a last axis"),
+        ((), {}, "x: expected a last axis"),
         ((1, 1, 1, 1, 64), {}, "more than 4 axes"),
         ((2, 129), {"gated": 1}, "two equal halves"),
         ((2, 64), {"rotation": 128}, "multiple of the rotation"),

@@ -67,6 +67,7 @@ def test_unknown_names_become_no_labels(server):
 OF_GENERATORS = {
     "openvino_time_to_first_token_seconds_bucket",
     "openvino_time_between_tokens_seconds_bucket",
+    *("openvino_drafted_tokens_total", "openvino_accepted_tokens_total"),
     *("openvino_tokens_total", "openvino_preemptions_total"),
     *("openvino_prefix_cache_bytes", "openvino_prefix_cache_evictions_total"),
 }

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+from mlserver_onnx_openvino.conversion.checkpoint.converter import CheckpointConverter
 from tests.support import generators, hub
 from tests.support.generators import POSITIONS, VOCABULARY, weights
 
@@ -173,6 +174,12 @@ def save(
     (folder / "model.safetensors.index.json").write_text(
         json.dumps({"weight_map": files})
     )
+    return folder
+
+
+def converted(folder, bits=None, family=LLAMA, **options):
+    """Returns a folder that can be served."""
+    CheckpointConverter(save(folder, family, **options)).convert(bits, folder)
     return folder
 
 

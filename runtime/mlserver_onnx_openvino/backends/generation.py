@@ -146,6 +146,7 @@ class GenerationBackend(InProcessBackend):
         except BaseException:
             self._runner.close()
             raise
+        logger.info("model %r has a draft model, which guesses its tokens", self._name)
         return self._draft_runner.decoder
 
     async def _generate(

@@ -131,8 +131,8 @@ def _add_model_options(command: argparse.ArgumentParser) -> None:
         "--draft-model",
         metavar="NAME",
         help="a small language model with the same tokenizer, by its hub name or its "
-        "folder. It guesses tokens, which makes a lone caller's answer faster and never "
-        "changes it",
+        "folder. It guesses tokens, which makes a lone caller's answer faster and "
+        "never changes it",
     )
     command.add_argument(
         "--truncate",

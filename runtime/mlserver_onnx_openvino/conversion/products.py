@@ -82,7 +82,8 @@ def _in_rows(matrix: Matrix, rotation: Array) -> tuple[Array, Array]:
     """Returns the rotated matrix in 8 bits and transposed, and each row's scale."""
     values = np.empty((matrix.columns, matrix.rows), np.uint8)
     scales = np.empty(matrix.rows, np.float32)
-    for rows, strip in matrix.strips():
+
+    def convert(rows: slice, strip: Array) -> None:
         levels = (strip.reshape(-1, len(rotation)) @ rotation).reshape(strip.shape)
         scales[rows] = np.abs(levels).max(1) * np.float32(1 / 127)
         levels /= np.where(scales[rows] == 0, 1, scales[rows])[:, None]
@@ -91,6 +92,8 @@ def _in_rows(matrix: Matrix, rotation: Array) -> tuple[Array, Array]:
         # makes them signed, which is faster and gives the same sums.
         levels += 128
         values[:, rows] = levels.astype(np.uint8).T
+
+    matrix.for_each_strip(convert)
     return values, scales
 
 
@@ -99,8 +102,11 @@ def _in_blocks(matrix: Matrix, bits: int) -> tuple[Array, Array]:
     shape = (matrix.rows, -(-matrix.columns // BLOCK))
     values = np.empty((*shape, BLOCK * bits // 8), np.uint8)
     scales = np.empty(shape, np.float32)
-    for rows, strip in matrix.strips():
+
+    def convert(rows: slice, strip: Array) -> None:
         values[rows], scales[rows] = _strip_in_blocks(strip, bits)
+
+    matrix.for_each_strip(convert)
     return values, scales
 
 

@@ -247,11 +247,14 @@ def open_cpu(
         raise failure
 
 
-def open_for_inspection(path: Path, threads: int = 1) -> Session:
-    """Opens a session on the CPU provider quickly, with no optimisation."""
+def open_for_inspection(path: Path, threads: int = 1, packs: bool = False) -> Session:
+    """Opens a session on the CPU provider quickly, with no optimisation.
+
+    It reads its weights where they lie, unless it `packs` them.
+    """
     config = SessionConfig(
         session_options={"graph_optimization_level": 0},
-        config_entries={"session.disable_prepacking": "1"},
+        config_entries={"session.disable_prepacking": str(int(not packs))},
     )
     return open_cpu(path, config, threads)
 

@@ -39,7 +39,9 @@ async def add_draft_model(
             )
         files = await run_detached(lambda: _checked_files(location, verified, tuning))
         name = f"{verified.name}'s draft"
-        draft = await VerifiedModel.make(name, files, ModelOptions(), tuning, cache=cache)
+        draft = await VerifiedModel.make(
+            name, files, ModelOptions(), tuning, cache=cache
+        )
         verified.draft = draft
         if not (draft.generation and draft.generation.layout.takes_chunks):
             raise LoadError(f"{location} is no language model without an encoder")
@@ -47,12 +49,14 @@ async def add_draft_model(
         raise LoadError(f"{_SETTING}: {error}") from None
 
 
-def _checked_files(location: str, verified: VerifiedModel, tuning: Tuning) -> ModelFiles:
+def _checked_files(
+    location: str, verified: VerifiedModel, tuning: Tuning
+) -> ModelFiles:
     folders = verified.files.folders
     path = next((f / location for f in folders if (f / location).exists()), None)
     if path is None:
         raise LoadError(
-            f"{location} does not exist. Expected a folder, such as one that `pull` wrote"
+            f"{location} does not exist. Expected a folder, as `pull` writes it"
         )
     files = ModelFiles.locate(path)
     _require_same_tokens(_vocabulary(folders), _vocabulary(files.folders))
@@ -65,7 +69,7 @@ def _vocabulary(folders: Sequence[Path]) -> Vocabulary:
 
 
 def _require_same_tokens(own: Vocabulary, draft: Vocabulary) -> None:
-    """Either model may have further tokens, and may use a special one for another end."""
+    """Either model may have further tokens, and its own names for special ones."""
     special = own.special_tokens.keys() | draft.special_tokens.keys()
     for token in range(min(own.size, draft.size)):
         if token not in special and own.piece(token) != draft.piece(token):

@@ -3,7 +3,8 @@
 The columns are split into panels of 32, and a panel's rows into steps of 4. A step has
 the 4 weights of its first column, then those of its second, and so on. With 4 bits, its
 first 16 columns are in the bytes' low halves, and the others in their high halves.
-Eight steps make a block. Both the columns and the rows are padded to a multiple of 32.
+A block has 64 rows with 8 bits, and 32 with 4. The panels and the blocks are padded to
+their full size.
 """
 
 from typing import NamedTuple
@@ -12,8 +13,8 @@ import numpy as np
 
 from ..core.tensors import Array
 
-BLOCK = 32
-MAX_DEPTH = 65536
+NIBBLE_BLOCK = 32
+_BYTE_BLOCK = 64
 _PANEL = 32
 _STEP = 4
 
@@ -29,11 +30,13 @@ class PackedWeights(NamedTuple):
 def pack_bytes(levels: Array, scales: Array) -> PackedWeights:
     """`levels` is [depth, columns], with 128 for zero. Each column has one scale."""
     depth, columns = levels.shape
-    blocks = -(-depth // BLOCK)
+    blocks = -(-depth // _BYTE_BLOCK)
     panels = -(-columns // _PANEL)
-    packed = np.empty((panels, blocks, BLOCK // _STEP, _PANEL), np.uint32)
+    packed = np.empty((panels, blocks, _BYTE_BLOCK // _STEP, _PANEL), np.uint32)
     for block in range(blocks):
-        rows = _padded(levels[block * BLOCK :][:BLOCK], BLOCK, panels * _PANEL)
+        rows = _padded(
+            levels[block * _BYTE_BLOCK :][:_BYTE_BLOCK], _BYTE_BLOCK, panels * _PANEL
+        )
         words = rows[0::_STEP].astype(np.uint32)
         for row in range(1, _STEP):
             words |= np.left_shift(rows[row::_STEP], 8 * row, dtype=np.uint32)

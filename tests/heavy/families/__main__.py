@@ -37,7 +37,8 @@ def error_of(checkpoint: Path, form: str) -> float:
     verified = asyncio.run(Verified.make(target, target.files, Overrides()))
     with contextlib.closing(verified), decoder_of(verified) as decoder:
         layout = decoder.layout
-        assert layout.is_in_place and layout.takes_mixed_batches and layout.takes_chunks
+        assert layout.is_in_place if form == "f32" else layout.is_exact
+        assert layout.takes_mixed_batches and layout.takes_chunks
         cache, logits = decoder.prefill(Prompt([], tokens[:-STEPS]), True)
         steps = [decoder.step(cache, [token]) for token in tokens[-STEPS:]]
     errors = np.concatenate([logits, *steps]) - reference["logits"]

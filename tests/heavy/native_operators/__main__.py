@@ -36,7 +36,14 @@ def run_sanitized_tests():
             # run.
             "ASAN_OPTIONS": "detect_leaks=0",
         }
-        command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "tests/native"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--capture=sys",
+            "tests/native",
+        ]
         subprocess.run(command, env=os.environ | variables, cwd=PROJECT, check=True)
 
 

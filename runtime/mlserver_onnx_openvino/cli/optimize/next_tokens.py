@@ -136,11 +136,17 @@ def decoder_of(verified: Verified) -> Iterator[Decoder]:
 def _distributions(
     decoder: Decoder, prompt: Prompt, answer: list[int], count: int
 ) -> Array:
-    """Returns a row for each position, and fills `answer` up to `count` tokens."""
+    """Returns a row for each position that is judged, and fills `answer` up to `count`
+    tokens.
+    """
     cache, logits = decoder.prefill(prompt, gives_all_logits=True)
     rows = [logits]
     for index in range(count):
         if index == len(answer):
             answer.append(int(rows[-1][-1].argmax()))
         rows.append(decoder.step(cache, [answer[index]]))
-    return log_softmax(np.concatenate(rows))
+    judged = np.concatenate(rows)
+    # A model attends to its first token when it needs none, and gives it huge
+    # activations for that. Any rounding upsets what it predicts from that token alone.
+    is_sink = not decoder.layout.has_encoder and len(judged) > 1
+    return log_softmax(judged[1:] if is_sink else judged)

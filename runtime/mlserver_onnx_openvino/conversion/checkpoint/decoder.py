@@ -181,9 +181,8 @@ class _Writer:
 
     def _in_floats(self, matrix: Matrix) -> TensorProto:
         shape = (matrix.rows, matrix.columns)
-        strips = (values for _, values in matrix.strips())
         name = self._builder.name()
-        tensor = self._file.add_strips(name, TensorProto.FLOAT, shape, strips)
+        tensor = self._file.add_strips(name, TensorProto.FLOAT, shape, matrix.strips())
         self._builder.weights.append(tensor)
         return tensor
 

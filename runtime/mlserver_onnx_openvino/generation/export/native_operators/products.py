@@ -12,7 +12,7 @@ from ....graph.external_data import Place, is_external, place_of, set_place
 from ....graph.fused import hadamard
 from ....graph.protos import attribute
 from ....native.library import DOMAIN, MATMUL
-from ....native.packing import BLOCK, MAX_DEPTH, pack_bytes, pack_nibbles
+from ....native.packing import NIBBLE_BLOCK, pack_bytes, pack_nibbles
 from ..fusion.projections import BLOCK_PRODUCT, INTEGER_PRODUCT
 
 _LEVELS = ("QuantizeLinear", ("Div", "rotated", "largest"), "#step", "#zero")
@@ -32,7 +32,6 @@ class _Product(NamedTuple):
     x: str
     weights: TensorProto
     scales: str
-    depth: int
     bits: int
     rotation: int
 
@@ -69,15 +68,13 @@ def _by_rows(editor: Editor, node: NodeProto) -> _Product | None:
     is_ours = (
         weights.data_type == TensorProto.UINT8
         and scales.shape == tuple(weights.dims[1:])
-        and weights.dims[0] <= MAX_DEPTH
         and editor.scalar(captures["#step"]) == float(np.float32(1 / 127))
         and editor.scalar(captures["#zero"]) == 128
         and np.array_equal(rotation, hadamard(len(rotation)))
     )
     if not is_ours:
         return None
-    depth = weights.dims[0]
-    return _Product(rotated["x"], weights, captures["scales"], depth, 8, len(rotation))
+    return _Product(rotated["x"], weights, captures["scales"], 8, len(rotation))
 
 
 def _by_blocks(editor: Editor, node: NodeProto) -> _Product | None:
@@ -86,12 +83,11 @@ def _by_blocks(editor: Editor, node: NodeProto) -> _Product | None:
     form = [attribute(node, key) for key in ("bits", "block_size", "accuracy_level")]
     weights = editor.index.constants.get(editor.source(node.input[1]))
     scales = editor.values(node.input[2])
-    depth = attribute(node, "K")
-    if form != [4, BLOCK, _IN_INTEGERS] or depth > MAX_DEPTH:
+    if form != [4, NIBBLE_BLOCK, _IN_INTEGERS]:
         return None
     if weights is None or scales is None or scales.dtype != np.float32:
         return None
-    return _Product(node.input[0], weights, node.input[2], depth, 4, 1)
+    return _Product(node.input[0], weights, node.input[2], 4, 1)
 
 
 def _replace(

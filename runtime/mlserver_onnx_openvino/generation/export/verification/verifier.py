@@ -29,6 +29,7 @@ from ....verification.trials import fallback_reason_of
 from ...decoder import Decoder, Features, Prompt, StageGraph
 from ...layout import LOGITS, CacheLayout, FeatureInput, GenerationPlan, Stage
 from ..fusion.decoder import needs_cpu_provider
+from ..fusion.projections import BLOCK_PRODUCT
 from ..fusion.signing import sign_weights
 from .batching import with_batching
 from .export import read_export
@@ -129,7 +130,9 @@ class GenerationVerifier:
             path = self._folder / f"{stage}.original.onnx"
             storage.save(stored.model, path)
             inputs = interface.read_signature(stored.model)[0].inputs
-            session = open_for_inspection(path, self._tuning.threads)
+            # Unless they are packed, each run would turn all its blocks into floats.
+            packs = any(n.op_type == BLOCK_PRODUCT for n in stored.model.graph.node)
+            session = open_for_inspection(path, self._tuning.threads, packs)
             graphs[stage] = StageGraph(
                 with_cached_encoder(session.run, stage, self._layout), inputs
             )
