@@ -54,6 +54,7 @@ bench-tasks: .venv/dev-installed .venv-export/ctranslate2-installed .venv-timm/i
 	$(BIN)/python -m benchmarks.tasks .venv-export .venv-timm .venv-whisper $(ARGS)
 
 bench-start: .venv/dev-installed .venv-export/installed .cache/llama.cpp/built
+	$(BIN)/python -m compileall -q runtime codecs
 	$(BIN)/python -m benchmarks.start .venv-export $(ARGS)
 	$(BIN)/python -m benchmarks.large_start .venv-export
 
@@ -63,6 +64,7 @@ bench-infinity: .venv/dev-installed .venv-infinity/installed
 bench-generation: .venv/dev-installed .venv-export/ctranslate2-installed \
 		.venv-genai/installed .cache/llama.cpp/built
 	$(BIN)/python -m benchmarks.generation .venv-export $(ARGS)
+	$(BIN)/python -m benchmarks.speculation .venv-export
 	$(BIN)/python -m benchmarks.summaries .venv-export $(ARGS)
 
 bench-sizes bench-guards bench-overload bench-isolation bench-scaling: bench-%: .venv/dev-installed

@@ -8,27 +8,31 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlserver_onnx_openvino.core.messages import OPENVINO
-from tests.support import exports
-
 from . import generators
 from .generators import Engine, Work, make_prompts, median_ratio, take_turns
-from .language_models import GENAI, Files
+from .language_models import GENAI, LARGE, LONG_CONTEXT, SMALL, Files
 
-MODELS = {"smollm2": exports.SMOL, "smollm2-360m": exports.SMOL.replace("135", "360")}
+MODELS = {"135m": SMALL, "1.7b": LARGE}
 SHORT = 48
 LONG = 512
 TOKENS = 64
 TURNS = 10
 USER = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-COLUMNS = ["1 caller", "8 callers", "First token", "Again"]
+COLUMNS = ["1 caller", "8 callers", "First token", "Again", "A step at 4,000"]
 # Ours, a peer, and the least that we accept in each column as a multiple of its speed.
-FLOORS = [
-    ("Ours", "llama.cpp F32", (1.3, 1.9, 1.5, 0.5)),
-    ("Ours int8", "llama.cpp Q8_0", (1.15, 1.4, 1.7, 0.5)),
-    ("Ours int8", "GenAI int8", (1.1, 0.9, 0.75, 0.5)),
-    ("Ours int4", "llama.cpp Q4_0", (0, 0, 0, 0)),
-]
+FLOORS = {
+    "135m": [
+        ("Ours", "llama.cpp F32", (1.3, 1.9, 1.5, 0.5, 0)),
+        ("Ours int8", "llama.cpp Q8_0", (1.15, 1.4, 1.7, 0.5, 0)),
+        ("Ours int8", "GenAI int8", (1.2, 0.9, 1.0, 0.5, 0)),
+        ("Ours int4", "llama.cpp Q4_0", (0, 0, 0, 0, 0)),
+    ],
+    "1.7b": [
+        ("Ours int8", "GenAI int8", (1.0, 1.15, 1.2, 0, 1.2)),
+        ("Ours int8", "llama.cpp Q8_0", (1.0, 2.5, 3, 0, 1.2)),
+        ("Ours int4", "llama.cpp Q4_0", (1.1, 1.8, 2, 0, 1.2)),
+    ],
+}
 MOST_DIVERGENCE = 0.006
 MOST_SHARE_OF_FIRST_TURN = 0.25
 LEAST_WITH_SCHEMA = 0.9
@@ -38,24 +42,46 @@ _RECORD = {"properties": _FIELDS, "required": list(_FIELDS), "type": "object"}
 SCHEMA = {"type": "array", "items": _RECORD, "minItems": 20}
 
 
-def starts(files: Files) -> dict[str, contextlib.AbstractContextManager[Engine]]:
-    return {
-        "Ours": generators.ours(files.export),
-        "Ours on OpenVINO": generators.ours(files.export, providers=[OPENVINO]),
-        "llama.cpp F32": generators.llama_cpp(files.gguf("F32")),
-        "Ours int8": generators.ours(files.optimized("int8")),
-        "llama.cpp Q8_0": generators.llama_cpp(files.gguf("Q8_0")),
-        "GenAI int8": generators.library(GENAI, "genai_worker.py", files.genai()),
-        "Ours int4": generators.ours(files.optimized("int4")),
-        "llama.cpp Q4_0": generators.llama_cpp(files.gguf("Q4_0")),
+@contextlib.contextmanager
+def started(
+    files: Files, options: argparse.Namespace, slots: int
+) -> Iterator[dict[str, Engine]]:
+    """Starts the engines that the model's floors name. None of them speculates."""
+
+    def ours(weights: str) -> contextlib.AbstractContextManager[Engine]:
+        native = "avx2" if options.avx2 else True
+        plain = {"speculation": False}
+        return generators.ours(
+            files.ours(weights), pipeline=plain, native_operators=native
+        )
+
+    starts = {
+        "Ours": lambda: ours("f32"),
+        "llama.cpp F32": lambda: generators.llama_cpp(files.gguf("F32"), slots),
+        "Ours int8": lambda: ours("int8"),
+        "llama.cpp Q8_0": lambda: generators.llama_cpp(files.gguf("Q8_0"), slots),
+        "GenAI int8": lambda: generators.library(
+            GENAI, "genai_worker.py", files.genai()
+        ),
+        "Ours int4": lambda: ours("int4"),
+        "llama.cpp Q4_0": lambda: generators.llama_cpp(files.gguf("Q4_0"), slots),
     }
+    named = {name for *pair, _ in FLOORS[files.name] for name in pair}
+    with contextlib.ExitStack() as stack:
+        yield {
+            name: stack.enter_context(start())
+            for name, start in starts.items()
+            if name in named and re.search(options.engines, name)
+        }
 
 
 def measure(
     files: Files, engines: dict[str, Engine], rounds: int
 ) -> dict[str, list[tuple[float, ...]]]:
     """For each engine and column, the speed in each round."""
-    short, long = (make_prompts(files.export, USER, size) for size in (SHORT, LONG))
+    short, long = (
+        make_prompts(files.ours("int8"), USER, size) for size in (SHORT, LONG)
+    )
 
     def make() -> Work:
         one, *eight = itertools.islice(short, 9)
@@ -72,11 +98,25 @@ def measure(
     return {name: list(zip(*each, strict=True)) for name, each in found.items()}
 
 
+def long_steps(
+    files: Files, engines: dict[str, Engine], rounds: int
+) -> dict[str, list[float]]:
+    """For each engine and round, the steps a second after one long prompt."""
+    prompt = next(make_prompts(files.ours("int8"), USER, LONG_CONTEXT))
+    count = TOKENS // 2
+
+    def work(engine: Engine) -> float:
+        return (count - 1) / engine.generate([prompt], count).decoding_seconds
+
+    # Another request in between would take the prompt out of llama.cpp's only slot.
+    return take_turns(engines, rounds, lambda: work, wakes=False)
+
+
 def chat(files: Files, engine: Engine) -> Iterator[float]:
     """The time to the first token of each turn, after a long system prompt."""
     system = "<|im_start|>system\nAnswer from this: {}<|im_end|>\n"
-    text = next(make_prompts(files.export, system, 2 * LONG))
-    for question in itertools.islice(make_prompts(files.export, USER, 24), TURNS):
+    text = next(make_prompts(files.ours("int8"), system, 2 * LONG))
+    for question in itertools.islice(make_prompts(files.ours("int8"), USER, 24), TURNS):
         turn = engine.generate([text := text + question], 24)
         text += f"{turn.texts[0]}<|im_end|>\n"
         yield turn.first
@@ -84,7 +124,7 @@ def chat(files: Files, engine: Engine) -> Iterator[float]:
 
 def schema_speeds(files: Files, engine: Engine, rounds: int) -> Iterator[float]:
     """For 1 and for 8 callers, tokens a second with a schema over those without."""
-    prompts = make_prompts(files.export, USER, SHORT)
+    prompts = make_prompts(files.ours("int8"), USER, SHORT)
     wanted = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
     for callers in (1, 8):
         rates: dict[bool, list[float]] = {True: [], False: []}
@@ -101,19 +141,22 @@ def schema_speeds(files: Files, engine: Engine, rounds: int) -> Iterator[float]:
         yield median_ratio(rates[True], rates[False])
 
 
-def run(files: Files, options: argparse.Namespace) -> Iterator[str]:
+def divergences_of(files: Files) -> Iterator[str]:
+    """Prints the KL divergences, and yields the ceilings that were missed."""
+    int8, int4 = files.our_divergences("int8", "int4")
+    q8, q4 = files.their_divergences("Q8_0", "Q4_0")
+    print("| KL divergence | Ours | Ours at 4,000 | llama.cpp |\n|---|--:|--:|--:|")
+    for name, (short, long), theirs in (("8 bits", int8, q8), ("4 bits", int4, q4)):
+        print(f"| {name} | {short:.4f} | {long:.4f} | {theirs:.4f} |", flush=True)
+    if max(int8) > MOST_DIVERGENCE:
+        yield f"int8's KL over {MOST_DIVERGENCE}"
+    if int4[0] > q4:
+        yield "int4's KL over Q4_0's"
+
+
+def speeds_of(files: Files, options: argparse.Namespace) -> Iterator[str]:
     """Prints the tables, and yields the floors that were missed."""
-    divergences = {}
-    if not options.no_kl:
-        names = ["Ours int8", "Ours int4", "llama.cpp Q8_0", "llama.cpp Q4_0"]
-        found = files.our_divergences("int8", "int4")
-        found += files.their_divergences("Q8_0", "Q4_0")
-        divergences = dict(zip(names, found, strict=True))
-    with contextlib.ExitStack() as stack:
-        chosen = {
-            n: s for n, s in starts(files).items() if re.search(options.engines, n)
-        }
-        engines = {name: stack.enter_context(start) for name, start in chosen.items()}
+    with started(files, options, slots=8) as engines:
         for engine in engines.values():
             engine.generate(["Hello"], 2)
         memory = {name: engine.megabytes() for name, engine in engines.items()}
@@ -122,27 +165,25 @@ def run(files: Files, options: argparse.Namespace) -> Iterator[str]:
         with_schema = {
             name: list(schema_speeds(files, engines[name], 2 * options.rounds))
             for name in ("Ours", "Ours int8")
-            if name in engines and files.export.name == "smollm2"
+            if name in engines and files.name == "135m"
         }
-    print(
-        "| | 1 caller, tokens/s | 8 callers | First token, ms | Again, ms | KL | MB |"
-    )
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    with started(files, options, slots=1) as engines:
+        for name, rates in long_steps(files, engines, options.rounds).items():
+            speeds[name].append(tuple(rates))
+    titles = "1 caller, tokens/s | 8 callers | First token, ms | Again, ms"
+    print(f"\n| | {titles} | A step at 4,000, ms | MB |\n|---{'|--:' * 6}|")
     for name, columns in speeds.items():
-        one, eight, first, again = map(statistics.median, columns)
-        kl = f"{divergences[name]:.4f}" if name in divergences else ""
-        cells = f"{one:.0f} | {eight:.0f} | {1e3 / first:.0f} | {1e3 / again:.0f}"
-        print(f"| {name} | {cells} | {kl} | {memory[name]:.0f} |")
-    print(f"\n| Ours | Peer | {' | '.join(COLUMNS)} |\n|---|---|--:|--:|--:|--:|")
-    for own, peer, floors in FLOORS:
+        one, eight, *others = map(statistics.median, columns)
+        times = " | ".join(f"{1e3 / rate:.0f}" for rate in others)
+        print(f"| {name} | {one:.1f} | {eight:.1f} | {times} | {memory[name]:.0f} |")
+    print(f"\n| Ours | Peer | {' | '.join(COLUMNS)} |\n|---|---{'|--:' * 5}|")
+    for own, peer, floors in FLOORS[files.name]:
         if {own, peer} <= speeds.keys():
             ratios = list(map(median_ratio, speeds[own], speeds[peer]))
             print(f"| {own} | {peer} | {' | '.join(f'{r:.2f}x' for r in ratios)} |")
             for column, ratio, floor in zip(COLUMNS, ratios, floors, strict=True):
                 if ratio < floor:
                     yield f"{column} under {floor}x {peer}"
-    if divergences.get("Ours int8", 0) > MOST_DIVERGENCE:
-        yield f"int8's KL over {MOST_DIVERGENCE}"
     for name, (one, eight) in with_schema.items():
         print(f"\n{name} with a schema: {one:.2f}x for 1 caller, {eight:.2f}x for 8")
         if min(one, eight) < LEAST_WITH_SCHEMA:
@@ -156,20 +197,24 @@ def run(files: Files, options: argparse.Namespace) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("environment", type=Path, help="a venv with Optimum")
+    parser.add_argument("environment", type=Path, help="a venv with transformers")
     parser.add_argument("--only", default="", help="a pattern for the models' names")
     parser.add_argument(
         "--engines", default="", help="a pattern for the engines' names"
     )
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--no-kl", action="store_true", help="measure only speed")
+    parser.add_argument("--part", choices=["kl", "speed"], help="measure only this")
+    parser.add_argument("--avx2", action="store_true", help="hold ours to AVX2")
     options = parser.parse_args()
     for name, source in MODELS.items():
         if re.search(options.only, name):
             print(f"\n## {source}\n", flush=True)
-            missed = list(
-                run(Files(options.environment.absolute(), name, source), options)
-            )
+            files = Files(options.environment.absolute(), name, source)
+            missed = []
+            if options.part != "speed":
+                missed += divergences_of(files)
+            if options.part != "kl":
+                missed += speeds_of(files, options)
             print(f"\nFloors missed: {', '.join(missed) or 'none of those measured'}")
 
 

@@ -39,10 +39,14 @@ class Round(NamedTuple):
     def first(self) -> float:
         return statistics.median(self.first_token_seconds)
 
+    @property
+    def decoding_seconds(self) -> float:
+        return self.seconds - self.first
+
 
 class Engine(NamedTuple):
     # It makes exactly that many greedy tokens for each prompt, all at once.
-    # Our server takes further parameters too.
+    # A server takes further parameters too. With `may_end`, a text may be shorter.
     generate: Callable[..., Round]
     pid: int
 
@@ -66,9 +70,11 @@ def ours(folder: Path, **extra: Any) -> Iterator[Engine]:
 
 
 @contextlib.contextmanager
-def llama_cpp(file: Path) -> Iterator[Engine]:
+def llama_cpp(file: Path, slots: int = 8, more: str = "") -> Iterator[Engine]:
+    """The slots share 8,192 tokens equally. `more` has further options."""
     ports = free_ports(3)
-    options = f"--threads {available_cpus()} --parallel 8 --ctx-size 8192 --offline"
+    options = f"--threads {available_cpus()} --parallel {slots} --ctx-size 8192"
+    options += f" --cache-ram 0 --offline {more}"
     command = [LLAMA / "build/bin/llama-server", "--model", file, *options.split()]
     command += ["--host", "127.0.0.1", "--port", str(ports[0])]
     with Server(None, command=command, ports=ports) as server:
@@ -105,13 +111,22 @@ def make_prompts(export: Path, form: str, length: int) -> Iterator[str]:
 
 
 def take_turns(
-    engines: dict[str, Engine], rounds: int, make: Callable[[], Work]
+    engines: dict[str, Engine],
+    rounds: int,
+    make: Callable[[], Work],
+    wakes: bool = True,
 ) -> dict[str, list[Any]]:
-    """`make` gives each round's work. A first round only warms up."""
+    """`make` gives each round's work. A first round only warms up.
+
+    With `wakes`, a short request comes before each turn, as the system may have paged
+    out an engine's weights while it waited.
+    """
     found: dict[str, list[Any]] = {name: [] for name in engines}
     for turn in range(rounds + 1):
         work = make()
         for name in sorted(engines, reverse=turn % 2):
+            if wakes:
+                engines[name].generate(["Hello"], 2)
             found[name].append(work(engines[name]))
     return {name: each[1:] for name, each in found.items()}
 
@@ -121,13 +136,17 @@ def median_ratio(first: list[float], second: list[float]) -> float:
 
 
 def _through(server: Server, exactly: Callable[[int], dict[str, Any]]) -> Engine:
-    def generate(prompts: list[str], count: int, **parameters: Any) -> Round:
-        body = {"max_tokens": count, **exactly(count), **parameters}
+    def generate(
+        prompts: list[str], count: int, may_end: bool = False, **parameters: Any
+    ) -> Round:
+        body = {"max_tokens": count, **parameters}
+        if not may_end:
+            body |= exactly(count)
         started = time.monotonic()
         with ThreadPoolExecutor(len(prompts)) as pool:
             replies = list(pool.map(functools.partial(_stream, server, body), prompts))
         texts, tokens, firsts = map(list, zip(*replies, strict=True))
-        assert sum(tokens) == count * len(prompts)
+        assert may_end or sum(tokens) == count * len(prompts)
         return Round(texts, sum(tokens), time.monotonic() - started, firsts)
 
     return Engine(generate, server.process.pid)

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from mlserver_onnx_openvino.cli.measure.serving import Overrides, Verified
 from mlserver_onnx_openvino.cli.measure.target import find_model
 from mlserver_onnx_openvino.cli.optimize.next_tokens import decoder_of
-from mlserver_onnx_openvino.core.messages import CPU
+from mlserver_onnx_openvino.generation.decoder import Prompt
 from mlserver_onnx_openvino.generation.sampler import log_softmax
 from tests.support import exports
 from tests.support.server import PROJECT
@@ -28,25 +28,31 @@ GENAI = PROJECT / ".venv-genai"
 # llama-perplexity cuts a text into chunks, and judges the second half of each.
 _CHUNK = 256
 _CHUNKS = 4
-_TEXT = " ".join(sentences(200))
+_TEXT = " ".join(sentences(2000))
+LONG_CONTEXT = 4000
+SMALL = exports.SMOL
+LARGE = SMALL.replace("135M", "1.7B")
 
 
 class Files:
     def __init__(self, tools: Path, name: str, source: str) -> None:
         self._tools = tools
+        self.name = name
         self._source = source
         self._folder = FOLDER / name
         self._folder.mkdir(parents=True, exist_ok=True)
-        self.export = exports.export(tools, source, exports.FOLDER / name)
 
-    def optimized(self, weights: str) -> Path:
-        command = [Path(sys.executable).with_name("mlserver-onnx-openvino"), "optimize"]
-        command += [self.export, "--concurrency", "1", "--weights", weights, "--output"]
-        return exports.make_once(self._folder / weights, command)
+    def ours(self, weights: str = "f32") -> Path:
+        command = [Path(sys.executable).with_name("mlserver-onnx-openvino"), "pull"]
+        if weights != "f32":
+            command += ["--weights", weights]
+        command += [self._source, "--output"]
+        return exports.make_once(self._folder / f"ours-{weights}", command)
 
     def gguf(self, kind: str) -> Path:
         if kind == "F32":
-            hub = snapshot_download(self._source, allow_patterns=["*.json", "*.safet*"])
+            patterns = ["*.json", "model*.safetensors"]
+            hub = snapshot_download(self._source, allow_patterns=patterns)
             script = [self._tools / "bin/python", LLAMA / "convert_hf_to_gguf.py"]
             command = [*script, hub, "--outtype", "f32", "--outfile"]
             return exports.make_once(self._folder / kind, command)
@@ -71,26 +77,32 @@ class Files:
             )
             return [float(re.search(r"Mean +KLD: +(\S+)", log)[1]) for log in logs]
 
-    def our_divergences(self, *weights: str) -> list[float]:
-        """At the positions that llama-perplexity judges."""
-        tokenizer = Tokenizer.from_file(str(self.export / "tokenizer.json"))
-        ids = np.reshape(
-            tokenizer.encode(_TEXT).ids[: _CHUNK * _CHUNKS], (-1, 1, _CHUNK)
-        )
+    def our_divergences(self, *weights: str) -> list[tuple[float, float]]:
+        """Where llama-perplexity judges, and at the end of a long text."""
+        tokenizer = Tokenizer.from_file(str(self.ours() / "tokenizer.json"))
+        ids = tokenizer.encode(" ".join(sentences(2000))).ids[:LONG_CONTEXT]
+        chunks = np.reshape(ids[: _CHUNK * _CHUNKS], (-1, 1, _CHUNK))
 
-        def distributions(folder: Path) -> np.ndarray:
+        def distributions(folder: Path) -> list[np.ndarray]:
             subject = find_model(folder)
-            on_cpu = Overrides({"providers": [CPU]})
-            verified = asyncio.run(Verified.make(subject, subject.files, on_cpu))
+            verified = asyncio.run(Verified.make(subject, subject.files, Overrides()))
             with contextlib.closing(verified), decoder_of(verified) as decoder:
                 runs = [
-                    decoder.extend(decoder.new_cache(0), c, _CHUNK // 2) for c in ids
+                    decoder.extend(decoder.new_cache(0), chunk, _CHUNK // 2)
+                    for chunk in chunks
                 ]
-            return log_softmax(np.concatenate(runs)[:, :-1])
+                cache, _ = decoder.prefill(Prompt([], ids[:-_CHUNK]))
+                ending = decoder.extend(cache, np.array([ids[-_CHUNK:]]), _CHUNK)
+            return [log_softmax(np.concatenate(runs)[:, :-1]), log_softmax(ending)]
 
-        wanted = distributions(self.export)
-        gaps = (wanted - distributions(self.optimized(each)) for each in weights)
-        return [float((np.exp(wanted) * gap).sum(-1).mean()) for gap in gaps]
+        def divergence(wanted: np.ndarray, actual: np.ndarray) -> float:
+            return float((np.exp(wanted) * (wanted - actual)).sum(-1).mean())
+
+        in_f32 = distributions(self.ours())
+        return [
+            tuple(map(divergence, in_f32, distributions(self.ours(each))))
+            for each in weights
+        ]
 
 
 def _run(program: str, *arguments: object) -> str:

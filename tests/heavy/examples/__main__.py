@@ -16,6 +16,8 @@ from mlserver_onnx_openvino.tasks.registry import TASKS
 from tests.support import exports, speech
 from tests.support.server import PROJECT, Server
 
+from . import speculation
+
 # Each one's source, and the task that the server has to find.
 EXPORTS = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "text_embedding"),
@@ -65,6 +67,8 @@ def main():
                 Path(__file__).with_name(script),
             )
             codes.append(compare(root, models, [python, path]))
+    if re.search(options.only, "smollm2-int8"):
+        speculation.check(root)
     sys.exit(any(codes))
 
 

@@ -7,8 +7,9 @@ import time
 
 from PIL import Image
 
+from mlserver_onnx_openvino.conversion.weights import quantise_weights
 from tests.heavy.soak.saboteurs import Actor
-from tests.support import generators, graphs
+from tests.support import generators, graphs, llamas
 from tests.support.graphs import chain, node
 
 PROMPTS, TOKENS = ("a", "hello", "the quick brown fox"), 400
@@ -17,6 +18,11 @@ COLOURS = ("red", "lime", "blue")
 
 def add_shared_models(root):
     generators.save_decoder_only(root / "writer")
+    # Both have our operators. The second gives the texts that the first must match.
+    pipelines = {"guesser": {"draft_model": "."}, "plain": {"speculation": False}}
+    for name, pipeline in pipelines.items():
+        llamas.save(root / name, quantise_weights(llamas.decoder(), 8))
+        graphs.save_settings(root / name, {"pipeline": pipeline})
     mean = [node("GlobalAveragePool", "x", "mean"), node("Flatten", "mean", "y")]
     graphs.save(root / "colours", chain(mean, ["n", 3, 224, 224]))
     (root / "colours/labels.txt").write_text("\n".join(COLOURS))
@@ -32,7 +38,7 @@ def picture(colour):
 
 
 class Crowd(Actor):
-    KINDS = ("many_prompts", "one_prompt", "many_pictures", "one_picture")
+    KINDS = ("many_prompts", "one_prompt", "many_pictures", "one_picture", "guesses")
 
     def __init__(self, server, seed):
         self.server, self.random = server, random.Random(seed)
@@ -44,6 +50,17 @@ class Crowd(Actor):
 
     def one_prompt(self):
         return self.write(1, 2)
+
+    def guesses(self):
+        prompts = self.random.choices(PROMPTS, k=self.random.choice([1, 1, 3, 40]))
+        body = {"text_input": prompts, "max_tokens": TOKENS}
+        if self.random.random() < 0.5:
+            body |= {"temperature": 0.5, "seed": self.random.randrange(1000)}
+        facts = self.server.get("/v2/models/guesser").json()["parameters"]
+        assert facts["native_operators"], facts
+        found = self.ask("guesser", "text_output", **body)
+        is_right = found == self.ask("plain", "text_output", **body)
+        return "right, with speculation" if is_right else "wrong"
 
     def many_pictures(self):
         return self.look(256)

@@ -35,6 +35,8 @@ def _rows(findings: Findings) -> Iterator[tuple[str, str]]:
         yield "Fallback", findings["fallback_reason"]
     if findings["provider_reason"]:
         yield "Chosen as", findings["provider_reason"]
+    if findings["native_operators"]:
+        yield "Operators", f"our own, for {findings['native_operators']}"
     yield "Nodes", "{openvino_nodes} of {total_nodes} on OpenVINO".format_map(findings)
     if off := findings["operators_off_openvino"]:
         yield "Not on it", ", ".join(f"{op} ({n})" for op, n in sorted(off.items()))
