@@ -11,11 +11,11 @@ from numpy.testing import assert_allclose
 from mlserver_onnx_openvino.core.errors import InvalidRequest
 from mlserver_onnx_openvino.core.messages import CPU, OPENVINO, InferRequest
 from mlserver_onnx_openvino.generation.beams import BeamSearch
-from mlserver_onnx_openvino.generation.decoder import Decoder
 from mlserver_onnx_openvino.generation.sampler import log_softmax
 from mlserver_onnx_openvino.generation.sampling_params import SamplingParams
 from mlserver_onnx_openvino.generation.text.requests import CompletionRequest
 from tests.support import generators, llamas
+from tests.support.gates import watch_prefills
 from tests.support.hub import texts
 
 GRAPH = llamas.decoder()
@@ -29,14 +29,11 @@ async def model(request, load_here, tmp_path):
 @pytest.fixture
 def runs(monkeypatch):
     """For each run of a prefill, its tokens and the rows of logits that it gave."""
-    seen, original = [], Decoder.read
-
-    def read(decoder, prompt, cache, tokens, logits_to_keep):
-        cache, logits = original(decoder, prompt, cache, tokens, logits_to_keep)
-        seen.append((len(tokens), len(logits)))
-        return cache, logits
-
-    monkeypatch.setattr(Decoder, "read", read)
+    seen = []
+    watch_prefills(
+        monkeypatch,
+        lambda feed: seen.append((len(feed.tokens[0]), feed.logits_to_keep)),
+    )
     return seen
 
 

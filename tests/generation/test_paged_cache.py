@@ -55,6 +55,10 @@ async def test_a_crowd_and_preemptions_change_no_token(open_paged, parameters):
     for model in (await open_paged(), await open_paged(max_cache_bytes=room)):
         crowd = (tokens_of(model, prompt, **parameters) for prompt in CROWD * 2)
         assert await asyncio.gather(*crowd) == expected * 2
+    # These two fit at their start, and then outgrow the room.
+    growing = "a" * 300, "b" * 300
+    expected = await tokens_of(alone, *growing, count=150, **parameters)
+    assert await tokens_of(model, *growing, count=150, **parameters) == expected
     assert model.backend.statistics().counts["preemptions"]
 
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from mlserver_onnx_openvino.core.messages import CPU, OPENVINO
 from mlserver_onnx_openvino.generation import cache_manager
-from mlserver_onnx_openvino.generation.decoder import Decoder
 from mlserver_onnx_openvino.generation.prefix_cache import PrefixCache, extend_keys
 from tests.support import llamas
+from tests.support.gates import watch_prefills
 from tests.support.hub import texts
 
 GRAPH = llamas.decoder()
@@ -33,13 +33,8 @@ def open_llama(load_here, tmp_path):
 @pytest.fixture
 def prefilled(monkeypatch):
     """The number of tokens in each run that is no step."""
-    seen, original = [], Decoder.read
-
-    def read(decoder, prompt, cache, tokens, logits_to_keep):
-        seen.append(len(tokens))
-        return original(decoder, prompt, cache, tokens, logits_to_keep)
-
-    monkeypatch.setattr(Decoder, "read", read)
+    seen = []
+    watch_prefills(monkeypatch, lambda feed: seen.append(len(feed.tokens[0])))
     return seen
 
 

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import threading
 
+from mlserver_onnx_openvino.generation.scheduler import Scheduler
+
 
 @contextlib.contextmanager
 def held_back(monkeypatch, owner, method):
@@ -35,3 +37,15 @@ async def first_to_finish(*tasks):
         task.add_done_callback(order.append)
     await asyncio.gather(*tasks)
     return order[0]
+
+
+def watch_prefills(monkeypatch, note):
+    """Calls `note` with each feed of a prefill, once the scheduler has planned it."""
+    plan = Scheduler._prefill_feed  # noqa: SLF001
+
+    def plan_and_note(*arguments):
+        feed = plan(*arguments)
+        note(feed)
+        return feed
+
+    monkeypatch.setattr(Scheduler, "_prefill_feed", plan_and_note)

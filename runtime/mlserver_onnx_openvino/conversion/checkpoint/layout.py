@@ -100,5 +100,5 @@ def _layer_shapes(config: DecoderConfig) -> Shapes:
 
 
 def _equal(first: StoredTensor, second: StoredTensor) -> bool:
-    strips = Matrix(first).strips()
-    return all(np.array_equal(values, second[rows]) for rows, values in strips)
+    pairs = zip(Matrix(first).strips(), Matrix(second).strips(), strict=True)
+    return first.shape == second.shape and all(np.array_equal(*pair) for pair in pairs)
