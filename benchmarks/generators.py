@@ -163,9 +163,11 @@ def _stream(
     events = []
     with server.post("/v1/completions", json=body, stream=True) as reply:
         reply.raise_for_status()
-        for line in filter(None, reply.iter_lines(None)):
-            first = first or time.monotonic() - started
-            events.append(line.removeprefix(b"data: "))
+        for line in reply.iter_lines(None):
+            # During a long prefill, llama.cpp sends comments.
+            if line.startswith(b"data: "):
+                first = first or time.monotonic() - started
+                events.append(line.removeprefix(b"data: "))
     chunks = [json.loads(event) for event in events if event != b"[DONE]"]
     text = "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])
     return text, chunks[-1]["usage"]["completion_tokens"], first

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 
-from mlserver_onnx_openvino.generation.scheduler import Scheduler
+from mlserver_onnx_openvino.generation.prefill_queue import PrefillQueue
 
 
 @contextlib.contextmanager
@@ -41,11 +41,12 @@ async def first_to_finish(*tasks):
 
 def watch_prefills(monkeypatch, note):
     """Calls `note` with each feed of a prefill, once the scheduler has planned it."""
-    plan = Scheduler._prefill_feed  # noqa: SLF001
+    next_feeds = PrefillQueue.next_feeds
 
     def plan_and_note(*arguments):
-        feed = plan(*arguments)
-        note(feed)
-        return feed
+        feeds = next_feeds(*arguments)
+        for feed in feeds:
+            note(feed)
+        return feeds
 
-    monkeypatch.setattr(Scheduler, "_prefill_feed", plan_and_note)
+    monkeypatch.setattr(PrefillQueue, "next_feeds", plan_and_note)

@@ -47,7 +47,7 @@ class KVCacheManager:
         # The current prefill of these takes nothing from the prefix cache.
         self._uncached = weakref.WeakSet[Sequence]()
         self.prefixes = PrefixCache(layout.bytes_per_token * BLOCK_TOKENS)
-        self._keeps_prefixes = keeps_prefixes and layout.takes_chunks
+        self.keeps_prefixes = keeps_prefixes and layout.takes_chunks
         # A step reads all the weights and all of its cache. So joining two batches pays
         # as long as the padding that it adds is clearly smaller than the weights.
         self._max_padding: float = max(weight_bytes // 2, _MIN_STEP_BYTES)
@@ -98,7 +98,7 @@ class KVCacheManager:
     def match_prefix(self, sequence: Sequence) -> CachedPrefix:
         """Call this before each prefill step, so prompts that arrive together share."""
         first_block, remainder = divmod(sequence.cache_length, BLOCK_TOKENS)
-        if not self._keeps_prefixes or sequence in self._uncached or remainder:
+        if not self.keeps_prefixes or sequence in self._uncached or remainder:
             return NO_PREFIX
         blocks = self.prefixes.match(sequence.block_keys()[first_block:])
         # One token is always left to run, for its logits.
@@ -112,7 +112,7 @@ class KVCacheManager:
 
     def _store(self, sequence: Sequence) -> None:
         cache = sequence.cache
-        if cache is None or not self._keeps_prefixes:
+        if cache is None or not self.keeps_prefixes:
             return
 
         def read(index: int) -> Block:

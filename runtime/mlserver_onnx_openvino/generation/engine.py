@@ -25,9 +25,10 @@ from .cache import Chunk
 from .cache_manager import Batch, KVCacheManager
 from .decoder import Decoder
 from .jobs import GenerationJob, Update
-from .scheduler import Feed, Limits, Scheduler, Step
+from .scheduler import Limits, Scheduler
 from .sequence import Sequence, Status
 from .speculation.speculator import Speculator
+from .steps import Feed, Step
 
 _Message = tuple[GenerationJob, Update | RequestError]
 # How often an idle engine checks whether the callers of paused jobs have caught up.
@@ -211,7 +212,7 @@ class GenerationEngine:
             job.prefill_seconds = time.monotonic() - job.started_at
         # Without cached entries, no other request has affected these logits.
         margin = self._decoder.layout.tie_margin if sequence.cached_tokens else 0
-        choices = self._scheduler.end_prefill(sequence)
+        choices = self._scheduler.prefills.finish(sequence)
         for choice in choices:
             self._advance(choice, [logits[-1:]], [], margin)
         return choices

@@ -2,14 +2,15 @@
 
 import time
 from collections import Counter, OrderedDict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from .cache_manager import NO_PREFIX, Batch, CachedPrefix, KVCacheManager, rows_of
+from .cache_manager import Batch, KVCacheManager, rows_of
 from .decoder import Decoder
 from .jobs import GenerationJob
-from .prefix_cache import BLOCK_TOKENS
+from .prefill_queue import PrefillQueue
 from .sequence import Sequence, Status
 from .speculation.speculator import Speculator
+from .steps import Feed, Step
 
 
 @dataclass(frozen=True)
@@ -22,30 +23,6 @@ class Limits:
     # tokens.
     prefill_tokens: int
     keeps_prefixes: bool = True
-
-
-@dataclass(slots=True)
-class Feed:
-    """What one sequence reads in a step.
-
-    In a prefill, that is a chunk of its prompt. In decoding, it is its last token, and
-    then any draft.
-    """
-
-    sequence: Sequence
-    # The tokens of each of its rows.
-    tokens: list[list[int]]
-    # How many of the last positions need logits.
-    logits_to_keep: int = 1
-    # The last tokens of the row are these guesses.
-    draft: list[int] = field(default_factory=list)
-    # These entries go into the sequence's cache before the run.
-    prefix: CachedPrefix = NO_PREFIX
-
-
-# One run of the decoder. With a paged cache, it may mix any feeds. Otherwise it has one
-# prefill, or sequences that read equally many tokens.
-Step = list[Feed]
 
 
 class Scheduler:
@@ -70,10 +47,9 @@ class Scheduler:
         self._limits = limits
         # The sequences of each job that have no slot. The jobs take turns.
         self.waiting = OrderedDict[GenerationJob, deque[Sequence]]()
-        # The sequences that have a slot, and those of them that wait for a prefill
-        # step.
+        # The sequences that have a slot.
         self.running = caches.sequences
-        self._prefilling = deque[Sequence]()
+        self.prefills = PrefillQueue(decoder, caches)
         # These were admitted ahead of an older sequence that did not fit.
         self._overtakers = set[Sequence]()
         # This is set from a preemption for memory until an older sequence ends.
@@ -95,9 +71,11 @@ class Scheduler:
         self._admit()
         if self._decoder.layout.is_paged:
             return self._mixed_steps()
-        if self._prefilling and self._prefill_budget > 0:
-            feed = self._prefill_feed(self._prefilling[0], self._decoder.chunk_tokens)
-            self._take_turns([feed])
+        if self.prefills and self._prefill_budget > 0:
+            (feed,) = self.prefills.next_feeds(self._prefill_budget)
+            self._prefill_budget -= len(feed.tokens[0])
+            if not feed.sequence.cache_length:
+                self._prefill_budget -= feed.sequence.source_length
             return [[feed]]
         self._prefill_budget = self._limits.prefill_tokens
         return self._decoding_steps()
@@ -105,24 +83,7 @@ class Scheduler:
     def prefill_again(self, sequence: Sequence, use_prefixes: bool = True) -> None:
         """Rebuilds the cache of a running sequence."""
         self._caches.allocate(sequence, use_prefixes)
-        if sequence not in self._prefilling:
-            self._prefilling.append(sequence)
-
-    def end_prefill(self, sequence: Sequence) -> Batch:
-        """Returns the sequence, and the other choices that start from its prompt."""
-        self._prefilling.remove(sequence)
-        if sequence.output_ids or not self._decoder.layout.takes_batches:
-            return [sequence]
-        siblings = [
-            other
-            for other in self._prefilling
-            if other.spec.prompt is sequence.spec.prompt
-            and not (other.output_ids or other in self._caches.isolated)
-        ]
-        for sibling in siblings:
-            self._prefilling.remove(sibling)
-            self._caches.fork(sequence, sibling)
-        return [sequence, *siblings]
+        self.prefills.add(sequence)
 
     def release_ended(self) -> None:
         """Frees the slots of the sequences that have ended, or whose callers lag."""
@@ -151,60 +112,12 @@ class Scheduler:
         budget = self._decoder.chunk_tokens
         if steps:
             budget = min(budget, self._limits.prefill_tokens)
-        prefills = self._shared_prefill(budget)
-        self._take_turns(prefills)
+        prefills = self.prefills.next_feeds(budget)
         for step in steps:
             if self._caches.isolated.isdisjoint(f.sequence for f in step + prefills):
                 step += prefills
                 return steps
         return [*steps, prefills] if prefills else steps
-
-    def _shared_prefill(self, budget: int) -> list[Feed]:
-        feeds: list[Feed] = []
-        for sequence in self._prefilling:
-            if feeds and budget < BLOCK_TOKENS:
-                break
-            if any(self._waits_for(feed, sequence) for feed in feeds):
-                continue
-            feeds.append(self._prefill_feed(sequence, budget))
-            budget -= len(feeds[-1].tokens[0])
-        return feeds
-
-    def _waits_for(self, feed: Feed, sequence: Sequence) -> bool:
-        """Whether the sequence has to be prefilled in a later step than `feed`."""
-        other = feed.sequence
-        if not self._caches.isolated.isdisjoint([sequence, other]):
-            return True
-        if other.spec.prompt is sequence.spec.prompt:
-            return True
-        # It will find the feed's first block in the prefix cache.
-        block = (other.cache_length + feed.prefix.token_count) // BLOCK_TOKENS
-        key = other.block_keys()[block : block + 1]
-        is_shared = bool(key) and key == sequence.block_keys()[block : block + 1]
-        return is_shared and self._limits.keeps_prefixes
-
-    def _prefill_feed(self, sequence: Sequence, budget: int) -> Feed:
-        prefix = self._caches.match_prefix(sequence)
-        start = sequence.cache_length + prefix.token_count
-        scores_prompt = sequence.prompt_scores is not None
-        count = self._decoder.prefill_size(
-            sequence.spec.prompt, start, sequence.length, scores_prompt
-        )
-        if count > budget and self._decoder.layout.is_paged:
-            # Only a cache that ends with a whole block can go on from the prefix cache.
-            count = budget - budget % BLOCK_TOKENS or budget
-        self._prefill_budget -= count
-        if start == 0:
-            self._prefill_budget -= sequence.source_length
-        tokens = sequence.tokens[start : start + count]
-        return Feed(sequence, [tokens], count if scores_prompt else 1, prefix=prefix)
-
-    def _take_turns(self, prefills: list[Feed]) -> None:
-        """Jobs take turns, so that long or many prompts do not hold up a short one."""
-        jobs = {feed.sequence.job for feed in prefills}
-        self._prefilling = deque(
-            sorted(self._prefilling, key=lambda sequence: sequence.job in jobs)
-        )
 
     def _decoding_steps(self) -> list[Step]:
         spare_bytes = self._caches.spare_bytes()
@@ -290,7 +203,7 @@ class Scheduler:
         job.started_at = job.started_at or time.monotonic()
         sequence = self.waiting[job].popleft()
         self._caches.allocate(sequence)
-        self._prefilling.append(sequence)
+        self.prefills.add(sequence)
         if self.waiting[job]:
             self.waiting.move_to_end(job)
         else:
@@ -323,5 +236,4 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self._caches.free(sequence)
         self._overtakers.discard(sequence)
-        if sequence in self._prefilling:
-            self._prefilling.remove(sequence)
+        self.prefills.discard(sequence)

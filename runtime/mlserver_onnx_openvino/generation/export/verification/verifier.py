@@ -174,7 +174,8 @@ class GenerationVerifier:
             return None
         try:
             outcome = self._try(Variant.NATIVE, on_openvino=False)
-        except NoMatch as reason:
+        # A system may refuse to reserve the addresses for the cache's pages.
+        except (NoMatch, OSError) as reason:
             outcome = str(reason)
         if isinstance(outcome, str):
             raise NativeOperatorsFailed(outcome)
