@@ -10,6 +10,7 @@ _LONG_RUN_TOKENS = 16
 _LOGITS_FACTOR = 1.25
 # Before the first long run, a guess is taken to cost this share of a step.
 _ASSUMED_SHARE = 1 / 8
+_TYPICAL_GUESSES = 2
 
 
 class StepCosts:
@@ -39,7 +40,11 @@ class StepCosts:
         """
         if not (self._token_seconds and self._steps):
             return sequences * _ASSUMED_SHARE
-        return self.in_tokens(statistics.median(self._token_seconds) * _LOGITS_FACTOR)
+        token_seconds = statistics.median(self._token_seconds) * _LOGITS_FACTOR
+        step_seconds = statistics.fmean(seconds for _, seconds in self._steps)
+        # While a step waits for its weights, it can do some more arithmetic for free.
+        busy_share = token_seconds * (sequences + _TYPICAL_GUESSES) / step_seconds
+        return self.in_tokens(token_seconds * min(busy_share, 1))
 
 
 class Record:
