@@ -10,7 +10,8 @@ _LONG_RUN_TOKENS = 16
 _LOGITS_FACTOR = 1.25
 # Before the first long run, a guess is taken to cost this share of a step.
 _ASSUMED_SHARE = 1 / 8
-_TYPICAL_GUESSES = 2
+# With its guesses, a sequence reads about this many tokens in a step.
+_TYPICAL_TOKENS = 3
 
 
 class StepCosts:
@@ -43,7 +44,7 @@ class StepCosts:
         token_seconds = statistics.median(self._token_seconds) * _LOGITS_FACTOR
         step_seconds = statistics.fmean(seconds for _, seconds in self._steps)
         # While a step waits for its weights, it can do some more arithmetic for free.
-        busy_share = token_seconds * (sequences + _TYPICAL_GUESSES) / step_seconds
+        busy_share = token_seconds * sequences * _TYPICAL_TOKENS / step_seconds
         return self.in_tokens(token_seconds * min(busy_share, 1))
 
 
