@@ -5,7 +5,6 @@ from pathlib import Path
 
 from ..config.files import ModelFiles
 from ..config.hub.model_config import read_config
-from ..config.hub.tokenizer import Vocabulary, read_tokenizer
 from ..config.settings import ModelOptions
 from ..core.errors import LoadError
 from ..core.threads import run_detached
@@ -59,17 +58,20 @@ def _checked_files(
             f"{location} does not exist. Expected a folder, as `pull` writes it"
         )
     files = ModelFiles.locate(path)
-    _require_same_tokens(_vocabulary(folders), _vocabulary(files.folders))
+    _require_same_tokens(folders, files.folders)
     require_memory_to_load(files, tuning)
     return files
 
 
-def _vocabulary(folders: Sequence[Path]) -> Vocabulary:
-    return read_tokenizer(folders, read_config(folders)).vocabulary
-
-
-def _require_same_tokens(own: Vocabulary, draft: Vocabulary) -> None:
+def _require_same_tokens(
+    folders: Sequence[Path], draft_folders: Sequence[Path]
+) -> None:
     """Either model may have further tokens, and its own names for special ones."""
+    # This needs an extra, which other models do without.
+    from ..config.hub.tokenizer import read_tokenizer
+
+    own = read_tokenizer(folders, read_config(folders)).vocabulary
+    draft = read_tokenizer(draft_folders, read_config(draft_folders)).vocabulary
     special = own.special_tokens.keys() | draft.special_tokens.keys()
     for token in range(min(own.size, draft.size)):
         if token not in special and own.piece(token) != draft.piece(token):
