@@ -11,6 +11,8 @@ from native.compiler import SOURCES, compile_libraries
 from tests.support.server import PROJECT
 
 SANITIZED = ["g++", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# GCC 12 finds these in its own header of intrinsics.
+SANITIZED += ["-Wno-maybe-uninitialized", "-Wno-uninitialized"]
 
 
 def check_declarations(installation):
