@@ -8,8 +8,9 @@
 constexpr int kTileQueries = 6;
 
 struct Query {
-  // This is scaled already, and has the head's width.
-  const float* values;
+  // The query is scaled already, and rounded to 8 bits as the keys are.
+  const int8_t* levels;
+  Rounded rounded;
   // This gets the weighted mean of the cached values.
   float* result;
   // It attends to these positions, and to those in between.
@@ -70,36 +71,42 @@ class Attender {
   }
 
   void score_group(int64_t position) {
-    const int8_t* keys[kAttentionVectors];
+    const uint8_t* keys[kAttentionVectors];
     const float* scales[kAttentionVectors];
     const uint8_t* ahead[kAttentionVectors];
     for (int v = 0; v < kAttentionVectors; v++) {
       int64_t first = position + v * kLanes;
-      keys[v] = entries_at(first).keys() + first % kPageTokens;
+      keys[v] = entries_at(first).keys() + first % kPageTokens * kStep;
       scales[v] = entries_at(first).key_scales() + first % kPageTokens;
       ahead[v] = entries_at(first + kGroup).bytes;
     }
-    Floats sums[Count][kAttentionVectors] = {};
-    for (int64_t i = 0; i < head_.width; i++) {
-      Floats key[kAttentionVectors];
+    Ints sums[Count][kAttentionVectors];
+#pragma GCC unroll 6
+    for (int q = 0; q < Count; q++) {
 #pragma GCC unroll 4
       for (int v = 0; v < kAttentionVectors; v++) {
-        key[v] = load_bytes(keys[v] + i * kPageTokens);
+        sums[q][v] = Ints{} - kByteOffset * queries_[q].rounded.total;
+      }
+    }
+    for (int64_t i = 0; i < head_.width; i += kStep) {
+      Ints key[kAttentionVectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < kAttentionVectors; v++) {
+        key[v] = load<Ints>(keys[v] + i * kPageTokens);
       }
       // The pages lie apart, so the CPU would not foresee the next. This covers their
       // keys and their values.
-      if (i % 2 == 0) {
 #pragma GCC unroll 4
-        for (int v = 0; v < kAttentionVectors; v += kPageTokens / kLanes) {
-          __builtin_prefetch(ahead[v] + i * 2 * kPageTokens, 0, 2);
-        }
+      for (int v = 0; v < kAttentionVectors; v += kPageTokens / kLanes) {
+        __builtin_prefetch(ahead[v] + 2 * i * kPageTokens, 0, 2);
+        __builtin_prefetch(ahead[v] + 2 * i * kPageTokens + kCacheLine, 0, 2);
       }
 #pragma GCC unroll 6
       for (int q = 0; q < Count; q++) {
-        Floats query = repeat(queries_[q].values[i]);
+        Ints query = Ints{} + load<int32_t>(queries_[q].levels + i);
 #pragma GCC unroll 4
         for (int v = 0; v < kAttentionVectors; v++) {
-          sums[q][v] = multiply_add(key[v], query, sums[q][v]);
+          sums[q][v] = add_bytes(sums[q][v], key[v], query);
         }
       }
     }
@@ -107,8 +114,9 @@ class Attender {
     for (int q = 0; q < Count; q++) {
 #pragma GCC unroll 4
       for (int v = 0; v < kAttentionVectors; v++) {
+        Floats scale = load<Floats>(scales[v]) * queries_[q].rounded.level_size;
         store(&scores_[q][position - start_ + v * kLanes],
-              sums[q][v] * load<Floats>(scales[v]));
+              to_floats(sums[q][v]) * scale);
       }
     }
   }

@@ -6,6 +6,7 @@ namespace {
 
 // These limits keep all arithmetic on sizes and positions from overflowing.
 constexpr int64_t kMaxHeads = 1 << 20;
+constexpr int64_t kMaxHeadSize = 1 << 14;
 constexpr int64_t kMaxPosition = 1 << 30;
 
 // Some consecutive queries of one sequence. Those of a cached head are numbered token
@@ -39,6 +40,7 @@ struct Layer {
     int64_t half = cos.shape.last();
     call.require(head_size > 0 && qkv.shape.last() % all_heads == 0,
                  "qkv: expected rows that hold all heads");
+    call.require(head_size <= kMaxHeadSize, "qkv: its heads are too large");
     call.require(cache.shape.rank == 3 && cache.shape.last() == Entries::size(width),
                  "cache: its shape does not fit the size of a head");
     call.require(options.first_head + options.cached_heads <= cache.shape.sizes[1],
@@ -128,10 +130,13 @@ struct Layer {
       int64_t token = (tile.first + q) / group;
       int64_t query_head = head * group + (tile.first + q) % group;
       float* values = scratch + 2 * q * width;
+      int8_t* levels = reinterpret_cast<int8_t*>(values + width);
       prepare_head(token, query_head, options.scale * undo, values);
+      Rounded rounded = round_to_levels(values, width, levels);
       int32_t last = positions.data[token];
       int32_t first = options.window < 0 ? 0 : larger(last - options.window + 1, 0);
-      queries[q] = {values, values + width, first, last};
+      // Its floats are no longer needed, so the result takes their place.
+      queries[q] = {levels, rounded, values, first, last};
       targets[q] = y + (token * options.heads + query_head) * head_size;
     }
     CachedHead cached = cached_head(tile.first / group, head);

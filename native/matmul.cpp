@@ -6,11 +6,11 @@ namespace {
 
 // A panel is this many columns of the weights.
 constexpr int kPanel = 32;
-// One instruction multiplies this many consecutive rows of each column.
-constexpr int kStep = 4;
 constexpr int kRowsPerRounding = 4;
 // A lone pass over a panel is bound by memory, and asks for its weights this early.
 constexpr int64_t kPrefetchBytes = 4096;
+// This is the shape of an input that is not used.
+constexpr Shape kEmpty = {1, {0}};
 
 // The inputs of one row that are multiplied with one block of a panel. A scale for each
 // block keeps one large input from taking the precision of the whole row.
@@ -44,7 +44,9 @@ class Product {
         x_(call.input<float>(0)),
         weights_(call.input<uint8_t>(1)),
         block_scales_(call.input<uint16_t>(2)),
-        column_scales_(call.input<float>(3)) {}
+        column_scales_(call.input<float>(3)),
+        norm_weights_(call.input<float>(4)),
+        addend_(call.input<float>(5)) {}
 
   void run() {
     if (!has_valid_shapes()) {
@@ -82,8 +84,10 @@ class Product {
   static constexpr int kWeightOffset = Bits == 8 ? kByteOffset : 8;
 
   bool has_valid_shapes() const {
-    Shape of_scales = Bits == 4 ? Shape{3, {panels_, blocks_, kPanel}} : Shape{1, {0}};
-    call_.require(depth_ > 0, "x: expected a last axis that is not empty");
+    Shape of_scales = Bits == 4 ? Shape{3, {panels_, blocks_, kPanel}} : kEmpty;
+    if (!call_.require(depth_ > 0, "x: expected a last axis that is not empty")) {
+      return false;
+    }
     call_.require(!options_.is_gated || x_.shape.last() % 2 == 0,
                   "x: expected two equal halves");
     call_.require(depth_ % options_.rotation == 0,
@@ -91,11 +95,18 @@ class Product {
     call_.require(column_scales_.shape.rank == 1, "column_scales: expected one axis");
     call_.require(weights_.shape == Shape{3, {panels_, blocks_, kBlockBytes}},
                   "weights: their shape fits neither x nor column_scales");
+    call_.require(!has_norm_ || norm_weights_.shape == Shape{1, {depth_}},
+                  "norm_weights: expected one for each input");
+    call_.require(!has_norm_ || !options_.is_gated,
+                  "norm_weights: expected none for a gated input");
+    call_.require(!has_addend_ || addend_.shape == x_.shape.with_last(columns_),
+                  "addend: expected the shape of the result");
     return call_.require(block_scales_.shape == of_scales,
                          "block_scales: their shape does not fit the weights");
   }
 
-  // Writes a row of the input to `values`, gated and rotated, and padded with zeros.
+  // Writes a row of the input to `values`, gated or normed, then rotated, and padded
+  // with zeros.
   void prepare_row(int64_t row, float* values) const {
     const float* x = x_.data + row * x_.shape.last();
     int64_t depth = depth_;
@@ -106,6 +117,8 @@ class Product {
         Floats up = load_up_to(x + depth + i, depth - i);
         store(values + i, gate / (1 + exponential(-gate)) * up);
       }
+    } else if (has_norm_) {
+      rms_norm(x, norm_weights_.data, depth, options_.epsilon, values);
     } else {
       memcpy(values, x, depth * sizeof(float));
     }
@@ -116,16 +129,9 @@ class Product {
     float normaliser = 1 / __builtin_sqrtf(options_.rotation);
     int64_t index = row / kProductRows * blocks_ * kProductRows + row % kProductRows;
     for (int64_t block = 0; block < blocks_; block++) {
-      float scale = level_size(values, kBlock);
-      float factor = levels_per_unit(scale);
-      Floats sum = {};
-      for (int i = 0; i < kBlock; i += kLanes) {
-        Ints rounded = nearest(load<Floats>(values + i) * factor);
-        store_bytes(levels_ + index * kBlock + i, rounded);
-        sum += to_floats(rounded);
-      }
-      int32_t total = factor > 0 ? nearest(sum_of_lanes(sum))[0] : 0;
-      scales_[index] = {scale * normaliser, -kWeightOffset * total};
+      Rounded rounded = round_to_levels(values, kBlock, levels_ + index * kBlock);
+      scales_[index] = {rounded.level_size * normaliser,
+                        -kWeightOffset * rounded.total};
       values += kBlock;
       index += kProductRows;
     }
@@ -162,10 +168,13 @@ class Product {
     const int8_t* levels = levels_ + first_row * blocks_ * kBlock;
     const BlockScale* scales = scales_ + first_row * blocks_;
     for (int row = 0; row < Rows; row++) {
-      const float* y = y_ + (first_row + row) * columns_;
       for (int half = 0; half < 2; half++) {
-        int64_t first = panel * kPanel + half * kPanel / 2;
-        __builtin_prefetch(y + smaller(first, columns_ - 1), 1);
+        int64_t first = smaller(panel * kPanel + half * kPanel / 2, columns_ - 1);
+        int64_t index = (first_row + row) * columns_ + first;
+        __builtin_prefetch(y_ + index, 1);
+        if (has_addend_) {
+          __builtin_prefetch(addend_.data + index);
+        }
       }
     }
     Floats results[Rows][2] = {};
@@ -241,8 +250,11 @@ class Product {
       int64_t count = columns_ - column;
       Floats scales = load_up_to(column_scales_.data + column, count);
       for (int row = 0; row < Rows; row++) {
-        store_up_to(y_ + (first_row + row) * columns_ + column,
-                    results[row][half] * scales, count);
+        int64_t index = (first_row + row) * columns_ + column;
+        Floats addend =
+            has_addend_ ? load_up_to(addend_.data + index, count) : Floats{};
+        store_up_to(y_ + index, multiply_add(results[row][half], scales, addend),
+                    count);
       }
       column += kPanel / 2;
     }
@@ -254,6 +266,10 @@ class Product {
   const Tensor<uint8_t> weights_;
   const Tensor<uint16_t> block_scales_;
   const Tensor<float> column_scales_;
+  const Tensor<float> norm_weights_;
+  const Tensor<float> addend_;
+  const bool has_norm_ = norm_weights_.shape != kEmpty;
+  const bool has_addend_ = addend_.shape != kEmpty;
   const int64_t rows_ = x_.shape.rows();
   const int64_t depth_ = x_.shape.last() / (options_.is_gated ? 2 : 1);
   const int64_t columns_ = column_scales_.shape.last();
@@ -271,7 +287,8 @@ class Product {
 MatMul::MatMul(Attributes& attributes)
     : bits(attributes.integer("bits")),
       rotation(attributes.integer("rotation")),
-      is_gated(attributes.integer("gated")) {
+      is_gated(attributes.integer("gated")),
+      epsilon(attributes.real("epsilon")) {
   attributes.require(bits == 4 || bits == 8, "bits: expected 4 or 8");
   attributes.require(rotation > 0 && !(rotation & (rotation - 1)),
                      "rotation: expected a power of two");

@@ -7,6 +7,8 @@
 //   weights        [panels, blocks, bytes of a block]
 //   block_scales   [panels, blocks, 32] for 4 bits, and empty for 8
 //   column_scales  [columns]
+//   norm_weights   [depth] for an RMS norm that x goes through first, or empty
+//   addend         [..., columns], which is added to the result, or empty
 // native/packing.py in the Python package describes how the weights are packed.
 
 #pragma once
@@ -15,8 +17,8 @@
 
 struct MatMul {
   static constexpr const char* kName = "QuantizedMatMul";
-  static constexpr ort::ElementType kInputs[] = {ort::kFloat, ort::kUint8,
-                                                 ort::kFloat16, ort::kFloat};
+  static constexpr ort::ElementType kInputs[] = {
+      ort::kFloat, ort::kUint8, ort::kFloat16, ort::kFloat, ort::kFloat, ort::kFloat};
 
   explicit MatMul(Attributes& attributes);
   void compute(Call& call) const;
@@ -26,4 +28,6 @@ struct MatMul {
   int64_t rotation;
   // The input is the SiLU of its own first half, times its second half.
   bool is_gated;
+  // The norm adds this to the mean of the squares.
+  float epsilon;
 };

@@ -19,9 +19,10 @@ struct Entries {
     return 2 * kPageTokens * (width + sizeof(float));
   }
 
-  // The keys are [width, kPageTokens], so that one vector has several tokens.
-  int8_t* keys() const {
-    return reinterpret_cast<int8_t*>(bytes);
+  // The keys are [width / kStep, kPageTokens, kStep], so that one vector has several
+  // tokens. They are unsigned, with 128 for zero.
+  uint8_t* keys() const {
+    return bytes;
   }
 
   float* key_scales() const {
@@ -38,18 +39,16 @@ struct Entries {
   }
 
   void write(int token, const float* key, const float* value) const {
+    value_scales()[token] =
+        round_to_levels(value, width, values() + token * width).level_size;
     key_scales()[token] = level_size(key, width);
-    value_scales()[token] = level_size(value, width);
-    float key_factor = levels_per_unit(key_scales()[token]);
-    float value_factor = levels_per_unit(value_scales()[token]);
+    float factor = levels_per_unit(key_scales()[token]);
     for (int64_t i = 0; i < width; i += kLanes) {
-      store_bytes(values() + token * width + i,
-                  nearest(load<Floats>(value + i) * value_factor));
       int8_t levels[kLanes];
-      store_bytes(levels, nearest(load<Floats>(key + i) * key_factor));
-      int8_t* column = keys() + i * kPageTokens + token;
-      for (int lane = 0; lane < kLanes; lane++) {
-        column[lane * kPageTokens] = levels[lane];
+      store_bytes(levels, nearest(load<Floats>(key + i) * factor));
+      for (int lane = 0; lane < kLanes; lane += kStep) {
+        uint32_t step = load<uint32_t>(levels + lane) ^ 0x80808080;
+        memcpy(keys() + (i + lane) * kPageTokens + token * kStep, &step, kStep);
       }
     }
   }

@@ -12,6 +12,8 @@
 
 // The largest magnitude of a value in 8 bits.
 constexpr float kLargestLevel = 127;
+// One instruction multiplies this many consecutive levels in each lane.
+constexpr int kStep = 4;
 
 template <typename Vector, typename Element>
 Vector load(const Element* source) {
@@ -90,6 +92,21 @@ inline Floats exponential(Floats x) {
   return series * (Floats)(((power + 127) & 255) << 23);
 }
 
+// This writes whole vectors to `target`, with zeros after the last value.
+inline void rms_norm(const float* x, const float* weights, int64_t count, float epsilon,
+                     float* target) {
+  Floats squares = {};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Floats values = load_up_to(x + i, count - i);
+    squares = multiply_add(values, values, squares);
+  }
+  float factor = 1 / __builtin_sqrtf(sum_of_lanes(squares)[0] / count + epsilon);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    store(target + i,
+          load_up_to(x + i, count - i) * factor * load_up_to(weights + i, count - i));
+  }
+}
+
 // Multiplies each group of `size` values by the Hadamard matrix of ones and minus ones.
 // `size` is a power of two, and `count` is a multiple of it and of the lanes.
 inline void hadamard(float* values, int64_t count, int64_t size) {
@@ -131,4 +148,24 @@ inline float level_size(const float* values, int64_t count) {
 // Returns the factor that turns values into levels. Values too small for one become 0.
 inline float levels_per_unit(float level_size) {
   return level_size >= __FLT_MIN__ ? 1 / level_size : 0;
+}
+
+// What is known of some values after their rounding to 8 bits.
+struct Rounded {
+  float level_size;
+  // A product with unsigned levels needs this sum, to make up for their offset.
+  int32_t total;
+};
+
+// `count` is a multiple of the lanes.
+inline Rounded round_to_levels(const float* values, int64_t count, int8_t* levels) {
+  float size = level_size(values, count);
+  float factor = levels_per_unit(size);
+  Floats sum = {};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Ints rounded = nearest(load<Floats>(values + i) * factor);
+    store_bytes(levels + i, rounded);
+    sum += to_floats(rounded);
+  }
+  return {size, factor > 0 ? nearest(sum_of_lanes(sum))[0] : 0};
 }

@@ -58,7 +58,7 @@ class Case:
         queries, keys, values = np.split(heads.astype(np.float64), bounds)
         group = form["heads"] // form["cached_heads"]
         keys = in_8_bits(self.rotary(keys)).repeat(group, 0)
-        scores = self.rotary(queries) @ keys.swapaxes(1, 2) * form["scale"]
+        scores = in_8_bits(self.rotary(queries)) @ keys.swapaxes(1, 2) * form["scale"]
         if cap := form["soft_cap"]:
             scores = cap * np.tanh(scores / cap)
         distances = np.subtract.outer(np.arange(length), np.arange(length))
@@ -79,7 +79,7 @@ class Case:
 
 
 def in_8_bits(x):
-    """Returns what the cache keeps of these keys or values."""
+    """Returns what the rounding leaves of these queries, keys or values."""
     size = x.shape[-1]
     width = size + -size % 16
     block = width & -width
@@ -124,6 +124,7 @@ def test_a_nan_reaches_the_tokens_that_attend_to_it_and_no_others(run_operator):
     [
         ("qkv", lambda x: x[:, 1:], "qkv: expected"),
         ("qkv", lambda x: x[1:], "one for each token"),
+        ("qkv", lambda x: np.tile(x, 20_000), "heads are too large"),
         ("cache", lambda x: x[:, :, 4:], "size of a head"),
         ("cache", lambda x: x[:, 1:], "lacks this layer's heads"),
         ("cache", lambda x: x[1:], "outside the cache"),

@@ -10,6 +10,8 @@ from mlserver_onnx_openvino.native.library import MATMUL
 from mlserver_onnx_openvino.native.packing import pack_bytes, pack_nibbles
 
 DEEP = 1 << 17
+NOTHING = np.zeros(0, np.float32)
+EPSILON = 0.5
 
 
 def random_weights(random, bits, depth, columns):
@@ -26,15 +28,20 @@ def random_weights(random, bits, depth, columns):
     return pack_nibbles(levels[..., ::2] | levels[..., 1::2] << 4, scales), matrix
 
 
-def multiply(run_operator, x, packed, **attributes):
+def multiply(
+    run_operator, x, packed, norm_weights=NOTHING, addend=NOTHING, **attributes
+):
     bits = 4 if packed.block_scales.size else 8
-    attributes = {"bits": bits, "rotation": 1, "gated": 0} | attributes
-    return run_operator(MATMUL, {"x": x, **packed._asdict()}, **attributes)
+    defaults = {"bits": bits, "rotation": 1, "gated": 0, "epsilon": EPSILON}
+    inputs = {"x": x, **packed._asdict(), "norm": norm_weights, "addend": addend}
+    return run_operator(MATMUL, inputs, **defaults | attributes)
 
 
-def reference(x, matrix, bits, rotation, gated):
+def reference(x, matrix, bits, rotation, gated, norm_weights=NOTHING):
     """Returns the product, and how far the rounding of near ties could move it."""
     x = x.astype(np.float64)
+    if norm_weights.size:
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + EPSILON) * norm_weights
     if gated:
         gate, up = np.split(x, 2, -1)
         x = gate / (1 + np.exp(-gate)) * up
@@ -60,6 +67,8 @@ def test_it_equals_the_reference_and_no_row_affects_another(run_operator, seed):
         "rotation": math.gcd(depth, int(random.choice([1, 64]))),
         "gated": int(random.integers(2)),
     }
+    if not form["gated"] and random.integers(2):
+        form["norm_weights"] = random.normal(size=depth).astype(np.float32)
     packed, matrix = random_weights(random, bits, depth, columns)
     x = random.normal(0, 3, (rows, depth * (1 + form["gated"]))).astype(np.float32)
     actual = multiply(run_operator, x[None], packed, **form)[0]
@@ -67,6 +76,9 @@ def test_it_equals_the_reference_and_no_row_affects_another(run_operator, seed):
     assert (np.abs(actual - expected) <= doubt).all()
     alone = multiply(run_operator, x[-1], packed, threads=1, **form)
     assert np.array_equal(alone, actual[-1])
+    addend = random.permuted(actual)
+    total = multiply(run_operator, x, packed, addend=addend, **form)
+    assert np.allclose(total, actual + addend, 0, 1e-6 * np.abs(actual).max())
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -106,6 +118,9 @@ def test_a_nan_or_infinity_shows_in_its_own_row_only(run_operator, bits):
         ((2, 129), {"gated": 1}, "two equal halves"),
         ((2, 64), {"rotation": 128}, "multiple of the rotation"),
         ((2, 64), {"rotation": 3}, "power of two"),
+        ((2, 64), {"norm_weights": np.ones(63, "f")}, "one for each input"),
+        ((2, 128), {"norm_weights": np.ones(64, "f"), "gated": 1}, "none for a gated"),
+        ((2, 64), {"addend": np.ones(40, "f")}, "the shape of the result"),
         ((2, 64), {"bits": 5}, "4 or 8"),
         ((2, 64), {"bits": 8}, "weights: their shape"),
         ((2, 64), {"column_scales": (65,)}, "weights: their shape"),

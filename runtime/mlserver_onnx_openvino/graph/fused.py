@@ -15,6 +15,11 @@ from .builder import MICROSOFT, Builder
 ATTENTION = "GroupQueryAttention"
 RMS_NORM = "SimplifiedLayerNormalization"
 TRANSPOSED_PRODUCT = "FusedMatMul"
+# The attention's rotary tables are these two of its inputs.
+COSINES_SLOT = 7
+SINES_SLOT = 8
+# With this `accuracy_level`, MatMulNBits rounds its input to 8 bits.
+IN_INTEGERS = 4
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ async def test_each_family_gets_them_and_keeps_its_logits(load_here, tmp_path, n
     assert error_of(logits_of(model), checkpoints.logits(family, TOKENS)) < 0.05
     replaced = {"GroupQueryAttention", "MatMulIntegerToFloat", "Sigmoid"}
     assert not replaced & served_operators(model)
+    assert "SkipSimplifiedLayerNormalization" not in served_operators(model)
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gemma3", "phi"])

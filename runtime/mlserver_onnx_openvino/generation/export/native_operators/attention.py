@@ -36,9 +36,6 @@ _KNOWN_ATTRIBUTES = {
 }
 # Any other attribute of ONNX Runtime's attention must be off.
 _OFF = (0, -1, b"NONE")
-# These are slots among its inputs. Ours has no use for any later one.
-_COSINES = 7
-_SINES = 8
 
 
 def paged_layout(layout: CacheLayout) -> CacheLayout:
@@ -48,7 +45,7 @@ def paged_layout(layout: CacheLayout) -> CacheLayout:
     # With an odd number of heads, one head's pages use all sets of the CPU's cache.
     shape = (1, layers * cached_heads | 1, 1, bytes_per_head(head_size))
     pages = CacheTensor(PAGES, np.dtype(np.uint8), shape, 0, 2)
-    return replace(layout, past=(pages,), is_paged=True, takes_padding=True)
+    return replace(layout, past=(pages,), is_paged=True)
 
 
 def replace_attention(editor: Editor, layout: CacheLayout) -> None:
@@ -74,13 +71,13 @@ def _replace(editor: Editor, node: NodeProto, first_head: int, head_size: int) -
     for name, value in attributes(node).items():
         if name not in _KNOWN_ATTRIBUTES and value not in _OFF:
             raise NoMatch(f"its attention has the attribute {name!r}")
-    if any(node.input[_SINES + 1 :]):
+    if any(node.input[fused.SINES_SLOT + 1 :]):
         raise NoMatch("its attention has a bias, sinks or positions of its own")
     qkv = node.input[0]
     if node.input[1]:
         qkv = editor.op("Concat", *node.input[:3], axis=-1)
     if attribute(node, "do_rotary", 0):
-        tables = [operand(node, _COSINES), operand(node, _SINES)]
+        tables = [operand(node, fused.COSINES_SLOT), operand(node, fused.SINES_SLOT)]
     else:
         tables = [editor.weight(np.zeros((0, 0), np.float32))] * 2
     editor.op(

@@ -9,7 +9,7 @@ from onnx import NodeProto, TensorProto
 from ....core.tensors import Array
 from ....graph.editor import Editor
 from ....graph.external_data import Place, is_external, place_of, set_place
-from ....graph.fused import hadamard
+from ....graph.fused import IN_INTEGERS, hadamard
 from ....graph.protos import attribute
 from ....native.library import DOMAIN, MATMUL
 from ....native.packing import NIBBLE_BLOCK, pack_bytes, pack_nibbles
@@ -24,8 +24,6 @@ _BY_ROWS = (
 _LARGEST = ("ReduceMax", ("Abs", "rotated"))
 _ROTATED = ("Reshape", ("MatMul", ("Reshape", "x"), "rotation"), ("Shape", "x"))
 _GATED = ("Mul", ("Mul", "gate", ("Sigmoid", "gate")), "up")
-# With this `accuracy_level`, MatMulNBits rounds its input to 8 bits, as ours does.
-_IN_INTEGERS = 4
 
 
 class _Product(NamedTuple):
@@ -83,7 +81,7 @@ def _by_blocks(editor: Editor, node: NodeProto) -> _Product | None:
     form = [attribute(node, key) for key in ("bits", "block_size", "accuracy_level")]
     weights = editor.index.constants.get(editor.source(node.input[1]))
     scales = editor.values(node.input[2])
-    if form != [4, NIBBLE_BLOCK, _IN_INTEGERS]:
+    if form != [4, NIBBLE_BLOCK, IN_INTEGERS]:
         return None
     if weights is None or scales is None or scales.dtype != np.float32:
         return None
@@ -101,17 +99,22 @@ def _replace(
     else:
         packed = pack_nibbles(levels, scales.reshape(len(levels), -1))
     halves = _gated_halves(editor, product)
+    nothing = editor.weight(np.zeros(0, np.float32))
     editor.op(
         MATMUL,
         halves or product.x,
         _stored(editor, packed.weights, place),
         editor.weight(packed.block_scales),
         editor.weight(packed.column_scales),
+        # `fold_norms` may fill in a norm's weights, its epsilon and an addend.
+        nothing,
+        nothing,
         outputs=[node.output[0], editor.name()],
         domain=DOMAIN,
         bits=product.bits,
         rotation=product.rotation,
         gated=int(bool(halves)),
+        epsilon=0.0,
     )
 
 

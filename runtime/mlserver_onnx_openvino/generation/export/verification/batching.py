@@ -57,7 +57,7 @@ def with_batching(
 
     if Stage.FIRST not in graphs:
         allow(unequal, alone, takes_chunks=True)
-    if layout.is_in_place or layout.is_paged:
+    if layout.is_fused:
         layout = replace(layout, takes_padding=True)
     else:
         allow(unequal, alone, takes_padding=True)

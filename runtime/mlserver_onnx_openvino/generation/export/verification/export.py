@@ -22,7 +22,7 @@ from ....config.hub.model_config import Config
 from ....core.errors import LoadError
 from ....core.tensors import TensorSpec, listed
 from ....engine.sessions import ALIAS
-from ....graph import interface
+from ....graph import fused, interface
 from ....graph.editing import unique_name
 from ....graph.normalise import normalise
 from ....graph.protos import (
@@ -50,7 +50,7 @@ _OF_SOURCE = re.compile(r"encoder|cross")
 _SWITCH = "use_cache_branch"
 _OLDEST_OPSET = 11
 # This is the index of the input in which each operator takes its cosines.
-_ROTARY_TABLES = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}
+_ROTARY_TABLES = {fused.ATTENTION: fused.COSINES_SLOT, "RotaryEmbedding": 2}
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from ...layout import LOGITS_TO_KEEP, CacheLayout, Stage
 from ...model_runner import session_config
 from ..fusion.decoder import fuse
 from ..native_operators.attention import paged_layout, replace_attention
+from ..native_operators.norms import fold_norms
 from ..native_operators.products import replace_products
 from .edits import streamline
 from .export import Export
@@ -136,14 +137,16 @@ class Variants:
         return prepared
 
     def _prepare(self, stage: Stage, variant: Variant) -> Prepared:
-        stored = copy.deepcopy(self._export.models[stage])
+        stored = self._export.models[stage]
+        if variant == Variant.NATIVE:
+            stored = replace(stored, model=self._stage(stage, Variant.FUSED).model)
+        stored = copy.deepcopy(stored)
         layout = self._layout
         if variant == Variant.NATIVE:
-            fused = self._stage(stage, Variant.FUSED).model
-            stored = replace(stored, model=copy.deepcopy(fused))
             editor = Editor(stored.model, self._folder)
             replace_attention(editor, layout)
             replace_products(editor)
+            fold_norms(editor)
         elif variant == Variant.FUSED:
             fuse(stored.model, self._folder, layout)
         elif stage != Stage.ENCODER:
