@@ -43,15 +43,13 @@ class Matrix:
     def for_each_strip(self, convert: Callable[[slice, Array], None]) -> None:
         """Calls `convert` with each range of rows and its values, in threads."""
 
-        def work(rows: slice, read: Callable[[], Array]) -> None:
+        def work(reader: tuple[slice, Callable[[], Array]]) -> None:
+            rows, read = reader
             convert(rows, read())
 
-        pool = ThreadPoolExecutor(min(available_cpus(), _MAX_THREADS))
-        try:
-            for done in [pool.submit(work, *reader) for reader in self._readers()]:
-                done.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        with ThreadPoolExecutor(min(available_cpus(), _MAX_THREADS)) as pool:
+            # Reading the results raises the first error, and cancels the rest.
+            list(pool.map(work, self._readers()))
 
     def _readers(self) -> Iterator[tuple[slice, Callable[[], Array]]]:
         # Fewer rows would not fill a cache line where a strip is transposed.

@@ -11,13 +11,11 @@ from onnx import TensorProto
 
 from ..core.tensors import Array
 from ..graph.builder import MICROSOFT, Builder
-from ..graph.fused import hadamard
+from ..graph.fused import IN_INTEGERS, hadamard
 from .matrix import Matrix
 
 BLOCK = 32
 _ROTATED = 64
-# With this `accuracy_level`, MatMulNBits computes in 8-bit integers.
-_IN_INTEGERS = 4
 # A block's extreme value is tried at each of these levels. With 4 bits, the best of
 # three has 7% less squared error than the middle one.
 _EXTREME_LEVELS = {8: (-128,), 4: (-7.4, -8, -8.6)}
@@ -66,7 +64,7 @@ def multiply_by_blocks(builder: Builder, x: str, matrix: Matrix, bits: int) -> s
         K=matrix.columns,
         bits=bits,
         block_size=BLOCK,
-        accuracy_level=_IN_INTEGERS,
+        accuracy_level=IN_INTEGERS,
     )
 
 

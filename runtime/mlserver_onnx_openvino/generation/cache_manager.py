@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from ..core.resources import free_memory, memory_limit
-from .cache import Block, Cache
+from .cache import Block
 from .decoder import Decoder
 from .prefix_cache import BLOCK_TOKENS, PrefixCache
 from .sequence import Sequence, Status
@@ -51,7 +51,7 @@ class KVCacheManager:
         # A step reads all the weights and all of its cache. So joining two batches pays
         # as long as the padding that it adds is clearly smaller than the weights.
         self._max_padding: float = max(weight_bytes // 2, _MIN_STEP_BYTES)
-        if layout.is_in_place or layout.is_paged:
+        if layout.is_fused:
             self._max_padding = math.inf
 
     def allocate(self, sequence: Sequence, use_prefixes: bool = True) -> None:
@@ -160,8 +160,8 @@ class KVCacheManager:
                 planned.append(batch)
         return planned
 
-    def gather(self, batch: Batch) -> Cache:
-        """A cache with the batch's rows and no others."""
+    def gather(self, batch: Batch) -> None:
+        """Moves the batch's rows into one cache, which then has no others."""
         rows = [(s.cache, row) for s in batch if s.cache for row in s.rows]
         cache = rows[0][0]
         count = len(cache.lengths)
@@ -171,7 +171,6 @@ class KVCacheManager:
             for sequence in batch:
                 sequence.cache = cache
                 sequence.rows = [next(remaining) for _ in sequence.rows]
-        return cache
 
     def _key(self, batch: Batch) -> Hashable:
         first = batch[0]

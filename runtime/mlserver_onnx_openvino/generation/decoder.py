@@ -80,7 +80,12 @@ class Decoder:
             )
             logits_to_keep = count if gives_all_logits else 1
             tokens = prompt.tokens[done : done + count]
-            cache, chunk_logits = self.read(prompt, cache, tokens, logits_to_keep)
+            if cache is None and self.has_first_graph:
+                start = prompt._replace(tokens=tokens)
+                cache, chunk_logits = self.start(start, logits_to_keep)
+            else:
+                cache = cache or self.new_cache(len(prompt.tokens))
+                (chunk_logits,) = self.extend(cache, np.array([tokens]), logits_to_keep)
             logits.append(chunk_logits)
             done += count
         return cache, np.concatenate(logits) if gives_all_logits else logits[-1]
@@ -100,23 +105,6 @@ class Decoder:
             # No run may give the logits of more than a chunk.
             in_one_run = min(in_one_run, self.chunk_tokens)
         return max(in_one_run - done, 1)
-
-    def read(
-        self,
-        prompt: Prompt,
-        cache: Cache | None,
-        tokens: Sequence[int],
-        logits_to_keep: int,
-    ) -> tuple[Cache, Array]:
-        """Appends tokens to the cache of one sequence.
-
-        The first run makes that cache.
-        """
-        if cache is None and self.has_first_graph:
-            return self._start(Prompt(prompt.encoder_inputs, tokens), logits_to_keep)
-        cache = cache or self.new_cache(len(prompt.tokens))
-        logits = self.extend(cache, np.array([tokens]), logits_to_keep)
-        return cache, logits[0]
 
     def step(self, cache: Cache, tokens: Sequence[int]) -> Array:
         """Append one token to each row. Returns a row of logits for each."""
@@ -182,7 +170,8 @@ class Decoder:
             values = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
         return self._run(Stage.ENCODER, values)[ENCODED]
 
-    def _start(self, prompt: Prompt, logits_to_keep: int) -> tuple[Cache, Array]:
+    def start(self, prompt: Prompt, logits_to_keep: int) -> tuple[Cache, Array]:
+        """Runs any encoder and the first graph, which makes the cache."""
         tokens = np.array([prompt.tokens])
         tensors = dict[str, Array]()
         length = 0

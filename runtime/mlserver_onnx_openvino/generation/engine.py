@@ -149,9 +149,9 @@ class GenerationEngine:
         for feed in prefills:
             sequence = feed.sequence
             if sequence.cache is None and self._decoder.has_first_graph:
-                prompt = sequence.spec.prompt
-                sequence.cache, logits = self._decoder.read(
-                    prompt, None, feed.tokens[0], feed.logits_to_keep
+                prompt = sequence.spec.prompt._replace(tokens=feed.tokens[0])
+                sequence.cache, logits = self._decoder.start(
+                    prompt, feed.logits_to_keep
                 )
                 return {sequence: [logits]}
             sequence.cache = sequence.cache or self._decoder.new_cache(sequence.length)

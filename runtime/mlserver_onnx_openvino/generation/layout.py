@@ -122,6 +122,11 @@ class CacheLayout:
     # A token's logits are the same to the last bit, whatever else is in its run.
     is_exact: bool = False
 
+    @property
+    def is_fused(self) -> bool:
+        """The step graph writes its own cache, and reads no row past its length."""
+        return self.is_in_place or self.is_paged
+
     def width_for(self, length: int) -> int:
         """Returns the capacity of a cache whose longest row has `length` entries."""
         if self.is_paged:

@@ -76,7 +76,7 @@ class ModelRunner:
             graphs[stage] = StageGraph(run, plan.signature.inputs)
         self.decoder = Decoder(generation.layout, graphs, chunk_tokens)
         self.placement = self._joint_placement()
-        if generation.layout.is_in_place or generation.layout.is_paged:
+        if generation.layout.is_fused:
             # Its plan has no samples to warm the session with.
             self.decoder.step(self.decoder.new_cache(1), [0])
         return_free_memory()

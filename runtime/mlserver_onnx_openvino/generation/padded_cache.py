@@ -84,11 +84,7 @@ class PaddedCache(DenseCache):
         self.append(joined, count)
 
     def regroup(self, rows: Sequence[tuple[Cache, int]]) -> list[int]:
-        return self._regroup(
-            [(cache, row) for cache, row in rows if isinstance(cache, PaddedCache)]
-        )
-
-    def _regroup(self, rows: Sequence[tuple["PaddedCache", int]]) -> list[int]:
+        rows = [(cache, row) for cache, row in rows if isinstance(cache, PaddedCache)]
         longest = max(cache.lengths[row] for cache, row in rows)
         longest_source = max(cache.source_lengths[row] for cache, row in rows)
         is_reordering = (

@@ -1,8 +1,6 @@
 """The KV cache of a decoder with our attention, which reads pages wherever they lie."""
 
-import contextlib
 import heapq
-import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,11 +18,10 @@ from .layout import (
     TOKEN_SEQUENCES,
     CacheLayout,
 )
+from .mapped_memory import mapped_zeros, release
 
 # Free pages up to this size are kept for reuse. The others go back to the system.
 _SPARE_BYTES = 64 << 20
-# This is Linux's flag. With it, memory counts only once it is touched.
-_MAP_NORESERVE = 0x4000
 
 
 class PagePool:
@@ -38,12 +35,8 @@ class PagePool:
         _, heads, _, head_bytes = layout.past[0].shape
         self._page_bytes = PAGE_TOKENS * layout.bytes_per_token
         count = memory_limit() // self._page_bytes
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-        self._memory = mmap.mmap(-1, count * self._page_bytes, flags)
-        with contextlib.suppress(OSError):
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
         shape = (count, heads, PAGE_TOKENS * head_bytes)
-        self._pages: Array = np.ndarray(shape, np.uint8, self._memory)
+        self._pages = mapped_zeros(shape, np.dtype(np.uint8))
         # No page from this one on has ever been taken.
         self._end = 0
         self._spare: list[int] = []
@@ -72,11 +65,7 @@ class PagePool:
         if len(self._spare) * self._page_bytes < _SPARE_BYTES:
             self._spare.append(index)
             return
-        start = index * self._page_bytes
-        skipped = -start % mmap.PAGESIZE
-        size = (self._page_bytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
-        if size > 0:
-            self._memory.madvise(mmap.MADV_DONTNEED, start + skipped, size)
+        release(self._pages, self._pages[index])
         heapq.heappush(self._released, index)
 
 

@@ -66,11 +66,12 @@ class PrefillQueue:
             return True
         if other.spec.prompt is sequence.spec.prompt:
             return True
+        if not self._caches.keeps_prefixes:
+            return False
         # It will find the feed's first block in the prefix cache.
         block = (other.cache_length + feed.prefix.token_count) // BLOCK_TOKENS
         key = other.block_keys()[block : block + 1]
-        is_shared = bool(key) and key == sequence.block_keys()[block : block + 1]
-        return is_shared and self._caches.keeps_prefixes
+        return bool(key) and key == sequence.block_keys()[block : block + 1]
 
     def _feed_for(self, sequence: Sequence, budget: int) -> Feed:
         prefix = self._caches.match_prefix(sequence)

@@ -1,15 +1,11 @@
 """The KV cache of a fused decoder, which the graph writes in place."""
 
-import contextlib
-import math
-import mmap
 from collections.abc import Sequence
-
-import numpy as np
 
 from ..core.tensors import Array, Tensors
 from .cache import Block, Cache, DenseCache
 from .layout import CacheLayout
+from .mapped_memory import mapped_zeros, release
 
 
 class SlotCache(DenseCache):
@@ -68,7 +64,7 @@ class SlotCache(DenseCache):
                 self._slots[:, new_row, :, :length] = entries
         if count < len(self.lengths):
             for tensor in self._slots:
-                _release(self._slots, tensor[count:])
+                release(self._slots, tensor[count:])
         self._expose_rows(lengths)
         return new_rows
 
@@ -86,18 +82,13 @@ class SlotCache(DenseCache):
                 zip(sources, lengths, strict=True)
             ):
                 tensor[new_row, :, :length] = source[index, :, :length]
-            _release(old, old[index])
+            release(old, old[index])
         self._expose_rows(lengths)
 
     def _allocate(self, rows: int, width: int) -> None:
         past = self._layout.past
         shape = (len(past), *past[0].shape_for(rows, width))
-        size = math.prod(shape) * past[0].dtype.itemsize
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        # A fault for each small page would take longer than copying a prefix does.
-        with contextlib.suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        self._slots: Array = np.ndarray(shape, past[0].dtype, memory)
+        self._slots: Array = mapped_zeros(shape, past[0].dtype)
         self.width = width
         self._expose_rows(self.lengths)
 
@@ -106,12 +97,3 @@ class SlotCache(DenseCache):
         self.past = dict(zip(names, self._slots[:, : len(lengths)], strict=True))
         self.lengths = lengths
         self.source_lengths = [0] * len(lengths)
-
-
-def _release(slots: Array, part: Array) -> None:
-    """Returns the whole pages within a contiguous part of `slots` to the system."""
-    assert isinstance(slots.base, mmap.mmap)
-    start = part.ctypes.data - slots.ctypes.data
-    skipped = -start % mmap.PAGESIZE
-    if (size := (part.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
-        slots.base.madvise(mmap.MADV_DONTNEED, start + skipped, size)

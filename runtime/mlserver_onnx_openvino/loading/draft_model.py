@@ -11,7 +11,7 @@ from ..core.threads import run_detached
 from ..engine.tuning import Tuning
 from ..generation.speculation.speculator import allows_speculation
 from .cache import VerificationCache
-from .memory import require_memory_to_load
+from .memory import file_bytes, require_memory
 from .verified import VerifiedModel
 
 _SETTING = "pipeline.draft_model"
@@ -30,13 +30,15 @@ async def add_draft_model(
     # The task reports a value of the wrong type, and a model that does not generate.
     if not (location and isinstance(location, str) and generation):
         return
+    if pipeline.get("speculation") is False:
+        return
     try:
         if not allows_speculation(generation.layout):
             raise LoadError(
                 "the model itself cannot check guesses. That needs a model without an "
                 "encoder, in f32 or with our native operators"
             )
-        files = await run_detached(lambda: _checked_files(location, verified, tuning))
+        files = await run_detached(lambda: _checked_files(location, verified))
         name = f"{verified.name}'s draft"
         draft = await VerifiedModel.make(
             name, files, ModelOptions(), tuning, cache=cache
@@ -48,9 +50,7 @@ async def add_draft_model(
         raise LoadError(f"{_SETTING}: {error}") from None
 
 
-def _checked_files(
-    location: str, verified: VerifiedModel, tuning: Tuning
-) -> ModelFiles:
+def _checked_files(location: str, verified: VerifiedModel) -> ModelFiles:
     folders = verified.files.folders
     path = next((f / location for f in folders if (f / location).exists()), None)
     if path is None:
@@ -59,7 +59,9 @@ def _checked_files(
         )
     files = ModelFiles.locate(path)
     _require_same_tokens(folders, files.folders)
-    require_memory_to_load(files, tuning)
+    # Neither model is open yet, so both must fit into what is free now.
+    own_bytes = file_bytes(verified.files)
+    require_memory(own_bytes + file_bytes(files), {"The model alone": own_bytes})
     return files
 
 

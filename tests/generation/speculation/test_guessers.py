@@ -10,6 +10,7 @@ from mlserver_onnx_openvino.core.errors import LoadError
 from mlserver_onnx_openvino.generation.speculation.costs import Record, StepCosts
 from mlserver_onnx_openvino.generation.speculation.draft_model import DraftModel
 from mlserver_onnx_openvino.generation.speculation.lookup import PromptLookup
+from mlserver_onnx_openvino.loading import memory
 from tests.support import checkpoints, generators
 from tests.support.hub import texts
 
@@ -91,6 +92,25 @@ async def test_a_draft_model_that_fails_harms_no_answer(
         "hello", 9
     )
     assert caplog.text.count("the draft model is dropped") == 1
+
+
+async def test_two_models_that_fit_only_apart_are_refused(
+    load_here, tmp_path, monkeypatch
+):
+    folder = generators.save_decoder_only(tmp_path / "m")
+    with (folder / "model.onnx_data").open("wb") as sparse:
+        sparse.truncate(500_000_000)
+    monkeypatch.setattr(memory, "free_memory", lambda: 1e9)
+    monkeypatch.setattr(memory, "is_in_memory", lambda _: False)
+    with pytest.raises(LoadError, match=r"needs 1.3 GB .* alone would need 800 MB"):
+        await load_here(None, folder, pipeline={"draft_model": "."})
+
+
+async def test_without_speculation_a_draft_model_is_not_loaded(load_here, tmp_path):
+    folder = generators.save_decoder_only(tmp_path / "m")
+    pipeline = {"draft_model": "nowhere", "speculation": False}
+    model = await load_here(None, folder, pipeline=pipeline)
+    assert await model.generate("hi", max_tokens=4) == generators.expected("hi", 4)
 
 
 async def test_a_draft_model_that_cannot_work_is_refused(load_here, tmp_path):

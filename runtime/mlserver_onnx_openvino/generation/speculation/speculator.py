@@ -88,7 +88,7 @@ class Speculator:
             # So the draft model has no more than one cache at a time.
             guessers.model = None
         elif match.length < _LONG_MATCH:
-            guesses = self._from_model(guessers, sequence.tokens, limit, cost)
+            guesses = self._from_model(guessers, sequence, limit, cost)
         if guesses:
             return guesses
         # The longer a repetition has lasted, the likelier it is to go on.
@@ -98,7 +98,7 @@ class Speculator:
         return _likely_enough(guessers, guessers.lookup_record, candidates, cost, 0)
 
     def _from_model(
-        self, guessers: _Guessers, tokens: list[int], limit: int, cost: float
+        self, guessers: _Guessers, sequence: Sequence, limit: int, cost: float
     ) -> list[int]:
         if self._draft is None:
             return []
@@ -106,6 +106,7 @@ class Speculator:
         if guessers.model_record.corrected(_TYPICAL_CHANCE) <= cost + run_cost:
             return []
         model = guessers.model = guessers.model or DraftModel(self._draft)
+        tokens = sequence.tokens
 
         def candidates() -> Iterator[tuple[int, float]]:
             guesses = model.guesses(tokens)
