@@ -16,9 +16,8 @@ from .matrix import Matrix
 
 BLOCK = 32
 _ROTATED = 64
-# A block's extreme value is tried at each of these levels. With 4 bits, the best of
-# three has 7% less squared error than the middle one.
-_EXTREME_LEVELS = {8: (-128,), 4: (-7.4, -8, -8.6)}
+# A block's extreme value is tried at each of these levels, and the best fit is kept.
+_EXTREME_LEVELS = {8: (-128,), 4: (-7.1, -7.55, -8, -8.45, -8.9)}
 
 
 def multiply(builder: Builder, x: str, matrix: Matrix, bits: int) -> str:
@@ -120,15 +119,19 @@ def _strip_in_blocks(rows: Array, bits: int) -> tuple[Array, Array]:
     high = blocks.max(2, keepdims=True)
     extremes = np.where(-low > high, low, high)
     shares = blocks / np.where(extremes == 0, 1, extremes)
+    # As in ggml, a weight's error counts by its square. Clipping a block's largest
+    # weight harms a model more than its share of the plain error suggests.
+    importance = shares * shares
     best_fits = np.full(extremes.shape, -1, np.float32)
     best_levels = np.zeros_like(blocks)
     scales = np.zeros_like(extremes)
     for extreme_level in _EXTREME_LEVELS[bits]:
         levels = np.rint(shares * extreme_level).clip(-zero, zero - 1)
-        # Given the levels, this scale has the least squared error. The fit is what it
+        # Given the levels, this scale has the least weighted error. The fit is what it
         # takes off that error.
-        products = np.vecdot(blocks, levels)[..., None]
-        scale = products / np.maximum(np.vecdot(levels, levels), 1)[..., None]
+        weighted = importance * levels
+        products = np.vecdot(blocks, weighted)[..., None]
+        scale = products / np.maximum(np.vecdot(levels, weighted), 1)[..., None]
         fits = scale * products
         is_better = fits > best_fits
         np.copyto(best_fits, fits, where=is_better)
