@@ -10,7 +10,8 @@ constexpr int kTileQueries = 6;
 struct Query {
   // The query is scaled already, and rounded to 8 bits as the keys are.
   const int8_t* levels;
-  Rounded rounded;
+  float level_size;
+  int32_t sum_of_levels;
   // This gets the weighted mean of the cached values.
   float* result;
   // It attends to these positions, and to those in between.
@@ -85,7 +86,7 @@ class Attender {
     for (int q = 0; q < Count; q++) {
 #pragma GCC unroll 4
       for (int v = 0; v < kAttentionVectors; v++) {
-        sums[q][v] = Ints{} - kByteOffset * queries_[q].rounded.total;
+        sums[q][v] = Ints{} - kByteOffset * queries_[q].sum_of_levels;
       }
     }
     for (int64_t i = 0; i < head_.width; i += kStep) {
@@ -114,7 +115,7 @@ class Attender {
     for (int q = 0; q < Count; q++) {
 #pragma GCC unroll 4
       for (int v = 0; v < kAttentionVectors; v++) {
-        Floats scale = load<Floats>(scales[v]) * queries_[q].rounded.level_size;
+        Floats scale = load<Floats>(scales[v]) * queries_[q].level_size;
         store(&scores_[q][position - start_ + v * kLanes],
               to_floats(sums[q][v]) * scale);
       }

@@ -89,6 +89,11 @@ struct Layer {
   // Copies a head of `qkv` to `target`, in the form in which the cache is read.
   void prepare_head(int64_t token, int64_t head, float factor, float* target) const {
     const float* x = qkv.data + (token * all_heads + head) * head_size;
+    // A head's rows lie far apart, so the CPU would not foresee the next tile's.
+    int64_t ahead = smaller(kTileQueries, tokens - 1 - token) * all_heads * head_size;
+    for (int64_t i = 0; i < head_size; i += kCacheLine / sizeof(float)) {
+      __builtin_prefetch(x + ahead + i);
+    }
     store(target + width - kLanes, Floats{});
     store(target + width - kHeadMultiple, Floats{});
     for (int64_t i = 0; i < head_size; i += kLanes) {
@@ -132,12 +137,16 @@ struct Layer {
       float* values = scratch + 2 * q * width;
       int8_t* levels = reinterpret_cast<int8_t*>(values + width);
       prepare_head(token, query_head, options.scale * undo, values);
-      Rounded rounded = round_to_levels(values, width, levels);
+      float size = level_size(values, width);
+      int32_t sum = round_to_levels(values, width, size, levels);
       int32_t last = positions.data[token];
       int32_t first = options.window < 0 ? 0 : larger(last - options.window + 1, 0);
       // Its floats are no longer needed, so the result takes their place.
-      queries[q] = {levels, rounded, values, first, last};
+      queries[q] = {levels, size, sum, values, first, last};
       targets[q] = y + (token * options.heads + query_head) * head_size;
+      for (int64_t i = 0; i < head_size; i += kCacheLine / sizeof(float)) {
+        __builtin_prefetch(targets[q] + i, 1);
+      }
     }
     CachedHead cached = cached_head(tile.first / group, head);
     with_constant<kTileQueries>(tile.count, [&]<int Count> {

@@ -7,6 +7,7 @@ namespace {
 // A panel is this many columns of the weights.
 constexpr int kPanel = 32;
 constexpr int kRowsPerRounding = 4;
+constexpr int kBlocksPerRounding = 16;
 // A lone pass over a panel is bound by memory, and asks for its weights this early.
 constexpr int64_t kPrefetchBytes = 4096;
 // This is the shape of an input that is not used.
@@ -52,25 +53,19 @@ class Product {
     if (!has_valid_shapes()) {
       return;
     }
-    int64_t roundings = divide_up(rows_, kRowsPerRounding);
     int64_t input_blocks = round_up(rows_, kProductRows) * blocks_;
     int64_t level_bytes = input_blocks * kBlock;
-    int64_t value_bytes = roundings * blocks_ * kBlock * sizeof(float);
     y_ = call_.output<float>(0, x_.shape.with_last(columns_));
-    uint8_t* scratch =
-        call_.scratch(level_bytes + value_bytes + input_blocks * sizeof(BlockScale));
+    uint8_t* scratch = call_.scratch(level_bytes + input_blocks * sizeof(BlockScale));
     if (call_.error() || !rows_) {
       return;
     }
     levels_ = reinterpret_cast<int8_t*>(scratch);
-    scales_ = reinterpret_cast<BlockScale*>(scratch + level_bytes + value_bytes);
-    call_.parallel_for(roundings, [&](int64_t task) {
-      float* values =
-          reinterpret_cast<float*>(scratch + level_bytes) + task * blocks_ * kBlock;
+    scales_ = reinterpret_cast<BlockScale*>(scratch + level_bytes);
+    call_.parallel_for(divide_up(rows_, kRowsPerRounding), [&](int64_t task) {
       int64_t first = task * kRowsPerRounding;
       for (int64_t row = first; row < smaller(first + kRowsPerRounding, rows_); row++) {
-        prepare_row(row, values);
-        round_row(row, values);
+        round_row(row);
       }
     });
     call_.parallel_for(panels_, [&](int64_t panel) { multiply_panel(panel); });
@@ -92,6 +87,7 @@ class Product {
                   "x: expected two equal halves");
     call_.require(depth_ % options_.rotation == 0,
                   "x: expected a multiple of the rotation's size");
+    call_.require(options_.rotation <= kBlock, "rotation: expected at most a block");
     call_.require(column_scales_.shape.rank == 1, "column_scales: expected one axis");
     call_.require(weights_.shape == Shape{3, {panels_, blocks_, kBlockBytes}},
                   "weights: their shape fits neither x nor column_scales");
@@ -105,35 +101,46 @@ class Product {
                          "block_scales: their shape does not fit the weights");
   }
 
-  // Writes a row of the input to `values`, gated or normed, then rotated, and padded
-  // with zeros.
-  void prepare_row(int64_t row, float* values) const {
+  void round_row(int64_t row) const {
     const float* x = x_.data + row * x_.shape.last();
-    int64_t depth = depth_;
-    memset(values + (blocks_ - 1) * kBlock, 0, kBlock * sizeof(float));
-    if (options_.is_gated) {
-      for (int64_t i = 0; i < depth; i += kLanes) {
-        Floats gate = load_up_to(x + i, depth - i);
-        Floats up = load_up_to(x + depth + i, depth - i);
-        store(values + i, gate / (1 + exponential(-gate)) * up);
-      }
-    } else if (has_norm_) {
-      rms_norm(x, norm_weights_.data, depth, options_.epsilon, values);
-    } else {
-      memcpy(values, x, depth * sizeof(float));
+    float factor = 1 / __builtin_sqrtf(options_.rotation);
+    if (has_norm_) {
+      factor /= __builtin_sqrtf(sum_of_squares(x, depth_) / depth_ + options_.epsilon);
     }
-    hadamard(values, blocks_ * kBlock, options_.rotation);
+    int64_t index = row / kProductRows * blocks_ * kProductRows + row % kProductRows;
+    // A block's steps wait for each other. Taking several blocks through each step lets
+    // the CPU overlap them.
+    for (int64_t first = 0; first < blocks_; first += kBlocksPerRounding) {
+      int64_t count = smaller(blocks_ - first, kBlocksPerRounding);
+      alignas(kCacheLine) float values[kBlocksPerRounding * kBlock];
+      float sizes[kBlocksPerRounding];
+      read_inputs(x, first * kBlock, count * kBlock, values);
+      hadamard(values, count * kBlock, options_.rotation);
+      for (int64_t block = 0; block < count; block++) {
+        sizes[block] = level_size(values + block * kBlock, kBlock);
+      }
+      for (int64_t block = 0; block < count; block++) {
+        int32_t total = round_to_levels(values + block * kBlock, kBlock, sizes[block],
+                                        levels_ + index * kBlock);
+        scales_[index] = {sizes[block] * factor, -kWeightOffset * total};
+        index += kProductRows;
+      }
+    }
   }
 
-  void round_row(int64_t row, const float* values) const {
-    float normaliser = 1 / __builtin_sqrtf(options_.rotation);
-    int64_t index = row / kProductRows * blocks_ * kProductRows + row % kProductRows;
-    for (int64_t block = 0; block < blocks_; block++) {
-      Rounded rounded = round_to_levels(values, kBlock, levels_ + index * kBlock);
-      scales_[index] = {rounded.level_size * normaliser,
-                        -kWeightOffset * rounded.total};
-      values += kBlock;
-      index += kProductRows;
+  // Copies a part of a row, after any gate or norm's weights. Past its end are zeros.
+  void read_inputs(const float* x, int64_t start, int64_t count, float* values) const {
+    int64_t depth = depth_;
+    const float* weights = norm_weights_.data;
+    memset(values + count - kBlock, 0, kBlock * sizeof(float));
+    for (int64_t i = start; i < smaller(start + count, depth); i += kLanes) {
+      Floats own = load_up_to(x + i, depth - i);
+      if (options_.is_gated) {
+        own = own / (1 + exponential(-own)) * load_up_to(x + depth + i, depth - i);
+      } else if (has_norm_) {
+        own *= load_up_to(weights + i, depth - i);
+      }
+      store(values + i - start, own);
     }
   }
 

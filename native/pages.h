@@ -39,8 +39,8 @@ struct Entries {
   }
 
   void write(int token, const float* key, const float* value) const {
-    value_scales()[token] =
-        round_to_levels(value, width, values() + token * width).level_size;
+    value_scales()[token] = level_size(value, width);
+    round_to_levels(value, width, value_scales()[token], values() + token * width);
     key_scales()[token] = level_size(key, width);
     float factor = levels_per_unit(key_scales()[token]);
     for (int64_t i = 0; i < width; i += kLanes) {

@@ -92,19 +92,13 @@ inline Floats exponential(Floats x) {
   return series * (Floats)(((power + 127) & 255) << 23);
 }
 
-// This writes whole vectors to `target`, with zeros after the last value.
-inline void rms_norm(const float* x, const float* weights, int64_t count, float epsilon,
-                     float* target) {
-  Floats squares = {};
+inline float sum_of_squares(const float* values, int64_t count) {
+  Floats sums = {};
   for (int64_t i = 0; i < count; i += kLanes) {
-    Floats values = load_up_to(x + i, count - i);
-    squares = multiply_add(values, values, squares);
+    Floats own = load_up_to(values + i, count - i);
+    sums = multiply_add(own, own, sums);
   }
-  float factor = 1 / __builtin_sqrtf(sum_of_lanes(squares)[0] / count + epsilon);
-  for (int64_t i = 0; i < count; i += kLanes) {
-    store(target + i,
-          load_up_to(x + i, count - i) * factor * load_up_to(weights + i, count - i));
-  }
+  return sum_of_lanes(sums)[0];
 }
 
 // Multiplies each group of `size` values by the Hadamard matrix of ones and minus ones.
@@ -150,16 +144,10 @@ inline float levels_per_unit(float level_size) {
   return level_size >= __FLT_MIN__ ? 1 / level_size : 0;
 }
 
-// What is known of some values after their rounding to 8 bits.
-struct Rounded {
-  float level_size;
-  // A product with unsigned levels needs this sum, to make up for their offset.
-  int32_t total;
-};
-
-// `count` is a multiple of the lanes.
-inline Rounded round_to_levels(const float* values, int64_t count, int8_t* levels) {
-  float size = level_size(values, count);
+// Rounds values to 8 bits, given their `level_size`. A product with unsigned levels
+// needs the sum that this returns, to make up for their offset.
+inline int32_t round_to_levels(const float* values, int64_t count, float size,
+                               int8_t* levels) {
   float factor = levels_per_unit(size);
   Floats sum = {};
   for (int64_t i = 0; i < count; i += kLanes) {
@@ -167,5 +155,5 @@ inline Rounded round_to_levels(const float* values, int64_t count, int8_t* level
     store_bytes(levels + i, rounded);
     sum += to_floats(rounded);
   }
-  return {size, factor > 0 ? nearest(sum_of_lanes(sum))[0] : 0};
+  return factor > 0 ? nearest(sum_of_lanes(sum))[0] : 0;
 }

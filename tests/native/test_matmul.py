@@ -64,7 +64,7 @@ def test_it_equals_the_reference_and_no_row_affects_another(run_operator, seed):
     depth = int(random.integers(1, 40) * random.choice([1, 8, 64]))
     rows, columns = random.integers(1, [30, 100])
     form = {
-        "rotation": math.gcd(depth, int(random.choice([1, 64]))),
+        "rotation": math.gcd(depth, int(random.choice([1, 8 * bits]))),
         "gated": int(random.integers(2)),
     }
     if not form["gated"] and random.integers(2):
@@ -117,6 +117,7 @@ def test_a_nan_or_infinity_shows_in_its_own_row_only(run_operator, bits):
         ((1, 1, 1, 1, 64), {}, "more than 4 axes"),
         ((2, 129), {"gated": 1}, "two equal halves"),
         ((2, 64), {"rotation": 128}, "multiple of the rotation"),
+        ((2, 64), {"rotation": 64}, "at most a block"),
         ((2, 64), {"rotation": 3}, "power of two"),
         ((2, 64), {"norm_weights": np.ones(63, "f")}, "one for each input"),
         ((2, 128), {"norm_weights": np.ones(64, "f"), "gated": 1}, "none for a gated"),

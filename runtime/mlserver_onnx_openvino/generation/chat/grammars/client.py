@@ -27,6 +27,9 @@ _TOO_COMPLEX = (
     f"{limits.COMPILE_SECONDS} s to compile, {limits.SECONDS_PER_TOKEN} s a "
     f"token or {limits.MEMORY_BYTES >> 20} MiB"
 )
+# For each byte of a mask, the highest score that each of its eight tokens may keep.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little")
+_CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
 
 
 class Grammar:
@@ -64,13 +67,14 @@ class Grammar:
                 "advance", number, list(tokens[known:]), ended
             )
             known = len(tokens)
-            is_banned = np.ones(len(scores), bool)
-            if bitmask is not None:
+            if bitmask is None:
+                ceilings = np.full_like(scores, -np.inf)
+            else:
                 packed = np.frombuffer(bitmask, np.uint8)
-                is_banned = np.unpackbits(packed, None, len(scores), "little") == 0
+                ceilings = _CEILINGS.take(packed, 0).ravel()[: len(scores)]
             # The library knows only one end token, which need not be the request's.
-            is_banned[list(end_tokens)] = not may_end
-            np.putmask(scores, is_banned, -np.inf)
+            ceilings[list(end_tokens)] = np.inf if may_end else -np.inf
+            np.minimum(scores, ceilings, out=scores)
 
         weakref.finalize(process, self._ended.append, number)
         return process
