@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import random
 import statistics
 import subprocess
 import tempfile
@@ -124,7 +125,8 @@ def take_turns(
     found: dict[str, list[Any]] = {name: [] for name in engines}
     for turn in range(rounds + 1):
         work = make()
-        for name in sorted(engines, reverse=turn % 2):
+        # In a fixed order, an engine's place would bias its speed by several percent.
+        for name in random.Random(turn).sample(list(engines), len(engines)):
             if wakes:
                 engines[name].generate(["Hello"], 2)
             found[name].append(work(engines[name]))

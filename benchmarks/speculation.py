@@ -61,9 +61,11 @@ def rates_for(engines: dict[str, Engine], questions: list[str]) -> dict[str, flo
     return {name: tokens[name] / seconds[name] for name in engines}
 
 
-def run(engines: dict[str, Engine], rounds: int) -> Iterator[str]:
+def run(engines: dict[str, Engine], rounds: int, repeats: int) -> Iterator[str]:
     """Prints the table, and yields the floors that were missed."""
-    columns = [rates_for(engines, questions) for questions in QUESTIONS.values()]
+    columns = [
+        rates_for(engines, questions * repeats) for questions in QUESTIONS.values()
+    ]
     free = [*QUESTIONS["A free question"], *MORE_FREE_QUESTIONS]
     prompts = [USER.format(question) for question in free]
     ours = {name: each for name, each in engines.items() if name.startswith(PLAIN)}
@@ -96,7 +98,8 @@ def main() -> None:
     parser.add_argument(
         "--engines", default="", help="a pattern for the engines' names"
     )
-    parser.add_argument("--rounds", type=int, default=5, help="of the 8 callers")
+    parser.add_argument("--rounds", type=int, default=9, help="of the 8 callers")
+    parser.add_argument("--repeats", type=int, default=3, help="of each lone question")
     options = parser.parse_args()
     tools = options.environment.absolute()
     available = starts(Files(tools, "1.7b", LARGE), Files(tools, "135m", SMALL))
@@ -106,7 +109,7 @@ def main() -> None:
             for name, start in available.items()
             if re.search(options.engines, name)
         }
-        missed = list(run(engines, options.rounds))
+        missed = list(run(engines, options.rounds, options.repeats))
     print(f"\nFloors missed: {', '.join(missed) or 'none'}")
 
 

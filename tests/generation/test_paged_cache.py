@@ -88,6 +88,20 @@ async def test_a_short_chat_has_a_token_in_each_run_of_a_long_prompt(
     assert runs[:20] == [[2], *[[1, 48]] * 18, [1, 36]]
 
 
+async def test_a_new_prompt_goes_before_the_next_chunk_of_a_long_one(
+    open_paged, runs, monkeypatch
+):
+    model = await open_paged()
+    runs.clear()
+    with held_back(monkeypatch, Decoder, "extend_rows") as entered:
+        long = asyncio.create_task(tokens_of(model, "q" * 900, count=1))
+        await until(entered.is_set)
+        short = asyncio.create_task(tokens_of(model, "hi", count=1))
+        await until(lambda: model.backend.statistics().queued == 1)
+    await asyncio.gather(short, long)
+    assert runs[:2] == [[256], [2, 240]]
+
+
 async def test_a_run_that_fails_harms_only_the_sequence_that_caused_it(
     open_paged, monkeypatch
 ):

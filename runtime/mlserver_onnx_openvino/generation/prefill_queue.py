@@ -1,7 +1,10 @@
 """Decides which chunks of which prompts the next run reads."""
 
+import weakref
+
 from .cache_manager import Batch, KVCacheManager
 from .decoder import Decoder
+from .jobs import GenerationJob
 from .prefix_cache import BLOCK_TOKENS
 from .sequence import Sequence
 from .steps import Feed
@@ -14,6 +17,7 @@ class PrefillQueue:
         self._decoder = decoder
         self._caches = caches
         self._sequences: list[Sequence] = []
+        self._last_served = weakref.WeakSet[GenerationJob]()
 
     def __bool__(self) -> bool:
         return bool(self._sequences)
@@ -31,6 +35,8 @@ class PrefillQueue:
 
         Otherwise one gets a whole chunk, so that its rounding never depends on others.
         """
+        # Jobs take turns, so that long or many prompts do not hold up a short one.
+        self._sequences.sort(key=lambda sequence: sequence.job in self._last_served)
         feeds: list[Feed] = []
         for sequence in self._sequences:
             if feeds and (budget < BLOCK_TOKENS or not self._decoder.layout.is_paged):
@@ -38,9 +44,7 @@ class PrefillQueue:
             if not any(self._waits_for(feed, sequence) for feed in feeds):
                 feeds.append(self._feed_for(sequence, budget))
                 budget -= len(feeds[-1].tokens[0])
-        # Jobs take turns, so that long or many prompts do not hold up a short one.
-        jobs = {feed.sequence.job for feed in feeds}
-        self._sequences.sort(key=lambda sequence: sequence.job in jobs)
+        self._last_served = weakref.WeakSet(feed.sequence.job for feed in feeds)
         return feeds
 
     def finish(self, sequence: Sequence) -> Batch:
