@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument(
         "--engines", default="", help="a pattern for the engines' names"
     )
-    parser.add_argument("--rounds", type=int, default=9, help="of the 8 callers")
+    parser.add_argument("--rounds", type=int, default=10, help="of the 8 callers")
     parser.add_argument("--repeats", type=int, default=3, help="of each lone question")
     options = parser.parse_args()
     tools = options.environment.absolute()

@@ -97,8 +97,8 @@ async def test_a_draft_model_that_fails_harms_no_answer(
 async def test_two_models_that_fit_only_apart_are_refused(
     load_here, tmp_path, monkeypatch
 ):
-    folder = generators.save_decoder_only(tmp_path / "m")
-    with (folder / "model.onnx_data").open("wb") as sparse:
+    folder = checkpoints.converted(tmp_path / "m")
+    with (folder / "model.onnx_data").open("ab") as sparse:
         sparse.truncate(500_000_000)
     monkeypatch.setattr(memory, "free_memory", lambda: 1e9)
     monkeypatch.setattr(memory, "is_in_memory", lambda _: False)

@@ -12,8 +12,8 @@ from ...core.errors import LoadError
 from ...core.progress import readable_size
 from .drafts import draft_in, publish
 
-# Raise this whenever the conversions that are kept can no longer be trusted.
-_FORMAT = 3
+# Raise this whenever the conversions that are kept should be made again.
+_FORMAT = 4
 # A local folder's home has this file, with that folder's path in it.
 _ORIGIN_FILE = "origin.txt"
 _ELSEWHERE = "`list` and `rm` can free space, and HF_ASSETS_CACHE names another folder"
