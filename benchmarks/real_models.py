@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import json
 import random
 import shutil
@@ -26,6 +27,9 @@ from .workloads import photo
 
 SAMPLES = 300
 FLOOR_OVER_TRITON = 1.0
+OPTIMIZED_FLOOR_OVER_TRITON = 1.8
+# The least speed as a multiple of that of `--before`.
+FLOORS_OVER_BEFORE = {"one caller": 1.4, "many callers": 0.97}
 # They come with scikit-image and scikit-learn.
 PHOTOGRAPHS = (
     *("astronaut.png", "camera.png", "chelsea.png", "coffee.png"),
@@ -82,8 +86,8 @@ MODELS = {
         "ResNet-50, binary tensor",
         "microsoft/resnet-50",
         1.8,
-        # In many crops its two best labels nearly tie, and no INT8 form reaches 0.99.
-        0.9,
+        # In many crops its two best labels nearly tie, and no form reaches 0.99.
+        0.93,
         4,
         write_pictures,
         lambda: [{"pixel_values": photo()}],
@@ -144,6 +148,7 @@ class Target:
     ) -> None:
         self._server = server
         self._model = model
+        self.connections = model.connections
         self._path = f"/v2/models/{name}/infer"
         # Triton wants a batch dimension before the text.
         self._framed = [
@@ -158,10 +163,16 @@ class Target:
         replies = (self._server.post(self._path, **each) for each in self._framed[:16])
         return np.concatenate([v2.read(reply)[self._model.output] for reply in replies])
 
+    def alone(self) -> "Target":
+        """Returns the same target for one caller."""
+        other = copy.copy(self)
+        other.connections = 1
+        return other
+
     def rate(self, seconds: int) -> float:
         requests = [(each["data"], each["headers"]) for each in self._framed]
         url = self._server.url + self._path
-        run = load.over_rest(url, requests, self._model.connections, seconds)
+        run = load.over_rest(url, requests, self.connections, seconds)
         # This waits out the requests that the load generator left behind.
         self._server.http.close()
         self._server.post(self._path, **self._framed[0]).raise_for_status()
@@ -170,7 +181,7 @@ class Target:
 
 @contextlib.contextmanager
 def start_all(
-    model: RealModel, given: Path, root: Path, triton: Path | None
+    model: RealModel, given: Path, root: Path, triton: Path | None, before: Path | None
 ) -> Iterator[dict[str, Target]]:
     (root / "ours/given").symlink_to(given)
     with contextlib.ExitStack() as stack:
@@ -180,6 +191,15 @@ def start_all(
         targets = {
             name: Target(ours, name, model, False) for name in ("given", "optimized")
         }
+        if before:
+            (root / "before").mkdir()
+            (root / "before/given").symlink_to(given)
+            earlier = stack.enter_context(
+                servers.with_defaults(root / "before", before)
+            )
+            targets["before"] = Target(earlier.wait(), "given", model, False)
+            for name in ("given", "before"):
+                targets[f"{name}, alone"] = targets[name].alone()
         if triton:
             write_for_triton(model, given, root / "triton")
             peer = stack.enter_context(
@@ -199,7 +219,7 @@ def measure(
     """The rate of each in each round. A first round only warms up."""
     rates: dict[str, list[float]] = {name: [] for name in targets}
     for turn in range(rounds + 1):
-        for name in sorted(targets, reverse=turn % 2):
+        for name in random.Random(turn).sample(list(targets), len(targets)):
             rates[name].append(targets[name].rate(seconds))
     return {name: np.array(found[1:]) for name, found in rates.items()}
 
@@ -223,13 +243,33 @@ def report(model: RealModel, winner: dict, rates: dict[str, np.ndarray]) -> list
         missed.append(f"{model.title} as given under {FLOOR_OVER_TRITON}x Triton")
     if statistics.median(rates["optimized"] / given) < model.floor:
         missed.append(f"{model.title} after `optimize` under {model.floor}x")
+    over_triton = None if triton is None else rates["optimized"] / triton
+    if (
+        over_triton is not None
+        and statistics.median(over_triton) < OPTIMIZED_FLOOR_OVER_TRITON
+    ):
+        missed.append(
+            f"{model.title} after `optimize` under {OPTIMIZED_FLOOR_OVER_TRITON}x Triton"
+        )
     return missed
+
+
+def report_over_before(model: RealModel, rates: dict[str, np.ndarray]) -> Iterator[str]:
+    """Prints two more rows, and yields the floors that they miss."""
+    for callers, ending in (("one caller", ", alone"), ("many callers", "")):
+        own = rates[f"given{ending}"]
+        gain = statistics.median(own / rates[f"before{ending}"])
+        title = f"{model.title}, {callers}"
+        print(f"| {title} | {statistics.median(own):.0f} | | | {gain:.2f}x --before |")
+        if gain < FLOORS_OVER_BEFORE[callers]:
+            yield f"{title} under {FLOORS_OVER_BEFORE[callers]}x --before"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("environment", type=Path, help="a venv with Optimum")
     parser.add_argument("--triton", type=Path, help="a venv with nvidia-pytriton")
+    parser.add_argument("--before", type=Path, help="a checkout to compare with")
     parser.add_argument("--only", choices=MODELS)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=int, default=3, help="of each measurement")
@@ -246,9 +286,13 @@ def main() -> None:
             (root := Path(folder)).joinpath("ours").mkdir()
             winner = optimize(model, given, root / "optimized", options)
             (root / "optimized").rename(root / "ours/optimized")
-            with start_all(model, given, root, options.triton) as targets:
+            with start_all(
+                model, given, root, options.triton, options.before
+            ) as targets:
                 rates = measure(targets, options.rounds, options.seconds)
         missed += report(model, winner, rates)
+        if options.before:
+            missed += report_over_before(model, rates)
     print(f"\nFloors missed: {', '.join(missed) or 'none of those measured'}")
 
 

@@ -25,6 +25,10 @@ def start_ours(
         root / model, extra, max_batch_size=workload(model).max_batch_size
     )
     (root / model / "model.onnx").write_bytes(workload(model).onnx)
+    return with_defaults(root, checkout)
+
+
+def with_defaults(root: Path, checkout: Path | None = None) -> Server:
     source = checkout and {"PYTHONPATH": f"{checkout}/runtime:{checkout}/codecs"}
     defaults = ["openvino_poll_seconds", "openvino_frontends", "openvino_cache_dir"]
     return Server(root, env=source, **dict.fromkeys(defaults))

@@ -21,10 +21,12 @@ from tests.support import exports, speech
 from tests.support.server import MLSERVER, Server
 
 from .bulk_text import sentences
-from .servers import PEERS
+from .servers import PEERS, with_defaults
 
 NER = "dslim/bert-base-NER"
-FLOORS = {"whisper": 1.0, "entities": 2.0}
+FLOORS = {"whisper": 1.5, "entities": 2.0}
+# By the number of callers, the least speed as a multiple of that of `--before`.
+FLOORS_OVER_BEFORE = {1: 1.4, 8: 0.97}
 TEXTS = 64
 CALLERS = 8
 # Does its work once. Returns the seconds that this took, and the result.
@@ -52,11 +54,10 @@ def peer(environment: Path, *arguments: object) -> Iterator[Timed]:
 
 
 @contextlib.contextmanager
-def served(folder: Path) -> Iterator[Server]:
+def served(folder: Path, checkout: Path | None = None) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as root:
         Path(root, "m").symlink_to(folder)
-        defaults = ["openvino_poll_seconds", "openvino_frontends", "openvino_cache_dir"]
-        with Server(root, **dict.fromkeys(defaults)) as server:
+        with with_defaults(Path(root), checkout) as server:
             yield server.wait(seconds=600)
 
 
@@ -86,7 +87,7 @@ def transcribe(server: Server, path: Path) -> str:
     ]
 
 
-def whisper(size: str, options: argparse.Namespace) -> Iterator[float]:
+def whisper(size: str, options: argparse.Namespace) -> Iterator[str]:
     name = f"whisper-{size}"
     sounds = speech.spoken(options.timm, exports.SPEECH)
     task = ["--task", "automatic-speech-recognition-with-past"]
@@ -118,37 +119,56 @@ def whisper(size: str, options: argparse.Namespace) -> Iterator[float]:
                     assert difflib.SequenceMatcher(None, *words, False).ratio() > 0.9, (
                         texts
                     )
-                    yield ratio
+                    if ratio < FLOORS["whisper"]:
+                        yield f"{name}, {kind}, {sound}"
 
 
-def entities(options: argparse.Namespace) -> Iterator[float]:
+def count_entities(server: Server, texts: list[str]) -> int:
+    found = server.post("/v2/models/m/generate", json={"text_input": texts}).json()
+    return len(found["label"])
+
+
+def count_singly(server: Server, texts: list[str], callers: int) -> int:
+    with ThreadPoolExecutor(callers) as pool:
+        return sum(pool.map(functools.partial(count_entities, server), zip(texts)))
+
+
+def entities(options: argparse.Namespace) -> Iterator[str]:
     task = ["--task", "token-classification"]
     folder = exports.export(options.export, NER, exports.FOLDER / "ner", *task)
     texts = sentences(TEXTS)
+
+    def singly(server: Server, callers: int) -> Timed:
+        return functools.partial(timed, count_singly, server, texts, callers)
+
     with served(folder) as server, peer(options.export, "entities", NER) as ask:
-
-        def find(some: list[str]) -> int:
-            found = server.post(
-                "/v2/models/m/generate", json={"text_input": some}
-            ).json()
-            return len(found["label"])
-
-        def singly(callers: int) -> int:
-            with ThreadPoolExecutor(callers) as pool:
-                return sum(pool.map(find, zip(texts)))
-
         # Sorted texts spare the peer's batches their padding.
         best = [functools.partial(ask, sorted(texts, key=len), n) for n in (1, 8, 32)]
         for title, ours, theirs in (
-            ("one caller", functools.partial(timed, singly, 1), best[:1]),
-            (f"{CALLERS} callers", functools.partial(timed, singly, CALLERS), best),
-            ("one request", functools.partial(timed, find, texts), best),
+            ("one caller", singly(server, 1), best[:1]),
+            (f"{CALLERS} callers", singly(server, CALLERS), best),
+            (
+                "one request",
+                functools.partial(timed, count_entities, server, texts),
+                best,
+            ),
         ):
             ratio, own, other = compare(
                 f"entities, {title}", ours, theirs, options.rounds
             )
             assert own == other, f"we found {own} entities, and transformers {other}"
-            yield ratio
+            if ratio < FLOORS["entities"]:
+                yield f"entities, {title}"
+        if options.before:
+            with served(folder, options.before) as before:
+                for callers, floor in FLOORS_OVER_BEFORE.items():
+                    title = f"entities, {callers} caller(s), over --before"
+                    theirs = [singly(before, callers)]
+                    ratio, *_ = compare(
+                        title, singly(server, callers), theirs, options.rounds
+                    )
+                    if ratio < floor:
+                        yield title
 
 
 def main() -> None:
@@ -163,16 +183,14 @@ def main() -> None:
         )
     parser.add_argument("--only", default="", help="a pattern: tiny, base or entities")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--before", type=Path, help="a checkout to compare with")
     options = parser.parse_args()
     missed = []
     os.environ.update(exports.NO_TELEMETRY)
     print("| Work | Ours, s | The peer, s | Ratio |", "|---|--:|--:|--:|", sep="\n")
     for name in filter(re.compile(options.only).search, ("tiny", "base", "entities")):
-        ratios = list(
-            entities(options) if name == "entities" else whisper(name, options)
-        )
-        missed += [name] * (min(ratios) < FLOORS.get(name, FLOORS["whisper"]))
-    print(f"\nFloors missed: {', '.join(missed) or 'none of those measured'}")
+        missed += entities(options) if name == "entities" else whisper(name, options)
+    print(f"\nFloors missed: {'; '.join(missed) or 'none of those measured'}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import pytest
 
 from mlserver_onnx_openvino.cli import main
 from mlserver_onnx_openvino.cli.measure.timing import Speed, Stopwatch
+from mlserver_onnx_openvino.core.resources import has_precision
 from tests.support import graphs, hub
 from tests.support.graphs import model, node, tensor
 from tests.support.server import MLSERVER, Server
@@ -51,6 +52,18 @@ def test_a_picture_model_is_timed_at_a_real_size_and_its_advice_is_in_its_settin
     settings = findings["settings"]
     assert settings["max_batch_size"] == findings["batching"]["requests"] == 8
     assert settings["parameters"]["extra"] == {"providers": ["CPUExecutionProvider"]}
+
+
+@pytest.mark.skipif(not has_precision("bf16"), reason="this CPU has no bf16")
+def test_the_gain_of_bf16_is_reported_but_not_advised(tmp_path, capsys, monkeypatch):
+    async def time(_, backend, to_beat=0):
+        return Speed(1, 1, 1.75 if backend.info.placement.precision == "bf16" else 1)
+
+    monkeypatch.setattr(Stopwatch, "time", time)
+    assert main(["check", str(graphs.save(tmp_path, graphs.heavy(32)))]) == 0
+    printed = capsys.readouterr().out
+    assert "bf16       1.75x the throughput. `optimize`" in printed
+    assert "precision" not in printed
 
 
 def test_a_task_is_timed_and_called_through_its_pipeline(tmp_path, capsys, monkeypatch):

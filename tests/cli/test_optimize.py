@@ -10,13 +10,14 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mlserver_onnx_openvino.cli import main
+from mlserver_onnx_openvino.cli.measure import choices
 from mlserver_onnx_openvino.cli.measure.timing import Speed, Stopwatch
 from mlserver_onnx_openvino.cli.optimize import conversions as forms
 from mlserver_onnx_openvino.core import child
-from mlserver_onnx_openvino.core.resources import cpu_name
+from mlserver_onnx_openvino.core.resources import cpu_name, has_precision
 from mlserver_onnx_openvino.loading.verified import VerifiedModel
 from tests.conftest import in_this_process
-from tests.support import graphs, hub, llamas, v2
+from tests.support import graphs, hub, llamas, v2, whisper
 from tests.support.graphs import model, node, tensor
 from tests.support.server import Server, eventually
 
@@ -45,6 +46,7 @@ def network():
 def optimize(monkeypatch, capsys):
     """`gain_of` gets a model's `ModelInfo`, and whether it is quantised."""
     monkeypatch.setattr(child, "run_child", in_this_process)
+    monkeypatch.setattr(choices, "has_precision", lambda _: False)
     plans, original = [], VerifiedModel.lent
 
     def lent(verified, *settings):
@@ -130,6 +132,43 @@ def test_without_samples_the_numbers_are_kept_and_the_folder_is_whole(
             "/v2/models/faster/generate", json={"text_input": "a b"}
         )
     assert_allclose(reply.json()["embedding"], [0, 0, 1, 1, 1, 1, 0, 0])
+
+
+@pytest.mark.skipif(not has_precision("bf16"), reason="this CPU has no bf16")
+@pytest.mark.parametrize("kind", ["graph", "whisper"])
+def test_bf16_needs_no_samples_and_changes_only_the_settings(
+    optimize, tmp_path, monkeypatch, kind
+):
+    monkeypatch.setattr(choices, "has_precision", has_precision)
+    source, output = tmp_path / "m/1", tmp_path / "m/2"
+    if kind == "graph":
+        graphs.save(source, graphs.heavy(WIDTH, layers=2))
+    else:
+        whisper.save(source)
+
+    def gain_of(info, _):
+        return 1 + (info.placement.precision == "bf16")
+
+    arguments = source.parent, "--output", output, "--json"
+    winner = json.loads(optimize(gain_of, *arguments).out)["winner"]
+    assert winner["form"] == "bf16" and winner["agreement"]["mean"] > 0.99
+    written = json.loads((output / "model-settings.json").read_text())
+    assert written["parameters"]["extra"] == {"precision": "bf16"}
+    assert all(
+        graph.read_bytes() == (output / graph.name).read_bytes()
+        for graph in source.glob("*.onnx")
+    )
+
+
+@pytest.mark.skipif(not has_precision("bf16"), reason="this CPU has no bf16")
+def test_bf16_does_not_win_unless_it_agrees(optimize, tmp_path, monkeypatch):
+    monkeypatch.setattr(choices, "has_precision", has_precision)
+    graphs.save(tmp_path / "m", graphs.heavy(WIDTH, layers=2))
+    arguments = tmp_path / "m", "--output", tmp_path / "2", "--min-agreement", 1
+    printed = optimize(lambda _, rounds: 1 + rounds, *arguments, "--json")
+    report = json.loads(printed.out)
+    (bf16,) = (each for each in report["candidates"] if each.get("form") == "bf16")
+    assert bf16["gain"] == 2 and not bf16["agrees"] and not report["winner"]
 
 
 def test_the_winner_takes_widths_that_no_sample_has(optimize, tmp_path):

@@ -2,15 +2,18 @@ import contextlib
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
 from mlserver_onnx_openvino.core.resources import (
     available_cpus,
     free_memory,
+    has_precision,
     is_in_memory,
     is_machine_busy,
     memory_limit,
+    unused_cpu_seconds,
 )
 
 V1 = {"proc/self/cgroup": "3:cpu,cpuacct:/pod\n2:memory:/pod"}
@@ -46,6 +49,39 @@ def written(root, files):
 def test_the_quota_caps_the_cores(tmp_path, monkeypatch, files, cpus):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     assert available_cpus(written(tmp_path, files)) == cpus
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        V2
+        | {
+            "sys/fs/cgroup/pod/cpu.max": "200000 100000",
+            "sys/fs/cgroup/pod/cpu.stat": "usage_usec 5000000\nuser_usec 1",
+        },
+        V1
+        | {
+            f"{V1_FOLDER}/cpu.cfs_quota_us": "200000",
+            f"{V1_FOLDER}/cpu.cfs_period_us": "100000",
+            f"{V1_FOLDER}/cpuacct.usage": "5000000000",
+        },
+    ],
+)
+def test_unused_time_is_counted_on_our_cores_and_within_the_quota(
+    tmp_path, monkeypatch, files
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2}, raising=False)
+    monkeypatch.setattr(time, "monotonic", lambda: 10)
+    rows = (f"cpu{core} 9 9 9 100 50 9" for core in ("", 0, 1, 2))
+    files = files | {"proc/stat": "\n".join([*rows, "intr 7"])}
+    counters = unused_cpu_seconds(written(tmp_path, files))
+    assert list(counters.values()) == [300 / os.sysconf("SC_CLK_TCK"), 15]
+
+
+def test_a_precision_needs_its_own_instructions(tmp_path):
+    root = written(tmp_path, {"proc/cpuinfo": "flags : avx2 f16c avx512_bf16"})
+    precisions = ("f32", "bf16", "f16")
+    assert [has_precision(each, root) for each in precisions] == [True, True, False]
 
 
 @pytest.mark.parametrize(

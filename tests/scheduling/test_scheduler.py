@@ -10,7 +10,7 @@ import pytest
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, TimedOut, Unavailable
 from mlserver_onnx_openvino.core.messages import CPU, Placement
-from mlserver_onnx_openvino.engine.runner import RunOutput
+from mlserver_onnx_openvino.engine.runner import WIDE, RunOutput
 from mlserver_onnx_openvino.scheduling.rows import RowBatching
 from mlserver_onnx_openvino.scheduling.scheduler import Scheduler
 
@@ -33,8 +33,10 @@ class HeldRunner:
 
     def __init__(self, instances):
         self.instances, self.runs, self.released = instances, [], threading.Event()
+        self.used = []
 
     def run(self, instance, inputs, batched=False):
+        self.used.append(instance)
         self.runs.append(inputs["x"][:, 0].tolist())
         self.thread = threading.current_thread()
         assert self.released.wait(30)
@@ -44,11 +46,21 @@ class HeldRunner:
         return RunOutput({"y": -inputs["x"]})
 
 
+class AlwaysWide:
+    """It stands for a wide instance that is faster, on a machine with idle cores."""
+
+    def is_usable(self):
+        return True
+
+    def time_if_due(self, instance):
+        pass
+
+
 class Rig:
     def __init__(self, policy, instances=1, cpus=1):
         self.runner = HeldRunner(instances)
         self.scheduler = Scheduler(
-            self.runner, policy, cpus, asyncio.get_running_loop()
+            self.runner, policy, cpus, asyncio.get_running_loop(), AlwaysWide()
         )
         self.scheduler._clock = lambda: self.runner.clock
         self.statistics = self.scheduler.statistics
@@ -102,6 +114,36 @@ async def test_a_batch_takes_the_oldest_job_and_those_of_its_key_that_fit(rig):
         assert result.outputs["y"].tolist() == np.full(shape, -value).tolist()
     assert [sum(result.batch_rows) for result in results] == [4, 2, 3, 0, 0, 5]
     assert queue.statistics().queued == 0
+
+
+async def test_only_a_job_that_is_alone_after_another_such_runs_wide(rig):
+    queue = rig(RowBatching(1), instances=2, cpus=2)
+    queue.runner.seconds = 1
+    await queue.occupy()
+    second = queue.submit(1)
+    await queue.reaches(runs=2, queued=0)
+    await queue.finish(queue.first, second)
+    for value in (2, 3, 4):
+        await queue.has_idle(2)
+        await queue.submit(value)
+    is_wide = [instance == WIDE for instance in queue.runner.used]
+    assert is_wide == [True, False, False, True, True]
+
+
+async def test_a_job_that_is_known_to_be_short_does_not_run_wide(rig):
+    queue = rig(RowBatching(1), instances=2, cpus=2)
+    await queue.finish(queue.submit(1))
+    await queue.has_idle(2)
+    await queue.submit(2)
+    assert [instance == WIDE for instance in queue.runner.used] == [True, False]
+
+
+async def test_a_job_does_not_run_wide_while_another_model_is_busy(rig):
+    busy, other = (rig(RowBatching(1), instances=2, cpus=2) for _ in range(2))
+    await busy.occupy()
+    await other.finish(other.submit(1))
+    assert other.runner.used[0] != WIDE
+    await busy.finish(busy.first)
 
 
 async def test_a_failed_batch_is_rerun_singly_and_only_the_bad_job_fails(rig):

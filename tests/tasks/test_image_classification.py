@@ -9,7 +9,9 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
+from mlserver_onnx_openvino.engine import engine
 from mlserver_onnx_openvino.engine.runner import Runner
+from mlserver_onnx_openvino.scheduling.scheduler import Scheduler
 from mlserver_onnx_openvino.tasks.support.images import open_image
 from tests.support import graphs, hub
 from tests.support.gates import first_to_finish, held_back, until
@@ -205,3 +207,34 @@ async def test_many_images_run_in_pieces_and_a_single_one_passes(
     assert many.result().batch_rows == (1,) * 256
     with pytest.raises(InvalidRequest, match="element 2 of input 'image'"):
         await served(image=np.array([*files, b"junk"], object))
+
+
+@pytest.mark.parametrize(("seconds_for_four", "rows"), [(0.02, 4), (0.039, 1)])
+async def test_callers_share_a_run_without_a_setting_only_where_that_is_faster(
+    load_here, monkeypatch, seconds_for_four, rows
+):
+    def fastest_times(runs, turns):
+        for run in runs:
+            run()
+        return [0.01, seconds_for_four][: len(runs)]
+
+    monkeypatch.setattr(engine, "MIN_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(engine, "fastest_times", fastest_times)
+    monkeypatch.setattr(Scheduler, "_is_quick", lambda *_: False)
+    pipeline = {"type": "image_classification", "activation": "none"}
+    served = await load_here(top_left_pixel(), pipeline=pipeline, instances=1)
+    colours = [(n, 100, 200) for n in range(5)]
+
+    def ask(each):
+        image = hub.texts(encoded(Image.new("RGB", (8, 8), each)))
+        return asyncio.create_task(served.result({"image": image}))
+
+    with held_back(monkeypatch, Runner, "run") as entered:
+        first = ask(colours[0])
+        await until(entered.is_set)
+        others = list(map(ask, colours[1:]))
+        await until(lambda: served.backend.statistics().queued == 4)
+    results = await asyncio.gather(first, *others)
+    assert max(size for each in results for size in each.batch_rows) == rows
+    assert [tuple(each.outputs["score"][0][::-1]) for each in results] == colours
+    assert served.backend.info.declared_batch_size == 0

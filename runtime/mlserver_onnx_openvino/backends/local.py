@@ -52,8 +52,16 @@ class LocalBackend(InProcessBackend):
         self._guards = plan.guards
         self._max_memory_bytes = spec.tuning.max_memory_bytes
         optional = [spec.name for spec in graph.optional_inputs]
-        self._policy = RowBatching(max(engine.max_batch_size, 1), optional)
-        self._scheduler = Scheduler(engine.runner, self._policy, spec.tuning.cpus, loop)
+        shared_rows = task.shared_rows if task else 1
+        if shared_rows > 1:
+            message = (
+                "model %r runs up to %d waiting images together, as that is faster"
+            )
+            logger.info(message, spec.name, shared_rows)
+        self._policy = RowBatching(engine.max_batch_size or shared_rows, optional)
+        self._scheduler = Scheduler(
+            engine.runner, self._policy, spec.tuning.cpus, loop, engine.wide
+        )
         self._has_text = any(
             spec.datatype == "BYTES" for spec in graph.all_inputs + graph.outputs
         )
@@ -68,7 +76,7 @@ class LocalBackend(InProcessBackend):
             self._scheduler,
             self._run_graph,
             self._threads,
-            runner.instances,
+            runner.instances * shared_rows,
         )
         labels, graph_labels = self._assign_labels(task, spec.labels)
         self.info = ModelInfo(

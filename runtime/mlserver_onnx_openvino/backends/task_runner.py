@@ -33,14 +33,14 @@ class TaskRunner:
         scheduler: Scheduler,
         run_graph: RunGraph,
         threads: WorkerThreads,
-        instances: int,
+        items_at_once: int,
     ) -> None:
         self.task = task
         self._policy = policy
         self._scheduler = scheduler
         self._run_graph = run_graph
         self._threads = threads
-        self._instances = instances
+        self._items_at_once = items_at_once
         self._collator = Collator(task, threads)
 
     async def run(self, request: InferRequest) -> InferResult:
@@ -82,7 +82,9 @@ class TaskRunner:
             return part
 
         pieces = range(len(items))
-        return await in_turns(pieces, run, self._instances, request.deadline), results
+        return await in_turns(
+            pieces, run, self._items_at_once, request.deadline
+        ), results
 
     async def _run_one(
         self, request: InferRequest, item: Any, deadline: float

@@ -21,6 +21,10 @@ _MEMORY_FILES = (
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 _INTEGER_FLAGS = re.compile(r"avx2|avx512bw|\w*vnni\w*|amx_int8|asimddp|i8mm")
+_PRECISION_FLAGS = {
+    "bf16": {"avx512_bf16", "amx_bf16"},
+    "f16": {"avx512_fp16", "amx_fp16"},
+}
 _PROBE_SECONDS = 0.15
 _MIN_QUIET_SHARE = 0.8
 _NO_SPACE = "space in TMPDIR, where it keeps a copy of each model"
@@ -50,7 +54,7 @@ def available_cpus(root: Path = _ROOT) -> int:
         cores = len(os.sched_getaffinity(0))
     else:
         cores = os.cpu_count() or 1
-    return max(1, min([cores, *(math.ceil(quota) for quota in _quotas(root))]))
+    return max(1, min([cores, *(math.ceil(quota) for quota in _quotas(root).values())]))
 
 
 def is_machine_busy(threads: int) -> bool:
@@ -70,6 +74,25 @@ def is_machine_busy(threads: int) -> bool:
         return min(pool.map(share_of_a_core, range(count))) < _MIN_QUIET_SHARE
 
 
+def unused_cpu_seconds(root: Path = _ROOT) -> dict[str, float]:
+    """Returns a counter for the cores that we may run on, and one for each quota.
+
+    Each grows by the CPU time that no process has used.
+    """
+    counters = {}
+    rows = (line.split() for line in _read(root / "proc/stat").splitlines())
+    # These two columns are the time when a core was idle, or waited for a disk.
+    if idle := {row[0]: row[4:6] for row in rows if row[0].startswith("cpu")}:
+        cores = os.sched_getaffinity(0)
+        ticks = sum(int(n) for core in cores for n in idle.get(f"cpu{core}", []))
+        counters["cores"] = ticks / os.sysconf("SC_CLK_TCK")
+    for folder, quota in _quotas(root).items():
+        used = _number(folder / "cpu.stat", "usage_usec") / 1e6
+        used = used or int(_read(folder / "cpuacct.usage") or 0) / 1e9
+        counters[str(folder)] = quota * time.monotonic() - used
+    return counters
+
+
 def cpu_name(root: Path = _ROOT) -> str:
     return _cpu_fact(root, "model name") or platform.processor() or platform.machine()
 
@@ -86,6 +109,12 @@ def integer_instructions(root: Path = _ROOT) -> list[str]:
 def has_vnni(root: Path = _ROOT) -> bool:
     """Without VNNI, an x86 CPU can overflow in products of INT8 values."""
     return "vnni" in _cpu_fact(root, "flags")
+
+
+def has_precision(precision: str, root: Path = _ROOT) -> bool:
+    """Returns whether this CPU has instructions for products in that type of float."""
+    flags = _PRECISION_FLAGS.get(precision)
+    return flags is None or not flags.isdisjoint(cpu_flags(root))
 
 
 def _cpu_fact(root: Path, key: str) -> str:
@@ -126,13 +155,16 @@ def _physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 
-def _quotas(root: Path) -> Iterator[float]:
+def _quotas(root: Path) -> dict[Path, float]:
+    """Returns the CPUs of each cgroup that has a quota."""
+    quotas = {}
     for folder in _cgroups(root, "cpu"):
         names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         words = " ".join(_read(folder / name) for name in names).split()
         # No quota reads "max" in version 2 and "-1" in version 1.
         if len(words) == 2 and words[0].isdecimal():
-            yield int(words[0]) / int(words[1])
+            quotas[folder] = int(words[0]) / int(words[1])
+    return quotas
 
 
 def _memory_groups(root: Path) -> Iterator[tuple[int, int]]:

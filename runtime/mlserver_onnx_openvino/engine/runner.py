@@ -18,6 +18,9 @@ from .spot_checks import ONE_OFF, SpotChecks, Verdict
 from .tuning import Tuning
 from .workspace import Workspace
 
+# This is the number of the instance that has all of the model's threads.
+WIDE = -1
+
 
 class SplitBatch(Exception):
     """A guard fired on a batch, so its requests have to be run one by one."""
@@ -63,6 +66,7 @@ class Runner:
         self._lock = threading.Lock()
         # The key is the name of the graph's file.
         self._cpu_sessions: dict[str, Session] = {}
+        self._wide_cpu_session: Session | None = None
         self._sessions: dict[int, Session] = {}
         self.placement = Placement(CPU, "CPU", "f32", 0, plan.total_nodes)
         reason = plan.fallback_reason
@@ -94,7 +98,7 @@ class Runner:
         if len(inputs) == self._required_inputs:
             self._guards.refuse_invalid(inputs, self._model)
         if instance not in self._sessions:
-            return RunOutput(self._on_cpu(inputs))
+            return RunOutput(self._on_cpu(inputs, instance))
         try:
             return RunOutput(self._on_openvino(instance, inputs))
         except Diverted as diverted:
@@ -109,7 +113,23 @@ class Runner:
             )
         return RunOutput(self._on_cpu(inputs), diverted=True)
 
+    def open_wide(self) -> None:
+        """Adds the instance `WIDE`, which has weights of its own.
+
+        Call it before serving.
+        """
+        if self._sessions:
+            self._sessions[WIDE] = self._open(WIDE)
+        else:
+            session = self._open_cpu(CPU_GRAPH, self._tuning.threads)
+            self._wide_cpu_session = self._warm(session)
+
+    def close_wide(self) -> None:
+        self._sessions.pop(WIDE, None)
+        self._wide_cpu_session = None
+
     def close(self) -> None:
+        self.close_wide()
         self._sessions = {}
         self._cpu_sessions = {}
 
@@ -163,7 +183,7 @@ class Runner:
 
     def _open_instances(self) -> str | None:
         try:
-            sessions = {instance: self._open() for instance in range(self.instances)}
+            sessions = {n: self._open(n) for n in range(self.instances)}
         except RunFailure as failure:
             if shortage_in(str(failure)):
                 raise LoadError(str(failure)) from None
@@ -180,12 +200,11 @@ class Runner:
         )
         return None
 
-    def _open(self) -> Session:
+    def _open(self, instance: int) -> Session:
+        threads = self._tuning.threads if instance == WIDE else self.instance_threads
         with active_runs.compiling():
             path = self._workspace.restored() / (self._plan.prefix + OPENVINO_GRAPH)
-            return self._warm(
-                open_openvino(path, self._tuning.session, self.instance_threads)
-            )
+            return self._warm(open_openvino(path, self._tuning.session, threads))
 
     def _warm(self, session: Session) -> Session:
         for sample in self._plan.samples:
@@ -198,18 +217,21 @@ class Runner:
             if graph not in self._cpu_sessions:
                 # Each instance's own thread joins the session's pool while it runs.
                 threads = self._tuning.threads - self.instances + 1
-                with active_runs.compiling():
-                    self._cpu_sessions[graph] = open_cpu(
-                        self._workspace.restored() / (self._plan.prefix + graph),
-                        self._tuning.session,
-                        threads,
-                    )
+                self._cpu_sessions[graph] = self._open_cpu(graph, threads)
             return self._cpu_sessions[graph]
 
-    def _on_cpu(self, inputs: Tensors) -> Tensors:
+    def _open_cpu(self, graph: str, threads: int) -> Session:
+        with active_runs.compiling():
+            path = self._workspace.restored() / (self._plan.prefix + graph)
+            return open_cpu(path, self._tuning.session, threads)
+
+    def _on_cpu(self, inputs: Tensors, instance: int = 0) -> Tensors:
         graph = CPU_GRAPH if len(inputs) == self._required_inputs else OPTIONAL_GRAPH
+        session = self._cpu_sessions.get(graph)
+        if instance == WIDE and graph == CPU_GRAPH:
+            session = self._wide_cpu_session or session
         try:
-            session = self._cpu_sessions.get(graph) or self._cpu_session(graph)
+            session = session or self._cpu_session(graph)
         except (RunFailure, LoadError) as failure:
             raise RequestError(
                 f"this request needs {CPU}, which cannot load the model: "
@@ -256,7 +278,7 @@ class Runner:
         except RunFailure:
             recovered = False
         if not recovered:
-            fresh = self._open()
+            fresh = self._open(instance)
             with self._lock:
                 if self._sessions:
                     self._sessions[instance] = fresh

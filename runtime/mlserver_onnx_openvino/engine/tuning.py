@@ -11,7 +11,7 @@ from ..config.settings import ModelOptions, parse_options
 from ..core.errors import LoadError, unknown_key
 from ..core.logs import logger
 from ..core.messages import CPU, OPENVINO
-from ..core.resources import memory_limit
+from ..core.resources import has_precision, memory_limit
 from .sessions import ASSIGNMENT_ENTRY, SessionConfig, check_attributes
 
 _MAX_INSTANCES = 8
@@ -52,6 +52,10 @@ class Tuning:
     native_operators: bool | str = True
     # OpenVINO was chosen, and so may serve a network that it rounds differently.
     accepts_drift: bool = False
+    # The settings choose OpenVINO by more than a lower precision.
+    names_openvino: bool = False
+    # The settings ask for this precision, but the CPU lacks it.
+    missing_precision: str | None = None
     # 0 means that requests are neither put together nor split.
     max_batch_size: int = 0
     # Whether to find out if rows are independent even so, for texts and large requests.
@@ -61,6 +65,19 @@ class Tuning:
     @property
     def insists_on_openvino(self) -> bool:
         return not self.fallback or self.session.device != "CPU"
+
+    @property
+    def warnings(self) -> list[str]:
+        if not self.missing_precision:
+            return []
+        return [f"this CPU has no {self.missing_precision}, so it computes in f32"]
+
+    def in_f32(self) -> "Tuning":
+        """Returns what the settings would give without a lower precision on the CPU."""
+        if self.session.precision == "f32" or self.session.device != "CPU":
+            return self
+        session = replace(self.session, precision="f32")
+        return replace(self, session=session, accepts_drift=self.names_openvino)
 
     def for_verification(self) -> "Tuning":
         """Returns a copy without the serving options, to keep them out of the cache's
@@ -127,9 +144,15 @@ def tune(options: ModelOptions, cpus: int, max_batch_size: int) -> Tuning:
         max_memory_bytes=options.max_memory_bytes or memory_limit() // 2,
     )
     if next(iter(providers)) == OPENVINO:
-        is_named = options.providers or options.provider_options
-        is_chosen = is_named or tuning.insists_on_openvino or options.precision != "f32"
-        return replace(tuning, accepts_drift=bool(is_chosen))
+        is_named = bool(
+            options.providers or options.provider_options or tuning.insists_on_openvino
+        )
+        is_chosen = is_named or options.precision != "f32"
+        tuning = replace(tuning, accepts_drift=is_chosen, names_openvino=is_named)
+        if options.device == "CPU" and not has_precision(options.precision):
+            # OpenVINO might emulate it, which is both slower and less precise.
+            return replace(tuning.in_f32(), missing_precision=options.precision)
+        return tuning
     if tuning.insists_on_openvino:
         raise LoadError(
             f"providers: put {OPENVINO} first, or remove `fallback: false` and `device`"

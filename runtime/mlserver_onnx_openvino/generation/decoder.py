@@ -1,5 +1,6 @@
 """Runs the graphs of a generator: token ids and a cache go in, and logits come out."""
 
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -58,6 +59,8 @@ class Decoder:
         # Such a graph reads the prompt, and makes the cache.
         self.has_first_graph = Stage.FIRST in graphs
         self._pool = PagePool(layout) if layout.is_paged else None
+        # A window of audio may be decoded several times, and is encoded only once.
+        self._encoded = weakref.WeakKeyDictionary[Features, Array]()
 
     def new_cache(self, tokens: int) -> Cache:
         """Returns an empty cache for a sequence of about that many tokens."""
@@ -162,13 +165,15 @@ class Decoder:
         return None if layout.takes_padding else cache.lengths[0]
 
     def _encode(self, inputs: Sequence[int] | Features) -> Array:
-        if isinstance(inputs, Features):
-            assert self.layout.features
-            values = {self.layout.features.name: inputs.values[None]}
-        else:
+        if not isinstance(inputs, Features):
             ids = np.array([inputs])
             values = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-        return self._run(Stage.ENCODER, values)[ENCODED]
+            return self._run(Stage.ENCODER, values)[ENCODED]
+        if inputs not in self._encoded:
+            assert self.layout.features
+            values = {self.layout.features.name: inputs.values[None]}
+            self._encoded[inputs] = self._run(Stage.ENCODER, values)[ENCODED]
+        return self._encoded[inputs]
 
     def start(self, prompt: Prompt, logits_to_keep: int) -> tuple[Cache, Array]:
         """Runs any encoder and the first graph, which makes the cache."""

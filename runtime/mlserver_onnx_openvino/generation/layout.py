@@ -173,3 +173,5 @@ class GenerationPlan:
     # quantised decoder has the reason why not.
     native_operators: str | None = None
     no_native_reason: str | None = None
+    # Its encoder of features takes the lower precision that the settings ask for.
+    has_rounded_encoder: bool = False

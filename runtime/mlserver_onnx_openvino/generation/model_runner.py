@@ -70,6 +70,9 @@ class ModelRunner:
                 reason or stage in generation.on_openvino
             )
             stage_tuning = replace(tuning, use_openvino=tries_openvino)
+            is_rounded = stage == Stage.ENCODER and generation.has_rounded_encoder
+            if generation.layout.features and not is_rounded:
+                stage_tuning = stage_tuning.in_f32()
             runner = Runner(name, plan, stage_tuning, workspace)
             self._runners.append(runner)
             run = functools.partial(self._run, runner)
@@ -99,11 +102,13 @@ class ModelRunner:
         nodes.
         """
         placements = [runner.placement for runner in self._runners]
+        precisions = (placement.precision for placement in placements)
         return replace(
             next(
                 (placement for placement in placements if placement.fallback_reason),
                 placements[0],
             ),
+            precision=next((p for p in precisions if p != "f32"), "f32"),
             openvino_nodes=sum(placement.openvino_nodes for placement in placements),
             total_nodes=sum(placement.total_nodes for placement in placements),
             provider_reason=self.plan.provider_reason,

@@ -127,7 +127,7 @@ def _log_facts(
     batch = info.max_sequences or tuning.max_batch_size
     if verified.is_from_cache:
         logger.info("model %r was verified before, and comes from the cache", name)
-    for warning in plan.warnings:
+    for warning in plan.warnings + tuning.warnings:
         logger.warning("model %r: %s", name, printable(warning))
     if batch > 1 and (reason := plan.unbatched_reason):
         logger.warning("model %r is served unbatched: %s", name, printable(reason))

@@ -11,7 +11,8 @@ from ..core.errors import TimedOut, Unavailable
 from ..core.messages import InferResult, Statistics
 from ..core.runs import current_call
 from ..core.tensors import Tensors
-from ..engine.runner import Runner
+from ..engine.runner import WIDE, Runner
+from ..engine.wide_instance import MIN_SECONDS, WideInstance
 from .coalescer import Coalescer
 from .jobs import Batch, BatchPolicy, Job, Occupancy
 from .rows import WORTH_A_THREAD_SECONDS, RowBatching
@@ -36,7 +37,8 @@ class Scheduler:
 
     Each instance of the model has a thread. When one is free, it forms a batch from the
     jobs that are queued at that moment, so the size of batches follows the load. A
-    very quick batch is run on the event loop instead, if all instances are idle.
+    very quick batch is run on the event loop instead, if all instances are idle. A job
+    that is alone runs on the wide instance, if there is one and the cores are idle.
 
     A model may always use one instance, so a busy model cannot starve a quiet one. It
     uses more only while all models together stay within `cpus` threads.
@@ -48,8 +50,10 @@ class Scheduler:
         policy: RowBatching,
         cpus: int,
         loop: asyncio.AbstractEventLoop,
+        wide: WideInstance,
     ) -> None:
         self._runner = runner
+        self._wide = wide
         self._policy = policy
         self._cpus = max(cpus, runner.instances * runner.instance_threads)
         self._times = RunTimes()
@@ -61,6 +65,8 @@ class Scheduler:
         self._coalescer = Coalescer(policy.capacity, self._submit, loop)
         self._timer: asyncio.TimerHandle | None = None
         self._pending = 0
+        # For each of the last two jobs, whether it has arrived beside another.
+        self._had_company = (False, False)
         # These are shared with the instances' threads, under the lock.
         self._lock = threading.Lock()
         self._queue: deque[Job] = deque()
@@ -96,10 +102,12 @@ class Scheduler:
     ) -> tuple[InferResult, Sequence[Any]]:
         """Runs like `run`, under another policy, and returns a result for each item."""
         job = self._new_job(id, policy, items, deadline)
-        self._submit([job])
+        self._pending += 1
         try:
+            self._submit([job])
             return await job.future
         finally:
+            self._pending -= 1
             if job.waiting:
                 self._withdraw(job)
 
@@ -128,6 +136,7 @@ class Scheduler:
         call = current_call.get()
         job = Job(id, policy, items, time.monotonic(), deadline, future, call)
         policy.weigh(job)
+        self._had_company = (self._had_company[1], self._pending > 0)
         return job
 
     def _submit(self, jobs: list[Job]) -> None:
@@ -204,6 +213,7 @@ class Scheduler:
                 self._running.pop(instance, None)
                 batches = self._take(instance)
                 if batches:
+                    is_alone = self._is_alone(batches)
                     _busy_threads[wakeup] = self._runner.instance_threads
                     if self._queue:
                         self._wake_one()
@@ -214,11 +224,26 @@ class Scheduler:
             if not batches:
                 wakeup.acquire()
                 continue
-            outcomes = (o for b in batches for o in self._run_batch(instance, b))
+            chosen = WIDE if is_alone and self._wide.is_usable() else instance
+            outcomes = (o for b in batches for o in self._run_batch(chosen, b))
             # A series of batches is answered at once, which saves wake-ups of the loop.
             groups = [list(outcomes)] if len(batches) > 1 else ([o] for o in outcomes)
             for group in groups:
                 self._loop.call_soon_threadsafe(complete, group, self._runner.placement)
+            if is_alone:
+                self._wide.time_if_due(instance)
+
+    def _is_alone(self, batches: list[Batch]) -> bool:
+        """Returns whether the batches that were just taken are all the work there is.
+
+        Under load, the first job after a lull would soon be joined by others. So the
+        job before it must have been alone too.
+        """
+        if any(self._had_company) or self._queue or len(self._running) > 1:
+            return False
+        job, _ = batches[0][0]
+        is_short = job.key and 0 < self._times.estimate(job.key, job.cost) < MIN_SECONDS
+        return not (is_short or _busy_threads)
 
     def _take(self, instance: int) -> list[Batch]:
         if not (self._queue and self._may_start()):

@@ -132,6 +132,10 @@ class GraphTask(Task):
     batched by rows, as those of any request to the graph are.
     """
 
+    # Without a `max_batch_size`, this many rows may share a run. `prepare` may raise
+    # it.
+    shared_rows = 1
+
     def prepare(self, engine: Engine) -> None:
         """Called once before any request, to learn what only the sessions can show."""
 

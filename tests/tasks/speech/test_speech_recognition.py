@@ -76,13 +76,13 @@ async def test_languages_and_prompts_are_taken_as_clients_send_them(
 ):
     model = await load_here(None, whisper.save(tmp_path / "w"))
     prompts = []
-    prefill = Decoder.read
+    prefill = Decoder.start
 
     def note(decoder, prompt, *others):
         prompts.append(prompt.tokens)
         return prefill(decoder, prompt, *others)
 
-    monkeypatch.setattr(Decoder, "read", note)
+    monkeypatch.setattr(Decoder, "start", note)
     inputs = {"audio": texts(encoded(TONE))}
     for language in ("en-US", "de_AT", "German"):
         result = await model.result(inputs, language=language, prompt="a" * 890 + "xyz")
@@ -94,6 +94,23 @@ async def test_languages_and_prompts_are_taken_as_clients_send_them(
         "yue",
     ]
     assert bytes(prompts[-1][1:-1]) == b"a" * 28 + b"xyz"
+
+
+async def test_a_window_is_encoded_once_however_often_it_is_decoded(
+    load_here, tmp_path, monkeypatch
+):
+    model = await load_here(None, whisper.save(tmp_path / "w"))
+    stages = []
+    run = Decoder._run  # noqa: SLF001
+
+    def note(decoder, stage, values):
+        stages.append(stage)
+        return run(decoder, stage, values)
+
+    monkeypatch.setattr(Decoder, "_run", note)
+    # With a prompt, the language is found by a sequence of its own.
+    await model.result({"audio": texts(encoded(TONE))}, prompt="x")
+    assert stages.count("first") > 1 and stages.count("encoder") == 1
 
 
 async def test_others_pass_between_the_windows_of_silent_files(load_here, tmp_path):

@@ -7,12 +7,14 @@ from typing import Any
 
 from ...backends.base import Backend
 from ...config.model_info import ModelInfo, ModelKind
+from ...core.errors import LoadError, RequestError
 from ...core.tensors import TensorSpec
 from ...engine.plan import ExecutionPlan
 from ...loading.cache import VerificationCache
 from ...tasks.base import GeneratorTask
 from ..measure.choices import (
     batch_choices,
+    bf16_choice,
     is_on_openvino,
     provider_choices,
     written_out,
@@ -42,6 +44,7 @@ async def check_model(
             plan = verified.plan
             task = verified.task()
             findings = _describe(target, plan, backend.info)
+            findings["warnings"] += verified.spec().tuning.warnings
             advice = Overrides()
             if isinstance(task, GeneratorTask):
                 findings["warnings"] += task.warnings
@@ -54,6 +57,14 @@ async def check_model(
                 findings["timed_shapes"] = {n: a.shape for n, a in middle.items()}
                 findings["curl"] = await curl_command(target, backend, samples[0])
                 advice = await _time(target, verified, backend, samples, findings, say)
+                if settings := bf16_choice(target, verified):
+                    say("verifying and timing bf16")
+                    findings["bf16"] = await _bf16(
+                        target,
+                        settings,
+                        shapes,
+                        Stopwatch(backend, samples, CONCURRENCY),
+                    )
     return findings | {"settings": written_out(target, advice)}
 
 
@@ -106,6 +117,25 @@ async def _time(
     return advice
 
 
+async def _bf16(
+    target: Target,
+    settings: Overrides,
+    shapes: dict[str, tuple[int, ...]],
+    stopwatch: Stopwatch,
+) -> Findings:
+    """Returns the gain of bf16, or why there is none. Only `optimize` may advise it."""
+    try:
+        verified = await Verified.make(target, target.files, settings, shapes)
+        with contextlib.closing(verified):
+            if reason := verified.plan.fallback_reason:
+                raise LoadError(reason)
+            async with verified.opened(settings) as backend:
+                speed = await stopwatch.time(backend)
+    except (LoadError, RequestError) as error:
+        return {"gain": None, "problem": str(error)}
+    return {"gain": speed.gain, "problem": None}
+
+
 def _describe(target: Target, plan: ExecutionPlan, info: ModelInfo) -> Findings:
     def tensors(specs: tuple[TensorSpec, ...]) -> list[dict[str, Any]]:
         return [
@@ -144,5 +174,6 @@ def _describe(target: Target, plan: ExecutionPlan, info: ModelInfo) -> Findings:
             "gain": None,
             "pays": False,
         },
+        "bf16": None,
         "curl": None,
     }

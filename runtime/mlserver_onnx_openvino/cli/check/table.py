@@ -8,6 +8,7 @@ from ...config.settings_files import SETTINGS_FILE
 from ...core.logs import printable
 from ...core.messages import CPU, OPENVINO
 from ...tasks.samples import GENERATING
+from ..measure.timing import MIN_GAIN
 from .findings import Findings
 
 
@@ -43,6 +44,8 @@ def _rows(findings: Findings) -> Iterator[tuple[str, str]]:
     yield "Agreement", _agreement(findings)
     yield from _speed(findings)
     yield "Batching", _batching(findings["batching"])
+    if findings["bf16"]:
+        yield "bf16", _bf16(findings["bf16"])
     for warning in findings["warnings"]:
         yield "Warning", warning
 
@@ -76,6 +79,15 @@ def _speed(findings: Findings) -> Iterator[tuple[str, str]]:
         yield "OpenVINO" if provider == OPENVINO else "CPU", text.format_map(figures)
     if findings["faster_provider"] != findings["provider"]:
         yield "Note", "the CPU provider is faster here, so the settings below pick it"
+
+
+def _bf16(bf16: Findings) -> str:
+    if bf16["problem"]:
+        return f"not usable: {bf16['problem']}"
+    text = f"{bf16['gain']:.2f}x the throughput"
+    if bf16["gain"] < MIN_GAIN:
+        return f"{text}, which does not pay"
+    return f"{text}. `optimize` judges its answers, and writes such a version"
 
 
 def _batching(batching: Findings) -> str:

@@ -5,12 +5,12 @@ from typing import Any
 from ...config.model_info import ModelInfo, ModelKind
 from ...config.settings_files import OUR_RUNTIME, Values, merged
 from ...core.messages import OPENVINO
-from ...core.resources import available_cpus
+from ...core.resources import available_cpus, has_precision
 from ...engine.plan import ExecutionPlan
 from ...engine.tuning import tune
 from ...tasks.registry import TASKS
 from ...tasks.support.text_task import TextTask
-from .serving import ON_CPU, ON_OPENVINO, Overrides, options_with
+from .serving import ON_CPU, ON_OPENVINO, Overrides, Verified, options_with
 from .target import Target
 
 _BATCH_SIZES = (0, 8, 32)
@@ -30,6 +30,23 @@ def provider_choices(
     if not tuning.use_openvino:
         return [Overrides(ON_OPENVINO), Overrides()]
     return [Overrides(), *([] if tuning.insists_on_openvino else [Overrides(ON_CPU)])]
+
+
+def bf16_choice(target: Target, verified: Verified) -> Overrides | None:
+    """Returns the settings for bf16, if this CPU and this model could gain from it.
+
+    A decoding step is slower in bf16. So among generators, only one whose encoder reads
+    features can gain.
+    """
+    session = tune(target.source.options, 1, 0).session
+    if (session.device, session.precision) != ("CPU", "f32") or not has_precision(
+        "bf16"
+    ):
+        return None
+    generation = verified.generation
+    if verified.plan.fallback_reason or (generation and not generation.layout.features):
+        return None
+    return provider_choices(target)[0].changed(precision="bf16")
 
 
 def is_on_openvino(info: ModelInfo) -> bool:

@@ -49,6 +49,7 @@ class Verified:
         self._model = model
         self.plan = model.plan
         self.kind = model.kind
+        self.generation = model.generation
         self.spec = model.spec
 
     @classmethod

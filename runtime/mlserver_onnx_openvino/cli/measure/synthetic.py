@@ -2,20 +2,15 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from ...backends.base import Backend
 from ...config.model_info import ModelInfo, ModelKind
 from ...core import strings
 from ...core.errors import RequestError
-from ...core.tensors import Array, Tensors, TensorSpec
 from ...engine.plan import ExecutionPlan
+from ...engine.typical_inputs import enlarged
 from ...tasks.registry import TASKS
 from ...tasks.samples import SAMPLE_TEXTS, filled, sample_image
 from .samples import SampleRequest, ask
-
-IMAGE_SIDE = 224
-TOKENS = 128
 
 
 async def synthetic_requests(
@@ -32,7 +27,7 @@ async def synthetic_requests(
         choices += _for_pipeline(info)
     if plan.samples and info.kind is not ModelKind.GENERATOR:
         probe = strings.to_bytes(plan.samples[-1].inputs)
-        sizes = [probe] if keeps_shapes else [_enlarged(probe, plan), probe]
+        sizes = [probe] if keeps_shapes else [enlarged(probe, plan), probe]
         choices += ([SampleRequest(inputs, raw=has_pipeline)] for inputs in sizes)
     for samples in choices:
         try:
@@ -54,23 +49,3 @@ def _for_pipeline(info: ModelInfo) -> Iterator[list[SampleRequest]]:
         yield [SampleRequest(filled(specs, text.encode())) for text in SAMPLE_TEXTS]
     if image := sample_image():
         yield [SampleRequest(filled(specs, image))]
-
-
-def _enlarged(probe: Tensors, plan: ExecutionPlan) -> Tensors:
-    """Enlarges a probe, which is as small as the graph allows, to a realistic size."""
-    has_tokens = "input_ids" in probe
-    limits = [limit.longest for limit in plan.guards.length_limits]
-
-    def enlarge(spec: TensorSpec) -> Array:
-        array = probe[spec.name]
-        if spec.shape is None or not array.size or (array.ndim != 4 and not has_tokens):
-            return array
-        typical = min([TOKENS, *limits]) if has_tokens else IMAGE_SIDE
-        shape = list(array.shape)
-        for axis in range(1, array.ndim):
-            # An axis of size 3 holds the colours. The sides of a probe are longer.
-            if spec.shape[axis] == -1 and (has_tokens or shape[axis] != 3):
-                shape[axis] = max(shape[axis], typical)
-        return np.resize(array, shape)
-
-    return {spec.name: enlarge(spec) for spec in plan.signature.inputs}

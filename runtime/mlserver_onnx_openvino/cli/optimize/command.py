@@ -33,7 +33,8 @@ from .trials import Trial, Trials
 from .version_folder import VersionFolder
 
 _NO_SAMPLES = (
-    "without --samples, INT8 is not tried, and the times are those of made-up requests"
+    "without --samples, INT8 is not tried, and the times and the agreement are those "
+    "of made-up requests"
 )
 _BUILT_IN_AUDIO = "without --samples, it is judged on a few spoken sentences of our own"
 # Writing and confirming the winner takes about as long as measuring the original did.

@@ -9,7 +9,12 @@ from ...config.model_info import ModelKind
 from ...conversion.request import WEIGHTS, Change, ConvertRequest
 from ...core.errors import LoadError
 from ...core.tensors import Tensors
-from ..measure.choices import batch_choices, instance_choices, provider_choices
+from ..measure.choices import (
+    batch_choices,
+    bf16_choice,
+    instance_choices,
+    provider_choices,
+)
 from ..measure.serving import Overrides, Verified
 from ..measure.target import Target
 from .conversions import Conversion, Converter
@@ -60,6 +65,8 @@ class Search:
         plan = verified.plan
         others = [each for each in self._usable(verified) if each != Overrides()]
         await self._trials.run(original, verified, others)
+        if settings := bf16_choice(self._target, verified):
+            await self._try_bf16(replace(original, name="bf16"), settings)
         if verified.kind is ModelKind.GENERATOR:
             for change in WEIGHTS.values():
                 await self._try(change, self._converter.request(change))
@@ -106,21 +113,39 @@ class Search:
         self._say(f"making and verifying {name}")
         try:
             conversion = await self._converter.make(name, request)
-            first = (choices or self._providers)[0]
-            verified = await Verified.make(
-                self._target,
-                conversion.files,
-                first,
-                is_judged=self._runs.kind is not ModelKind.GENERATOR,
-            )
         except LoadError as error:
             self._trials.note_problem(name, error)
             return []
-        self._stack.callback(verified.close)
-        self._verified[name] = verified
+        verified = await self._verify(conversion, (choices or self._providers)[0])
+        if verified is None:
+            return []
         return await self._trials.run(
             conversion, verified, choices or self._usable(verified)
         )
+
+    async def _try_bf16(self, conversion: Conversion, settings: Overrides) -> None:
+        """The files stay as they are, and OpenVINO rounds them at each load."""
+        self._say(f"verifying {conversion.name}")
+        verified = await self._verify(conversion, settings)
+        if verified and verified.plan.fallback_reason:
+            self._trials.note_problem(conversion.name, verified.plan.fallback_reason)
+        elif verified:
+            await self._trials.run(conversion, verified, [settings])
+
+    async def _verify(
+        self, conversion: Conversion, settings: Overrides
+    ) -> Verified | None:
+        is_judged = self._runs.kind is not ModelKind.GENERATOR
+        try:
+            verified = await Verified.make(
+                self._target, conversion.files, settings, is_judged=is_judged
+            )
+        except LoadError as error:
+            self._trials.note_problem(conversion.name, error)
+            return None
+        self._stack.callback(verified.close)
+        self._verified[conversion.name] = verified
+        return verified
 
     def _usable(self, verified: Verified) -> list[Overrides]:
         """Returns the providers to try, without OpenVINO if it cannot run the model."""

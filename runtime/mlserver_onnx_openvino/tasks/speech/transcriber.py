@@ -5,6 +5,7 @@ as in faster-whisper, a voice detector says where the speech is. Before audio is
 skipped, Whisper gets a say too, in case the detector is deaf to it.
 """
 
+import functools
 from collections.abc import Generator
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
@@ -14,7 +15,7 @@ import numpy as np
 from ...config.hub.whisper import LANGUAGES
 from ...core.tensors import Array
 from ...generation.spec import SequenceSpec
-from .decoding import DecodeOptions, Phrase, Whisper, WindowDecoder
+from .decoding import DecodedWindow, DecodeOptions, Phrase, Whisper, WindowDecoder
 from .transcript import Segment, Transcript
 from .voice_activity import RATE, SHORTEST_SPEECH, Span, VoiceDetector
 
@@ -81,40 +82,43 @@ class Transcriber:
         """Skips or transcribes the start of a window. Returns how many samples."""
         if _is_silent(samples):
             return len(samples)
+        # A stretch that is first probed and then transcribed is encoded only once.
+        decoder_for = functools.cache(
+            lambda length: WindowDecoder(self._model, self.options, samples[:length])
+        )
         speech = self._detector.find_speech(samples)
         if not speech or speech[0].start >= _SHORTEST_SILENCE:
             lead = speech[0].start - _PADDING if speech else len(samples)
             if has_more and not speech:
                 # A word may begin at the window's end, too late to be detected.
                 lead -= min(_PADDING, lead // 2)
-            if not (yield from self._is_sure_of_speech(samples[:lead])):
+            if _is_silent(samples[:lead]):
+                return lead
+            _, no_speech = yield from decoder_for(lead).probe()
+            if no_speech >= _SURE_OF_SPEECH:
                 return lead
             # Whisper's timestamps have to decide alone in this window.
             speech = []
         pause = _last_pause(speech, len(samples))
+        cut = len(samples)
         if has_more:
             cut = pause or _quietest_moment(samples)
-            samples = samples[:cut]
             speech = [
                 Span(start, min(stop, cut)) for start, stop in speech if start < cut
             ]
-        return (yield from self._transcribe(samples, speech, has_more and not pause))
+        window = yield from decoder_for(cut).decode()
+        return self._add_segments(window, speech, cut, has_more and not pause)
 
-    def _is_sure_of_speech(self, samples: Array) -> _Steps[bool]:
-        if _is_silent(samples):
-            return False
-        _, no_speech = yield from WindowDecoder(
-            self._model, self.options, samples
-        ).probe()
-        return no_speech < _SURE_OF_SPEECH
-
-    def _transcribe(
-        self, samples: Array, speech: list[Span], ends_in_speech: bool
-    ) -> _Steps[int]:
-        """Returns how many samples the new segments cover."""
-        window = yield from WindowDecoder(self._model, self.options, samples).decode()
+    def _add_segments(
+        self,
+        window: DecodedWindow,
+        speech: list[Span],
+        length: int,
+        ends_in_speech: bool,
+    ) -> int:
+        """Returns how many of the window's `length` samples the new segments cover."""
         phrases, done = _accept(
-            window.phrases, speech, len(samples), ends_in_speech, window.is_finished
+            window.phrases, speech, length, ends_in_speech, window.is_finished
         )
         if phrases:
             self.options = replace(self.options, language=window.language)

@@ -1,5 +1,6 @@
 """The base of the tasks that take images, which turns files into a graph's pixels."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -173,7 +174,16 @@ class ImageTask(GraphTask):
         return values
 
     def prepare(self, engine: Engine) -> None:
-        self._rows_per_run = max(engine.max_batch_size, 1) if self.has_one_size else 1
+        if not self.has_one_size:
+            return
+        if engine.max_batch_size:
+            self._rows_per_run = engine.max_batch_size
+            return
+        ((sample, _),) = ImageTask.sample_requests()
+        # The settings may allow fewer pixels than the sample has.
+        with contextlib.suppress(InvalidRequest):
+            inputs = self.collate([Images(0, sample["image"])])
+            self.shared_rows = engine.rows_worth_sharing(inputs)
 
     def is_quick(self, request: InferRequest) -> bool:
         return True

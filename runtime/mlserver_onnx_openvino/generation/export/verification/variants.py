@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from ....core.errors import LoadError
 from ....core.tensors import Tensors
 from ....engine.plan import CPU_GRAPH
 from ....engine.sessions import Run, RunFailure, open_cpu
+from ....engine.tuning import Tuning
 from ....graph.editor import Editor, NoMatch
 from ....verification.preparation import Prepared, prepare
 from ....verification.request import VerifyRequest, expect_cpu_crash
@@ -18,6 +20,7 @@ from ...decoder import StageGraph
 from ...layout import LOGITS_TO_KEEP, CacheLayout, Stage
 from ...model_runner import session_config
 from ..fusion.decoder import fuse
+from ..fusion.encoder import fuse_for_cpu, simplify_attention
 from ..native_operators.attention import paged_layout, replace_attention
 from ..native_operators.norms import fold_norms
 from ..native_operators.products import replace_products
@@ -34,6 +37,7 @@ class Variant(enum.StrEnum):
     # This uses ONNX Runtime's fused operators, for the CPU provider.
     FUSED = "fused"
     # This uses standard operators, whose attention reads the cache without copying it.
+    # An encoder of features gets the attention that suits each provider.
     REWRITTEN = "rewritten"
     # This only removes the work whose result no step needs.
     PLAIN = "plain"
@@ -88,8 +92,9 @@ class Variants:
         models = self._export.models
         if variant.is_fused and len(models) > 1:
             raise NoMatch("it has several graphs")
+        edited = [Stage.STEP, Stage.ENCODER] if self._layout.features else [Stage.STEP]
         return {
-            stage: self._stage(stage, variant if stage == Stage.STEP else Variant.PLAIN)
+            stage: self._stage(stage, variant if stage in edited else Variant.PLAIN)
             for stage in models
         }
 
@@ -98,10 +103,14 @@ class Variants:
         self._prepared.clear()
 
     def open(
-        self, variant: Variant, on_openvino: bool, only: Stage | None = None
+        self,
+        variant: Variant,
+        on_openvino: bool,
+        only: Stage | None = None,
+        tuning: Tuning | None = None,
     ) -> Graphs:
         graphs = {}
-        tuning = self._request.tuning
+        tuning = tuning or self._request.tuning
         for stage, prepared in self.stages(variant).items():
             if only not in (None, stage):
                 continue
@@ -151,9 +160,14 @@ class Variants:
             fuse(stored.model, self._folder, layout)
         elif stage != Stage.ENCODER:
             streamline(stored.model, self._folder, layout, variant == Variant.REWRITTEN)
+        elif layout.features and variant == Variant.REWRITTEN:
+            simplify_attention(stored.model, self._folder, layout.features)
         config = self._request.tuning.session
         prepared = prepare(stored, self._folder, config, f"{stage}-{variant}.")
         plan = prepared.plan
+        if (stage, variant) == (Stage.ENCODER, Variant.REWRITTEN):
+            width = math.prod(layout.source[0].shape)
+            fuse_for_cpu(self._folder / (plan.prefix + CPU_GRAPH), width)
         guards = prepared.plan.guards
         # The guards saw each entry of the cache when it was an output. And we make the
         # inputs ourselves, so their shapes always fit together.

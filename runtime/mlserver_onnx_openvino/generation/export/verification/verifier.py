@@ -23,7 +23,7 @@ from ....graph.editor import NoMatch
 from ....graph.storage import StoredModel
 from ....native.library import instruction_set_for
 from ....verification.drift import drift_reason
-from ....verification.precision import rounding_of, rounds_rows
+from ....verification.precision import rounding_of, rounds_rows, tolerance_for
 from ....verification.request import VerifyRequest, expect_cpu_crash
 from ....verification.trials import fallback_reason_of
 from ...decoder import Decoder, Features, Prompt, StageGraph
@@ -82,6 +82,11 @@ class GenerationVerifier:
         """`no_native_reason` says how our operators have failed in an earlier try."""
         self._no_native_reason = no_native_reason
         self._instruction_set = instruction_set_for(request.tuning.native_operators)
+        # A decoding step is slower in a lower precision. So beside an encoder of
+        # features, all is verified in f32 first, and only that encoder is then lowered.
+        self._encoder_tuning = request.tuning
+        if features:
+            request = replace(request, tuning=request.tuning.in_f32())
         self._request = request
         self._tuning = request.tuning
         self._folder = folder
@@ -94,6 +99,7 @@ class GenerationVerifier:
         self._provider_reason: str | None = None
         self._unfused_reason: str | None = None
         self._was_timed_while_busy = False
+        self._has_rounded_encoder = False
 
     def run(self) -> GenerationPlan:
         expect_cpu_crash(self._request, self._folder)
@@ -117,11 +123,17 @@ class GenerationVerifier:
         if sign_weights(models, self._folder):
             self._variants.discard()
         if self._tuning.use_openvino and not is_chosen:
-            return self._plan(self._with_faster_encoder(self._on_the_faster()))
-        choice = self._on_openvino() if is_chosen else None
-        if isinstance(choice, str):
-            self._fallback_reason = choice
-        return self._plan(choice if isinstance(choice, _Choice) else self._on_cpu())
+            choice = self._on_the_faster()
+        elif isinstance(outcome := self._on_openvino() if is_chosen else None, _Choice):
+            choice = outcome
+        else:
+            self._fallback_reason = outcome
+            choice = self._on_cpu()
+        if self._encoder_tuning != self._tuning:
+            choice = self._with_rounded_encoder(choice)
+        elif self._tuning.use_openvino and not is_chosen:
+            choice = self._with_faster_encoder(choice)
+        return self._plan(choice)
 
     def _run_original(self) -> None:
         """Note the logits of the graphs as they were exported, on the CPU provider."""
@@ -261,6 +273,29 @@ class GenerationVerifier:
             pass  # OpenVINO has declined the encoder, which stays where it is.
         expect_cpu_crash(self._request, self._folder)
         return choice
+
+    def _with_rounded_encoder(self, choice: _Choice) -> _Choice:
+        """Gives the encoder the lower precision of the settings, on OpenVINO."""
+        tuning = self._encoder_tuning
+        encoder = self._variants.stages(choice.variant)[Stage.ENCODER]
+        tolerance = tolerance_for(encoder.graph, tuning.session.precision)
+        try:
+            opened = self._variants.open(choice.variant, True, Stage.ENCODER, tuning)
+            graphs = choice.graphs | opened
+            decoder = self._decoder(choice.variant, graphs)
+            logits = self._trials.alone(decoder, self._prompts)
+            problem = tolerance.disagreement({LOGITS: self._expected}, {LOGITS: logits})
+        except RunFailure as failure:
+            problem = fallback_reason_of(failure)
+        if problem:
+            encoder.plan.warnings.append(
+                f"its encoder does not run in {tuning.session.precision}: {problem}"
+            )
+            expect_cpu_crash(self._request, self._folder)
+            return choice
+        encoder.plan.tolerance = tolerance
+        self._has_rounded_encoder = True
+        return _Choice(choice.variant, choice.on_openvino, graphs, logits, True)
 
     def _note_other_work(self) -> None:
         if not self._was_timed_while_busy:
@@ -406,6 +441,7 @@ class GenerationVerifier:
             self._was_timed_while_busy,
             self._instruction_set if layout.is_paged else None,
             self._no_native_reason,
+            self._has_rounded_encoder,
         )
 
 
