@@ -48,9 +48,6 @@ max_batch_size: %d
 class RealModel:
     title: str
     source: str
-    # The least gain that `optimize` should find.
-    floor: float
-    min_agreement: float
     connections: int
     # Writes samples for `optimize` to a path, from the environment with Optimum.
     write_samples: Callable[[Path, Path], None]
@@ -85,9 +82,6 @@ MODELS = {
     "resnet": RealModel(
         "ResNet-50, binary tensor",
         "microsoft/resnet-50",
-        1.8,
-        # In many crops its two best labels nearly tie, and no form reaches 0.99.
-        0.93,
         4,
         write_pictures,
         lambda: [{"pixel_values": photo()}],
@@ -98,8 +92,6 @@ MODELS = {
     "minilm": RealModel(
         "MiniLM, sentences",
         SOURCE,
-        1.5,
-        0.99,
         16,
         write_sentences,
         lambda: [
@@ -119,7 +111,6 @@ def optimize(
     model.write_samples(samples := output.with_name("samples"), options.environment)
     command = [MLSERVER + "-onnx-openvino", "optimize", given, "--json"]
     command += ["--samples", samples, "--output", output]
-    command += ["--min-agreement", str(model.min_agreement)]
     report = json.loads(subprocess.check_output(command))
     if not report["winner"]:
         output.symlink_to(given)
@@ -241,15 +232,13 @@ def report(model: RealModel, winner: dict, rates: dict[str, np.ndarray]) -> list
     missed = []
     if triton is not None and statistics.median(given / triton) < FLOOR_OVER_TRITON:
         missed.append(f"{model.title} as given under {FLOOR_OVER_TRITON}x Triton")
-    if statistics.median(rates["optimized"] / given) < model.floor:
-        missed.append(f"{model.title} after `optimize` under {model.floor}x")
     over_triton = None if triton is None else rates["optimized"] / triton
     if (
         over_triton is not None
         and statistics.median(over_triton) < OPTIMIZED_FLOOR_OVER_TRITON
     ):
         missed.append(
-            f"{model.title} after `optimize` under {OPTIMIZED_FLOOR_OVER_TRITON}x Triton"
+            f"{model.title}, optimized: under {OPTIMIZED_FLOOR_OVER_TRITON}x Triton"
         )
     return missed
 

@@ -40,6 +40,7 @@ def machine(monkeypatch):
         return open_it
 
     monkeypatch.setattr(wide_instance, "fastest_times", fastest_times)
+    monkeypatch.setattr(wide_instance, "_PATIENCE_SECONDS", 0)
     monkeypatch.setattr(wide_instance, "free_memory", lambda: state.free)
     monkeypatch.setattr(wide_instance, "is_machine_busy", lambda _: state.is_busy)
     monkeypatch.setattr(SpareCpus, "suffice_for", lambda *_: not state.is_busy)
@@ -94,6 +95,20 @@ async def test_a_timing_on_a_busy_machine_is_repeated_once_it_is_quiet(
     assert await threads_of_a_lone_request(loaded, machine) == 1
     assert await threads_of_a_lone_request(loaded, machine) == threads
     assert len(loaded.backend._engine.runner._sessions) == 1 + threads  # noqa: SLF001
+
+
+async def test_a_gain_that_shows_only_at_a_later_try_counts(
+    load_here, machine, monkeypatch
+):
+    wide_seconds = iter([1, 1, 1, 0.5])
+    monkeypatch.setattr(wide_instance, "_PATIENCE_SECONDS", 600)
+    monkeypatch.setattr(
+        wide_instance,
+        "fastest_times",
+        lambda runs, **_: [1, next(wide_seconds)][: len(runs)],
+    )
+    loaded = await load_here(graphs.heavy(WIDTH, 1))
+    assert await threads_of_a_lone_request(loaded, machine) == 2
 
 
 async def test_a_run_that_fails_on_all_threads_is_an_error_and_harms_no_later_one(

@@ -30,6 +30,12 @@ def tune_process() -> None:
     _allow_more_descriptors()
 
 
+def return_free_memory() -> None:
+    """Compiling frees about as much memory as it keeps, and glibc would retain it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def _allow_more_descriptors() -> None:
     """Raises the limit on open files.
 

@@ -1,9 +1,9 @@
 """A verified model with its sessions open."""
 
-import ctypes
 import functools
 
 from ..core.errors import RequestError
+from ..core.runtime_tuning import return_free_memory
 from ..core.tensors import Tensors
 from .plan import ExecutionPlan
 from .runner import Runner
@@ -37,7 +37,7 @@ class Engine:
         return_free_memory()
 
     def rows_worth_sharing(self, inputs: Tensors) -> int:
-        """Returns how many requests like this one row should share a run, by timing it."""
+        """Times this one row, and returns how many such should share a run."""
         if self.plan.unbatched_reason or self.plan.weight_bytes < MIN_WEIGHT_BYTES:
             return 1
         batch = {name: array.repeat(_SHARED_ROWS, 0) for name, array in inputs.items()}
@@ -56,9 +56,3 @@ class Engine:
         self.runner.close()
         self._workspace.close()
         return_free_memory()
-
-
-def return_free_memory() -> None:
-    """Compiling frees about as much memory as it keeps, and glibc would retain it."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -1,11 +1,13 @@
 """One more instance of a model, with all its threads, for a request that is alone."""
 
 import functools
+import time
 from collections.abc import Callable
 
 from ..core.errors import RequestError
 from ..core.logs import logger
 from ..core.resources import free_memory, is_machine_busy, memory_limit
+from ..core.runtime_tuning import return_free_memory
 from ..core.spare_cpus import SpareCpus
 from ..core.tensors import Tensors
 from .plan import ExecutionPlan
@@ -18,6 +20,9 @@ from .typical_inputs import enlarged
 # A shorter run gains less than it takes to wake the other threads.
 MIN_SECONDS = 0.001
 _MIN_GAIN = 1.15
+# For a moment, a virtual machine's cores may share one of the host's, unseen from
+# within.
+_PATIENCE_SECONDS = 2
 # Opening a session takes this many times its weights for a moment.
 _COPIES_TO_OPEN = 2
 # This share of the memory must stay free for requests and for other models.
@@ -79,25 +84,32 @@ class WideInstance:
 
     def _time(self, instance: int, inputs: Tensors) -> None:
         self._inputs = None
+        runs = [self._run_on(each, inputs) for each in (instance, WIDE)]
+        deadline = time.monotonic() + _PATIENCE_SECONDS
         try:
-            narrow, wide = fastest_times(
-                [self._run_on(each, inputs) for each in (instance, WIDE)]
-            )
+            narrow, wide = fastest_times(runs)
+            while narrow < wide * _MIN_GAIN:
+                if is_machine_busy(self._threads):
+                    self._inputs = inputs
+                    return
+                if time.monotonic() > deadline:
+                    self._close()
+                    return
+                narrow, wide = map(min, (narrow, wide), fastest_times(runs))
         except RequestError:
-            self._runner.close_wide()
+            self._close()
             return
-        if narrow >= wide * _MIN_GAIN:
-            self._is_faster = True
-            logger.info(
-                "model %r runs a lone request on %d threads, %.1f times as fast",
-                self._name,
-                self._threads,
-                narrow / wide,
-            )
-        elif is_machine_busy(self._threads):
-            self._inputs = inputs
-        else:
-            self._runner.close_wide()
+        self._is_faster = True
+        logger.info(
+            "model %r runs a lone request on %d threads, %.1f times as fast",
+            self._name,
+            self._threads,
+            narrow / wide,
+        )
+
+    def _close(self) -> None:
+        self._runner.close_wide()
+        return_free_memory()
 
     def _run_on(self, instance: int, inputs: Tensors) -> Callable[[], object]:
         return functools.partial(self._runner.run, instance, inputs)

@@ -4,8 +4,8 @@ import functools
 from dataclasses import replace
 
 from ..core.messages import Placement
+from ..core.runtime_tuning import return_free_memory
 from ..core.tensors import Tensors
-from ..engine.engine import return_free_memory
 from ..engine.runner import Runner
 from ..engine.sessions import SPINNING_ENTRY, SessionConfig
 from ..engine.tuning import Tuning

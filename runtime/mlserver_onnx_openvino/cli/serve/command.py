@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ...config.settings_files import read_settings
 from ...core.errors import LoadError
+from ...core.runtime_tuning import return_free_memory
 from ...core.tensors import listed
-from ...engine.engine import return_free_memory
 from ...mlserver_compat.launch import check_server_settings, run_server
 from ...model_store.scan import FolderScan
 from ..pull.source import PullRequest
