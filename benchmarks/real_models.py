@@ -176,9 +176,7 @@ def start_all(
 ) -> Iterator[dict[str, Target]]:
     (root / "ours/given").symlink_to(given)
     with contextlib.ExitStack() as stack:
-        ours = stack.enter_context(
-            Server(root / "ours", openvino_poll_seconds=None)
-        ).wait()
+        ours = stack.enter_context(servers.with_defaults(root / "ours")).wait()
         targets = {
             name: Target(ours, name, model, False) for name in ("given", "optimized")
         }
