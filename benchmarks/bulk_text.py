@@ -34,6 +34,11 @@ def sentences(count: int) -> list[str]:
     return random.Random(0).sample(found, count)
 
 
+def fitting_sentences(count: int) -> list[str]:
+    """Leaves out those that may have more tokens than MiniLM takes."""
+    return [text for text in sentences(2 * count) if len(text) < 255][:count]
+
+
 def start_ours(root: Path) -> Server:
     """The hub's files, and no settings."""
     snapshot_download(SOURCE, local_dir=root / "m", allow_patterns="*.json")
@@ -93,11 +98,11 @@ def main() -> None:
     parser.add_argument("--infinity", type=Path, help="a venv with infinity-emb")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    texts = sentences(256)
+    texts = fitting_sentences(256)
     missed = []
     with tempfile.TemporaryDirectory() as root, contextlib.ExitStack() as stack:
         servers = [stack.enter_context(start_ours(Path(root))).wait()]
-        added = added_mb(servers[0], sentences(1000))
+        added = added_mb(servers[0], fitting_sentences(1000))
         if options.infinity:
             peer = stack.enter_context(start_infinity(options.infinity))
             servers.append(peer.wait("/health"))

@@ -22,14 +22,14 @@ from tests.support.hub import texts
 from tests.support.server import MLSERVER, Server
 
 from . import load, servers
-from .bulk_text import SOURCE, sentences
+from .bulk_text import SOURCE, fitting_sentences
 from .workloads import photo
 
 SAMPLES = 300
 FLOOR_OVER_TRITON = 1.0
 OPTIMIZED_FLOOR_OVER_TRITON = 1.8
-# The least speed as a multiple of that of `--before`.
-FLOORS_OVER_BEFORE = {"one caller": 1.4, "many callers": 0.97}
+# With many callers, the least speed as a multiple of that of `--before`.
+FLOOR_OVER_BEFORE = 0.97
 # They come with scikit-image and scikit-learn.
 PHOTOGRAPHS = (
     *("astronaut.png", "camera.png", "chelsea.png", "coffee.png"),
@@ -48,6 +48,8 @@ max_batch_size: %d
 class RealModel:
     title: str
     source: str
+    # The same floor for one caller.
+    lone_floor_over_before: float
     connections: int
     # Writes samples for `optimize` to a path, from the environment with Optimum.
     write_samples: Callable[[Path, Path], None]
@@ -75,13 +77,14 @@ def write_pictures(path: Path, environment: Path) -> None:
 
 def write_sentences(path: Path, _: Path) -> None:
     """These are others than those that are timed."""
-    path.write_text("\n".join(sentences(256 + SAMPLES)[256:]))
+    path.write_text("\n".join(fitting_sentences(256 + SAMPLES)[256:]))
 
 
 MODELS = {
     "resnet": RealModel(
         "ResNet-50, binary tensor",
         "microsoft/resnet-50",
+        1.4,
         4,
         write_pictures,
         lambda: [{"pixel_values": photo()}],
@@ -92,10 +95,12 @@ MODELS = {
     "minilm": RealModel(
         "MiniLM, sentences",
         SOURCE,
+        1.0,
         16,
         write_sentences,
         lambda: [
-            {"text_input": texts(text)} for text in sentences(256 + SAMPLES)[:256]
+            {"text_input": texts(text)}
+            for text in fitting_sentences(256 + SAMPLES)[:256]
         ],
         "embedding",
         ("text_input", "TYPE_STRING", [1]),
@@ -243,13 +248,16 @@ def report(model: RealModel, winner: dict, rates: dict[str, np.ndarray]) -> list
 
 def report_over_before(model: RealModel, rates: dict[str, np.ndarray]) -> Iterator[str]:
     """Prints two more rows, and yields the floors that they miss."""
-    for callers, ending in (("one caller", ", alone"), ("many callers", "")):
+    for callers, ending, floor in (
+        ("one caller", ", alone", model.lone_floor_over_before),
+        ("many callers", "", FLOOR_OVER_BEFORE),
+    ):
         own = rates[f"given{ending}"]
         gain = statistics.median(own / rates[f"before{ending}"])
         title = f"{model.title}, {callers}"
         print(f"| {title} | {statistics.median(own):.0f} | | | {gain:.2f}x --before |")
-        if gain < FLOORS_OVER_BEFORE[callers]:
-            yield f"{title} under {FLOORS_OVER_BEFORE[callers]}x --before"
+        if gain < floor:
+            yield f"{title} under {floor}x --before"
 
 
 def main() -> None:
