@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from mlserver_onnx_openvino.cli.check.findings import check_model
+from mlserver_onnx_openvino.cli.measure import choices
 from mlserver_onnx_openvino.cli.measure.target import find_model
 from mlserver_onnx_openvino.cli.measure.timing import Speed, Stopwatch
 from mlserver_onnx_openvino.config.server_settings import read_server_settings
@@ -207,6 +208,7 @@ async def test_check_fills_it(loads, tmp_path, monkeypatch):
         return Speed(1, 1, 1)
 
     monkeypatch.setattr(Stopwatch, "time", time)
+    monkeypatch.setattr(choices, "has_precision", lambda _: False)
     graphs.save_settings(folder := save_apart(tmp_path / "m", 3), {"threads": 1})
     for _ in range(2):
         await check_model(find_model(folder), {}, print)

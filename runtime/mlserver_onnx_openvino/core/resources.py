@@ -82,7 +82,7 @@ def unused_cpu_seconds(root: Path = _ROOT) -> dict[str, float]:
     counters = {}
     rows = (line.split() for line in _read(root / "proc/stat").splitlines())
     # These two columns are the time when a core was idle, or waited for a disk.
-    if idle := {row[0]: row[4:6] for row in rows if row[0].startswith("cpu")}:
+    if idle := {row[0]: row[4:6] for row in rows if row}:
         cores = os.sched_getaffinity(0)
         ticks = sum(int(n) for core in cores for n in idle.get(f"cpu{core}", []))
         counters["cores"] = ticks / os.sysconf("SC_CLK_TCK")

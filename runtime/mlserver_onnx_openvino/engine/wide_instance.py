@@ -96,7 +96,7 @@ class WideInstance:
                     self._close()
                     return
                 narrow, wide = map(min, (narrow, wide), fastest_times(runs))
-        except RequestError:
+        except (RequestError, RunFailure):
             self._close()
             return
         self._is_faster = True
