@@ -53,9 +53,13 @@ def machine(monkeypatch):
     return state
 
 
-async def threads_of_a_lone_request(loaded, machine):
+async def until_idle(loaded):
     scheduler = loaded.backend._scheduler  # noqa: SLF001
     await until(lambda: len(scheduler._idle) == loaded.backend.info.instances)  # noqa: SLF001
+
+
+async def threads_of_a_lone_request(loaded, machine):
+    await until_idle(loaded)
     machine.threads.clear()
     assert np.array_equal((await loaded(x=X))["y"], X + 1)
     return machine.threads[0]
@@ -122,8 +126,10 @@ async def test_a_run_that_fails_on_all_threads_is_an_error_and_harms_no_later_on
     )
     loaded = await load_here(graph)
     for _ in range(2):
+        await until_idle(loaded)
         machine.threads.clear()
         assert np.array_equal((await loaded(x=X, b=X))["y"], 2 * X)
         assert 2 in machine.threads
+        await until_idle(loaded)
         with pytest.raises(InvalidRequest):
             await loaded(x=X.repeat(3, 0), b=X.repeat(2, 0))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .resources import unused_cpu_seconds
 
 # The kernel counts idle time in steps of 10 ms, so a reading must span many of them.
-_MIN_SECONDS = 0.25
+READING_SECONDS = 0.25
 # A request's own front end and client may take this much of a core.
 _SLACK = 0.5
 
@@ -27,7 +27,7 @@ class SpareCpus:
 
     def suffice_for(self, threads: int) -> bool:
         last = self._last
-        if time.monotonic() - last.taken_at >= _MIN_SECONDS:
+        if time.monotonic() - last.taken_at >= READING_SECONDS:
             now = _read()
             unused = min(
                 (

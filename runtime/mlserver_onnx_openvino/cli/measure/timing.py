@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...backends.base import Backend
+from ...core.spare_cpus import READING_SECONDS
 from .samples import SampleRequest, ask
 
 # A smaller gain may be chance, and is not worth a change.
@@ -68,13 +69,23 @@ class Stopwatch:
         until = time.monotonic() + _MAX_SECONDS
         while needs_another_round(gains, to_beat, time.monotonic() < until):
             work = self._next(self._count)
-            seconds = {each: await self._seconds(each, work) for each in both}
+            seconds = {}
+            for each in both:
+                if self._callers == 1:
+                    await self._settle(each)
+                seconds[each] = await self._seconds(each, work)
             both.reverse()
             rates.append(len(work) / seconds[backend])
             gains.append(seconds[self._baseline] / seconds[backend])
+        await self._settle(backend)
         few = itertools.islice(itertools.cycle(self._samples), _LATENCY_REQUESTS)
         latency = statistics.median([await self._seconds(backend, [s]) for s in few])
         return Speed(statistics.median(rates), latency * 1000, statistics.median(gains))
+
+    async def _settle(self, backend: Backend) -> None:
+        """Lets a model see that the other one has left the cores to its lone requests."""
+        await ask(backend, self._samples[0])
+        await asyncio.sleep(READING_SECONDS)
 
     async def _choose_count(self) -> None:
         work = self._next(self._callers)
