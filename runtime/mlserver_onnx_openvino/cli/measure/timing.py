@@ -83,7 +83,7 @@ class Stopwatch:
         return Speed(statistics.median(rates), latency * 1000, statistics.median(gains))
 
     async def _settle(self, backend: Backend) -> None:
-        """Lets a model see that the other one has left the cores to its lone requests."""
+        """Lets a model see that the other one has left the cores idle."""
         await ask(backend, self._samples[0])
         await asyncio.sleep(READING_SECONDS)
 
