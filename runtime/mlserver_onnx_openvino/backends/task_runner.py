@@ -82,9 +82,8 @@ class TaskRunner:
             return part
 
         pieces = range(len(items))
-        return await in_turns(
-            pieces, run, self._items_at_once, request.deadline
-        ), results
+        result = await in_turns(pieces, run, self._items_at_once, request.deadline)
+        return result, results
 
     async def _run_one(
         self, request: InferRequest, item: Any, deadline: float

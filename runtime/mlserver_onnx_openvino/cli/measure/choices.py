@@ -39,9 +39,9 @@ def bf16_choice(target: Target, verified: Verified) -> Overrides | None:
     features can gain.
     """
     session = tune(target.source.options, 1, 0).session
-    if (session.device, session.precision) != ("CPU", "f32") or not has_precision(
-        "bf16"
-    ):
+    if session.device != "CPU" or session.precision != "f32":
+        return None
+    if not has_precision("bf16"):
         return None
     generation = verified.generation
     if verified.plan.fallback_reason or (generation and not generation.layout.features):

@@ -1,7 +1,10 @@
 """Times a decoder, so that a generator can run on the faster provider."""
 
+import functools
 import time
+from collections.abc import Sequence
 
+from ....engine.timing import fastest_times
 from ...decoder import Decoder, Features, StageGraph
 from .trials import CheckPrompts
 from .variants import CachedEncoder
@@ -29,11 +32,14 @@ def seconds_per_request(decoder: Decoder, trials: CheckPrompts) -> float:
     return min(prefills) + _ANSWER_TOKENS * min(steps)
 
 
-def seconds_to_encode(encoder: StageGraph, trials: CheckPrompts) -> float:
+def seconds_to_encode(
+    encoders: Sequence[StageGraph], trials: CheckPrompts
+) -> list[float]:
     features = trials.timed.encoder_inputs
-    assert isinstance(encoder.run, CachedEncoder) and isinstance(features, Features)
-    (spec,) = encoder.inputs
-    inputs = {spec.name: features.values[None].astype(spec.dtype)}
-    started = time.perf_counter()
-    encoder.run.run(inputs)
-    return time.perf_counter() - started
+    assert isinstance(features, Features)
+    runs = []
+    for run, (spec,) in encoders:
+        assert isinstance(run, CachedEncoder)
+        inputs = {spec.name: features.values[None].astype(spec.dtype)}
+        runs.append(functools.partial(run.run, inputs))
+    return fastest_times(runs, _ROUNDS)

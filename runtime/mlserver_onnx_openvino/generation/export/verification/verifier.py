@@ -122,16 +122,12 @@ class GenerationVerifier:
         models = (stored.model for stored in self._export.models.values())
         if sign_weights(models, self._folder):
             self._variants.discard()
-        if self._tuning.use_openvino and not is_chosen:
-            choice = self._on_the_faster()
-        elif isinstance(outcome := self._on_openvino() if is_chosen else None, _Choice):
-            choice = outcome
-        else:
-            self._fallback_reason = outcome
-            choice = self._on_cpu()
+        if not self._tuning.use_openvino:
+            return self._plan(self._on_cpu())
+        choice = self._on_openvino_or_cpu() if is_chosen else self._on_the_faster()
         if self._encoder_tuning != self._tuning:
             choice = self._with_rounded_encoder(choice)
-        elif self._tuning.use_openvino and not is_chosen:
+        elif not is_chosen:
             choice = self._with_faster_encoder(choice)
         return self._plan(choice)
 
@@ -253,11 +249,8 @@ class GenerationVerifier:
                 choice.variant, True, Stage.ENCODER
             )
             encoders = choice.graphs[Stage.ENCODER], graphs[Stage.ENCODER]
-            turns = [
-                [seconds_to_encode(e, self._trials) for e in encoders] for _ in range(2)
-            ]
+            cpu_seconds, openvino_seconds = seconds_to_encode(encoders, self._trials)
             self._note_other_work()
-            cpu_seconds, openvino_seconds = np.min(turns, axis=0)
             if openvino_seconds * _MIN_LEAD < cpu_seconds:
                 logits = self._trials.alone(
                     self._decoder(choice.variant, graphs), self._prompts
@@ -307,6 +300,13 @@ class GenerationVerifier:
         with contextlib.suppress(RunFailure):
             return seconds_per_request(Decoder(padded, graphs, 0), self._trials)
         return seconds_per_request(self._decoder(variant, graphs), self._trials)
+
+    def _on_openvino_or_cpu(self) -> _Choice:
+        outcome = self._on_openvino()
+        if isinstance(outcome, _Choice):
+            return outcome
+        self._fallback_reason = outcome
+        return self._on_cpu()
 
     def _on_cpu(self) -> _Choice:
         choice = self._choose(on_openvino=False)
