@@ -8,6 +8,7 @@
 
 constexpr int kLanes = 8;
 constexpr int kProductRows = 4;
+constexpr int kHalfProductRows = 3;
 constexpr int kAttentionVectors = 2;
 
 using Floats = float __attribute__((vector_size(32)));

@@ -8,6 +8,7 @@
 constexpr int kLanes = 16;
 // These tiles fill the registers.
 constexpr int kProductRows = 12;
+constexpr int kHalfProductRows = 12;
 constexpr int kAttentionVectors = 4;
 
 using Floats = float __attribute__((vector_size(64)));

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "attention.h"
+#include "half_matmul.h"
 #include "matmul.h"
 
 ort::Table ort::table;
@@ -82,6 +83,7 @@ OrtStatus* register_domain(OrtSessionOptions* options, const ort::ApiBase* base)
     OrtCustomOpDomain* domain = nullptr;
     OrtStatus* error = ort::CreateCustomOpDomain(kDomain, &domain);
     error = error ? error : add_to<MatMul>(domain);
+    error = error ? error : add_to<HalfMatMul>(domain);
     error = error ? error : add_to<Attention>(domain);
     if (error) {
       return error;

@@ -1,4 +1,4 @@
-"""Runs a request of a task whose next sequence depends on the one before."""
+"""Runs a request of a task whose next sequences depend on those before."""
 
 import math
 import time
@@ -10,15 +10,16 @@ from ..core.threads import WorkerThreads
 from ..generation.engine import GenerationEngine
 from ..generation.jobs import GenerationJob, Update
 from ..generation.spec import SequenceSpec
-from ..tasks.base import MultiStepTask, Steps
+from ..tasks.base import MultiStepTask
+from ..tasks.steps import Steps
 from .slots import Slots
 
 
 class MultiStepRunner:
     """Drives a `MultiStepTask`, on the event loop.
 
-    A request has one sequence at a time, so a long request takes turns with short ones.
-    At most `slots` requests are in a step at once.
+    A request has only a few sequences at a time, so a long request takes turns with
+    short ones. At most `slots` requests are in a step at once.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class MultiStepRunner:
                     tokens = None
                     continue
                 update = await self._generate(request, step)
-            tokens = update.output.deltas[0].token_ids
+            tokens = [delta.token_ids for delta in update.output.all_deltas()]
             batch_rows += update.batch_rows
             _add_stats(stats, update.stats)
         return InferResult(
@@ -69,9 +70,11 @@ class MultiStepRunner:
             generation=stats,
         )
 
-    async def _generate(self, request: InferRequest, spec: SequenceSpec) -> Update:
+    async def _generate(
+        self, request: InferRequest, specs: list[SequenceSpec]
+    ) -> Update:
         request = replace(request, deadline=math.inf)
-        job = GenerationJob(request, [spec], False, time.monotonic())
+        job = GenerationJob(request, specs, False, time.monotonic())
         self._engine.submit(job)
         try:
             return await job.next_update()
@@ -79,7 +82,9 @@ class MultiStepRunner:
             job.end()
 
 
-def _advance(steps: Steps, tokens: list[int] | None) -> SequenceSpec | Reply | None:
+def _advance(
+    steps: Steps[Reply], tokens: list[list[int]] | None
+) -> list[SequenceSpec] | Reply | None:
     """Returns the generator's result too, as a future cannot carry `StopIteration`."""
     try:
         return next(steps) if tokens is None else steps.send(tokens)

@@ -102,6 +102,7 @@ class ModelRunner:
         nodes.
         """
         placements = [runner.placement for runner in self._runners]
+        is_on_openvino = Stage.STEP in self.plan.on_openvino
         precisions = (placement.precision for placement in placements)
         return replace(
             next(
@@ -112,5 +113,5 @@ class ModelRunner:
             openvino_nodes=sum(placement.openvino_nodes for placement in placements),
             total_nodes=sum(placement.total_nodes for placement in placements),
             provider_reason=self.plan.provider_reason,
-            native_operators=self.plan.native_operators,
+            native_operators=None if is_on_openvino else self.plan.native_operators,
         )

@@ -1,4 +1,4 @@
-"""Our two operators for ONNX Runtime: their library, and the formats that they read.
+"""Our operators for ONNX Runtime: their library, and the formats that they read.
 
 Their source is in the folder `native` of the checkout.
 """

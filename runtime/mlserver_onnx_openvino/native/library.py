@@ -6,6 +6,7 @@ from ..core.resources import cpu_flags
 
 DOMAIN = "mlserver_onnx_openvino"
 MATMUL = "QuantizedMatMul"
+HALF_MATMUL = "HalfMatMul"
 ATTENTION = "PagedInt8Attention"
 
 _AVX2 = {"avx2", "fma", "f16c"}

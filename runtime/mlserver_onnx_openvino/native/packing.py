@@ -1,8 +1,9 @@
-"""Puts quantised weights into the order in which our product reads them.
+"""Puts weights into the order in which our products read them.
 
-The columns are split into panels of 32, and a panel's rows into steps of 4. A step has
-the 4 weights of its first column, then those of its second, and so on. With 4 bits, its
-first 16 columns are in the bytes' low halves, and the others in their high halves.
+The columns are split into panels of 32. With quantised weights, a panel's rows are
+split into steps of 4. A step has the 4 weights of its first column, then those of its
+second, and so on. With 4 bits, its first 16 columns are in the bytes' low halves, and
+the others in their high halves.
 A block has 64 rows with 8 bits, and 32 with 4. The panels and the blocks are padded to
 their full size.
 """
@@ -71,6 +72,19 @@ def pack_nibbles(levels: Array, scales: Array) -> PackedWeights:
         shares.swapaxes(1, 2).astype(np.float16, order="C"),
         column_scales,
     )
+
+
+def pack_halves(matrix: Array) -> Array | None:
+    """`matrix` is [depth, columns]. Returns None if FP16 would change any value."""
+    depth, columns = matrix.shape
+    packed = np.empty((-(-columns // _PANEL), depth, _PANEL), np.float16)
+    for index, panel in enumerate(packed):
+        values = _padded(matrix[:, index * _PANEL :][:, :_PANEL], depth, _PANEL)
+        with np.errstate(over="ignore"):
+            panel[:] = values
+        if not np.array_equal(panel, values):
+            return None
+    return packed
 
 
 def _padded(matrix: Array, rows: int, columns: int) -> Array:

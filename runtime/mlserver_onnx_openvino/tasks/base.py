@@ -1,8 +1,7 @@
 """What a task provides, and what it is given."""
 
 import abc
-import itertools
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,13 +15,11 @@ from ..core.tensors import Signature, Tensors, TensorSpec, listed
 from ..engine.engine import Engine
 from ..engine.plan import ExecutionPlan
 from ..generation.layout import FeatureInput, GenerationPlan
-from ..generation.spec import SequenceSpec
 from . import agreement
 from .detection import ModelMetadata
 from .requests import Tokenization, TokenizeRequest
 from .samples import SAMPLE_TEXTS, filled
-
-Steps = Generator[SequenceSpec | None, list[int], Reply]
+from .steps import Steps
 
 
 @dataclass(frozen=True)
@@ -188,21 +185,18 @@ class GeneratorTask(Task):
 
 
 class MultiStepTask(GeneratorTask):
-    """A generator whose next sequence depends on the tokens of the one before."""
+    """A generator whose next sequences depend on the tokens of those before."""
 
     # The memory that a request holds from its first step to its last.
     bytes_per_request: int
 
     @abc.abstractmethod
-    def steps(self, request: InferRequest, parameters: Any) -> Steps:
-        """Yields each sequence, is sent its tokens, and returns the reply.
-
-        During other long work it yields None, so that other requests get a turn.
-        """
+    def steps(self, request: InferRequest, parameters: Any) -> Steps[Reply]:
+        """Yields each step's sequences, is sent their tokens, and returns the reply."""
 
     def preprocess(self, request: InferRequest, parameters: Any) -> Iterable[Any]:
-        """Returns only the first sequence, as the others depend on it."""
-        return itertools.islice(filter(None, self.steps(request, parameters)), 1)
+        """Returns only the first step's sequences, as the others depend on them."""
+        return next(filter(None, self.steps(request, parameters)), [])
 
 
 def choose_output(model: TaskModel, name: str | None, *defaults: str) -> TensorSpec:

@@ -16,21 +16,22 @@ from ..config.hub.whisper import LANGUAGES, Speech, language_code, read_whisper
 from ..config.settings import Count, Options
 from ..core.errors import InvalidRequest, LoadError
 from ..core.long_texts import MAX_CHARACTERS_PER_TOKEN
-from ..core.messages import InferRequest
+from ..core.messages import InferRequest, Reply
 from ..core.parameters import Parameters
 from ..core.resources import memory_limit
 from ..core.tensors import Array, Tensors, TensorSpec
 from ..generation.layout import CacheLayout, FeatureInput
 from .agreement import Measure, as_matches
-from .base import MultiStepTask, Steps, TaskModel
+from .base import MultiStepTask, TaskModel
 from .requests import TranscriptionRequest
 from .samples import filled, sample_audio
 from .speech.decoding import DecodeOptions, Whisper
 from .speech.features import FeatureExtractor
 from .speech.rules import SpeechTokens
-from .speech.transcriber import Transcriber
+from .speech.transcriber import WINDOWS_AT_ONCE, Transcriber
 from .speech.transcript import Transcripts
 from .speech.voice_activity import RATE, VoiceDetector
+from .steps import Steps
 
 _MAX_FILES = 64
 # The vocabulary of a model that knows only English is one token shorter.
@@ -121,11 +122,11 @@ class SpeechRecognition(MultiStepTask):
         self._model = Whisper(tokens, vocabulary, extractor, layout, positions)
         self._detector = VoiceDetector()
         self.max_length = positions // 2 - 1
-        # A request holds a window's samples, the samples that are buffered after it,
-        # and its features.
-        self.bytes_per_request = 4 * (
-            2 * extractor.window + math.prod(layout.features.shape)
-        )
+        # For each window, a request holds the samples that were buffered with it, its
+        # features and their encoding.
+        encoded = layout.encoded_length * math.prod(layout.source[0].shape)
+        values = 2 * extractor.window + math.prod(layout.features.shape) + encoded
+        self.bytes_per_request = 4 * values * WINDOWS_AT_ONCE
         self.cache_bytes = options.max_cache_bytes or memory_limit() // _MEMORY_DIVISOR
         window_bytes = layout.row_bytes(positions, layout.encoded_length)
         if window_bytes > self.cache_bytes:
@@ -143,7 +144,7 @@ class SpeechRecognition(MultiStepTask):
         except InvalidRequest as error:
             raise LoadError(error.message) from None
 
-    def steps(self, request: InferRequest, parameters: _Parameters) -> Steps:
+    def steps(self, request: InferRequest, parameters: _Parameters) -> Steps[Reply]:
         body = request.body if isinstance(request.body, TranscriptionRequest) else None
         files = [body.file] if body else list(request.inputs["audio"])
         if not 1 <= len(files) <= _MAX_FILES:

@@ -13,6 +13,9 @@ HAS_WHOLE_BODY = "openvino.has_whole_body"
 # The fast server has this key in each scope. If the application makes it true, the
 # request's task is cancelled when its client leaves.
 CANCELS = "openvino.cancels_on_disconnect"
+# If the application sets this key of the scope, the fast server does not join what has
+# arrived of the body. Its events have the list of the pieces under this key instead.
+PIECES = "openvino.pieces"
 # The CloudEvents headers that are the same in all replies of one model.
 EventHeaders = tuple[tuple[bytes, bytes], ...]
 # The labels of a finished request are its route (None on gRPC), its HTTP status or gRPC

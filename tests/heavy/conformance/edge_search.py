@@ -59,7 +59,7 @@ def outcomes_of(requests, make_judge):
             signal.alarm(SECONDS)
             try:
                 outcome = judge(requests[index])
-            except MemoryError:
+            except (MemoryError, OutOfMemory):
                 outcome = TOO_LARGE
             found[index] = 1 + OUTCOMES.index(outcome)
 
@@ -148,8 +148,7 @@ def our_judge(plan, folder):
 
     def judge(inputs):
         (on_cpu, expected), (outcome, got) = (
-            twice(partial(answer, runner), inputs, InvalidRequest, OutOfMemory)
-            for runner in runners
+            twice(partial(answer, runner), inputs, InvalidRequest) for runner in runners
         )
         if UNSTABLE in (on_cpu, outcome):
             return UNSTABLE

@@ -38,45 +38,57 @@ TOKENS = SpeechTokens(
     *(END, whisper.START, whisper.PREVIOUS, NO_SPEECH, whisper.NO_TIMES),
     *({"en": EN, "de": DE}, {"transcribe": TRANSCRIBE}, (), (), 50),
 )
-MODEL = Whisper(
-    TOKENS,
-    FastVocabulary(whisper.tokenizer()),
-    FeatureExtractor(Extractor(), LAYOUT.features),
-    LAYOUT,
-    200,
-)
+VOCABULARY = FastVocabulary(whisper.tokenizer())
 SENTENCE = samples_of(sample_audio()[0])[: 3 * RATE]
 
 
-def transcribe(samples, answer, no_speech=0.5, language=lambda start: EN):
-    """`answer` goes from a window's start, end and temperature to its tokens."""
+def transcribe(samples, answer, no_speech=0.5, language=lambda start: EN, steps=None):
+    """`answer` goes from a window's start, end and temperature to its tokens.
+
+    `steps` collects the number of sequences in each step.
+    """
+    # This inaudible noise lets us find where in the file a window lies.
+    samples = (samples + 1e-6 * hiss(len(samples))).astype("f")
+    places = {}
+
+    class Locating(FeatureExtractor):
+        def features(self, window):
+            values = super().features(window)
+            start = samples.tobytes().index(window.tobytes()) // 4
+            places[id(values)] = start / RATE, (start + len(window)) / RATE
+            return values
+
+    def play(spec):
+        start, end = places[id(spec.prompt.encoder_inputs.values)]
+        wanted = [language(start), TRANSCRIBE]
+        if spec.sampling.max_tokens > 1:
+            wanted += answer(start, end, spec.sampling.temperature)
+        sampler = Sampler(spec.sampling, spec.prompt.tokens)
+        made = []
+        for token in wanted[: spec.sampling.max_tokens]:
+            logits = np.zeros(ZERO + 1501, "f")
+            logits[token] = 60
+            if not made:
+                logits[NO_SPEECH] = 60 + np.log(no_speech / (1 - no_speech))
+            made.append(sampler.choose(logits))
+            sampler.append(made[-1])
+        assert made[1:] == wanted[1 : len(made)]
+        return made
+
+    model = Whisper(
+        TOKENS, VOCABULARY, Locating(Extractor(), LAYOUT.features), LAYOUT, 200
+    )
     audio = AudioReader(encoded(samples, codec="pcm_f32le"), RATE, 999)
     options = DecodeOptions(None, "transcribe", (), 0)
-    transcriber = Transcriber(MODEL, VoiceDetector(), audio, options)
-    rounds = transcriber.run()
-    made = None
+    transcriber = Transcriber(model, VoiceDetector(), audio, options)
+    run = transcriber.run()
+    answers = None
     with contextlib.suppress(StopIteration):
         while True:
-            spec = rounds.send(made)
-            made = None
-            if spec is None:
-                continue
-            features = spec.prompt.encoder_inputs.values
-            start = audio.position / RATE
-            end = start + np.flatnonzero(features.max(0) > features.min())[-1] / 100
-            wanted = [language(start), TRANSCRIBE]
-            if spec.sampling.max_tokens > 1:
-                wanted += answer(start, end, spec.sampling.temperature)
-            sampler = Sampler(spec.sampling, spec.prompt.tokens)
-            made = []
-            for token in wanted[: spec.sampling.max_tokens]:
-                logits = np.zeros(ZERO + 1501, "f")
-                logits[token] = 60
-                if not made:
-                    logits[NO_SPEECH] = 60 + np.log(no_speech / (1 - no_speech))
-                made.append(sampler.choose(logits))
-                sampler.append(made[-1])
-            assert made[1:] == wanted[1 : len(made)]
+            specs = run.send(answers)
+            answers = specs and [play(spec) for spec in specs]
+            if specs and steps is not None:
+                steps.append(len(specs))
     return transcriber
 
 
@@ -171,6 +183,23 @@ def test_no_sentence_is_lost_or_doubled(pause, leaves_out, announces):
     transcriber = transcribe(spoken_at(starts, int(starts[-1]) + 4), answer)
     assert text_of(transcriber) == "abcdefghijkl"
     assert np.allclose([each.start for each in transcriber.segments], starts, atol=0.9)
+
+
+def test_windows_that_end_in_pauses_share_their_steps_and_the_first_language():
+    starts = 0.2 + np.arange(6) * 31
+    steps = []
+
+    def answer(begin, end, _):
+        (number,) = np.flatnonzero((starts >= begin) & (starts < end))
+        return [ZERO, ord("a") + number, timestamp(starts[number] + 3 - begin), END]
+
+    def language(start):
+        return EN if start else DE
+
+    samples = spoken_at(starts, 160)
+    transcriber = transcribe(samples, answer, language=language, steps=steps)
+    assert text_of(transcriber) == "abcdef" and transcriber.options.language == "de"
+    assert [count for count in steps if count > 1] == [4, 2]
 
 
 def test_words_after_all_speech_are_not_kept():

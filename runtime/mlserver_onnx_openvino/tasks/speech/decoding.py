@@ -1,7 +1,7 @@
 """Has Whisper decode one window of audio, by the rules of OpenAI's decoder."""
 
 import zlib
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,6 +10,7 @@ from ...generation.decoder import Features, Prompt
 from ...generation.layout import CacheLayout
 from ...generation.sampling_params import SamplingParams
 from ...generation.spec import SequenceSpec
+from ..steps import Chain
 from .features import FeatureExtractor
 from .rules import SpeechRules, SpeechTokens
 from .voice_activity import Span
@@ -66,28 +67,26 @@ class DecodedWindow:
 class WindowDecoder:
     """Its methods yield sequences for the engine, and are sent the tokens of each."""
 
-    def __init__(self, model: Whisper, options: DecodeOptions, samples: Array) -> None:
+    def __init__(self, model: Whisper, samples: Array) -> None:
         self._model = model
-        self._options = options
         self._length = len(samples)
         values = model.extractor.features(samples)
         self._features = Features(values, model.layout.encoded_length)
 
-    def probe(self) -> Generator[SequenceSpec, list[int], tuple[str, float]]:
+    def probe(self) -> Chain[tuple[str, float]]:
         """Returns the language, and the probability that nobody speaks."""
-        spec, rules = self._sequence((), self._head(None), 0)
+        spec, rules = self._sequence((), self._head(None, "transcribe"), 0)
         tokens = yield replace(spec, sampling=replace(spec.sampling, max_tokens=1))
         return self._language_of(tokens[0]), rules.no_speech
 
-    def decode(self) -> Generator[SequenceSpec, list[int], DecodedWindow]:
-        options = self._options
+    def decode(self, options: DecodeOptions) -> Chain[DecodedWindow]:
         language = options.language
         if options.prompt and not language:
             # The language of the prompt must not sway that of the audio.
             language, _ = yield from self.probe()
         higher = [t for t in _FALLBACK_TEMPERATURES if t > options.temperature]
         for temperature in (options.temperature, *higher):
-            head = self._head(language)
+            head = self._head(language, options.task)
             spec, rules = self._sequence(options.prompt, head, temperature)
             tokens = yield spec
             language = self._language_of(tokens[0])
@@ -97,14 +96,14 @@ class WindowDecoder:
                 break
         return window
 
-    def _head(self, language: str | None) -> list[list[int]]:
+    def _head(self, language: str | None, task: str) -> list[list[int]]:
         """The tokens that may stand for the language and for the task."""
         special = self._model.tokens
         if not special.languages:
             return []
         codes = [language] if language else special.languages
         languages = [special.languages[code] for code in codes]
-        return [languages, [special.tasks[self._options.task]]]
+        return [languages, [special.tasks[task]]]
 
     def _language_of(self, token: int) -> str:
         languages = self._model.tokens.languages.items()

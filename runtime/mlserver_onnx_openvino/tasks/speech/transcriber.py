@@ -1,42 +1,22 @@
-"""Takes one audio file through Whisper, a window at a time.
+"""Takes one audio file through Whisper, a few windows at a time."""
 
-Whisper invents words for silence and noise, and its timestamps run across pauses. So,
-as in faster-whisper, a voice detector says where the speech is. Before audio is
-skipped, Whisper gets a say too, in case the detector is deaf to it.
-"""
-
-import functools
-from collections.abc import Generator
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from ...config.hub.whisper import LANGUAGES
-from ...core.tensors import Array
-from ...generation.spec import SequenceSpec
-from .decoding import DecodedWindow, DecodeOptions, Phrase, Whisper, WindowDecoder
+from ..steps import Steps, alone, side_by_side
+from .decoding import DecodedWindow, DecodeOptions, Phrase, Whisper
 from .transcript import Segment, Transcript
 from .voice_activity import RATE, SHORTEST_SPEECH, Span, VoiceDetector
+from .windows import PADDING, Window, first_window
 
 if TYPE_CHECKING:
     from .audio import AudioReader
 
-_Result = TypeVar("_Result")
-# These are the steps of a `MultiStepTask`, with another type of result.
-_Steps = Generator[SequenceSpec | None, list[int], _Result]
-
-# Whisper overrules the detector if its own probability that nobody speaks is below
-# this. That is about 0.03 for a sentence, and from 0.2 to 1 for noise and music.
-_SURE_OF_SPEECH = 0.1
-# faster-whisper's defaults: the shortest stretch without speech that is skipped, and
-# how much of it is kept next to the speech.
-_SHORTEST_SILENCE = 2 * RATE
-_PADDING = RATE * 4 // 10
+# A decoding step is bound by reading the weights, so several windows share their steps.
+WINDOWS_AT_ONCE = 4
 # Whisper's timestamps may be about this far off.
 _TIMESTAMP_ERROR = RATE // 2
-# Digital silence, with any dither. One step of 16-bit audio is 3e-5.
-_SILENT_RANGE = 2e-4
 
 
 class Transcriber:
@@ -67,102 +47,83 @@ class Transcriber:
         code = "en" if self.options.task == "translate" else self.options.language
         return Transcript(self.segments, LANGUAGES.get(code or "", ""), self.seconds)
 
-    def run(self) -> _Steps[None]:
-        size = self._model.extractor.window
-        while True:
-            samples = yield from self._audio.peek(size + 1)
+    def run(self) -> Steps[None]:
+        while windows := (yield from self._next_windows()):
+            options = self.options
+            if len(windows) > 1 and not options.language:
+                language, _ = yield from alone(windows[0].decoder.probe())
+                options = replace(options, language=language)
+            chains = [window.decoder.decode(options) for window in windows]
+            texts = yield from side_by_side(chains)
+            for window, text in zip(windows, texts, strict=True):
+                done = self._add_segments(window, text)
+                if window.ends_in_speech:
+                    self._audio.skip(done)
+                else:
+                    yield from self._finish(window, done)
+
+    def _next_windows(self) -> Steps[list[Window]]:
+        """Only the last of them may end in speech. The reader stays at its start."""
+        audio = self._audio
+        windows: list[Window] = []
+        while len(windows) < WINDOWS_AT_ONCE:
+            samples = yield from audio.peek(self._model.extractor.window + 1)
             if not len(samples):
-                return
-            done = yield from self._advance(samples[:size], len(samples) > size)
-            self._audio.skip(done)
+                break
+            window = yield from first_window(
+                self._model, self._detector, audio.position, samples
+            )
+            if isinstance(window, int):
+                audio.skip(window)
+            else:
+                windows.append(window)
+                if window.ends_in_speech:
+                    break
+                audio.skip(len(window.samples))
             # Silence needs no run of the model, and must still let others pass.
             yield None
+        return windows
 
-    def _advance(self, samples: Array, has_more: bool) -> _Steps[int]:
-        """Skips or transcribes the start of a window. Returns how many samples."""
-        if _is_silent(samples):
-            return len(samples)
-        # A stretch that is first probed and then transcribed is encoded only once.
-        decoder_for = functools.cache(
-            lambda length: WindowDecoder(self._model, self.options, samples[:length])
-        )
-        speech = self._detector.find_speech(samples)
-        if not speech or speech[0].start >= _SHORTEST_SILENCE:
-            lead = speech[0].start - _PADDING if speech else len(samples)
-            if has_more and not speech:
-                # A word may begin at the window's end, too late to be detected.
-                lead -= min(_PADDING, lead // 2)
-            if _is_silent(samples[:lead]):
-                return lead
-            _, no_speech = yield from decoder_for(lead).probe()
-            if no_speech >= _SURE_OF_SPEECH:
-                return lead
-            # Whisper's timestamps have to decide alone in this window.
-            speech = []
-        pause = _last_pause(speech, len(samples))
-        cut = len(samples)
-        if has_more:
-            cut = pause or _quietest_moment(samples)
-            speech = [
-                Span(start, min(stop, cut)) for start, stop in speech if start < cut
-            ]
-        window = yield from decoder_for(cut).decode()
-        return self._add_segments(window, speech, cut, has_more and not pause)
+    def _finish(self, window: Window, done: int) -> Steps[None]:
+        """Transcribes the rest of a window whose text has stopped before its end."""
+        while done < len(window.samples):
+            rest = yield from first_window(
+                self._model, self._detector, window.start + done, window.samples[done:]
+            )
+            if isinstance(rest, int):
+                done += rest
+            else:
+                text = yield from alone(rest.decoder.decode(self.options))
+                done += self._add_segments(rest, text)
 
-    def _add_segments(
-        self,
-        window: DecodedWindow,
-        speech: list[Span],
-        length: int,
-        ends_in_speech: bool,
-    ) -> int:
-        """Returns how many of the window's `length` samples the new segments cover."""
+    def _add_segments(self, window: Window, text: DecodedWindow) -> int:
+        """Returns how many of the window's samples the new segments cover."""
         phrases, done = _accept(
-            window.phrases, speech, length, ends_in_speech, window.is_finished
+            text.phrases,
+            window.speech,
+            len(window.samples),
+            window.ends_in_speech,
+            text.is_finished,
         )
         if phrases:
-            self.options = replace(self.options, language=window.language)
+            self.options = replace(self.options, language=text.language)
+        offset = window.start / RATE
         for phrase in phrases:
-            start, stop = _fit_to_speech(phrase.span, speech)
+            start, stop = _fit_to_speech(phrase.span, window.speech)
             self.segments.append(
                 Segment(
-                    seek=round(self.seconds * 100),
-                    start=round(self.seconds + min(start, done) / RATE, 2),
-                    end=round(self.seconds + min(stop, done) / RATE, 2),
+                    seek=round(offset * 100),
+                    start=round(offset + min(start, done) / RATE, 2),
+                    end=round(offset + min(stop, done) / RATE, 2),
                     text=self._model.vocabulary.decode(phrase.tokens),
                     tokens=phrase.tokens,
-                    temperature=window.temperature,
-                    avg_logprob=window.avg_logprob,
-                    compression_ratio=window.compression_ratio,
-                    no_speech_prob=window.no_speech_prob,
+                    temperature=text.temperature,
+                    avg_logprob=text.avg_logprob,
+                    compression_ratio=text.compression_ratio,
+                    no_speech_prob=text.no_speech_prob,
                 )
             )
         return done
-
-
-def _is_silent(samples: Array) -> bool:
-    return bool(np.ptp(samples) < _SILENT_RANGE)
-
-
-def _last_pause(speech: list[Span], length: int) -> int | None:
-    """Where to end a window so that no word lies in two: in its last good pause."""
-    starts = [span.start for span in speech[1:]]
-    pauses = [Span(a.stop, b) for a, b in zip(speech, [*starts, length], strict=False)]
-    late = [pause for pause in pauses if pause.stop > length // 2 and pause.length]
-    if not late:
-        return None
-    best = max(late, key=lambda pause: (min(pause.length, _PADDING), pause.start))
-    return best.stop - min(best.length // 2, _PADDING)
-
-
-def _quietest_moment(samples: Array) -> int:
-    """For a window without a pause: the quietest 0.1 s of its last quarter."""
-    frame = RATE // 10
-    count = max(len(samples) // 4 // frame, 1)
-    ending = samples[len(samples) - count * frame :].reshape(count, frame)
-    return (
-        len(samples) - (count - int(ending.std(axis=1).argmin())) * frame + frame // 2
-    )
 
 
 def _accept(
@@ -217,5 +178,5 @@ def _fit_to_speech(phrase: Span, speech: list[Span]) -> Span:
     covered = [span for span in speech if _covers(phrase, span)]
     if not covered:
         return phrase
-    start = max(phrase.start, covered[0].start - _PADDING)
-    return Span(start, min(phrase.stop, covered[-1].stop + _PADDING))
+    start = max(phrase.start, covered[0].start - PADDING)
+    return Span(start, min(phrase.stop, covered[-1].stop + PADDING))

@@ -14,7 +14,7 @@ from ...core.errors import Abandoned, InvalidRequest, TooLarge
 from ...serving.admission import Permit, unrouted_admission
 from ...serving.memory import Transfer
 from ..compression import inflate_request
-from ..context import HAS_WHOLE_BODY
+from ..context import HAS_WHOLE_BODY, PIECES
 from ..http.bodies import PART_BYTES, replaying, send_in_parts
 from . import wire
 from .status import CallError
@@ -94,6 +94,8 @@ class Call:
         """
         self._reader = self._reader or wire.MessageReader(self._limit)
         reader = self._reader
+        # The reader joins a message once it is complete, which is its only copy.
+        self._scope[PIECES] = True
         try:
             # Between the messages of a stream, a client may pause as long as it likes.
             while not (
@@ -186,10 +188,11 @@ class Call:
         if event["type"] != "http.request":
             raise Abandoned.by_caller()
         self._reader = self._reader or wire.MessageReader(self._limit)
-        data = event.get("body", b"")
-        self._reader.feed(data)
+        pieces = event.get(PIECES) or [event.get("body", b"")]
+        for piece in pieces:
+            self._reader.feed(piece)
         self._is_request_complete = not event.get("more_body")
-        return len(data)
+        return sum(map(len, pieces))
 
     async def _inflate(self, message: Buffer) -> bytes:
         if self._headers.encoding == b"identity":

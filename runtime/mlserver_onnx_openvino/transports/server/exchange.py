@@ -9,7 +9,7 @@ import urllib.parse
 from starlette.types import Message, Scope
 
 from ...core.logs import logger, printable
-from ..context import CANCELS, HAS_WHOLE_BODY
+from ..context import CANCELS, HAS_WHOLE_BODY, PIECES
 from .connection import Connection
 
 # The same logger and format as in stock mode, so that logging settings apply to both.
@@ -90,14 +90,19 @@ class Exchange(abc.ABC):
     async def receive(self) -> Message:
         while not self.is_finished:
             if self._chunks or (self.has_whole_body and not self._is_body_delivered):
-                body = b"".join(self._chunks)
+                pieces = self._chunks
                 self._chunks = []
                 self.buffered_bytes = 0
                 is_last = self.has_whole_body
                 self._is_body_delivered = is_last
                 if is_last:
                     self._on_body_read()
-                return {"type": "http.request", "body": body, "more_body": not is_last}
+                event: Message = {"type": "http.request", "more_body": not is_last}
+                if PIECES in self.scope:
+                    event[PIECES] = pieces
+                else:
+                    event["body"] = b"".join(pieces)
+                return event
             self._want_more()
             await self._wait()
         return {"type": "http.disconnect"}

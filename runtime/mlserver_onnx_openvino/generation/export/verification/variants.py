@@ -22,6 +22,7 @@ from ...model_runner import session_config
 from ..fusion.decoder import fuse
 from ..fusion.encoder import fuse_for_cpu, simplify_attention
 from ..native_operators.attention import paged_layout, replace_attention
+from ..native_operators.halves import halve_weights
 from ..native_operators.norms import fold_norms
 from ..native_operators.products import replace_products
 from .edits import streamline
@@ -37,7 +38,8 @@ class Variant(enum.StrEnum):
     # This uses ONNX Runtime's fused operators, for the CPU provider.
     FUSED = "fused"
     # This uses standard operators, whose attention reads the cache without copying it.
-    # An encoder of features gets the attention that suits each provider.
+    # An encoder of features gets the attention that suits each provider. Beside it, the
+    # CPU provider's step gets FP16 weights if they are exact.
     REWRITTEN = "rewritten"
     # This only removes the work whose result no step needs.
     PLAIN = "plain"
@@ -86,6 +88,7 @@ class Variants:
         self._export = export
         self._layout = export.layout
         self._prepared: dict[tuple[Stage, Variant], Prepared | NoMatch] = {}
+        self._has_half_weights = False
 
     def stages(self, variant: Variant) -> Stages:
         """Raises `NoMatch` if the export does not have that variant."""
@@ -97,6 +100,11 @@ class Variants:
             stage: self._stage(stage, variant if stage in edited else Variant.PLAIN)
             for stage in models
         }
+
+    def operators_of(self, variant: Variant) -> str | None:
+        """The instruction set of our operators, if the prepared variant has any."""
+        is_halved = variant == Variant.REWRITTEN and self._has_half_weights
+        return self._instruction_set if is_halved or variant == Variant.NATIVE else None
 
     def discard(self) -> None:
         """Forgets the variants that were prepared, after the export has changed."""
@@ -119,8 +127,9 @@ class Variants:
                 expect_cpu_crash(self._request, self._folder)
                 path = self._folder / (plan.prefix + CPU_GRAPH)
                 layout = variant.layout_from(self._layout)
-                native = self._instruction_set if variant == Variant.NATIVE else None
-                config = session_config(tuning.session, layout, native)
+                config = session_config(
+                    tuning.session, layout, self.operators_of(variant)
+                )
                 run: Run = open_cpu(path, config, tuning.threads).run
             elif reason := known_fallback_reason(self._request, prepared.findings):
                 raise Declined(reason)
@@ -165,9 +174,12 @@ class Variants:
         config = self._request.tuning.session
         prepared = prepare(stored, self._folder, config, f"{stage}-{variant}.")
         plan = prepared.plan
-        if (stage, variant) == (Stage.ENCODER, Variant.REWRITTEN):
-            width = math.prod(layout.source[0].shape)
-            fuse_for_cpu(self._folder / (plan.prefix + CPU_GRAPH), width)
+        if layout.features and variant == Variant.REWRITTEN:
+            path = self._folder / (plan.prefix + CPU_GRAPH)
+            if stage == Stage.ENCODER:
+                fuse_for_cpu(path, math.prod(layout.source[0].shape))
+            elif self._instruction_set:
+                self._has_half_weights = halve_weights(path)
         guards = prepared.plan.guards
         # The guards saw each entry of the cache when it was an output. And we make the
         # inputs ourselves, so their shapes always fit together.

@@ -303,6 +303,14 @@ class GenerationVerifier:
 
     def _on_openvino_or_cpu(self) -> _Choice:
         outcome = self._on_openvino()
+        # A guard may send a run to the CPU provider, for which these graphs have edits
+        # of their own.
+        if (
+            self._layout.features
+            and isinstance(outcome, _Choice)
+            and isinstance(self._try(outcome.variant, on_openvino=False), str)
+        ):
+            outcome = self._try(Variant.PLAIN, on_openvino=True)
         if isinstance(outcome, _Choice):
             return outcome
         self._fallback_reason = outcome
@@ -439,7 +447,7 @@ class GenerationVerifier:
             self._provider_reason,
             unfused,
             self._was_timed_while_busy,
-            self._instruction_set if layout.is_paged else None,
+            self._variants.operators_of(choice.variant),
             self._no_native_reason,
             self._has_rounded_encoder,
         )
