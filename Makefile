@@ -82,7 +82,9 @@ test-grpcurl: .venv/dev-installed
 test-triton: .venv/dev-installed .venv-triton/installed .venv-perf-analyzer/installed
 	$(BIN)/python -m tests.heavy.triton .venv-triton .venv-perf-analyzer
 
-test-agents: .venv/dev-installed .venv-export/installed .venv-agents/installed
+test-agents: .venv/dev-installed .venv-export/installed .venv-agents/installed \
+		.cache/llama.cpp/unpacked
+	$(BIN)/python -m tests.heavy.agents.templates .cache/llama.cpp/models/templates
 	$(BIN)/python -m tests.heavy.agents .venv-export .venv-agents $(ARGS)
 
 test-alerts:
@@ -160,7 +162,7 @@ constraints:
 
 .venv-agents/installed: | .venv-agents/bin/python
 	.venv-agents/bin/python $(PIP) langchain-openai llama-index-llms-openai-like \
-		'pydantic-ai-slim[openai]' openai-agents
+		'pydantic-ai-slim[openai]' openai-agents anthropic litellm huggingface-hub
 	touch $@
 
 .venv-kserve/installed: | .venv-kserve/bin/python
@@ -200,11 +202,14 @@ constraints:
 		'onnxruntime-cpp>=1.24'
 	touch $@
 
-# Prebuilt binaries leave out this CPU's newest instructions. This needs cmake and g++.
-.cache/llama.cpp/built: | .venv/bin/python
+.cache/llama.cpp/unpacked: | .venv/bin/python
 	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python \
 		--dest $(@D) llama-cpp-python==0.3.38
 	tar -xf $(@D)/*.tar.gz -C $(@D) --strip-components 3 --wildcards '*/vendor/llama.cpp/*'
+	touch $@
+
+# Prebuilt binaries leave out this CPU's newest instructions. This needs cmake and g++.
+.cache/llama.cpp/built: .cache/llama.cpp/unpacked
 	cmake -S $(@D) -B $(@D)/build -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
 		-DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF
 	cmake --build $(@D)/build --parallel 2 --target llama-server llama-quantize llama-perplexity

@@ -1,4 +1,4 @@
-"""Chat templates in the three formats of tool calls, and a model that makes one."""
+"""Chat templates in each family of tool calls, and a model that makes a call."""
 
 from tokenizers import Tokenizer, decoders, models
 
@@ -13,8 +13,24 @@ _CALLS = {
     "{{ m.tool_calls | map(attribute='function') | list | tojson }}",
     "llama": '{% set f = m.tool_calls[0].function %}{"name": "{{ f.name }}", '
     '"parameters": {{ f.arguments | tojson }}}',
-    "xml": "{% for c in m.tool_calls %}<tool_call><function={{ c.function.name }}>"
-    "</tool_call>{% endfor %}",
+    "named": "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}[CALL_ID]"
+    "{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}",
+    "xml": "{% for c in m.tool_calls %}<tool_call>\n<function={{ c.function.name }}>\n"
+    "{% for k, v in c.function.arguments.items() %}<parameter={{ k }}>\n"
+    "{{ v if v is string else v | tojson }}\n</parameter>\n{% endfor %}"
+    "</function>\n</tool_call>{% endfor %}",
+    "typed": "<|calls|>{% for c in m.tool_calls %}<call to='{{ c.function.name }}'>"
+    "{% for k, v in c.function.arguments.items() %}"
+    "<arg key='{{ k }}' text='{{ v is string }}'>"
+    "{{ v if v is string else v | tojson }}</arg>{% endfor %}</call>"
+    "{% endfor %}<|done|>",
+    "python": "<|call|>[{% for c in m.tool_calls %}{{ c.function.name }}("
+    "{% for k, v in c.function.arguments.items() %}{{ k }}={{ ([v] | string)[1:-1] }}"
+    "{{ ', ' if not loop.last }}{% endfor %}){{ ', ' if not loop.last }}{% endfor %}]",
+    "quoted": "{% for c in m.tool_calls %}<|call|>{{ c.function.name ~ '{' }}"
+    "{% for k, v in c.function.arguments.items() %}{{ k }}:"
+    "{{ '<|q|>' ~ v ~ '<|q|>' if v is string else v | tojson }}"
+    "{{ ',' if not loop.last }}{% endfor %}}<|done|>{% endfor %}",
 }
 TEMPLATES = {
     name: _TOOLS + "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}"

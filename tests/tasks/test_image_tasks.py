@@ -13,6 +13,7 @@ from tests.support import graphs, hub
 from tests.support.generators import Writer
 from tests.support.graphs import tensor
 from tests.support.hub import texts
+from tests.support.task_models import save_detector
 
 PIXELS = tensor("pixel_values", shape=["n", 3, "h", "w"])
 PLAIN = {"do_normalize": False}
@@ -100,38 +101,13 @@ async def test_a_vector_without_its_projection_is_not_served(load_here, tmp_path
     assert "projection" in (await load_here(None, folder)).backend.info.task_problem
 
 
-def detector(folder, model_type, classes, size, has_mask=False):
-    """Its first box has the mean colour as its logits. The second has fixed ones, and
-    the height and width of the pixels as its sides, in thousandths."""
-    w = Writer()
-    op = w.op
-    mean = op("Unsqueeze", op("ReduceMean", "pixel_values", [2, 3], keepdims=0), [1])
-    op(
-        "Add",
-        op("Mul", mean, np.float32([[6], [0]])),
-        np.float32([[0, 0, 0], [-9, 1, 0]]),
-        name="logits",
-    )
-    sides = op("Cast", op("Gather", op("Shape", "pixel_values"), [0, 0, 3, 2]), to=1)
-    boxes = op("Mul", sides, np.float32([[0] * 4, [0, 0, 0.001, 0.001]]))
-    boxes = op("Add", boxes, np.float32([[0.5, 0.25, 0.5, 0.5], [0, 0, 0, 0]]))
-    op("Add", op("Mul", op("ReduceMax", mean, [2]), 0.0), boxes, name="pred_boxes")
-    inputs = [PIXELS, *[tensor("pixel_mask", "INT64", ["n", 64, 64])] * has_mask]
-    ends = [
-        tensor("logits", shape=["n", 2, 3]),
-        tensor("pred_boxes", shape=["n", 2, 4]),
-    ]
-    graphs.save(folder, graphs.model(w.nodes, inputs, ends, **w.constants))
-    config = {"model_type": model_type, "id2label": dict(enumerate(classes))}
-    processor = PLAIN | {"image_processor_type": "DetrImageProcessor", "size": size}
-    return hub.write(folder, config=config, preprocessor_config=processor)
-
-
 async def test_boxes_are_in_the_pixels_of_the_picture_as_it_is_shown(
     load_here, tmp_path
 ):
     size = {"shortest_edge": 100, "longest_edge": 250}
-    folder = detector(tmp_path / "m", "detr", ["red", "green"], size, has_mask=True)
+    folder = save_detector(
+        tmp_path / "m", "detr", ["red", "green"], size, has_mask=True
+    )
     served = await load_here(None, folder, max_batch_size=4)
     files = texts(
         picture("red"), picture("blue", (300, 30)), picture("lime", turned=True)
@@ -164,7 +140,9 @@ async def test_a_detector_without_a_class_for_nothing_scores_by_sigmoid(
     load_here, tmp_path
 ):
     size = {"height": 16, "width": 32}
-    served = await load_here(None, detector(tmp_path / "m", "rt_detr", "rgb", size))
+    served = await load_here(
+        None, save_detector(tmp_path / "m", "rt_detr", "rgb", size)
+    )
     found = await served(image=texts(picture("blue")))
     assert found["label"].tolist() == [b"b", b"g"]
     assert np.allclose(found["score"], 1 / (1 + np.exp([-6, -1])))
@@ -173,7 +151,7 @@ async def test_a_detector_without_a_class_for_nothing_scores_by_sigmoid(
 async def test_a_detector_that_we_do_not_know_serves_only_its_graph(
     load_here, tmp_path
 ):
-    served = await load_here(None, detector(tmp_path / "m", "other", "rg", 64))
+    served = await load_here(None, save_detector(tmp_path / "m", "other", "rg", 64))
     assert "model_type 'other'" in served.backend.info.task_problem
 
 

@@ -12,6 +12,7 @@ from mlserver_onnx_openvino.tasks.registry import TASKS
 from tests.support import generators, graphs, hub
 from tests.support.graphs import longs, model, node, tensor
 from tests.support.hub import TOKENS, texts
+from tests.support.task_models import save_reader
 from tests.support.tasks import Steps
 
 NLI = {
@@ -64,14 +65,7 @@ def test_a_request_past_the_limit_is_refused(tagger):
 
 @pytest.fixture
 def reader(tmp_path, open_model):
-    """An answer starts at an a, and ends at a b. [CLS] is both, but less so."""
-    tables = {"start": [0, 0, 5, 0, 9, 0, 0, 0], "end": [0, 0, 5, 0, 0, 9, 0, 0]}
-    nodes = [node("Gather", f"{side} input_ids", f"{side}_logits") for side in tables]
-    outputs = [tensor(f"{side}_logits", shape=["n", "t"]) for side in tables]
-    graph = model(
-        nodes, TOKENS, outputs, **{k: np.float32(v) for k, v in tables.items()}
-    )
-    folder = hub.save(tmp_path / "qa", graph, config={"max_position_embeddings": 24})
+    folder = save_reader(tmp_path / "qa")
     return Steps(open_model(folder / "model.onnx"), folder)
 
 

@@ -81,6 +81,8 @@ class ModelSpec:
             task.has_variable_results,
             task.operation,
             task.takes_chats,
+            task.tool_format,
+            task.has_encoder,
         )
 
     def open_workspace(self) -> Workspace:

@@ -37,6 +37,10 @@ class TaskInfo:
     # OpenTelemetry's `gen_ai.operation.name` for it, if there is one.
     operation: str | None = None
     takes_chats: bool = False
+    # Whether tool calls have the model's `own` form or the `general` one.
+    tool_format: str | None = None
+    # It generates from what an encoder has read, as for a summary or a translation.
+    has_encoder: bool = False
 
 
 @dataclass(frozen=True)

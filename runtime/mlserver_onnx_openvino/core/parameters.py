@@ -1,9 +1,9 @@
 """Reads the parameters of a request. A `null` means the default."""
 
 from collections.abc import Mapping, Sequence, Set
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
 from .errors import InvalidRequest, unknown_key
 from .validation import first_violation
@@ -24,6 +24,16 @@ _WITH_ANY_TEXT = frozenset(
         *("end_id", "pad_id", "pad_token_id"),
     }
 )
+
+
+def _token_limit(count: int) -> int:
+    if count < 1 and count != -1:
+        raise ValueError("expected a number above 0, or -1 for the model's own length")
+    return count
+
+
+# The type of vLLM's `truncate_prompt_tokens`.
+TokenLimit = Annotated[int, AfterValidator(_token_limit)]
 
 
 class Parameters(BaseModel):

@@ -39,6 +39,12 @@ def _like(array: Array, items: list[object]) -> Array:
     return np.fromiter(items, object, len(items)).reshape(array.shape)
 
 
+def encoded(texts: Sequence[str | bytes]) -> Array:
+    """Returns a BYTES tensor of rank 1."""
+    items = (text.encode() if isinstance(text, str) else text for text in texts)
+    return np.fromiter(items, object, len(texts))
+
+
 def decoded(texts: Array | Sequence[str], name: str) -> Sequence[str]:
     """Decodes a BYTES tensor. The texts of a typed request are strings already."""
     if not isinstance(texts, np.ndarray):

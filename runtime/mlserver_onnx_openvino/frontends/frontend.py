@@ -153,16 +153,13 @@ class FrontEnd:
 
         def dispatch(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
             route = scope["method"] == "POST" and match(scope["path"], setup.root_path)
-            if (
-                route
-                and registry.is_current()
-                and (
-                    registry.serves(route.name, route.version)
-                    or (route.is_openai and route.template not in registry.routes.taken)
-                )
-            ):
-                return local_app(scope, receive, send)
-            return relay(scope, receive, send)
+            if not (route and registry.is_current()):
+                is_local = False
+            elif route.is_for_task:
+                is_local = route.template not in registry.routes.taken
+            else:
+                is_local = registry.serves(route.name, route.version)
+            return (local_app if is_local else relay)(scope, receive, send)
 
         app: Any = dispatch
         if setup.access_log:

@@ -21,12 +21,15 @@ class TokenLogprob(NamedTuple):
 
 
 class ToolCall(NamedTuple):
+    """A call, or in a stream the piece of it that is new."""
+
     # The index of the call among the calls of its answer.
     number: int
     id: str
     name: str
-    # A JSON object.
+    # The pieces add up to a JSON object, if the last one is complete.
     arguments: str
+    is_complete: bool = True
 
 
 @dataclass(slots=True)
@@ -41,6 +44,8 @@ class CompletionDelta:
     logprobs: list[TokenLogprob] = field(default_factory=list)
     # This is set only in the sequence's last delta.
     finish_reason: FinishReason | None = None
+    # The stop string that ended the sequence, if one did.
+    stop_text: str | None = None
 
     @property
     def is_visible(self) -> bool:
@@ -58,9 +63,17 @@ class CompletionDelta:
         self.text += later.text
         self.reasoning += later.reasoning
         self.reasoning_tokens += later.reasoning_tokens
-        self.calls += later.calls
+        self.add_calls(later.calls)
         self.logprobs += later.logprobs
         self.finish_reason = later.finish_reason
+        self.stop_text = later.stop_text
+
+    def add_calls(self, pieces: list[ToolCall]) -> None:
+        for piece in pieces:
+            if self.calls and self.calls[-1].number == piece.number:
+                arguments = self.calls.pop().arguments + piece.arguments
+                piece = piece._replace(arguments=arguments)
+            self.calls.append(piece)
 
 
 @dataclass(slots=True)
@@ -82,5 +95,6 @@ class GenerationOutput(Reply):
         size = self.count * _BYTES_PER_CHOICE
         for delta in self.deltas.values():
             size += len(delta.text) + len(delta.reasoning)
+            size += sum(len(call.arguments) for call in delta.calls)
             size += len(delta.logprobs) * _BYTES_PER_LOGPROB
         return size

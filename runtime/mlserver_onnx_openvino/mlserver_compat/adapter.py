@@ -141,7 +141,9 @@ class ServedModel(MLModel):
         if info.task_problem:
             parameters["task_error"] = info.task_problem
         elif task:
-            parameters |= {"task": task.name, "max_length": task.max_length}
+            parameters["task"] = task.name
+            parameters["max_length"] = task.max_length
+            parameters["tool_format"] = task.tool_format
         return MetadataModelResponse(
             name=self.name,
             platform=settings.platform

@@ -18,14 +18,17 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from ..core.errors import RequestError
+from ..protocols.hugging_face import errors, tei
 from ..protocols.openai.base import error_message
 from ..serving import spans
 from ..transports.context import ServerContext
 from ..transports.http.dispatch import DispatchMiddleware
+from ..transports.http.docs_page import docs_routes
 from ..transports.http.inference import ROUTE, InferenceApp
-from ..transports.http.openai import model_entries
+from ..transports.http.model_names import handle_for, model_entries, model_entry
 from ..transports.http.openapi import with_our_routes
-from ..transports.http.routes import OPENAI_PREFIXES
+from ..transports.http.routes import NAMED_PATH, OPENAI_PREFIXES
 from ..transports.http.routing import MODEL_PATHS, YieldingRoute, model_of
 from .adapter import ServedModel
 from .patching import around
@@ -40,6 +43,12 @@ def install_rest_app(
     app = server._rest_server._app
     settings = server._settings
     _add_routes(app, models, server._data_plane, server._model_repository_handlers)
+
+    @around(app, "openapi")
+    def openapi(original: Any) -> dict[str, Any]:
+        served = [handle.interface for handle in models.handles()]
+        return with_our_routes(original(), served, context.api_key is not None)
+
     # Inference gets MLServer's CORS and tracing. It does its own gzip and metrics.
     inference: ASGIApp = InferenceApp(context, settings.gzip_enabled)
     for kind, arguments, options in app.user_middleware:
@@ -95,15 +104,27 @@ def _add_routes(
         return JSONResponse(metadata.model_dump(mode="json", exclude_none=True))
 
     async def openai_models(request: Request) -> Response:
-        entries = model_entries(models)
         if (name := request.path_params.get("name")) is None:
-            return JSONResponse({"object": "list", "data": entries})
-        if entry := next((each for each in entries if each["id"] == name), None):
+            return JSONResponse({"object": "list", "data": model_entries(models)})
+        if entry := model_entry(models, name):
             return JSONResponse(entry)
         error = models.why_unavailable(name, None)
         return JSONResponse(error_message(error), error.status)
 
+    async def info(request: Request) -> Response:
+        name = request.query_params.get("model")
+        try:
+            handle = handle_for(models, name, tuple(tei.MODEL_TYPES))
+        except RequestError as error:
+            return Response(
+                errors.error_body(error), error.status, None, "application/json"
+            )
+        return JSONResponse(tei.describe(handle.interface))
+
     app.router.routes[:0] = [
+        *docs_routes(),
+        YieldingRoute("/info", info),
+        YieldingRoute("/health", ready),
         *(
             YieldingRoute(f"{prefix}/models{rest}", openai_models)
             for prefix in OPENAI_PREFIXES
@@ -117,16 +138,15 @@ def _add_routes(
     ]
     app.add_exception_handler(HTTPException, _no_route)
 
-    @around(app, "openapi")
-    def openapi(original: Any) -> dict[str, Any]:
-        return with_our_routes(original())
-
 
 def _has_custom_route(app: FastAPI, path: str) -> bool:
-    return any(
-        isinstance(route, APIRoute) and route.path_regex.match(path)
-        for route in app.routes
-    )
+    """A path with a placeholder for the model stands for those of all names."""
+    routes = [route for route in app.routes if isinstance(route, APIRoute)]
+    if path.startswith(NAMED_PATH):
+        start = NAMED_PATH.partition("{")[0]
+        if any(route.path.startswith(start) for route in routes):
+            return True
+    return any(route.path_regex.match(path) for route in routes)
 
 
 def _readiness(ready: bool, **fields: str) -> Response:

@@ -1,10 +1,10 @@
 """Cohere's rerank and embed routes: JSON to a typed request, and back."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
-from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt
+from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from np_gzip_core.streams import to_base64
 
@@ -40,28 +40,45 @@ _AsDocument = BeforeValidator(
 )
 
 
+Documents = Annotated[
+    list[Annotated[_Document, _AsDocument]], SOME, Field(max_length=MAX_TEXTS)
+]
+
+
 class RerankBody(Body):
-    ignored = ("priority",)
+    ignored = ("priority", "user")
 
     query: str
-    documents: Annotated[
-        list[Annotated[_Document, _AsDocument]], SOME, Field(max_length=MAX_TEXTS)
-    ]
-    top_n: PositiveInt | None = None
+    documents: Documents
+    # As in vLLM, 0 stands for all.
+    top_n: NonNegativeInt = 0
     return_documents: bool = False
 
 
-class RerankCodec(NumbersCodec[RerankBody]):
+_RerankBody = TypeVar("_RerankBody", bound=RerankBody)
+
+
+class RankingCodec(NumbersCodec[_RerankBody]):
+    """Cohere's rerank, for any body that extends Cohere's."""
+
     tasks = ("rerank",)
-    body_type = RerankBody
+    summary = "Documents in the order of their relevance to a query"
+    example = {
+        "query": "Where do cats sleep?",
+        "documents": ["The bridge is closed.", "In the sun."],
+    }
 
     def _read(self) -> tuple[RequestBody, int]:
         documents = [document.text for document in self._body.documents]
-        return RerankRequest(self._body.query, documents), len(documents)
+        return RerankRequest([self._body.query], documents), len(documents)
 
-    def _write(self, model: str, values: Array, tokens: int) -> dict[str, Any]:
-        results = []
-        for index in np.argsort(-values, kind="stable")[: self._body.top_n].tolist():
+    def _ranking(self, scores: Array) -> list[int]:
+        order: list[int] = np.argsort(-scores, kind="stable").tolist()
+        return order[: self._body.top_n or None]
+
+    def _write(self, model: str, values: Array, tokens: int) -> Any:
+        results: list[dict[str, Any]] = []
+        for index in self._ranking(values):
             results.append({"index": index, "relevance_score": float(values[index])})
             if self._body.return_documents:
                 results[-1]["document"] = self._body.documents[index].model_dump()
@@ -72,6 +89,10 @@ class RerankCodec(NumbersCodec[RerankBody]):
             "usage": {"total_tokens": tokens},
             "meta": {"tokens": {"input_tokens": tokens}},
         }
+
+
+class RerankCodec(RankingCodec[RerankBody]):
+    body_type = RerankBody
 
 
 class _Input(Parameters):
@@ -103,6 +124,8 @@ class EmbedCodec(NumbersCodec[EmbedBody]):
 
     tasks = ("text_embedding",)
     body_type = EmbedBody
+    summary = "Vectors for texts"
+    example = {"texts": ["A cat sleeps."]}
     _default_types: ClassVar[tuple[str, ...]] = ("float",)
 
     def _own_parameters(self) -> dict[str, Any]:

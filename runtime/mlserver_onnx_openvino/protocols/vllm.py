@@ -1,18 +1,20 @@
-"""`/tokenize` and `/detokenize`, with vLLM's bodies."""
+"""vLLM's own routes: `/tokenize`, `/detokenize` and `/score`."""
 
+import time
 from typing import Any, TypeVar
 
 from pydantic import Field
 
 from ..core.errors import InvalidRequest
 from ..core.messages import InferResult, RequestBody
+from ..core.tensors import Array
 from ..tasks.base import Task
 from ..tasks.registry import TASKS
-from ..tasks.requests import Tokenization, TokenizeRequest
+from ..tasks.requests import RerankRequest, Tokenization, TokenizeRequest
 from .codec import RestBody
 from .interface import ModelInterface
 from .json_body import dumps
-from .openai.base import Body, OpenAiCodec
+from .openai.base import Body, NumbersCodec, OpenAiCodec, Texts
 from .openai.chat_messages import MAX_TOOLS, ChatTool, Messages, chat_request
 
 _TASKS = tuple(name for name, task in TASKS.items() if task.tokenize != Task.tokenize)
@@ -40,6 +42,8 @@ class _TokenizerCodec(OpenAiCodec[_Body]):
 
 class TokenizeCodec(_TokenizerCodec[TokenizeBody]):
     body_type = TokenizeBody
+    summary = "The tokens of a text or a chat"
+    example = {"prompt": "A cat sleeps."}
 
     def _read(self) -> tuple[RequestBody, int]:
         body = self._body
@@ -73,6 +77,8 @@ class DetokenizeBody(Body):
 
 class DetokenizeCodec(_TokenizerCodec[DetokenizeBody]):
     body_type = DetokenizeBody
+    summary = "The text of tokens"
+    example = {"tokens": [3, 4]}
 
     def _read(self) -> tuple[RequestBody, int]:
         return TokenizeRequest(self._body.tokens), len(self._body.tokens)
@@ -80,3 +86,51 @@ class DetokenizeCodec(_TokenizerCodec[DetokenizeBody]):
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
         assert isinstance(result.reply, Tokenization)
         return dumps({"prompt": result.reply.text}), None
+
+
+class ScoreBody(Body):
+    ignored = ("priority", "user")
+
+    # vLLM has had both pairs of names.
+    text_1: Texts | None = None
+    text_2: Texts | None = None
+    queries: Texts | None = None
+    documents: Texts | None = None
+    use_activation: bool = True
+
+
+class ScoreCodec(NumbersCodec[ScoreBody]):
+    tasks = ("rerank",)
+    body_type = ScoreBody
+    summary = "A score for each pair of texts"
+    example = {"text_1": "Where do cats sleep?", "text_2": ["In the sun.", "At noon."]}
+
+    def _read(self) -> tuple[RequestBody, int]:
+        body = self._body
+        queries = body.text_1 or body.queries
+        documents = body.text_2 or body.documents
+        is_doubled = (body.text_1 and body.queries) or (body.text_2 and body.documents)
+        if not (queries and documents) or is_doubled:
+            raise InvalidRequest(
+                "expected either `text_1` and `text_2`, or `queries` and `documents`"
+            )
+        if len(queries) not in (1, len(documents)):
+            raise InvalidRequest(
+                f"expected one query, or one for each of the {len(documents)} "
+                f"documents, got {len(queries)}"
+            )
+        request = RerankRequest(queries, documents, not body.use_activation)
+        return request, len(queries) + len(documents)
+
+    def _write(self, model: str, values: Array, tokens: int) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "object": "list",
+            "created": int(time.time()),
+            "model": model,
+            "data": [
+                {"index": index, "object": "score", "score": score}
+                for index, score in enumerate(values.tolist())
+            ],
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }

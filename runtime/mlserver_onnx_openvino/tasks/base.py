@@ -72,6 +72,9 @@ class Task(abc.ABC):
     # The most tokens that a text may have, if the task takes texts.
     max_length: int | None = None
     takes_chats: bool = False
+    # `own` or `general`, if the model can use tools.
+    tool_format: str | None = None
+    has_encoder: bool = False
 
     @abc.abstractmethod
     def __init__(self, options: Any, model: TaskModel) -> None: ...

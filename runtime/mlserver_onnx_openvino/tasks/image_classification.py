@@ -25,6 +25,7 @@ class _Options(ImageOptions):
 
 class _Parameters(Parameters):
     top_k: PositiveInt | None = None
+    function_to_apply: Activation | None = None
 
 
 class ImageClassification(ImageTask):
@@ -59,7 +60,8 @@ class ImageClassification(ImageTask):
         self, results: Sequence[Array], request: InferRequest, parameters: _Parameters
     ) -> Tensors:
         top_k = parameters.top_k or self._top_k
-        return self._classes.best(np.concatenate(results), top_k)
+        logits = np.concatenate(results)
+        return self._classes.best(logits, top_k, parameters.function_to_apply)
 
 
 TASK = ImageClassification

@@ -1,4 +1,4 @@
-"""The requests of OpenAI's and Cohere's routes, which hold no tensors."""
+"""The requests of the routes other than V2's, which hold no tensors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,8 +20,11 @@ class EmbeddingRequest(RequestBody):
 class RerankRequest(RequestBody):
     """Asks for scores from 0 to 1, whatever the model's own activation is."""
 
-    query: str
+    # One query for all documents, or one for each.
+    queries: Sequence[str]
     documents: Sequence[str]
+    # The graph's own numbers are wanted instead.
+    wants_logits: bool = False
 
 
 @dataclass(frozen=True)

@@ -111,17 +111,17 @@ class Rerank(TextTask):
     ) -> Iterator[Text]:
         documents: Array | Sequence[str]
         if isinstance(request.body, RerankRequest):
-            query = request.body.query
+            queries = request.body.queries
             documents = request.body.documents
         else:
-            (query,) = decoded(request.inputs["query"], "query")
+            queries = decoded(request.inputs["query"], "query")
             documents = request.inputs["documents"]
         if not 1 <= len(documents) <= MAX_TEXTS:
             raise InvalidRequest(
                 f"input 'documents': expected 1 to {MAX_TEXTS} texts, "
                 f"got {len(documents)}"
             )
-        for count, pair in enumerate(self._pairs(query, documents, parameters)):
+        for count, pair in enumerate(self._pairs(queries, documents, parameters)):
             if count == MAX_TEXTS:
                 raise InvalidRequest(
                     f"the documents have over {MAX_TEXTS} windows: send fewer at a "
@@ -130,16 +130,21 @@ class Rerank(TextTask):
             yield pair
 
     def _pairs(
-        self, query: str, documents: Array | Sequence[str], parameters: _Parameters
+        self,
+        queries: Sequence[str],
+        documents: Array | Sequence[str],
+        parameters: _Parameters,
     ) -> Iterator[_Pair]:
-        truncate = (
-            self._truncate if parameters.truncate is None else parameters.truncate
-        )
+        truncate = parameters.asks_to_cut
+        if truncate is None:
+            truncate = self._truncate
         limit = parameters.max_tokens_per_doc
         if truncate is None:
             limit = limit or max(_DEFAULT_DOCUMENT_TOKENS, self.tokens.max_length)
-        (query_ids,) = self.tokens.tokenise([query])
         for number in range(len(documents)):
+            if number < len(queries):
+                query = queries[number]
+                (query_ids,) = self.tokens.tokenise([query])
             (text,) = decoded(documents[number : number + 1], "documents")
             (all_ids,) = self.tokens.tokenise([text], limit or 0)
             ids = self.tokens.cut(all_ids, limit) if limit else all_ids
@@ -178,7 +183,8 @@ class Rerank(TextTask):
             return {"score": activate(scores, self._activation)}
         # In FP32, the best documents would all come out as 1.0 and lose their order.
         scores = scores.astype(np.float64)
-        return {"score": activate(scores, "none" if self._is_activated else "sigmoid")}
+        is_final = self._is_activated or request.body.wants_logits
+        return {"score": activate(scores, "none" if is_final else "sigmoid")}
 
 
 def _declared(config: Config, wrapper: Wrapper) -> Activation:

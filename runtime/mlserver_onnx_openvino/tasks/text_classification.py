@@ -28,6 +28,8 @@ class ClassifierOptions(TextOptions):
 
 class ClassifierParameters(TextParameters):
     top_k: PositiveInt | None = None
+    # This has the name that transformers gives it.
+    function_to_apply: Activation | None = None
 
 
 class TextClassification(TextTask):
@@ -83,7 +85,7 @@ class TextClassification(TextTask):
         parameters: ClassifierParameters,
     ) -> Tensors:
         count = parameters.top_k or self._top_k or len(results[0])
-        return self.classes.best(np.array(results), count)
+        return self.classes.best(np.array(results), count, parameters.function_to_apply)
 
 
 TASK = TextClassification

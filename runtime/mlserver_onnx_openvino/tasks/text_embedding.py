@@ -50,6 +50,13 @@ class _Options(TextOptions):
 class _Parameters(TextParameters):
     dimensions: PositiveInt | None = None
     prompt_name: str | None = None
+    add_special_tokens: bool = True
+    # None leaves this to the model's files.
+    normalize: bool | None = None
+
+    @property
+    def is_framed(self) -> bool:
+        return self.add_special_tokens
 
 
 class TextEmbedding(TextTask):
@@ -175,7 +182,9 @@ class TextEmbedding(TextTask):
             strings = decoded(texts[group], "text_input")
             return self.tokenised([prefix + text for text in strings])
 
-        skipped = tokens.leading_tokens(prefix) if prefix and self._skips_prefix else 0
+        skipped = 0
+        if prefix and self._skips_prefix:
+            skipped = tokens.leading_tokens(prefix, parameters.is_framed)
         for text in self.assembled("text_input", len(texts), parameters, parts_of):
             yield replace(text, skipped=skipped) if skipped else text
 
@@ -195,13 +204,19 @@ class TextEmbedding(TextTask):
     ) -> Tensors:
         rows = np.array(results)
         count = parameters.dimensions
-        vectors = (_unit(rows) if self._normalizes else rows)[:, : self._cut]
+        normalizes = self._normalizes
+        if parameters.normalize is not None:
+            normalizes = parameters.normalize
+        if parameters.normalize is False and not self._pooling and _are_unit(rows):
+            raise InvalidRequest(
+                "parameter 'normalize': the model's graph gives only normalised vectors"
+            )
+        vectors = (_unit(rows) if normalizes else rows)[:, : self._cut]
         _check_dimensions(count, vectors.shape[1])
         if count and count < vectors.shape[1]:
             # As OpenAI does, a vector of length 1 is scaled to that length again.
-            is_unit = np.abs(np.linalg.norm(rows, axis=1) - 1).max() < 1e-3
             vectors = vectors[:, :count]
-            vectors = _unit(vectors) if self._normalizes or is_unit else vectors
+            vectors = _unit(vectors) if normalizes or _are_unit(rows) else vectors
         return {"embedding": np.ascontiguousarray(vectors)}
 
     def _prefix_for(self, name: str | None) -> str:
@@ -220,6 +235,10 @@ def _check_dimensions(count: int | None, width: int) -> None:
         raise InvalidRequest(
             f"parameter 'dimensions': expected at most {width}, got {count}"
         )
+
+
+def _are_unit(vectors: Array) -> bool:
+    return bool(np.abs(np.linalg.norm(vectors, axis=1) - 1).max() < 1e-3)
 
 
 def _unit(vectors: Array) -> Array:

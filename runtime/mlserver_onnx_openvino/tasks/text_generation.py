@@ -17,11 +17,6 @@ from .requests import Tokenization, TokenizeRequest
 from .samples import GENERATING
 from .support.tokenizing import tokenized
 
-# These are the numbers of tokens to generate if neither the request nor the model says:
-# on V2's routes, and on OpenAI's completions. A chat has no such limit.
-_DEFAULT_TOKENS = 256
-_COMPLETION_TOKENS = 16
-
 
 class TextGeneration(GeneratorTask):
     name = "text_generation"
@@ -51,6 +46,10 @@ class TextGeneration(GeneratorTask):
         self.prompts = InputProcessor(options, model.folders, model.generation)
         self.max_length = self.prompts.max_length
         self.takes_chats = self.prompts.takes_chats
+        self.tool_format = self.prompts.tool_format
+        self.has_encoder = bool(
+            model.generation and model.generation.layout.has_encoder
+        )
         self.warnings = self.prompts.warnings
         self.cache_bytes = self.prompts.cache_bytes
         self.keeps_prefixes = bool(options.prefix_cache)
@@ -84,11 +83,11 @@ class TextGeneration(GeneratorTask):
         if isinstance(body, ChatRequest):
             return prompts.from_chat(body, parameters, caller)
         if isinstance(body, CompletionRequest):
-            return prompts.from_texts(body, parameters, caller, _COMPLETION_TOKENS)
+            return prompts.from_texts(body, parameters, caller)
         if request.raw:
             return prompts.from_tokens(request.inputs, parameters, caller)
         body = CompletionRequest(decoded(request.inputs["text_input"], "text_input"))
-        return prompts.from_texts(body, parameters, caller, _DEFAULT_TOKENS)
+        return prompts.from_texts(body, parameters, caller)
 
 
 TASK = TextGeneration

@@ -93,6 +93,8 @@ class ZeroShotClassification(TextClassification):
             return super().preprocess(request, parameters)
         if "text_pair" in inputs:
             raise InvalidRequest(f"expected either 'text_pair' or {_LABELS!r}")
+        if parameters.function_to_apply:
+            raise InvalidRequest(f"expected either 'function_to_apply' or {_LABELS!r}")
         texts = inputs["text_input"]
         width = len(inputs[_LABELS])
         if not 1 <= len(texts) * width <= MAX_TEXTS:

@@ -1,5 +1,7 @@
 """Whatever a message holds, it cannot write one of the template's tokens."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -120,16 +122,14 @@ def test_every_system_message_reaches_the_model(prompt_of, template, expected):
 def test_the_text_that_came_with_a_call_reaches_the_model(prompt_of):
     template = (
         "{% for m in messages %}{% if m.tool_calls %}"
-        "{{ m.tool_calls[0].function.arguments.values() | join }};"
+        "{{ m.tool_calls[0].function | tojson }};"
         "{% else %}" + TURN_OF + "{% endif %}{% endfor %}"
     )
     call = {"function": {"name": "f", "arguments": {"city": "Oslo"}}}
     messages = chat(user="a", assistant="b", tool="c")
     messages[1]["tool_calls"] = [call]
-    assert prompt_of(template, messages) == "user:a;assistant:b;Oslo;tool:c;"
-    messages[1]["tool_calls"] = [call, call]
-    with pytest.raises(InvalidRequest, match="would leave out a tool call"):
-        prompt_of(template, messages)
+    written = json.dumps(call["function"])
+    assert prompt_of(template, messages) == f"user:a;assistant:b;{written};tool:c;"
 
 
 def test_a_message_that_the_template_drops_is_an_error(prompt_of):

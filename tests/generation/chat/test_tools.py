@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import threading
 
 import jsonschema
@@ -47,7 +48,7 @@ def open_model(load_here, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["hermes", "mistral", "llama"])
+@pytest.mark.parametrize("name", ["hermes", "mistral", "llama", "xml"])
 async def test_calls_that_are_asked_for_fit_their_tool_s_schema(open_model, name):
     model, sampled = await open_model(name), {"n": 12, "temperature": 50, "seed": 1}
     seen, counts = set(), set()
@@ -88,22 +89,53 @@ async def test_a_strict_tool_holds_a_call_that_the_model_chose(open_model):
     assert free.outputs["text_output"][0].isalpha() and not free.reply.deltas[0].calls
 
 
-@pytest.mark.parametrize(
-    ("template", "cause"),
-    [
-        (generators.TEMPLATE, "has no place for them"),
-        (tools.TEMPLATES["xml"], "none of the formats"),
-    ],
-)
-async def test_tools_are_never_dropped(load_here, tmp_path, template, cause):
-    folder = hub.write(
-        tools.save(tmp_path / "m"), tokenizer_config={"chat_template": template}
-    )
+async def test_tools_are_never_dropped(load_here, tmp_path):
+    template = {"chat_template": "{{ messages[0].content }}"}
+    folder = hub.write(tools.save(tmp_path / "m"), tokenizer_config=template)
     model = await load_here(None, folder, providers=[CPU])
     result = {"role": "tool", "content": "3", "tool_call_id": "a"}
     for fields in ({"tools": TOOLS}, {"messages": [*USER, result]}):
-        with pytest.raises(InvalidRequest, match=f"cannot use tools: .*{cause}"):
+        with pytest.raises(InvalidRequest, match=r"cannot use tools: .*leaves out"):
             await chat(model, **fields)
+
+
+async def test_a_tool_that_is_not_strict_is_held_as_far_as_it_can_be(open_model):
+    model = await open_model("hermes")
+    word = {"type": "string", "pattern": "^(?=a)", "maxLength": 3}
+    schema = COUNT | {
+        "properties": COUNT["properties"] | {"word": word},
+        "propertyNames": {"maxLength": 4},
+    }
+    offered = [Tool("odd", None, schema), Tool("weather", None, CITY, is_strict=True)]
+    chosen = await chat(model, start="!", tools=offered, parallel_calls=False)
+    assert chosen.reply.deltas[0].calls[0].name == "weather"
+    forced = await chat(model, tools=offered, must_call=True, named_tool="odd")
+    assert 3 <= json.loads(forced.reply.deltas[0].calls[0].arguments)["n"] <= 99
+    strict = [Tool("odd", None, COUNT | {"properties": {"n": word}}, is_strict=True)]
+    with pytest.raises(
+        InvalidRequest, match=r"tool 'odd' .*`pattern` at #/properties/n: look-around"
+    ):
+        await chat(model, tools=strict)
+
+
+@pytest.mark.parametrize(
+    ("rule", "pattern"),
+    [
+        ({"regex": "[0-9]{3}/x"}, "[0-9]{3}/x"),
+        ({"choice": ["yes", 'n"o']}, 'yes|n"o'),
+        ({"grammar": 'root ::= "a" digit\ndigit ::= [1-3]'}, "a[1-3]"),
+        ({"grammar": 'start: "b" /[4-6]/'}, "b[4-6]"),
+        ({"json": json.dumps(COUNT)}, r'{"n": \d+}'),
+    ],
+)
+async def test_an_answer_keeps_to_vllm_s_structured_outputs(open_model, rule, pattern):
+    model = await open_model("hermes")
+    sampled = {"structured_outputs": rule, "n": 6, "temperature": 50, "seed": 1}
+    for text in (await chat(model, sampled)).outputs["text_output"]:
+        assert re.fullmatch(pattern, text.decode())
+    for broken, cause in (("regex", "unclosed group"), ("grammar", "the grammar")):
+        with pytest.raises(InvalidRequest, match=cause):
+            await model.generate("a", structured_outputs={broken: "("})
 
 
 async def test_a_template_that_is_named_for_tools_gets_them(load_here, tmp_path):

@@ -1,41 +1,59 @@
-"""Serves a real language model, and drives agent frameworks against it."""
+"""Serves real models, and drives agent frameworks and other servers' clients."""
 
 import argparse
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from tests.support import exports
-from tests.support.server import Server
+from tests.support.server import MLSERVER, Server
 
 HERE = Path(__file__).parent
+RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+AS_RANKER = ("--task", "text-classification", "--library-name", "transformers")
+
+
+def pulled(source, name, *options):
+    command = [f"{MLSERVER}-onnx-openvino", "pull", source, *options, "--output"]
+    return exports.make_once(exports.FOLDER / name, command)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="make test-agents", description=__doc__)
-    parser.add_argument("environment", type=Path, help="one with Optimum")
-    parser.add_argument("frameworks", type=Path, help="one with the frameworks")
-    parser.add_argument("--model", type=Path, help="an export whose template has tools")
+    parser.add_argument("environment", type=Path, help="a venv with Optimum")
+    parser.add_argument("frameworks", type=Path, help="a venv with the clients")
+    parser.add_argument("--model", type=Path, help="the folder of another chat model")
     options = parser.parse_args()
-    export = options.model or exports.export(
-        options.environment, exports.SMOL, exports.FOLDER / "smollm2"
+    smol = (
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        "smollm2-1.7b-int8",
+        "--weights",
+        "int8",
+    )
+    models = {
+        "chat": options.model or pulled(*smol),
+        "embedder": pulled("Xenova/all-MiniLM-L6-v2", "pulled-minilm"),
+        "ranker": exports.export(
+            options.environment, RANKER, exports.FOLDER / "ranker", *AS_RANKER
+        ),
+    }
+    python = options.frameworks.absolute() / "bin/python"
+    # Otherwise litellm would download its table of prices.
+    variables = (
+        os.environ | exports.NO_TELEMETRY | {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}
     )
     with tempfile.TemporaryDirectory() as root:
-        shutil.copytree(export, folder := Path(root, "chat"))
-        if not options.model:
-            # SmolLM2's own template has no place for tools.
-            shutil.copy(HERE / "chat_template.jinja", folder)
+        for name, folder in models.items():
+            Path(root, name).symlink_to(folder.absolute())
         with Server(root) as server:
             server.wait(seconds=600)
-            command = [
-                options.frameworks.absolute() / "bin/python",
-                HERE / "clients.py",
+            codes = [
+                subprocess.call([python, HERE / script, server.url], env=variables)
+                for script in ("frameworks.py", "clients.py")
             ]
-            variables = os.environ | exports.NO_TELEMETRY
-            sys.exit(subprocess.call([*command, f"{server.url}/v1"], env=variables))
+    sys.exit(any(codes))
 
 
 if __name__ == "__main__":

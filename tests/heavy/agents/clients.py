@@ -1,93 +1,95 @@
-"""Each framework gets a structured answer and makes a tool call.
+"""The clients of other servers, changed in nothing but the address.
 
-It runs in the frameworks' own environment. Its argument is the server's address. A
-model this small does not choose a tool by itself, so the calls are required.
+It runs in the frameworks' own environment. Its argument is the server's address.
 """
 
-import asyncio
-import os
+import json
 import sys
-from typing import Literal
 
-import agents
-import pydantic
-import pydantic_ai
-from langchain_core.messages import HumanMessage
-from langchain_core.tools import tool
-from langchain_openai import ChatOpenAI
-from llama_index.core import PromptTemplate
-from llama_index.core.tools import FunctionTool
-from llama_index.llms.openai_like import OpenAILike
+import anthropic
+import litellm
+from huggingface_hub import InferenceClient
 
-os.environ.update(OPENAI_BASE_URL=sys.argv[1], OPENAI_API_KEY="unused")
-agents.set_tracing_disabled(True)
-MODEL, FACT = "chat", "Oslo is a city in Norway. Describe it."
-QUESTION, called = "What is the weather in Oslo?", []
-
-
-class Place(pydantic.BaseModel):
-    """A city and its country."""
-
-    city: Literal["Oslo", "Lima"]
-    country: Literal["Norway", "Peru"]
+URL = sys.argv[1]
+litellm.telemetry = False
+QUESTION = {"role": "user", "content": "What is the weather in Oslo?"}
+RESULT = "It is snowing in Oslo."
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}},
+    "required": ["city"],
+}
+WEATHER = {"name": "weather", "description": "Gives the weather in a city."}
+TOOLS = [{"type": "function", "function": WEATHER | {"parameters": CITY}}]
+QUERY = "Where do cats sleep?"
+DOCUMENTS = ["The bridge is closed.", "Cats sleep in the sun."]
 
 
-def weather(city: Literal["Oslo", "Lima"]) -> str:
-    """Gives the weather in a city."""
-    called.append(city)
-    return f"It is snowing in {city}."
+def round_trip(complete):
+    """`complete` takes a chat in OpenAI's form."""
+    (call,) = complete([QUESTION]).choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) == {"city": "Oslo"}
+    function = {"name": call.function.name, "arguments": call.function.arguments}
+    calls = [{"id": call.id, "type": "function", "function": function}]
+    answer = {"role": "assistant", "tool_calls": calls}
+    result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
+    return complete([QUESTION, answer, result]).choices[0].message.content
 
 
-def langchain():
-    chat, bound = ChatOpenAI(model=MODEL), tool(weather)
-    for method in ("json_schema", "function_calling"):
-        yield chat.with_structured_output(Place, method=method).invoke(FACT)
-    calling = chat.bind_tools(
-        [bound], tool_choice="required", parallel_tool_calls=False
+def anthropic_client():
+    client = anthropic.Anthropic(base_url=URL, api_key="unused")
+    asking = {"model": "chat", "tools": [WEATHER | {"input_schema": CITY}]}
+    with client.messages.stream(messages=[QUESTION], max_tokens=99, **asking) as stream:
+        answer = stream.get_final_message()
+    call = answer.content[-1]
+    assert (answer.stop_reason, call.input) == ("tool_use", {"city": "Oslo"})
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
+    messages = [
+        QUESTION,
+        {"role": "assistant", "content": answer.content},
+        {"role": "user", "content": [result]},
+    ]
+    assert client.messages.count_tokens(messages=messages, **asking).input_tokens > 100
+    return (
+        client.messages.create(messages=messages, max_tokens=99, **asking)
+        .content[0]
+        .text
     )
-    first, *rest = calling.stream(QUESTION)
-    answer = sum(rest, first)
-    results = [bound.invoke(call) for call in answer.tool_calls]
-    yield chat.invoke([HumanMessage(QUESTION), answer, *results]).text
 
 
-def llama_index():
-    # These two flags only tell the library that an unknown name is a chat model.
-    flags = {"is_chat_model": True, "is_function_calling_model": True}
-    chat = OpenAILike(model=MODEL, api_base=sys.argv[1], **flags)
-    yield chat.structured_predict(Place, PromptTemplate(FACT))
-    offered = [FunctionTool.from_defaults(weather)]
-    yield chat.predict_and_call(offered, QUESTION, tool_required=True).response
-
-
-def pydantic_ai_agent():
-    name = f"openai-responses:{MODEL}"
-    for wanted in (Place, pydantic_ai.NativeOutput(Place)):
-        yield pydantic_ai.Agent(name, output_type=wanted).run_sync(FACT).output
-    yield pydantic_ai.Agent(name, output_type=weather).run_sync(QUESTION).output
-
-
-def agents_sdk():
-    async def run():
-        describer = agents.Agent("describer", model=MODEL, output_type=Place)
-        required = agents.ModelSettings(
-            tool_choice="required", parallel_tool_calls=False
+def litellm_client():
+    ranked = litellm.rerank("hosted_vllm/ranker", QUERY, DOCUMENTS, api_base=URL)
+    assert [result["index"] for result in ranked.results] == [1, 0]
+    ranked = litellm.rerank("huggingface/ranker", QUERY, DOCUMENTS, api_base=URL)
+    assert [result["index"] for result in ranked.results] == [1, 0]
+    address = {"api_base": f"{URL}/v1", "api_key": "unused"}
+    vectors = litellm.embedding("hosted_vllm/embedder", DOCUMENTS, **address).data
+    assert [len(entry["embedding"]) for entry in vectors] == [384, 384]
+    return round_trip(
+        lambda chat: litellm.completion(
+            "hosted_vllm/chat", chat, tools=TOOLS, **address
         )
-        offered = [agents.function_tool(weather)]
-        agent = agents.Agent(
-            "forecaster", model=MODEL, tools=offered, model_settings=required
-        )
-        streamed = agents.Runner.run_streamed(agent, QUESTION)
-        assert [event async for event in streamed.stream_events()]
-        return (
-            await agents.Runner.run(describer, FACT)
-        ).final_output, streamed.final_output
-
-    return asyncio.run(run())
+    )
 
 
-for framework in (langchain, llama_index, pydantic_ai_agent, agents_sdk):
-    called.clear()
-    *places, text = framework()
-    print(f"{framework.__name__}: {places}; called for {called}; {text!r:.80}")
-    assert {type(place) for place in places} == {Place} and called and text
+def inference_client():
+    embedder, ranker, chat = (
+        InferenceClient(f"{URL}/models/{name}", token="unused")
+        for name in ("embedder", "ranker", "chat")
+    )
+    assert embedder.feature_extraction(QUERY).shape == (384,)
+    assert InferenceClient(f"{URL}/embed").feature_extraction(QUERY).shape == (1, 384)
+    for client in (embedder, ranker):
+        unrelated, related = client.sentence_similarity(QUERY, DOCUMENTS)
+        assert related > unrelated
+    tokens = chat.text_generation(
+        "The capital of Norway is", max_new_tokens=3, stream=True
+    )
+    assert "Oslo" in "".join(tokens)
+    return round_trip(lambda messages: chat.chat_completion(messages, tools=TOOLS))
+
+
+for drive in (anthropic_client, litellm_client, inference_client):
+    text = drive()
+    print(f"{drive.__name__}: {text!r:.200}")
+    assert "snow" in text

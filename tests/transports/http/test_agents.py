@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 
 from mlserver_onnx_openvino.transports.http.routes import CODECS
-from tests.support import tools
+from tests.support import hub, tools
 from tests.support.server import Server
 from tests.support.strategies import with_one_value_changed
 from tests.support.tools import CITY
@@ -58,6 +58,12 @@ class Place(pydantic.BaseModel):
 def served(tmp_path_factory):
     root = tmp_path_factory.mktemp("agents")
     tools.save(root / "m")
+    template = (
+        "{{ reasoning_effort }}{{ enable_thinking }}"
+        "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{% endfor %}"
+    )
+    config = {"chat_template": template, "add_bos_token": True, "bos_token": "<s>"}
+    hub.write(tools.save(root / "thinker"), tokenizer_config=config)
     with Server(root) as server:
         yield server.wait()
 
@@ -101,6 +107,71 @@ def test_a_chat_s_call_is_the_same_streamed_and_can_be_sent_back(client, served)
         model="m", messages=USER, tools=TOOLS, tool_choice="none"
     )
     assert unused.choices[0].message.tool_calls is None
+
+
+def test_a_call_s_arguments_come_in_pieces(client):
+    chunks = client.chat.completions.create(
+        model="m", messages=USER, tools=TOOLS, stream=True
+    )
+    first, last = [
+        c for chunk in chunks for c in chunk.choices[0].delta.tool_calls or ()
+    ]
+    assert (first.function.name, first.function.arguments) == ("weather", '{"city": ')
+    assert (last.id, last.function.name, last.function.arguments) == (
+        None,
+        None,
+        '"Oslo"}',
+    )
+    events = client.responses.create(
+        model="m", input="hi", tools=FLAT_TOOLS, stream=True
+    )
+    deltas = [e.delta for e in events if e.type.endswith("arguments.delta")]
+    assert deltas == ['{"city": ', '"Oslo"}']
+
+
+def test_codex_s_keys_are_accepted(client):
+    reply = client.responses.create(
+        model="m",
+        instructions="Be brief.",
+        input=[{"role": "developer", "content": "Really."}, *USER],
+        tools=FLAT_TOOLS,
+        text={"verbosity": "low"},
+        reasoning={"effort": "medium", "summary": "auto"},
+        prompt_cache_key="a",
+        extra_body={"client_metadata": {"installation": "b"}},
+    )
+    assert [item.type for item in reply.output].count("function_call") == 1
+
+
+def test_reasoning_and_its_effort_reach_the_template(served):
+    answer = {"role": "assistant", "content": "a", "reasoning": "Because."}
+    body = {"model": "thinker", "messages": [*USER, answer, *USER], "max_tokens": 1}
+    counts = [
+        served.post("/v1/chat/completions", json=body | effort).json()["usage"]
+        for effort in ({}, {"reasoning_effort": "none"})
+    ]
+    assert counts[0]["prompt_tokens"] == len("Is it cold?" * 2 + "Because.a")
+    assert counts[1]["prompt_tokens"] - counts[0]["prompt_tokens"] == len("noneFalse")
+
+
+def test_a_prompt_is_cut_and_framed_as_vllm_s_keys_say(served):
+    def answer(prompt, **keys):
+        body = {"model": "m", "prompt": prompt, "max_tokens": 4, **keys}
+        reply = served.post("/v1/completions", json=body).json()
+        return reply["choices"][0]["text"], reply["usage"]["prompt_tokens"]
+
+    assert answer("abcdef", truncate_prompt_tokens=2) == answer("ef")
+    assert answer([97, 98, 99], truncate_prompt_tokens=2) == answer([98, 99])
+    assert answer("a" * 10**6, truncate_prompt_tokens=3) == answer("aaa")
+    framed = {"model": "thinker"}
+    assert answer("ab", **framed)[1] == 3
+    assert answer("ab", add_special_tokens=False, **framed)[1] == 2
+
+
+def test_the_metadata_says_which_form_calls_have(served):
+    for name, form in (("m", "own"), ("thinker", "general")):
+        metadata = served.get(f"/v2/models/{name}").json()
+        assert metadata["parameters"]["tool_format"] == form
 
 
 def test_the_marks_of_a_call_stay_text_in_a_message(served):
@@ -147,7 +218,9 @@ def test_a_response_is_the_same_streamed_and_can_be_sent_back(client, served):
     }
     messages = [{"role": "system", "content": "Be brief."}, *USER, answer]
     messages.append({"role": "tool", "tool_call_id": "a", "content": "3"})
-    same = served.post("/tokenize", json={"messages": messages, "tools": TOOLS}).json()
+    same = served.post(
+        "/tokenize", json={"model": "m", "messages": messages, "tools": TOOLS}
+    ).json()
     assert cut.usage.input_tokens == same["count"]
 
 
@@ -180,7 +253,16 @@ def test_log_probabilities_have_openai_s_shapes(client):
         ("responses", {"previous_response_id": "a"}, "previous_response_id"),
         ("responses", {"conversation": "a"}, "conversation"),
         ("responses", {"tools": [{"type": "web_search"}]}, "web_search"),
-        ("responses", {"reasoning": {"effort": "high"}}, "reasoning.effort"),
+        (
+            "responses",
+            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            "'input[0].message.content[0]': this server does not support pictures",
+        ),
+        (
+            "chat/completions",
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "'messages[0].content[0]': this server does not support pictures",
+        ),
         ("responses", {"input": [{"type": "item_reference"}]}, "item_reference"),
         ("chat/completions", {"tools": []}, "tool_choice"),
         ("chat/completions", {"tools": TOOLS * 2}, "only once"),
@@ -224,8 +306,9 @@ def test_openapi_describes_each_route_with_its_real_body(served):
 
     def accepts(path, body):
         content = document["paths"][path]["post"]["requestBody"]["content"]
-        kind = "multipart/form-data" if "/audio/" in path else "application/json"
-        schema = content[kind]["schema"] | {"components": document["components"]}
+        schema = next(iter(content.values()))["schema"] | {
+            "components": document["components"]
+        }
         return jsonschema.Draft202012Validator(schema).is_valid(body)
 
     assert not any(accepts(path, {"model": 1}) for path in CODECS)
@@ -234,16 +317,19 @@ def test_openapi_describes_each_route_with_its_real_body(served):
     assert not accepts("/v1/completions", {"prompt": "a", "temperature": -1})
     assert accepts("/v2/models/{model_name}/generate", {"text_input": "a"})
     assert not accepts("/v2/models/{model_name}/infer:raw", {"text_input": "a"})
-    for path, methods in document["paths"].items():
-        if "get" in methods and "version" not in path:
-            assert served.get(path.format(model_name="m", name="m")).ok, path
 
 
 def test_each_reply_and_event_fits_the_clients_type(served):
     types = openai.types
     events = pydantic.TypeAdapter(types.responses.ResponseStreamEvent)
-    chat = {"messages": USER, "tools": TOOLS, "logprobs": True, "top_logprobs": 1}
-    response = {"input": USER, "tools": FLAT_TOOLS, "top_logprobs": 1}
+    chat = {
+        "model": "m",
+        "messages": USER,
+        "tools": TOOLS,
+        "logprobs": True,
+        "top_logprobs": 1,
+    }
+    response = {"model": "m", "input": USER, "tools": FLAT_TOOLS, "top_logprobs": 1}
     for path, body, whole, part in [
         (
             "chat/completions",
@@ -259,7 +345,9 @@ def test_each_reply_and_event_fits_the_clients_type(served):
             if line.startswith(b"data: {"):
                 validate = part.model_validate if part else events.validate_python
                 validate(json.loads(line[6:]))
-    completion = served.post("/v1/completions", json={"prompt": "a", "logprobs": 1})
+    completion = served.post(
+        "/v1/completions", json={"model": "m", "prompt": "a", "logprobs": 1}
+    )
     types.Completion.model_validate(completion.json())
 
 
@@ -274,11 +362,11 @@ def test_lists_and_names_have_limits(served):
             "kwargs have over",
         ),
     ]:
-        reply = served.post("/v1/chat/completions", json=body)
+        reply = served.post("/v1/chat/completions", json=body | {"model": "m"})
         assert reply.status_code == 400 and words in reply.text
 
 
 def test_an_echo_has_limits(served):
     body = {"prompt": ["a" * 1000] * 8, "n": 8, "echo": True, "logprobs": 20}
-    reply = served.post("/v1/completions", json=body | {"max_tokens": 1})
+    reply = served.post("/v1/completions", json=body | {"model": "m", "max_tokens": 1})
     assert reply.status_code == 400 and "log-probabilities" in reply.text

@@ -225,10 +225,9 @@ def test_a_seed_repeats_a_sampled_text(served):
     ("changes", "words"),
     [
         ({"extra_body": {"best_of": 2}}, "'best_of' is not supported"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "use tools"),
         ({"extra_body": {"guided_regex": "a"}}, "guided_regex"),
         ({"messages": [{"role": "function", "content": ""}]}, r"messages\[0\].*role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text"),
+        ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "files"),
         ({"messages": [{"role": "user", "content": "a" * 3000}]}, "3006 .* 2048"),
         ({"model": "t5"}, "no chat template"),
     ],

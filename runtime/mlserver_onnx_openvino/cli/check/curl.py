@@ -1,28 +1,21 @@
 """A `curl` command that the model answers, through its pipeline if it has one."""
 
 import contextlib
-import gzip
 import json
 import shlex
 import urllib.parse
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from np_gzip_core.streams import to_base64
-from np_gzip_core.tensors import datatype_of, to_bytes
-
 from ...backends.base import Backend
 from ...core.errors import RequestError
-from ...core.tensors import Array
+from ...protocols.v2.examples import input_entry
 from ...tasks.image_classification import ImageClassification
 from ...tasks.registry import TASKS
 from ...tasks.support.media import input_for
 from ..measure.samples import SampleRequest, ask
 from ..measure.target import Target
-
-_MAX_PLAIN_VALUES = 64
 
 
 async def curl_command(target: Target, backend: Backend, sample: SampleRequest) -> str:
@@ -52,7 +45,7 @@ async def curl_command(target: Target, backend: Backend, sample: SampleRequest) 
         await ask(backend, replace(sample, inputs=plain))
     except RequestError:
         plain = arrays
-    body = {"inputs": [_entry(name, array) for name, array in plain.items()]}
+    body = {"inputs": [input_entry(name, array) for name, array in plain.items()]}
     action = (
         "infer:raw" if sample.raw and target.source.options.chosen_pipeline else "infer"
     )
@@ -63,15 +56,6 @@ def _curl(target: Target, action: str, *options: str) -> str:
     name = urllib.parse.quote(target.name, safe="")
     url = f"http://127.0.0.1:{_port(target)}/v2/models/{name}/{action}"
     return shlex.join(["curl", url, *options])
-
-
-def _entry(name: str, array: Array) -> dict[str, Any]:
-    entry = {"name": name, "datatype": datatype_of(array), "shape": array.shape}
-    if array.size <= _MAX_PLAIN_VALUES:
-        data = [v.decode() if type(v) is bytes else v for v in array.ravel().tolist()]
-        return entry | {"parameters": {"content_type": "np"}, "data": data}
-    chunk = to_base64(gzip.compress(to_bytes(array), mtime=0))
-    return entry | {"parameters": {"content_type": "np_gzip"}, "data": [chunk]}
 
 
 def _port(target: Target) -> int:

@@ -5,21 +5,21 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .grammars.client import Grammar, GrammarCompiler
-from .grammars.rules import GrammarSpec, Schema
-from .output_parser import END_THINK, THINK, OutputParser, Thinking
+from .grammars.rules import Constraint, GrammarSpec
+from .output_parser import END_THINK, THINK, CallRules, OutputParser, Thinking
 from .requests import ChatRequest
-from .tool_formats import ToolFormat
+from .tools.formats import ToolFormat
 
 
 class AnswerShape(NamedTuple):
     grammar: Grammar | None = None
     # This makes a parser for each sequence.
     new_parser: Callable[[], OutputParser] | None = None
-    # The parser must see these strings, even if they are special tokens.
-    marks: tuple[str, ...] = ()
+    # The parser must see the special tokens that occur in this text.
+    marks: str = ""
 
 
-def text_shape(schema: Schema | None, compiler: GrammarCompiler) -> AnswerShape:
+def text_shape(schema: Constraint | None, compiler: GrammarCompiler) -> AnswerShape:
     if schema is None:
         return AnswerShape()
     return AnswerShape(compiler.compile(GrammarSpec(schema)))
@@ -27,7 +27,7 @@ def text_shape(schema: Schema | None, compiler: GrammarCompiler) -> AnswerShape:
 
 def chat_shape(
     chat: ChatRequest,
-    schema: Schema | None,
+    schema: Constraint | None,
     tool_format: ToolFormat | None,
     thinking: Thinking,
     compiler: GrammarCompiler,
@@ -38,17 +38,13 @@ def chat_shape(
         for tool in chat.tools
         if chat.named_tool in (None, tool.name)
     }
-    parallel_calls = bool(
-        chat.parallel_calls
-        and not chat.named_tool
-        and tool_format
-        and tool_format.opening
-    )
+    parallel_calls = chat.parallel_calls and not chat.named_tool
     grammar = None
     if schema is not None or chat.holds_calls:
         spec = GrammarSpec(
             schema=None if chat.must_call else schema,
             tools=tools,
+            loose_tools=frozenset(t.name for t in chat.tools if not t.is_strict),
             tool_format=tool_format,
             parallel_calls=parallel_calls,
             allows_text=schema is None and not chat.must_call,
@@ -57,12 +53,9 @@ def chat_shape(
         grammar = compiler.compile(spec)
     if tool_format is None and thinking == Thinking.NEVER:
         return AnswerShape(grammar)
-    marks = (
-        THINK,
-        END_THINK,
-        *((tool_format.opening, tool_format.closing) if tool_format else ()),
-    )
-    new_parser = functools.partial(
-        OutputParser, thinking, tool_format, set(tools), parallel_calls
-    )
-    return AnswerShape(grammar, new_parser, marks)
+    marks = THINK + END_THINK
+    rules = None
+    if tool_format:
+        marks += tool_format.marks
+        rules = CallRules(tool_format, tools, parallel_calls, chat.streams_calls)
+    return AnswerShape(grammar, functools.partial(OutputParser, thinking, rules), marks)

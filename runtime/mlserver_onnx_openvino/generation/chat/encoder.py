@@ -16,7 +16,7 @@ from .arrangement import arrange
 from .output_parser import END_THINK, THINK
 from .requests import ChatRequest
 from .template import ChatTemplate
-from .tool_templates import as_template_tool, find_tool_format
+from .tool_probing import as_template_tool, find_adapter
 
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]")
 _MASKS = "~^`;"
@@ -31,16 +31,30 @@ class ChatEncoder:
     prompt's text. The special tokens in the second are the template's own.
     """
 
-    def __init__(self, template: ChatTemplate, vocabulary: FastVocabulary) -> None:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        vocabulary: FastVocabulary,
+        end_tokens: Collection[int] = (),
+    ) -> None:
         self._template = template
         self._vocabulary = vocabulary
-        # This is the template's format for tool calls, or the reason why it cannot take
-        # tools.
-        self.tool_format, tool_turns = find_tool_format(template)
+        added = vocabulary.tokenizer.get_added_tokens_decoder()
+        # Why the model cannot use tools, if `tools` is None.
+        self.tool_problem = ""
+        tool_turns = ""
+        try:
+            template.adapter, tool_turns = find_adapter(
+                template,
+                {token.content for token in added.values()},
+                [added[number].content for number in end_tokens if number in added],
+            )
+        except InvalidRequest as error:
+            self.tool_problem = error.as_text()
+        self.tools = template.adapter
         self.may_think = END_THINK in template.source or (
             vocabulary.tokenizer.token_to_id(END_THINK) is not None
         )
-        added = vocabulary.tokenizer.get_added_tokens_decoder()
         turns = _sample_turns(template) + tool_turns.replace(THINK, "").replace(
             END_THINK, ""
         )

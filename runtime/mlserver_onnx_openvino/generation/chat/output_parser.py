@@ -2,11 +2,15 @@
 
 import enum
 import secrets
-from collections.abc import Collection
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from ...core.strings import partial_start
 from ..outputs import CompletionDelta, ToolCall
-from .tool_formats import ToolFormat
+from .reader import Reader, Reading
+from .tools.calls import CallReader
+from .tools.formats import ToolFormat, trigger_of
+from .tools.values import Malformed
 
 THINK = "<think>"
 END_THINK = "</think>"
@@ -20,119 +24,155 @@ class Thinking(enum.Enum):
     HAS_STARTED = enum.auto()
 
 
-class OutputParser:
-    """Follows one sequence. It holds back text that may be the start of a marker."""
+@dataclass(frozen=True)
+class CallRules:
+    """The calls that an answer may have."""
 
-    def __init__(
-        self,
-        thinking: Thinking,
-        tool_format: ToolFormat | None = None,
-        tools: Collection[str] = (),
-        parallel_calls: bool = True,
-    ) -> None:
-        self._thinking = thinking
-        self._tool_format = tool_format
-        self._tools = tools
-        self._parallel_calls = parallel_calls
-        self.call_count = 0
-        self._held = ""
-        self._closing = ""
-        # White space after a marker belongs to the marker.
-        self._skips_space = thinking == Thinking.HAS_STARTED
+    tool_format: ToolFormat
+    # The schema of each tool's arguments, by the tool's name.
+    tools: Mapping[str, dict[str, Any]]
+    parallel_calls: bool = True
+    # Each call is passed on in pieces, as it is written. If it then turns out to be
+    # malformed, it can no longer become text.
+    is_streamed: bool = False
+
+
+class _Calls:
+    """Collects the pieces of calls that the caller has yet to get."""
+
+    def __init__(self, is_streamed: bool) -> None:
+        self._is_streamed = is_streamed
+        self._ready: list[ToolCall] = []
+        self._open: ToolCall | None = None
+        self._arguments: list[str] = []
+        self._begun = 0
+        self.count = 0
+
+    def begin(self, name: str) -> None:
+        # Mistral's templates take only ids of nine letters and digits.
+        identifier = secrets.token_hex(5)[:9]
+        self._open = ToolCall(self._begun, identifier, name, "", is_complete=False)
+
+    def write(self, arguments: str) -> None:
+        self._arguments.append(arguments)
+
+    def end(self) -> None:
+        self._pass_on(is_complete=True)
+        self._open = None
+        self._begun += 1
+        self.count += 1
+
+    def break_off(self) -> bool:
+        """Ends a malformed call, and returns whether the caller gets a part of it."""
+        is_sent = self._is_streamed and self._open is not None
+        if is_sent:
+            self._pass_on(is_complete=False)
+            self._begun += 1
+        self._open = None
+        self._arguments = []
+        return is_sent
+
+    def take(self) -> list[ToolCall]:
+        if self._is_streamed and self._open and any(self._arguments):
+            self._pass_on(is_complete=False)
+        ready = self._ready
+        self._ready = []
+        return ready
+
+    def _pass_on(self, is_complete: bool) -> None:
+        assert self._open
+        arguments = "".join(self._arguments)
+        self._arguments = []
+        self._ready.append(
+            self._open._replace(arguments=arguments, is_complete=is_complete)
+        )
+
+
+class OutputParser:
+    """Follows one sequence. It holds back text that may be the start of a mark."""
+
+    def __init__(self, thinking: Thinking, rules: CallRules | None = None) -> None:
+        self.is_reasoning = thinking == Thinking.HAS_STARTED
+        self._rules = rules
+        self._reader = Reader()
+        self._calls = _Calls(bool(rules and rules.is_streamed))
+        self._reasoning: list[str] = []
+        self._content: list[str] = []
+        self._reading = self._read(thinking)
+
+    @property
+    def call_count(self) -> int:
+        return self._calls.count
 
     @property
     def is_done(self) -> bool:
         """Whether the answer has made all the calls that it may."""
-        return self.call_count > 0 and not self._parallel_calls
-
-    @property
-    def is_reasoning(self) -> bool:
-        return self._thinking == Thinking.HAS_STARTED
+        return bool(self._rules and self.call_count and not self._rules.parallel_calls)
 
     def feed(self, text: str, is_last: bool, delta: CompletionDelta) -> str:
         """Returns the content that is now certain, and adds reasoning and calls to
         `delta`.
         """
-        self._held += text
-        if not self._read_reasoning(is_last, delta):
-            return ""
-        content = ""
-        while self._skip() and (tool_format := self._tool_format) and not self.is_done:
-            before, opening = self._split_at_opening(tool_format, is_last)
-            calls = tool_format.read(opening[len(tool_format.opening) :], self._tools)
-            if calls is None:
-                if is_last:
-                    self._held = ""
-                    return content + before + opening
-                self._held = opening
-                return content + before
-            new_calls, self._held = calls
-            content += before
-            self._closing = tool_format.closing
-            self._skips_space = True
-            if not self._parallel_calls:
-                new_calls = new_calls[:1]
-            for name, arguments in new_calls:
-                # Mistral's templates take only ids of nine letters and digits.
-                identifier = secrets.token_hex(5)[:9]
-                delta.calls.append(
-                    ToolCall(self.call_count, identifier, name, arguments)
-                )
-                self.call_count += 1
-        if self._tool_format is None:
-            content = content + self._held
-            self._held = ""
+        self._reader.text += text
+        self._reader.has_ended = is_last
+        next(self._reading, None)
+        delta.reasoning += "".join(self._reasoning)
+        delta.add_calls(self._calls.take())
+        content = "".join(self._content)
+        self._reasoning.clear()
+        self._content.clear()
         return content
 
-    def _read_reasoning(self, is_last: bool, delta: CompletionDelta) -> bool:
-        """Consumes any reasoning, and returns whether the answer itself has begun."""
-        if self._thinking == Thinking.MAY_START:
-            start = self._held.lstrip()
-            if start.startswith(THINK):
-                self._held = start.removeprefix(THINK)
-                self._skips_space = True
-                self._thinking = Thinking.HAS_STARTED
-            elif is_last or not THINK.startswith(start):
-                self._thinking = Thinking.NEVER
-        if self._thinking == Thinking.HAS_STARTED and self._skip():
-            reasoning, mark, rest = self._held.partition(END_THINK)
-            if not (mark or is_last):
-                reasoning = reasoning[: partial_start(reasoning, END_THINK)]
-            reasoning = reasoning.rstrip()
-            delta.reasoning += reasoning
-            self._held = rest if mark else self._held[len(reasoning) :]
-            if mark:
-                self._thinking = Thinking.NEVER
-                self._skips_space = True
-        return self._thinking == Thinking.NEVER
+    def _read(self, thinking: Thinking) -> Reading[None]:
+        reader = self._reader
+        if thinking == Thinking.MAY_START:
+            yield from reader.skip_space()
+            self.is_reasoning = yield from reader.take(THINK)
+            if not self.is_reasoning:
+                reader.at = 0
+        if self.is_reasoning:
+            yield from reader.skip_space()
+            write = self._reasoning.append
+            if not (yield from reader.copy_until(END_THINK, write, str.rstrip)):
+                return
+            self.is_reasoning = False
+            yield from reader.skip_space()
+        if self._rules:
+            yield from self._read_with_calls(self._rules)
+        if not self.is_done:
+            yield from reader.copy_rest(self._content.append)
 
-    def _skip(self) -> bool:
-        """Drops a closing marker and white space.
+    def _read_with_calls(self, rules: CallRules) -> Reading[None]:
+        reader = self._reader
+        trigger = trigger_of(rules.tool_format.opening)
+        if not trigger:
+            yield from self._read_calls(rules)
+            return
+        write = self._content.append
+        while not self.is_done and (yield from reader.copy_until(trigger, write)):
+            reader.at -= len(trigger)
+            if not (yield from self._read_calls(rules)):
+                write(trigger)
+                reader.at += len(trigger)
 
-        Returns False until other text has come.
-        """
-        if self._closing:
-            start = self._held.lstrip()
-            if len(start) < len(self._closing) and self._closing.startswith(start):
+    def _read_calls(self, rules: CallRules) -> Reading[bool]:
+        """Reads the calls after one opening, and returns whether there are any."""
+        calls = CallReader(self._reader, rules.tool_format, rules.tools, self._calls)
+        if not (yield from self._try(calls.first_call())):
+            return False
+        while not self.is_done:
+            if not (yield from self._try(calls.next_call())):
+                yield from calls.closing()
+                break
+        return True
+
+    def _try(self, call: Reading[None]) -> Reading[bool]:
+        """Returns False, with the reader back where it was, if no call comes."""
+        start = self._reader.at
+        try:
+            yield from call
+        except Malformed:
+            if not self._calls.break_off():
+                self._reader.at = start
                 return False
-            self._held = start.removeprefix(self._closing)
-            self._closing = ""
-        if self._skips_space:
-            self._held = self._held.lstrip()
-            self._skips_space = not self._held
-        return not self._skips_space
-
-    def _split_at_opening(
-        self, tool_format: ToolFormat, is_last: bool
-    ) -> tuple[str, str]:
-        """The content before a call, and what is or may become that call."""
-        held = self._held
-        if not tool_format.opening:
-            if not "{".startswith(held.lstrip()[:1]):
-                self._tool_format = None
-                return held, ""
-            return "", held
-        start = held.find(tool_format.opening)
-        if start < 0:
-            start = len(held) if is_last else partial_start(held, tool_format.opening)
-        return held[:start], held[start:]
+        return True

@@ -32,6 +32,8 @@ class ChatRequest(RequestBody):
     must_call: bool = False
     named_tool: str | None = None
     parallel_calls: bool = True
+    # The caller wants each call's arguments in pieces, as they are written.
+    streams_calls: bool = False
 
     @property
     def holds_calls(self) -> bool:

@@ -15,6 +15,7 @@ from ...config.hub.folder import HubFile, find, parse
 from ...config.hub.special_tokens import read_declared_tokens
 from ...core.errors import InvalidRequest, LoadError
 from ...core.tensors import listed
+from .tools.adapter import ToolAdapter
 
 # These tags only mark the assistant's words for training.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
@@ -44,6 +45,9 @@ class ChatTemplate:
     The template gets the variables, functions and filters that transformers gives it.
     Any thread may use it.
     """
+
+    # Once this is set, it prepares the messages and tools of each run.
+    adapter: ToolAdapter | None = None
 
     def __init__(
         self, folders: Sequence[Path], name: str = "default", source: str | None = None
@@ -111,6 +115,8 @@ class ChatTemplate:
         variables: Mapping[str, Any],
         tools: Sequence[Any] | None = None,
     ) -> str:
+        if self.adapter:
+            messages, tools = self.adapter(messages, tools)
         pieces = []
         size = 0
         reserved = dict(zip(_OURS, (messages, starts_answer, tools, None), strict=True))

@@ -26,6 +26,8 @@ class Stops:
     # The key is the token's id. The markers are lone surrogates, which no text
     # contains.
     marks: Mapping[int, str] = field(default_factory=dict)
+    # The text of each marker's token, by the marker's code.
+    spellings: Mapping[int, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, texts: Sequence[str], special_tokens: Mapping[int, str]) -> "Stops":
@@ -37,7 +39,8 @@ class Stops:
             marks[number] = chr(code)
             marked = [t.replace(special_tokens[number], chr(code)) for t in marked]
         # A model can also spell such a token out in ordinary tokens.
-        return cls(list(dict.fromkeys([*texts, *marked])), marks)
+        spellings = {ord(mark): special_tokens[n] for n, mark in marks.items()}
+        return cls(list(dict.fromkeys([*texts, *marked])), marks, spellings)
 
 
 _NO_STOPS = Stops()
@@ -66,13 +69,19 @@ class Detokenizer:
         self._stops = stops.texts
         self._marks = {**(shown or {}), **stops.marks}
         self._unmark = dict.fromkeys(map(ord, stops.marks.values()))
+        self._spelled_out = stops.spellings
         self._cleans_up_spaces = cleans_up_spaces
         self._context = _context_of(prompt, decode)
         self._new = list[int]()
         # Text that is held back, because what follows may change it or make it a stop.
         self._uncleaned = ""
         self._unsent = ""
-        self.has_stopped = False
+        # The stop string that has ended the text, as its caller wrote it.
+        self.stop_text: str | None = None
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.stop_text is not None
 
     def has_stop(self, tokens: Sequence[int]) -> bool:
         """Whether a whole text would hold a stop string. This changes nothing."""
@@ -124,8 +133,9 @@ class Detokenizer:
         text = self._unsent + text
         matches = [(at + len(s), at) for s in self._stops if (at := text.find(s)) >= 0]
         if matches:
-            self.has_stopped = True
-            return text[: min(matches)[1]].translate(self._unmark)
+            end, start = min(matches)
+            self.stop_text = text[start:end].translate(self._spelled_out)
+            return text[:start].translate(self._unmark)
         starts = () if is_last else (partial_start(text, s) for s in self._stops)
         end = min(starts, default=len(text))
         self._unsent = text[end:]

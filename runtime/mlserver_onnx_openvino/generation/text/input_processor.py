@@ -23,7 +23,6 @@ from ..chat.grammars.client import GrammarCompiler
 from ..chat.output_parser import END_THINK, THINK, Thinking
 from ..chat.requests import ChatRequest
 from ..chat.template import ChatTemplate, NoChatTemplate
-from ..chat.tool_formats import ToolFormat
 from ..decoder import Prompt
 from ..jobs import MAX_LOGPROBS, too_many_logprobs
 from ..layout import GenerationPlan
@@ -107,6 +106,14 @@ class InputProcessor:
     def takes_chats(self) -> bool:
         return isinstance(self._chat, ChatEncoder)
 
+    @property
+    def tool_format(self) -> str | None:
+        """`own` or `general`, or None if the model cannot use tools."""
+        encoder = self._tool_chat or self._chat
+        if isinstance(encoder, str) or encoder.tools is None:
+            return None
+        return encoder.tools.description
+
     def chat_ids(self, chat: ChatRequest, starts_answer: bool = True) -> list[int]:
         encoder = self._encoder_for(chat)
         return encoder.encode(chat, self._context.max_prompt_tokens, starts_answer)
@@ -117,6 +124,8 @@ class InputProcessor:
         rules = self._rules(parameters, self._chat_config)
         encoder = self._encoder_for(chat)
         ids = self.chat_ids(chat)
+        if parameters.add_special_tokens:
+            ids = self._framed(ids)
         last = chat.messages[-1]
         continues = last["role"] == "assistant" and "tool_calls" not in last
         ending = self.setup.vocabulary.decode(ids[-16:], shows_special=True).rstrip()
@@ -125,8 +134,9 @@ class InputProcessor:
             thinking = Thinking.HAS_STARTED
         elif encoder.may_think and not (continues or ending.endswith(END_THINK)):
             thinking = Thinking.MAY_START
-        tool_format = encoder.tool_format if chat.tools else None
-        assert not isinstance(tool_format, str)
+        tool_format = (
+            encoder.tools.tool_format if encoder.tools and chat.tools else None
+        )
         shape = chat_shape(
             chat, parameters.answer_schema, tool_format, thinking, self._grammars
         )
@@ -144,7 +154,6 @@ class InputProcessor:
         body: CompletionRequest,
         parameters: GenerationParameters,
         caller: Caller | None,
-        default_tokens: int,
     ) -> Iterator[SequenceSpec]:
         rules = self._rules(parameters, self._config, body.echo)
         prompts = body.prompts
@@ -153,12 +162,18 @@ class InputProcessor:
         _check_count("text_input", len(prompts) * parameters.n)
         if body.echo and self._layout.has_encoder:
             raise InvalidRequest("parameter 'echo' is for models without an encoder")
+        if body.echo and parameters.truncate_prompt_tokens:
+            raise InvalidRequest("expected either `echo` or `truncate_prompt_tokens`")
         shape = text_shape(parameters.answer_schema, self._grammars)
         scope = cache_scope(parameters, caller, self._shares_prefixes)
-        plan = _Plan(rules, shape, scope, default_tokens, body.top_logprobs)
+        plan = _Plan(rules, shape, scope, body.default_tokens, body.top_logprobs)
         for index, prompt in enumerate(prompts):
             try:
-                ids = self._tokenise(prompt) if isinstance(prompt, str) else prompt
+                ids = (
+                    self._tokenise(prompt, parameters)
+                    if isinstance(prompt, str)
+                    else prompt
+                )
                 echo_text = self._as_text(prompt) if body.echo else None
                 specs = self._specs(ids, plan, echo_text)
             except InvalidRequest as error:
@@ -191,7 +206,7 @@ class InputProcessor:
         words = Words.of(parameters, self._config, self.setup.vocabulary)
         # The schema is compiled, and need not be read again for each row.
         common_values = parameters.model_dump(
-            exclude_unset=True, exclude={"response_format"}
+            exclude_unset=True, exclude={"response_format", "structured_outputs"}
         )
         rows = token_tensors.read_rows(inputs, self._context.max_sequence_tokens)
         for ids, row_values in rows:
@@ -224,8 +239,8 @@ class InputProcessor:
         if not (chat.tools or had_tools):
             return self._chat
         encoder = self._tool_chat or self._chat
-        if not isinstance(encoder.tool_format, ToolFormat):
-            raise InvalidRequest(f"the model cannot use tools: {encoder.tool_format}")
+        if encoder.tools is None:
+            raise InvalidRequest(f"the model cannot use tools: {encoder.tool_problem}")
         return encoder
 
     def _load_generation_config(self) -> None:
@@ -260,19 +275,41 @@ class InputProcessor:
                 self.warnings.append(f"it cannot chat: {error}")
         else:
             if isinstance(vocabulary, FastVocabulary):
-                self._chat = ChatEncoder(template, vocabulary)
+                ends = self._chat_config.eos_token_id
+                self._chat = ChatEncoder(template, vocabulary, ends)
                 with contextlib.suppress(LoadError):
                     template = ChatTemplate(self._folders, "tool_use", source)
-                    self._tool_chat = ChatEncoder(template, vocabulary)
+                    self._tool_chat = ChatEncoder(template, vocabulary, ends)
 
-    def _tokenise(self, text: str) -> list[int]:
+    def _tokenise(self, text: str, parameters: GenerationParameters) -> list[int]:
         text = f"{self._prefix}{text}"
         longest = self._context.max_prompt_tokens
-        (ids,) = self.setup.vocabulary.encode([text[: max_characters_for(longest)]])
-        if len(text) > max_characters_for(longest):
+        max_characters = max_characters_for(longest)
+        if parameters.truncate_prompt_tokens:
+            text = text[-max_characters:]
+        (ids,) = self.setup.vocabulary.encode([text[:max_characters]])
+        if len(text) > max_characters:
             raise too_many_characters("the prompt", len(ids), longest)
+        if parameters.add_special_tokens is False:
+            return ids
+        # As in a tokenizer's own truncation, the special tokens are kept.
+        if limit := self._prompt_limit(parameters):
+            ids = ids[-max(limit - len(self._framed([])), 1) :]
+        return self._framed(ids)
+
+    def _framed(self, ids: Sequence[int]) -> list[int]:
         before, after = self.setup.frame
         return [*before, *ids, *after]
+
+    def _prompt_limit(self, parameters: GenerationParameters) -> int | None:
+        """Returns how many of a prompt's last tokens to keep, if it may be cut."""
+        limit = parameters.truncate_prompt_tokens
+        longest = self._context.max_prompt_tokens
+        if limit != -1:
+            return limit and min(limit, longest)
+        if self._layout.has_encoder:
+            return longest
+        return max(longest - (parameters.max_tokens or 1), 1)
 
     def _as_text(self, prompt: TextOrIds) -> str:
         if isinstance(prompt, str):
@@ -294,6 +331,8 @@ class InputProcessor:
         layout = self._layout
         vocabulary = self.setup.vocabulary
         start = [] if self._start is None else [self._start]
+        if limit := self._prompt_limit(plan.rules.parameters):
+            ids = ids[-limit:]
         if not (prompt_ids := ids if layout.has_encoder else ids or start):
             raise InvalidRequest("the prompt is empty")
         self._check_ids(prompt_ids)

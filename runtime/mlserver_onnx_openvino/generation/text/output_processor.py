@@ -37,8 +37,8 @@ class TextOutputProcessor(OutputProcessor):
         self._parser = parser
         self._echo = echo
         self._grammar = grammar
-        # The text so far, if it is to be validated.
-        self._content: list[str] = []
+        # The answer so far, if it is to be validated.
+        self._answer = CompletionDelta()
 
     @property
     def needs_prompt_scores(self) -> bool:
@@ -69,6 +69,7 @@ class TextOutputProcessor(OutputProcessor):
             delta.text += self._detokenizer.finish(token.finish_reason == "length")
         if self._detokenizer.has_stopped:
             delta.finish_reason = "stop"
+            delta.stop_text = self._detokenizer.stop_text
         if token.scores:
             delta.logprobs.append(self._logprob(token.id, token.scores))
         if self._parser:
@@ -82,11 +83,14 @@ class TextOutputProcessor(OutputProcessor):
             self._grammar.close()
 
     def _validate(self, grammar: Grammar, delta: CompletionDelta) -> None:
-        for call in delta.calls:
-            grammar.validate(call.arguments, call.name)
-        self._content.append(delta.text)
+        answer = self._answer
+        answer.text += delta.text
+        answer.add_calls(delta.calls)
+        for call in answer.calls[len(answer.calls) - len(delta.calls) :]:
+            if call.is_complete:
+                grammar.validate(call.arguments, call.name)
         if delta.finish_reason == "stop":
-            grammar.validate("".join(self._content))
+            grammar.validate(answer.text)
 
     def _logprob(self, token: int, scores: Scores) -> TokenLogprob:
         top = [(self._bytes_of(other), value) for other, value in scores.top]

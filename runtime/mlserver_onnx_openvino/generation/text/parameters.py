@@ -1,5 +1,6 @@
 """The parameters of a request to generate, and their other names."""
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -7,6 +8,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    Json,
     NonNegativeInt,
     Strict,
     model_validator,
@@ -15,7 +17,8 @@ from pydantic import (
 from ...config.hub.generation_config import UNSUPPORTED, is_off
 from ...config.settings import Count, Options, no_boolean
 from ...core.errors import InvalidRequest
-from ...core.parameters import Parameters
+from ...core.parameters import Parameters, TokenLimit
+from ..chat.grammars.rules import Constraint, TextGrammar
 
 # Other servers' names for our parameters.
 ALIASES = {
@@ -91,14 +94,57 @@ class _Schema(Parameters):
 class ResponseFormat(Parameters):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
+    # Hugging Face's client sends a schema here, with the type `json_object`.
+    value: dict[str, Any] | None = None
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
         if (self.type == "json_schema") != bool(self.json_schema) or self.model_extra:
             raise ValueError("the type 'json_schema', and no other, has `json_schema`")
+        if self.value and self.type != "json_object":
+            raise ValueError("only the type 'json_object' has `value`")
         return self
 
     model_config = ConfigDict(extra="allow")
+
+
+class StructuredOutputs(Parameters):
+    """vLLM's key for the form of an answer."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    definition: dict[str, Any] | Json[dict[str, Any]] | None = Field(None, alias="json")
+    json_object: Literal[True] | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    grammar: str | None = None
+    # Our JSON never has free white space.
+    disable_any_whitespace: bool | None = None
+
+    @model_validator(mode="after")
+    def _has_one_rule(self) -> Self:
+        rules = (
+            self.definition,
+            self.json_object,
+            self.regex,
+            self.choice,
+            self.grammar,
+        )
+        if sum(rule is not None for rule in rules) != 1:
+            raise ValueError(
+                "expected one of json, json_object, regex, choice, grammar"
+            )
+        return self
+
+    @property
+    def constraint(self) -> Constraint:
+        if self.regex is not None:
+            return TextGrammar("regex", self.regex)
+        if self.choice is not None:
+            return TextGrammar("choice", json.dumps(self.choice))
+        if self.grammar is not None:
+            return TextGrammar("grammar", self.grammar)
+        return {"type": "object"} if self.definition is None else self.definition
 
 
 class GenerationParameters(Parameters):
@@ -139,6 +185,11 @@ class GenerationParameters(Parameters):
     length_penalty: Annotated[float, Field(ge=-10, le=10), *_OR_TEXT] | None = None
     early_stopping: bool | Literal["never"] | None = None
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    # A longer prompt loses its first tokens.
+    truncate_prompt_tokens: TokenLimit | None = None
+    # By default a text gets them. A chat's template writes its own.
+    add_special_tokens: bool | None = None
     cache_salt: _Name | None = None
     prompt_cache_key: _Name | None = None
     user: _Name | int | None = None
@@ -150,13 +201,19 @@ class GenerationParameters(Parameters):
         return super().parse(_without_aliases(values))
 
     @property
-    def answer_schema(self) -> dict[str, Any] | None:
+    def answer_schema(self) -> Constraint | None:
         response_format = self.response_format
         if response_format is None or response_format.type == "text":
-            return None
+            return (
+                self.structured_outputs.constraint if self.structured_outputs else None
+            )
+        if self.structured_outputs:
+            raise InvalidRequest(
+                "expected either `response_format` or `structured_outputs`"
+            )
         if response_format.json_schema:
             return response_format.json_schema.definition
-        return {"type": "object"}
+        return response_format.value or {"type": "object"}
 
 
 # These are all the keys that a request may have. `use_cache` never changes the text.

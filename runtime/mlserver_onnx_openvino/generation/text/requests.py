@@ -15,3 +15,5 @@ class CompletionRequest(RequestBody):
     # None asks for no log-probabilities. 0 asks only for those of the generated tokens.
     top_logprobs: int | None = None
     echo: bool = False
+    # The length to generate if neither the request nor the model has one.
+    default_tokens: int = 256

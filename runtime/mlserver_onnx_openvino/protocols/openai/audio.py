@@ -28,11 +28,17 @@ class AudioBody(Body):
     timestamp_granularities: list[Literal["segment"]] = Field([])
     stream: Literal["false"] = "false"
 
+    @property
+    def is_stream(self) -> bool:
+        return False
+
 
 class TranscriptionCodec(OpenAiCodec[AudioBody]):
     tasks = ("speech_recognition",)
     body_type = AudioBody
     body_format = "multipart/form-data"
+    summary = "The text of an audio file"
+    example = {"response_format": "json"}
     job: ClassVar[str] = "transcribe"
 
     def _parse(self, data: bytes) -> dict[str, Any]:
@@ -86,4 +92,5 @@ class TranscriptionCodec(OpenAiCodec[AudioBody]):
 
 
 class TranslationCodec(TranscriptionCodec):
+    summary = "The text of an audio file, in English"
     job = "translate"

@@ -1,8 +1,11 @@
-"""What the routes share whose body names the model."""
+"""What the routes share that serve a task, and whose body names the model.
+
+Their errors have OpenAI's shape, unless a protocol has its own.
+"""
 
 import abc
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -11,7 +14,7 @@ from pydantic import BeforeValidator, Field
 from ...core.errors import InvalidRequest, RequestError
 from ...core.messages import InferRequest, InferResult, RequestBody
 from ...core.parameters import Parameters
-from ...core.tensors import Array, listed
+from ...core.tensors import Array, Tensors, listed
 from ...tasks.registry import TASKS
 from ..codec import INLINE_BYTES, HttpCodec, RestBody
 from ..interface import ModelInterface
@@ -28,6 +31,7 @@ def _as_rows(value: Any) -> Any:
 
 
 SOME = Field(min_length=1, fail_fast=True)
+Texts = Annotated[list[str], SOME, BeforeValidator(_as_rows, str | list[str])]
 TextsOrIds = Annotated[
     Annotated[list[str], SOME] | Annotated[list[Annotated[list[int], SOME]], SOME],
     BeforeValidator(_as_rows, str | list[str] | list[int] | list[list[int]]),
@@ -48,6 +52,10 @@ class Body(Parameters):
 
     model: str = ""
 
+    @property
+    def is_stream(self) -> bool:
+        return getattr(self, "stream", False)
+
 
 _Body = TypeVar("_Body", bound=Body)
 
@@ -58,9 +66,13 @@ class OpenAiCodec(HttpCodec, Generic[_Body]):
     # The route serves the models that have one of these tasks.
     tasks: ClassVar[tuple[str, ...]]
     body_type: type[_Body]
+    # For the OpenAPI document: what the route does, and a body that works.
+    summary: ClassVar[str]
+    example: ClassVar[Mapping[str, Any]]
     # `content_type` is the request's header, and `body_format` is for the OpenAPI
     # document.
     content_type = b""
+    _parameters: Parameters | None = None
     body_format: ClassVar[str] = "application/json"
 
     @classmethod
@@ -77,11 +89,11 @@ class OpenAiCodec(HttpCodec, Generic[_Body]):
         values = {key: value for key, value in parsed.items() if value is not None}
         task_keys = self.task_keys()
         known = {*self.body_type.model_fields, *self.body_type.ignored}
-        if unknown := sorted(values.keys() - task_keys - known):
-            raise InvalidRequest(f"this server does not support {listed(unknown)}")
+        refuse_unsupported(values.keys() - task_keys - known)
         self.is_small = len(data) <= INLINE_BYTES
         self._size = len(data)
         self._body = self.body_type.parse(values)
+        self.is_stream = self._body.is_stream
         parameters = {key: values[key] for key in values.keys() & task_keys}
         parameters |= self._own_parameters()
         self._parameters = TASKS[self.tasks[0]].parameters_type.parse(parameters)
@@ -102,20 +114,17 @@ class OpenAiCodec(HttpCodec, Generic[_Body]):
     ) -> InferRequest:
         body, count = self._read()
         size = self._size + _BYTES_PER_VALUE * count
-        return InferRequest(
-            self.id,
-            {},
-            {},
-            False,
-            deadline,
-            size,
-            body,
-            checked_parameters=self._parameters,
-        )
+        request = InferRequest(self.id, {}, {}, False, deadline, size)
+        request.checked_parameters = self._parameters
+        if isinstance(body, RequestBody):
+            request.body = body
+        else:
+            request.inputs = body
+        return request
 
     @abc.abstractmethod
-    def _read(self) -> tuple[RequestBody, int]:
-        """Returns the request, and how many texts it has."""
+    def _read(self) -> tuple[RequestBody | Tensors, int]:
+        """Returns the request or the task's inputs, and how many texts there are."""
 
 
 class NumbersCodec(OpenAiCodec[_Body]):
@@ -123,12 +132,22 @@ class NumbersCodec(OpenAiCodec[_Body]):
 
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
         (values,) = result.outputs.values()
-        if not np.isfinite(values).all():
-            raise RequestError("the model gave NaN or infinity, which JSON cannot hold")
+        check_finite(result.outputs)
         return dumps(self._write(model.name, values, result.tokens)), None
 
     @abc.abstractmethod
-    def _write(self, model: str, values: Array, tokens: int) -> dict[str, Any]: ...
+    def _write(self, model: str, values: Array, tokens: int) -> Any: ...
+
+
+def refuse_unsupported(keys: Collection[str]) -> None:
+    if keys:
+        raise InvalidRequest(f"this server does not support {listed(sorted(keys))}")
+
+
+def check_finite(outputs: Tensors) -> None:
+    for values in outputs.values():
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            raise RequestError("the model gave NaN or infinity, which JSON cannot hold")
 
 
 def error_message(error: RequestError) -> dict[str, Any]:

@@ -15,6 +15,15 @@ MAX_TOOLS = 128
 # Some templates take time that grows with the square of this.
 MAX_MESSAGES = 2048
 ToolMode = Literal["none", "auto", "required"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+# By a word in the type of a message's part, as in `input_image`.
+_MEDIA = {
+    "image": "pictures",
+    "audio": "audio",
+    "video": "video",
+    "file": "files",
+    "document": "files",
+}
 
 
 class Closed(Parameters):
@@ -81,7 +90,24 @@ class Call(Parameters):
         return {"id": self.id, "type": "function", "function": function}
 
 
-class TextPart(Parameters):
+class ContentPart(Parameters):
+    """A part of a message. Other servers take more kinds than text."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_supported(cls, values: Any) -> Any:
+        refuse_media(values)
+        return values
+
+
+def refuse_media(part: Any) -> None:
+    kind = str(part.get("type")) if isinstance(part, dict) else ""
+    for word, noun in _MEDIA.items():
+        if word in kind.split("_"):
+            raise ValueError(f"this server does not support {noun} in a message")
+
+
+class TextPart(ContentPart):
     type: Literal["text"]
     text: str
 
@@ -91,6 +117,8 @@ class Message(Closed):
     content: str | list[TextPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    # vLLM and OpenRouter have this name for it.
+    reasoning: str | None = None
     tool_calls: list[Call] = Field([])
     tool_call_id: str | None = None
     # OpenAI's client adds its parsed copy of `content` to a reply.
@@ -111,7 +139,7 @@ class Message(Closed):
         # Templates ask whether a key is there, so an empty one is left out.
         others = {
             "name": self.name,
-            "reasoning_content": self.reasoning_content,
+            "reasoning_content": self.reasoning_content or self.reasoning,
             "tool_call_id": self.tool_call_id,
             "tool_calls": [call.for_template() for call in self.tool_calls],
         }
@@ -121,6 +149,13 @@ class Message(Closed):
 Messages = Annotated[
     list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
 ]
+
+
+def with_effort(variables: dict[str, Any], effort: Effort | None) -> dict[str, Any]:
+    """Adds the template variables for an effort of reasoning, as vLLM does."""
+    if effort is None:
+        return variables
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
 
 
 def chat_request(

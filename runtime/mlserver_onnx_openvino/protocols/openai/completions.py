@@ -11,7 +11,12 @@ from pydantic import BeforeValidator, Field
 from ...core.errors import InvalidRequest
 from ...core.messages import InferResult, RequestBody
 from ...core.parameters import Parameters
-from ...generation.outputs import CompletionDelta, GenerationOutput, TokenLogprob
+from ...generation.outputs import (
+    CompletionDelta,
+    GenerationOutput,
+    TokenLogprob,
+    ToolCall,
+)
 from ...generation.text.requests import CompletionRequest
 from ..codec import RestBody, server_sent_event
 from ..interface import ModelInterface
@@ -20,16 +25,21 @@ from .base import Body, OpenAiCodec, TextsOrIds
 from .chat_messages import (
     MAX_TOOLS,
     ChatTool,
+    Effort,
     Messages,
     NamedTool,
     ToolMode,
     chat_request,
+    with_effort,
 )
 from .text_offsets import TextOffsets
 
 TopCount = Annotated[int, Field(ge=0, le=20)]
 # JSON has no infinity. OpenAI gives this value to a token that is impossible.
 _MIN_LOGPROB = -9999.0
+# OpenAI's default for a completion's `max_tokens`.
+_COMPLETION_TOKENS = 16
+CHAT_EXAMPLE = [{"role": "user", "content": "Why is the sky blue?"}]
 
 
 class _StreamOptions(Parameters):
@@ -37,7 +47,13 @@ class _StreamOptions(Parameters):
 
 
 class _GenerationBody(Body):
-    ignored = ("metadata", "store", "service_tier", "prompt_cache_retention")
+    ignored = (
+        "metadata",
+        "store",
+        "service_tier",
+        "prompt_cache_retention",
+        "verbosity",
+    )
 
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -60,6 +76,7 @@ class ChatBody(_GenerationBody):
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: TopCount = 0
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
 
 
@@ -73,11 +90,12 @@ class _GenerationCodec(OpenAiCodec[_Body]):
 
     def open(self, data: bytes) -> str:
         name = super().open(data)
-        self.is_stream = self._body.stream
         self._created = int(time.time())
         # The key of both is the index of a choice.
         self._offsets = defaultdict[int, TextOffsets](TextOffsets)
         self._begun = set[int]()
+        # Each is the index of a choice, and the number of one of its calls.
+        self._begun_calls = set[tuple[int, int]]()
         return name
 
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
@@ -128,11 +146,15 @@ class _GenerationCodec(OpenAiCodec[_Body]):
 
 class CompletionsCodec(_GenerationCodec[CompletionsBody]):
     body_type = CompletionsBody
+    summary = "The continuation of a text"
+    example = {"prompt": "Once upon a time", "max_tokens": 30}
     _OBJECTS = ("text_completion", "text_completion")
 
     def _read(self) -> tuple[RequestBody, int]:
         body = self._body
-        request = CompletionRequest(body.prompt, body.logprobs, body.echo)
+        request = CompletionRequest(
+            body.prompt, body.logprobs, body.echo, _COMPLETION_TOKENS
+        )
         return request, len(body.prompt)
 
     def _choice(self, index: int, delta: CompletionDelta) -> dict[str, Any]:
@@ -152,6 +174,8 @@ class CompletionsCodec(_GenerationCodec[CompletionsBody]):
 
 class ChatCodec(_GenerationCodec[ChatBody]):
     body_type = ChatBody
+    summary = "The answer to a chat, with any tool calls"
+    example = {"messages": CHAT_EXAMPLE, "max_tokens": 60}
     _OBJECTS = ("chat.completion", "chat.completion.chunk")
 
     def _read(self) -> tuple[RequestBody, int]:
@@ -164,9 +188,10 @@ class ChatCodec(_GenerationCodec[ChatBody]):
             [tool.function for tool in body.tools],
             choice if isinstance(choice, str) else "required",
             None if isinstance(choice, str) else choice.function.name,
-            variables=body.chat_template_kwargs,
+            variables=with_effort(body.chat_template_kwargs, body.reasoning_effort),
             top_logprobs=body.top_logprobs if body.logprobs else None,
             parallel_calls=body.parallel_tool_calls,
+            streams_calls=body.stream,
         )
         return chat, len(body.messages)
 
@@ -179,17 +204,24 @@ class ChatCodec(_GenerationCodec[ChatBody]):
             message["reasoning_content"] = delta.reasoning
         if delta.calls:
             message["content"] = delta.text or None
-            message["tool_calls"] = [
-                ({"index": number} if self.is_stream else {})
-                | {"id": identifier, "type": "function"}
-                | {"function": {"name": name, "arguments": arguments}}
-                for number, identifier, name, arguments in delta.calls
-            ]
+            message["tool_calls"] = [self._call(index, call) for call in delta.calls]
         entries = [logprob_entry(entry) for entry in delta.logprobs]
         return {
             "delta" if self.is_stream else "message": message,
             "logprobs": {"content": entries} if self._body.logprobs else None,
         }
+
+    def _call(self, index: int, call: ToolCall) -> dict[str, Any]:
+        """Only the first piece of a call has its id and name."""
+        function = {"arguments": call.arguments}
+        entry: dict[str, Any] = {"function": function}
+        if self.is_stream:
+            entry["index"] = call.number
+        if (index, call.number) not in self._begun_calls:
+            self._begun_calls.add((index, call.number))
+            entry |= {"id": call.id, "type": "function"}
+            function["name"] = call.name
+        return entry
 
 
 def logprob_entry(entry: TokenLogprob) -> dict[str, Any]:

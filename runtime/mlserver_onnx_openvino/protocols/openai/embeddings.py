@@ -20,6 +20,8 @@ class EmbeddingsBody(Body):
 class EmbeddingsCodec(NumbersCodec[EmbeddingsBody]):
     tasks = ("text_embedding",)
     body_type = EmbeddingsBody
+    summary = "Vectors for texts"
+    example = {"input": "A cat sleeps."}
 
     def _read(self) -> tuple[RequestBody, int]:
         return EmbeddingRequest(self._body.input), len(self._body.input)

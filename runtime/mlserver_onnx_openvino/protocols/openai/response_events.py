@@ -49,10 +49,14 @@ class ResponseWriter:
         self._logprobs += map(logprob_entry, delta.logprobs)
         is_in_message = bool(self._open and self._open["type"] == "message")
         is_empty = stats.is_last and not (self._items or delta.calls)
+        # The rest of a call that has begun comes before any text.
+        calls = list(delta.calls)
+        if calls and self._open and self._open.get("call_id") == calls[0].id:
+            events += self._call(calls.pop(0))
         if delta.text or is_empty or (self._logprobs and is_in_message):
             events += self._write("message", delta.text, self._logprobs)
             self._logprobs = []
-        for call in delta.calls:
+        for call in calls:
             events += self._call(call)
         if stats.is_last:
             events += self._finish(delta, stats)
@@ -79,15 +83,19 @@ class ResponseWriter:
         yield self._part_event(f"{part_type}.delta", delta=text, logprobs=logprobs)
 
     def _call(self, call: ToolCall) -> Iterator[bytes]:
-        fields = {"call_id": call.id, "name": call.name, "arguments": ""}
-        yield from self._start("fc", type="function_call", **fields)
-        arguments = call.arguments
-        self._items[-1]["arguments"] = arguments
-        yield self._item_event("function_call_arguments.delta", delta=arguments)
-        yield self._item_event(
-            "function_call_arguments.done", arguments=arguments, name=call.name
-        )
-        yield from self._close("completed")
+        if not self._open or self._open.get("call_id") != call.id:
+            fields = {"call_id": call.id, "name": call.name, "arguments": ""}
+            yield from self._start("fc", type="function_call", **fields)
+        item = self._items[-1]
+        item["arguments"] += call.arguments
+        yield self._item_event("function_call_arguments.delta", delta=call.arguments)
+        if call.is_complete:
+            yield self._item_event(
+                "function_call_arguments.done",
+                arguments=item["arguments"],
+                name=call.name,
+            )
+            yield from self._close("completed")
 
     def _start(self, prefix: str, **fields: Any) -> Iterator[bytes]:
         yield from self._close("completed")

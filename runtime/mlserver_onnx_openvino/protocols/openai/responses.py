@@ -17,10 +17,13 @@ from .chat_messages import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Closed,
+    ContentPart,
+    Effort,
     Function,
     Message,
     ToolMode,
     chat_request,
+    with_effort,
 )
 from .completions import TopCount
 from .response_events import ResponseWriter
@@ -34,7 +37,7 @@ _ECHOED_KEYS = {
 }
 
 
-class _Part(Parameters):
+class _Part(ContentPart):
     type: Literal["input_text", "output_text", "reasoning_text"]
     text: str
 
@@ -94,6 +97,15 @@ class _NamedTool(_OfAFunction):
 
 class _Text(Closed):
     format: dict[str, Any] = Field(default={"type": "text"})
+    # Only OpenAI's own models were trained for this, so it changes nothing here.
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+
+class _ReasoningOptions(Closed):
+    effort: Effort | None = None
+    # The reasoning is sent whole, so there is nothing to summarise.
+    summary: str | None = None
+    context: str | None = None
 
 
 class ResponsesBody(Body):
@@ -104,7 +116,7 @@ class ResponsesBody(Body):
     )
     ignored = (
         *("metadata", "store", "service_tier"),
-        *("prompt_cache_retention", "stream_options"),
+        *("prompt_cache_retention", "stream_options", "client_metadata"),
     )
 
     input: (
@@ -128,7 +140,7 @@ class ResponsesBody(Body):
     top_logprobs: TopCount = 0
     truncation: Literal["disabled"] = "disabled"
     background: Literal[False] = False
-    reasoning: Closed = Closed()
+    reasoning: _ReasoningOptions = _ReasoningOptions()
     stream: bool = False
     chat_template_kwargs: dict[str, Any] = Field({})
 
@@ -136,12 +148,9 @@ class ResponsesBody(Body):
 class ResponsesCodec(OpenAiCodec[ResponsesBody]):
     tasks = ("text_generation",)
     body_type = ResponsesBody
+    summary = "The answer to a chat, as items. Nothing is stored"
+    example = {"input": "Why is the sky blue?", "max_output_tokens": 60}
     _writer: ResponseWriter | None = None
-
-    def open(self, data: bytes) -> str:
-        name = super().open(data)
-        self.is_stream = self._body.stream
-        return name
 
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
         assert isinstance(result.reply, GenerationOutput) and result.generation
@@ -181,9 +190,10 @@ class ResponsesCodec(OpenAiCodec[ResponsesBody]):
             body.tools,
             choice if isinstance(choice, str) else "required",
             None if isinstance(choice, str) else choice.name,
-            variables=body.chat_template_kwargs,
+            variables=with_effort(body.chat_template_kwargs, body.reasoning.effort),
             top_logprobs=body.top_logprobs if has_logprobs else None,
             parallel_calls=body.parallel_tool_calls,
+            streams_calls=body.stream,
         )
         return chat, len(messages)
 

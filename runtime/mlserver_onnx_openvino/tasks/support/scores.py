@@ -41,10 +41,14 @@ class Classes:
         width = width_of(output) if len(output.shape or ()) > 1 else None
         self.names = ClassNames(model, config, width)
 
-    def best(self, logits: Array, count: int) -> Tensors:
+    def best(
+        self, logits: Array, count: int, activation: Activation | None = None
+    ) -> Tensors:
         """Returns the `count` best labels and scores for each row of `logits`."""
         names = self.names.of(logits.shape[1])
-        activation = self._chosen or self._config.activation(logits.shape[1])
+        activation = (
+            activation or self._chosen or self._config.activation(logits.shape[1])
+        )
         scores = activate(logits, activation)
         # Large logits can all come out as 1.0, and still have an order.
         best = np.argsort(-logits, axis=1, kind="stable")[:, :count]

@@ -12,7 +12,7 @@ from ...config.settings import Count, Options
 from ...core.errors import InvalidRequest, LoadError, RequestError
 from ...core.logs import logger, printable
 from ...core.messages import InferRequest
-from ...core.parameters import Parameters
+from ...core.parameters import Parameters, TokenLimit
 from ...core.tensors import Array, Tensors
 from ...engine.engine import Engine
 from ...engine.runner import SplitBatch
@@ -44,6 +44,18 @@ class TextOptions(LengthOptions):
 
 class TextParameters(Parameters):
     truncate: bool | None = None
+    # This is vLLM's key. It cuts a text to this many tokens, with the special ones.
+    truncate_prompt_tokens: TokenLimit | None = None
+
+    @property
+    def asks_to_cut(self) -> bool | None:
+        """None leaves that to the model's settings."""
+        return True if self.truncate_prompt_tokens else self.truncate
+
+    @property
+    def is_framed(self) -> bool:
+        """Whether a text gets the tokenizer's special tokens."""
+        return True
 
 
 # The ids of a text or of a pair, and any texts that those came from.
@@ -167,9 +179,12 @@ class TextTask(GraphTask):
         self, name: str, index: int, parameters: TextParameters, parts: Parts
     ) -> Text:
         """Assembles one element of the named input, and names it in any error."""
-        truncate = parameters.truncate
+        truncate = parameters.asks_to_cut
+        length = max(parameters.truncate_prompt_tokens or 0, 0)
         try:
             may_cut = self._truncates if truncate is None else truncate
-            return self.tokens.assemble(parts[0], may_cut, parts[1])
+            return self.tokens.assemble(
+                parts[0], may_cut, parts[1], length, parameters.is_framed
+            )
         except InvalidRequest as error:
             raise error.within(f"element {index} of input {name!r}") from None

@@ -92,17 +92,29 @@ class Tokens:
         parts: Sequence[Sequence[int]],
         may_cut: bool = True,
         sources: Sequence[str] = (),
+        length: int = 0,
+        is_framed: bool = True,
     ) -> Text:
         """Joins one text or a pair with the special tokens, within the length.
 
         `sources` are the texts that the parts came from, to count them for an error.
+        A `length` may be shorter than the model's.
         """
         template = self._templates[len(parts)]
-        room = self.max_length - len(template) + len(parts)
+        if not is_framed:
+            template = [entry for entry in template if entry[2] is not None]
+            if not any(parts):
+                raise InvalidRequest("it is empty without its special tokens")
+        specials = len(template) - len(parts)
+        if 0 < length < len(template):
+            raise InvalidRequest(
+                f"`truncate_prompt_tokens`: expected over the {specials} special tokens"
+            )
+        room = min(length or self.max_length, self.max_length) - specials
         lengths = [len(part) for part in parts]
         if sum(lengths) > room:
             if not may_cut or room < len(parts):
-                raise self._too_long(parts, sources, self.max_length - room)
+                raise self._too_long(parts, sources, specials)
             lengths = _longest_first(lengths, room)
         ids: list[int] = []
         types: list[int] = []
@@ -160,11 +172,12 @@ class Tokens:
             )
         return inner
 
-    def leading_tokens(self, prefix: str) -> int:
+    def leading_tokens(self, prefix: str, is_framed: bool = True) -> int:
         """Returns how many of a text's first tokens are its prefix, or come before
         that.
         """
-        return len(self._frame[0]) + len(self.tokenise([prefix])[0])
+        before = self._frame[0] if is_framed else ()
+        return len(before) + len(self.tokenise([prefix])[0])
 
     def collate(self, texts: Sequence[Text]) -> Tensors:
         """Returns the graph's inputs. Copies of the last text fill any fixed rows."""

@@ -11,7 +11,7 @@ from ...core.errors import Abandoned, RequestError, as_request_error
 from ...protocols.json_body import dumps
 from ...protocols.openai.base import error_message
 from ...serving.admission import Permit, unrouted_admission
-from ..auth import ApiKey, is_open_route
+from ..auth import ApiKey, is_open_page, is_open_route
 from ..compression import inflate_request
 from ..context import ServerContext
 from ..headers import http_caller
@@ -73,8 +73,8 @@ class DispatchMiddleware:
                 self._authenticate(self._context.api_key, scope)
             if is_post:
                 self._context.refuse_if_draining()
-                if route and route.is_openai:
-                    return self._to_openai(route, scope, receive, send)
+                if route and route.is_for_task:
+                    return self._to_task(route, scope, receive, send)
                 handle = route.find_handle(self._context.models) if route else None
         except RequestError as error:
             return self._refuse(route, error, scope, receive, send)
@@ -88,10 +88,10 @@ class DispatchMiddleware:
         while self._passed_on or self._context.metrics.rest_in_progress:
             await asyncio.sleep(0.02)
 
-    def _to_openai(
+    def _to_task(
         self, route: Route, scope: Scope, receive: Receive, send: Send
     ) -> Awaitable[None]:
-        if self.is_taken(route.template):
+        if self.is_taken(_path_of(scope)):
             return self._pass_on(None, scope, receive, send)
         scope[ROUTE] = route
         scope[TARGET] = None
@@ -100,11 +100,13 @@ class DispatchMiddleware:
     def _authenticate(self, key: ApiKey, scope: Scope) -> None:
         method = scope["method"]
         headers = dict(scope["headers"])
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = _path_of(scope)
         # A browser sends no credentials with a CORS preflight, and it reaches no model.
         is_preflight = method == "OPTIONS" and headers.keys() >= _PREFLIGHT_HEADERS
-        if not (is_open_route(method, path) or (is_preflight and self._has_cors)):
-            key.check(headers.get(b"authorization", b""))
+        if is_open_route(method, path) or (is_preflight and self._has_cors):
+            return
+        if not is_open_page(method, path) or self.is_taken(path):
+            key.check(headers.get(b"authorization", b""), headers.get(b"x-api-key"))
 
     async def _pass_on(
         self, route: Route | None, scope: Scope, receive: Receive, send: Send
@@ -148,10 +150,15 @@ class DispatchMiddleware:
         if isinstance(error, Abandoned):
             await send_closing(send, error)
             return
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = _path_of(scope)
         is_openai = path.startswith(OPENAI_PREFIXES)
         body = dumps(error_message(error)) if is_openai else error_body(error)
         await send_body(send, error.status, error_headers(error), body)
+
+
+def _path_of(scope: Scope) -> str:
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
 
 
 async def _read_within_limit(

@@ -12,9 +12,9 @@ from ..context import ServerContext
 from ..log_limiter import log_limiter
 from ..steps import NO_MODEL, delay_refusal, report_failure, respond, respond_in_parts
 from .bodies import MIN_COMPRESSED_BYTES
-from .openai import OpenAiRequest
 from .request import HttpRequest, V2Request
 from .routes import Route
+from .task_request import TaskRequest
 
 # These keys of the scope hold the request's `Route`, and its `ModelHandle` or the error
 # of the look-up. An error comes this way too, so that it gets an id and CORS headers.
@@ -35,14 +35,14 @@ class InferenceApp:
         target: ModelHandle | RequestError | None = scope[TARGET]
         started = time.monotonic()
         metrics = self._context.metrics
-        request_type = OpenAiRequest if route.is_openai else V2Request
+        request_type = TaskRequest if route.is_for_task else V2Request
         request: HttpRequest[Any] = request_type(scope, receive, send, route.action)
         name = None
         version = None
         metrics.rest_in_progress += 1
         try:
             if target is None:
-                target = await self._find_model(cast(OpenAiRequest, request))
+                target = await self._find_model(cast(TaskRequest, request), route)
             if isinstance(target, ModelHandle):
                 name = target.interface.name
                 version = route.version
@@ -64,9 +64,11 @@ class InferenceApp:
             key = (route.template, request.status or Abandoned.status, name, version)
             metrics.record(key, time.monotonic() - started)
 
-    async def _find_model(self, request: OpenAiRequest) -> ModelHandle | RequestError:
+    async def _find_model(
+        self, request: TaskRequest, route: Route
+    ) -> ModelHandle | RequestError:
         try:
-            return await request.find_handle(self._context.models)
+            return await request.find_handle(self._context.models, route.name)
         except Exception as fault:
             return as_request_error(fault)
 

@@ -2,14 +2,18 @@
 
 import copy
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel
 
 from ...generation.text.parameters import ALIASES
+from ...protocols.hugging_face.tei import MODEL_TYPES
+from ...protocols.interface import ModelInterface
 from ...protocols.openai.base import OpenAiCodec
 from ...tasks.registry import TASKS
-from .routes import CODECS, OPENAI_PREFIXES
+from .examples import flat_example, infer_example, model_for, v2_example
+from .routes import CODECS, NAMED_PATH, OPENAI_PREFIXES
 from .routing import MODEL_PATHS
 
 Json = dict[str, Any]
@@ -34,53 +38,152 @@ _MODEL_ROUTES: dict[str, tuple[str, Json | None]] = {
     "config": ("Triton's model configuration", None),
     "stats": ("Triton's statistics", None),
 }
+_HUGGING_FACE = "Hugging Face"
+_KSERVE = "Under KServe's prefix"
+# The document groups the routes under these names, by the package of their codec.
+_PROTOCOLS = {
+    "openai": "OpenAI",
+    "anthropic": "Anthropic",
+    "cohere": "Cohere",
+    "vllm": "vLLM",
+    "hugging_face": _HUGGING_FACE,
+}
+_GET_ROUTES = {
+    "/v1/models": ("OpenAI", "The models, with their tasks and lengths"),
+    "/v1/models/{name}": ("OpenAI", "One model, by a name or an alias"),
+    "/openai/v1/models": (_KSERVE, "The models, with their tasks and lengths"),
+    "/openai/v1/models/{name}": (_KSERVE, "One model, by a name or an alias"),
+    "/info": (_HUGGING_FACE, "The embedder, reranker or classifier that is served"),
+    "/health": (_HUGGING_FACE, "Whether the server is ready"),
+}
 
 
-def with_our_routes(stock: Json) -> Json:
+def with_our_routes(
+    stock: Json, models: Sequence[ModelInterface], has_key: bool
+) -> Json:
+    """The examples are for `models`, so that they work as they stand."""
     document = copy.deepcopy(stock)
+    document["info"]["title"] = "mlserver-onnx-openvino"
     paths = document["paths"]
-    schemas = document["components"]["schemas"]
-
-    def add(
-        path: str,
-        summary: str,
-        body: Json | None,
-        takes_files: bool,
-        content_type: str = "application/json",
-    ) -> None:
-        in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
-        operation: Json = {
-            "summary": summary,
-            "parameters": [
-                {"name": n, **in_path} for n in re.findall(r"{(\w+)}", path)
-            ],
-            "responses": {
-                "200": {"description": "The answer"},
-                "default": {"description": "A JSON object whose `error` has the cause"},
-            },
-        }
-        if body:
-            content = {content_type: {"schema": body}} | (_FILE if takes_files else {})
-            operation["requestBody"] = {"required": True, "content": content}
-        # MLServer's own description of the reply still holds.
-        method = "post" if body else "get"
-        path_item = paths.setdefault(path, {})
-        operation["responses"] |= path_item.get(method, {}).get("responses", {})
-        operation["responses"].pop("422", None)
-        path_item[method] = operation
-
+    # The routes of the tasks come first, as most users look for those.
+    document["paths"] = _task_paths(models, document["components"]["schemas"]) | paths
+    paths = document["paths"]
+    # V2's routes have examples for one model, preferably with a version and a task.
+    model = min(models, key=_unfitness, default=None)
     for action, (summary, body) in _MODEL_ROUTES.items():
         for path in MODEL_PATHS:
-            add(f"{path}/{action}", summary, body, True)
-    add("/infer:raw", "infer:raw, on the server's only model", _V2, True)
-    add("/v2/models/stats", "Triton's statistics of all models", None, False)
-    for prefix in OPENAI_PREFIXES:
-        add(f"{prefix}/models", "The names that `model` may have", None, False)
-        add(f"{prefix}/models/{{name}}", "One of those names", None, False)
-    for path, codec in CODECS.items():
-        summary = f"For a model that serves {' or '.join(codec.tasks)}"
-        add(path, summary, _body_of(codec, schemas), False, codec.body_format)
+            _add_v2(paths, f"{path}/{action}", summary, body, model)
+    _add_v2(paths, "/infer:raw", "infer:raw, on the server's only model", _V2, model)
+    _add_v2(paths, "/v2/models/stats", "Triton's statistics of all models", None, model)
+    index = paths["/v2/repository/index"]["post"]["requestBody"]
+    index["content"]["application/json"]["example"] = {"ready": False}
+    names = {}
+    if model:
+        names = dict.fromkeys(("model_name", "name"), model.name)
+        names["model_version"] = model.version or ""
+    for operation in (each for methods in paths.values() for each in methods.values()):
+        operation.setdefault("tags", ["V2"])
+        for parameter in operation.get("parameters", ()):
+            if parameter["in"] == "path" and names.get(parameter["name"]):
+                parameter.setdefault("example", names[parameter["name"]])
+    if has_key:
+        schemes = {"key": {"type": "http", "scheme": "bearer"}}
+        document["components"]["securitySchemes"] = schemes
+        document["security"] = [{"key": []}]
     return document
+
+
+def _unfitness(model: ModelInterface) -> tuple[bool, bool, str]:
+    task = TASKS.get(model.info.task.name) if model.info.task else None
+    return not model.version, not task or bool(task.example_file), model.name
+
+
+def _operation(path: str, summary: str, content: Json | None = None) -> Json:
+    in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
+    operation: Json = {
+        "summary": summary,
+        "parameters": [{"name": n, **in_path} for n in re.findall(r"{(\w+)}", path)],
+        "responses": {
+            "200": {"description": "The answer"},
+            "default": {"description": "A JSON object whose `error` has the cause"},
+        },
+    }
+    if content:
+        operation["requestBody"] = {"required": True, "content": content}
+    return operation
+
+
+def _add_v2(
+    paths: Json,
+    path: str,
+    summary: str,
+    body: Json | None,
+    model: ModelInterface | None,
+) -> None:
+    content = None
+    if body:
+        media = {"schema": body}
+        if model and path.endswith(":raw"):
+            media["example"] = v2_example(model.info.graph_signature.inputs)
+        elif model:
+            media["example"] = (
+                infer_example(model) if body is _V2 else flat_example(model)
+            )
+        content = {"application/json": media} | _FILE
+    operation = _operation(path, summary, content)
+    # MLServer's own description of the reply still holds.
+    method = "post" if body else "get"
+    path_item = paths.setdefault(path, {})
+    operation["responses"] |= path_item.get(method, {}).get("responses", {})
+    operation["responses"].pop("422", None)
+    path_item[method] = operation
+
+
+def _task_paths(models: Sequence[ModelInterface], schemas: Json) -> Json:
+    paths: Json = {}
+    for path, codec in CODECS.items():
+        model = model_for(codec.tasks, models)
+        example = dict(codec.example)
+        is_named = path.startswith(NAMED_PATH)
+        if model and not is_named:
+            example["model"] = model.name
+        body = _body_of(codec, schemas)
+        content = {codec.body_format: {"schema": body, "example": example}}
+        if codec.body_format != "application/json":
+            content[codec.body_format]["schema"] = _as_form(body, schemas, example)
+        if path == NAMED_PATH:
+            content |= _FILE
+        operation = _operation(path, codec.summary, content)
+        operation["description"] = (
+            f"For a model that serves {' or '.join(codec.tasks)}."
+        )
+        if model and is_named:
+            operation["parameters"][0]["example"] = model.name
+        operation["tags"] = [_protocol_of(path, codec)]
+        paths[path] = {"post": operation}
+    for path, (protocol, summary) in _GET_ROUTES.items():
+        paths[path] = {"get": _operation(path, summary) | {"tags": [protocol]}}
+    name = {"name": "model", "in": "query", "schema": {"type": "string"}}
+    if model := model_for(tuple(MODEL_TYPES), models):
+        name["example"] = model.name
+    paths["/info"]["get"]["parameters"].append(name)
+    return paths
+
+
+def _protocol_of(path: str, codec: type[OpenAiCodec[Any]]) -> str:
+    if path.startswith(OPENAI_PREFIXES[1]):
+        return _KSERVE
+    package = codec.__module__.split(".")[2]
+    return _HUGGING_FACE if path.startswith(NAMED_PATH) else _PROTOCOLS[package]
+
+
+def _as_form(reference: Json, schemas: Json, example: Json) -> Json:
+    """A form shows each field's own example. An empty field counts as absent."""
+    form = copy.deepcopy(schemas[reference["$ref"].removeprefix(_SCHEMAS)])
+    for key, field in form["properties"].items():
+        field["example"] = example.get(key, [] if field.get("type") == "array" else "")
+    form["properties"]["file"] = {"type": "string", "format": "binary"}
+    return dict(form)
 
 
 def _body_of(codec: type[OpenAiCodec[Any]], schemas: Json) -> Json:

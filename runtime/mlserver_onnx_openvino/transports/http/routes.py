@@ -7,13 +7,16 @@ from typing import Any
 
 from ...core.errors import InvalidRequest, NotFound
 from ...core.tensors import listed
+from ...protocols.anthropic.messages import CountTokensCodec, MessagesCodec
 from ...protocols.cohere import EmbedCodec, FirstEmbedCodec, RerankCodec
+from ...protocols.hugging_face.inference import InferenceCodec
+from ...protocols.hugging_face.tei import EitherRerankCodec, PredictCodec, TeiEmbedCodec
 from ...protocols.openai.audio import TranscriptionCodec, TranslationCodec
 from ...protocols.openai.base import OpenAiCodec
 from ...protocols.openai.completions import ChatCodec, CompletionsCodec
 from ...protocols.openai.embeddings import EmbeddingsCodec
 from ...protocols.openai.responses import ResponsesCodec
-from ...protocols.vllm import DetokenizeCodec, TokenizeCodec
+from ...protocols.vllm import DetokenizeCodec, ScoreCodec, TokenizeCodec
 from ...serving.handle import ModelHandle
 from ..context import ModelDirectory
 
@@ -30,7 +33,9 @@ _PREFIXED: dict[str, type[OpenAiCodec[Any]]] = {
     "audio/transcriptions": TranscriptionCodec,
     "audio/translations": TranslationCodec,
 }
-# These are the routes whose body names the model, by their paths.
+# `InferenceClient` names the model in the path.
+NAMED_PATH = "/models/{model_name}"
+# These are the routes that serve a task, by their paths.
 CODECS: dict[str, type[OpenAiCodec[Any]]] = {
     **{
         f"{p}/{name}": kind for p in OPENAI_PREFIXES for name, kind in _PREFIXED.items()
@@ -39,7 +44,17 @@ CODECS: dict[str, type[OpenAiCodec[Any]]] = {
     "/v2/rerank": RerankCodec,
     "/tokenize": TokenizeCodec,
     "/detokenize": DetokenizeCodec,
+    "/score": ScoreCodec,
+    "/v1/score": ScoreCodec,
+    "/v1/messages": MessagesCodec,
+    "/v1/messages/count_tokens": CountTokensCodec,
+    "/embed": TeiEmbedCodec,
+    "/rerank": EitherRerankCodec,
+    "/predict": PredictCodec,
+    NAMED_PATH: InferenceCodec,
+    f"{NAMED_PATH}/v1/chat/completions": ChatCodec,
 }
+_NAMED_PATH = re.compile(r"/models/(.+?)(/v1/chat/completions)?")
 _PATH = re.compile(
     r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
     r"/(infer|infer:raw|infer_stream|generate|generate_stream)"
@@ -54,8 +69,8 @@ class Route:
     action: str
     # The path with placeholders, as MLServer's metrics and traces name it.
     template: str
-    # It is one of OpenAI's or Cohere's routes, whose body names the model.
-    is_openai: bool = False
+    # It is one of `CODECS`. Unless it has a `name`, its body names the model.
+    is_for_task: bool = False
 
     def find_handle(self, models: ModelDirectory) -> ModelHandle | None:
         """Works like `ModelDirectory.handle_for`."""
@@ -71,8 +86,11 @@ def match(path: str, root_path: str) -> Route | None:
     path = path.removeprefix(root_path)
     if path == f"/{_RAW}":
         return Route(None, None, _RAW, path)
+    if named := _NAMED_PATH.fullmatch(path):
+        template = NAMED_PATH + (named[2] or "")
+        return Route(named[1], None, template, template, is_for_task=True)
     if path in CODECS:
-        return Route(None, None, path, path, is_openai=True)
+        return Route(None, None, path, path, is_for_task=True)
     path_match = _PATH.fullmatch(path)
     if path_match is None:
         return None

@@ -126,6 +126,6 @@ def test_any_schema_is_prepared_or_refused(schema):
     from mlserver_onnx_openvino.generation.chat.grammars.schemas import prepare
 
     with contextlib.suppress(InvalidRequest):
-        prepare([schema])
+        prepare({None: schema})
         assert not isinstance(schema.get("items"), list)
         assert not isinstance(schema.get("exclusiveMinimum"), bool)

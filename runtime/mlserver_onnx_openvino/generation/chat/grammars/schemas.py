@@ -9,7 +9,7 @@ import decimal
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jsonschema
@@ -40,14 +40,18 @@ _VALIDATOR = jsonschema.validators.extend(
 )
 
 
-def prepare(schemas: list[Schema]) -> None:
-    """Changes the schemas of one request in place, or refuses them."""
+def prepare(schemas: Mapping[str | None, Schema], loose: Collection[str] = ()) -> None:
+    """Changes the schemas of one request in place, or refuses them.
+
+    Each is under a tool's name or under None. The `loose` ones may be inexact.
+    """
     properties = 0
     try:
-        for root in schemas:
-            for schema in _subschemas(root):
+        for name, root in schemas.items():
+            for schema in subschemas(root):
                 properties += len(schema.get("properties", ()))
-                _refuse_inexact_numbers(schema)
+                if name not in loose:
+                    _refuse_inexact_numbers(schema)
                 _tighten(schema)
     except (AttributeError, TypeError) as error:
         raise InvalidRequest(
@@ -60,7 +64,7 @@ def prepare(schemas: list[Schema]) -> None:
         )
 
 
-def _subschemas(root: Schema) -> Iterator[Schema]:
+def subschemas(root: Schema) -> Iterator[Schema]:
     """Each is in the form of draft 2020-12 by the time that it is yielded."""
     pending: list[Any] = [root]
     while pending:

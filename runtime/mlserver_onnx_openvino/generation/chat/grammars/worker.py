@@ -8,30 +8,20 @@ ends it if a call takes too much CPU time or memory.
 import contextlib
 import json
 import os
-import re
 import resource
 import signal
 import socket
 import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, grammar_from
 
 from ....core.errors import InvalidRequest, as_request_error
 from ....core.processes import become_child
-from . import schemas
+from . import faults, schemas
 from .limits import COMPILE_SECONDS, MEMORY_BYTES, SECONDS_PER_TOKEN, STEP_SECONDS
-from .rules import GrammarSpec, write_grammar
-
-# The library's errors go on with an excerpt of our grammar, which callers never saw.
-_EXCERPT = re.compile(r"^at \d+\(\d+\): |\n.*", re.DOTALL)
-# By a word of the library's message, where that would not help a caller.
-_CAUSES = {
-    "coerce_one_of": "the alternatives of a oneOf may overlap: use anyOf",
-    "NoExtensionBias": "no text fits it",
-}
+from .rules import CALLERS_GRAMMAR, GrammarSpec, Schema, TextGrammar, write_grammar
 
 
 class _Session:
@@ -46,23 +36,44 @@ class _Session:
         self._validators: dict[str | None, schemas.Validator] = {}
 
     def compile(self, spec: GrammarSpec) -> None:
-        named: dict[str | None, Any] = dict(spec.tools.items())
-        if spec.schema is not None:
+        named: dict[str | None, Schema] = dict(spec.tools.items())
+        if isinstance(spec.schema, dict):
             named[None] = spec.schema
-        schemas.prepare(list(named.values()))
-        grammar = write_grammar(spec, self._special_ids)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        schemas.prepare(named, spec.loose_tools)
+        self._compiled, error = self._matcher(spec)
+        if error and spec.loose_tools:
+            for name in spec.loose_tools & spec.tools.keys():
+                spec.tools[name] = faults.relaxed(spec.tools[name], self._check)
+            self._compiled, error = self._matcher(spec)
+        strict = {n: each for n, each in named.items() if n not in spec.loose_tools}
+        if error:
+            raise self._refusal(spec, strict, error)
+        self._validators = {n: schemas.Validator(each) for n, each in strict.items()}
+
+    def _matcher(self, spec: GrammarSpec) -> tuple[LLMatcher, str]:
+        """Returns a matcher, and the library's error if there is one."""
+        grammars = [{"lark_grammar": write_grammar(spec, self._special_ids)}]
+        if isinstance(spec.schema, TextGrammar):
+            grammars.append(_callers_grammar(spec.schema))
+        source = json.dumps({"grammars": grammars})
+        matcher = LLMatcher(self._tokenizer, source, log_level=0)
         matcher.compute_bitmask()
-        if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
-            cause = _EXCERPT.sub("", problem)
-            cause = next(
-                (text for word, text in _CAUSES.items() if word in cause), cause
-            )
-            raise InvalidRequest(f"the schema cannot be enforced: {cause:.300}")
-        self._compiled = matcher
-        self._validators = {
-            name: schemas.Validator(each) for name, each in named.items()
-        }
+        return matcher, matcher.get_error() or "; ".join(matcher.get_grammar_warnings())
+
+    def _check(self, schema: Schema) -> str:
+        return self._matcher(GrammarSpec(schema))[1]
+
+    def _refusal(
+        self, spec: GrammarSpec, named: dict[str | None, Schema], error: str
+    ) -> InvalidRequest:
+        for name, schema in named.items():
+            if place := faults.explain(schema, self._check):
+                owner = f" of tool {name!r}" if name else ""
+                return InvalidRequest(f"the schema{owner} cannot be enforced: {place}")
+        kind = spec.schema.kind if isinstance(spec.schema, TextGrammar) else "schema"
+        return InvalidRequest(
+            f"the {kind} cannot be enforced: {faults.cause_of(error)}"
+        )
 
     def advance(
         self, sequence: int, tokens: list[int], ended: list[int]
@@ -76,13 +87,25 @@ class _Session:
         matcher.consume_tokens(tokens)
         bitmask = matcher.compute_bitmask()
         if matcher.is_error():
-            cause = _EXCERPT.sub("", matcher.get_error())
-            raise InvalidRequest(f"the schema is too complex to follow: {cause:.300}")
+            cause = faults.cause_of(matcher.get_error())
+            raise InvalidRequest(f"the schema is too complex to follow: {cause}")
         return None if matcher.is_stopped() else bitmask, matcher.is_accepting()
 
     def validate(self, tool: str | None, text: str) -> None:
         if validator := self._validators.get(tool):
             validator.check(text)
+
+
+def _callers_grammar(grammar: TextGrammar) -> dict[str, str]:
+    try:
+        source = grammar_from(grammar.kind, grammar.source)
+    except ValueError as error:
+        raise InvalidRequest(
+            f"the {grammar.kind} is malformed", f"because of: {error!s:.300}"
+        ) from None
+    if source.startswith('{"grammars"'):
+        source = json.loads(source)["grammars"][0]["lark_grammar"]
+    return {"name": CALLERS_GRAMMAR, "lark_grammar": source}
 
 
 def _serve(connection: Connection, session: _Session) -> None:

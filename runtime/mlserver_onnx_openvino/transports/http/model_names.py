@@ -1,55 +1,42 @@
-"""The reading and writing of a request on one of OpenAI's or Cohere's routes."""
+"""Finds the model for a task's route by its name or alias, and lists the models."""
 
 import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from starlette.types import Receive, Scope, Send
-
 from ...core.errors import InvalidRequest, NotFound, Unavailable
 from ...core.tensors import listed
-from ...protocols.codec import INLINE_BYTES
-from ...protocols.openai.base import OpenAiCodec
-from ...serving.admission import Permit, unrouted_admission
 from ...serving.handle import ModelHandle
-from ..compression import shared_thread
 from ..context import ModelDirectory
-from .request import HttpRequest
-from .routes import CODECS
-
-
-class OpenAiRequest(HttpRequest[OpenAiCodec[Any]]):
-    """A request whose body names the model.
-
-    `find_handle` reads the body before admission.
-    """
-
-    _size = 0
-
-    def __init__(self, scope: Scope, receive: Receive, send: Send, action: str) -> None:
-        super().__init__(scope, receive, send, CODECS[action])
-
-    async def find_handle(self, models: ModelDirectory) -> ModelHandle:
-        with Permit(unrouted_admission()) as permit:
-            body = await self.read_body(permit, shared_thread())
-            self.codec.content_type = self._headers.get(b"content-type", b"")
-            if len(body) <= INLINE_BYTES:
-                name = self.codec.open(body)
-            else:
-                name = await shared_thread().run(self.codec.open, body)
-        self._size = len(body)
-        self.drop_body()
-        return _handle_for(models, name, self.codec.tasks)
-
-    async def read(self, handle: ModelHandle, permit: Permit) -> None:
-        permit.charge(self._size)
-        permit.enter_queue()
 
 
 def model_entries(models: ModelDirectory) -> list[dict[str, Any]]:
-    """Returns the entries of `/v1/models`."""
-    entry = {"object": "model", "created": 0, "owned_by": "mlserver"}
-    return [{"id": name, **entry} for name in _all_names(models)]
+    """Returns the entries of `/v1/models`. `max_model_len` has vLLM's name."""
+    handles = {handle.interface.name: handle for handle in models.handles()}
+    entries = []
+    for name in sorted(models.names()):
+        handle = handles.get(name)
+        task = handle.interface.info.task if handle else None
+        entries.append(
+            {
+                "id": name,
+                "object": "model",
+                "created": 0,
+                "owned_by": "mlserver",
+                "task": task.name if task else None,
+                "max_model_len": task.max_length if task else None,
+                "aliases": (handle.options.aliases if handle else None) or [],
+            }
+        )
+    return entries
+
+
+def model_entry(models: ModelDirectory, name: str) -> dict[str, Any] | None:
+    """A name beats an alias. The entry has the one that was asked for as its id."""
+    entries = model_entries(models)
+    named = [entry for entry in entries if entry["id"] == name]
+    named += [entry for entry in entries if name in entry["aliases"]]
+    return named[0] | {"id": name} if named else None
 
 
 def _all_names(models: ModelDirectory) -> list[str]:
@@ -100,7 +87,7 @@ def _only_model(models: ModelDirectory, tasks: Sequence[str]) -> str:
     return names[0]
 
 
-def _handle_for(
+def handle_for(
     models: ModelDirectory, requested: str | None, tasks: Sequence[str]
 ) -> ModelHandle:
     name = requested or _only_model(models, tasks)

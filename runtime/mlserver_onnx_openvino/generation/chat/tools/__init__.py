@@ -1,0 +1,1 @@
+"""How a model writes tool calls: learnt from its template, and read as they grow."""

@@ -1,0 +1,1 @@
+"""The routes of text-embeddings-inference, and those that `InferenceClient` calls."""
