@@ -38,11 +38,12 @@ def test_a_template_without_tools_gets_the_general_form(tmp_path, source):
     trip.complete()
     prompt = trip.prompt(answered(CALLS))
     assert prompt.count("Tells the weather") == 1
-    assert prompt.endswith(
+    assert (
         '<tool_call>\n{"name": "get", "arguments": {}}\n</tool_call><s>user:'
         "<tool_response>\nResult 0\n</tool_response>\n"
         "<tool_response>\nResult 1\n</tool_response>"
-    )
+    ) in prompt
+    assert trip.prompt([*answered(CALLS), *QUESTION]).endswith("response>\nIs it cold?")
 
 
 @pytest.mark.parametrize(

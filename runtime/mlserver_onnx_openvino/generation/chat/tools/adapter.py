@@ -1,6 +1,7 @@
 """Writes into a chat's messages whatever its template cannot do for tools."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,15 +11,18 @@ from .formats import ToolFormat
 
 Message = Mapping[str, Any]
 _INSTRUCTIONS = """\
-You can call tools. These are their names, and the JSON schemas of their arguments:
+You may use these tools, whose arguments are given as JSON schemas:
 <tools>
 {tools}
 </tools>
 
-If a tool can help with the question, answer with a call in exactly this form:
+To use a tool, reply with a call in exactly this form:
 {example}
 
-You will then get the tool's result. Use it to answer the question in plain words."""
+Use a tool only when the request needs it. Otherwise, and once you have the results \
+that you need, reply in plain words."""
+# Without this after its results, a small model repeats its call.
+_REMINDER = "Now answer the question in plain words, if you can."
 _EXAMPLE = ("tool_name", {"argument_name": "value"})
 _ID_LENGTH = 9
 
@@ -78,6 +82,7 @@ class ToolAdapter:
         role = "system" if self.has_system_role else "user"
         if first["role"] == "system":
             return [{**first, "content": f"{first['content']}\n\n{text}"}, *others]
+        text = f"You are a helpful assistant. {text}"
         if first["role"] == role:
             return [{**first, "content": f"{text}\n\n{first['content']}"}, *others]
         return [{"role": role, "content": text}, *messages]
@@ -135,16 +140,19 @@ def _short_id(identifier: str) -> str:
 def _with_written_results(messages: Sequence[Message]) -> list[Message]:
     """Results become the user's, in one turn, as many templates demand alternation."""
     written: list[Message] = []
-    follows_result = False
-    for message in messages:
-        is_result = message["role"] == "tool"
-        if is_result:
-            text = f"<tool_response>\n{message['content']}\n</tool_response>"
-            message = {"role": "user", "content": text}
-        is_joined = is_result or follows_result
-        if is_joined and written and written[-1]["role"] == message["role"] == "user":
-            content = f"{written.pop()['content']}\n{message['content']}"
-            message = {"role": "user", "content": content}
-        written.append(message)
-        follows_result = is_result
+    follows_results = False
+    for are_results, group in itertools.groupby(
+        messages, lambda m: m["role"] == "tool"
+    ):
+        turns = list(group)
+        if are_results:
+            texts = [
+                f"<tool_response>\n{m['content']}\n</tool_response>" for m in turns
+            ]
+            turns = [{"role": "user", "content": "\n".join([*texts, _REMINDER])}]
+        elif follows_results and turns[0]["role"] == "user":
+            results = written.pop()["content"].removesuffix(_REMINDER)
+            turns[0] = {**turns[0], "content": results + turns[0]["content"]}
+        written += turns
+        follows_results = are_results
     return written
