@@ -143,6 +143,21 @@ def test_codex_s_keys_are_accepted(client):
     assert [item.type for item in reply.output].count("function_call") == 1
 
 
+def test_a_function_in_a_namespace_is_called_and_sent_back(client):
+    space = {"type": "namespace", "name": "sky", "description": "", "tools": FLAT_TOOLS}
+    asking = {"model": "m", "tools": [space], "parallel_tool_calls": False}
+    call = client.responses.create(input="hi", tool_choice="required", **asking).output[
+        -1
+    ]
+    assert (call.namespace, call.name) == ("sky", "weather")
+    sent = call.model_dump(exclude_none=True)
+    with_it, without = (
+        client.responses.create(input=[*USER, item], max_output_tokens=1, **asking)
+        for item in (sent, sent | {"namespace": None})
+    )
+    assert with_it.usage.input_tokens - without.usage.input_tokens == len("sky.")
+
+
 def test_reasoning_and_its_effort_reach_the_template(served):
     answer = {"role": "assistant", "content": "a", "reasoning": "Because."}
     body = {"model": "thinker", "messages": [*USER, answer, *USER], "max_tokens": 1}

@@ -21,7 +21,15 @@ class ResponseWriter:
     Each event is encoded at once, as the reply changes later.
     """
 
-    def __init__(self, identifier: str, model: str, settings: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        identifier: str,
+        model: str,
+        settings: dict[str, Any],
+        namespaces: dict[str, str],
+    ) -> None:
+        """`namespaces` has that of each function that is in one, by its full name."""
+        self._namespaces = namespaces
         self._id = identifier
         self._numbers = itertools.count()
         self._items: list[dict[str, Any]] = []
@@ -85,6 +93,9 @@ class ResponseWriter:
     def _call(self, call: ToolCall) -> Iterator[bytes]:
         if not self._open or self._open.get("call_id") != call.id:
             fields = {"call_id": call.id, "name": call.name, "arguments": ""}
+            if namespace := self._namespaces.get(call.name):
+                fields["namespace"] = namespace
+                fields["name"] = call.name.removeprefix(f"{namespace}.")
             yield from self._start("fc", type="function_call", **fields)
         item = self._items[-1]
         item["arguments"] += call.arguments
@@ -93,7 +104,7 @@ class ResponseWriter:
             yield self._item_event(
                 "function_call_arguments.done",
                 arguments=item["arguments"],
-                name=call.name,
+                name=item["name"],
             )
             yield from self._close("completed")
 

@@ -56,6 +56,7 @@ class _Call(Parameters):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
 
 
@@ -89,6 +90,26 @@ class _Tool(Function, _OfAFunction):
     """With the bases in this order, the type is checked first, so an error names a
     hosted tool.
     """
+
+
+class _Namespace(Closed):
+    """A group of functions. The model knows each as `namespace.name`."""
+
+    type: Literal["namespace"]
+    name: str = Field(min_length=1, max_length=256)
+    description: str = ""
+    tools: list[_Tool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+def _kind_of_tool(tool: Any) -> str:
+    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
+    return "Namespace" if kind == "namespace" else "Function"
+
+
+_AnyTool = Annotated[
+    Annotated[_Tool, Tag("Function")] | Annotated[_Namespace, Tag("Namespace")],
+    Discriminator(_kind_of_tool),
+]
 
 
 class _NamedTool(_OfAFunction):
@@ -126,7 +147,7 @@ class ResponsesBody(Body):
         ]
     )
     instructions: str | None = None
-    tools: list[_Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[_AnyTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolMode | _NamedTool = Field(
         "auto", description="'none', 'auto', 'required' or a function by its name"
     )
@@ -156,7 +177,9 @@ class ResponsesCodec(OpenAiCodec[ResponsesBody]):
         assert isinstance(result.reply, GenerationOutput) and result.generation
         if self._writer is None:
             settings = self._body.model_dump(include=_ECHOED_KEYS)
-            self._writer = ResponseWriter(self.id, model.name, settings)
+            self._writer = ResponseWriter(
+                self.id, model.name, settings, self._namespaces
+            )
         (delta,) = result.reply.all_deltas()
         events = self._writer.add(delta, result.generation)
         if self.is_stream:
@@ -187,7 +210,7 @@ class ResponsesCodec(OpenAiCodec[ResponsesBody]):
         has_logprobs = _LOGPROBS in body.include or body.top_logprobs
         chat = chat_request(
             messages,
-            body.tools,
+            self._functions(),
             choice if isinstance(choice, str) else "required",
             None if isinstance(choice, str) else choice.name,
             variables=with_effort(body.chat_template_kwargs, body.reasoning.effort),
@@ -196,6 +219,21 @@ class ResponsesCodec(OpenAiCodec[ResponsesBody]):
             streams_calls=body.stream,
         )
         return chat, len(messages)
+
+    def _functions(self) -> list[Function]:
+        functions: list[Function] = []
+        self._namespaces: dict[str, str] = {}
+        for tool in self._body.tools:
+            if isinstance(tool, _Tool):
+                functions.append(tool)
+                continue
+            for member in tool.tools:
+                name = f"{tool.name}.{member.name}"
+                functions.append(member.model_copy(update={"name": name}))
+                self._namespaces[name] = tool.name
+        if len(functions) > MAX_TOOLS:
+            raise InvalidRequest(f"parameter 'tools': expected at most {MAX_TOOLS}")
+        return functions
 
 
 def _messages(body: ResponsesBody) -> Iterator[dict[str, Any]]:
@@ -218,7 +256,8 @@ def _messages(body: ResponsesBody) -> Iterator[dict[str, Any]]:
             yield answer | {"role": "assistant"}
             answer = {}
         if isinstance(item, _Call):
-            function = {"name": item.name, "arguments": item.arguments}
+            name = f"{item.namespace}.{item.name}" if item.namespace else item.name
+            function = {"name": name, "arguments": item.arguments}
             call = {"id": item.call_id, "function": function}
             answer.setdefault("tool_calls", []).append(call)
         elif isinstance(item, _Reasoning):

@@ -1,6 +1,7 @@
 """Adds our routes, with the bodies that they really take, to MLServer's OpenAPI."""
 
 import copy
+import importlib.metadata
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from .routes import CODECS, NAMED_PATH, OPENAI_PREFIXES
 from .routing import MODEL_PATHS
 
 Json = dict[str, Any]
+_PACKAGE = "mlserver-onnx-openvino"
 _SCHEMAS = "#/components/schemas/"
 _V2 = {"$ref": f"{_SCHEMAS}InferenceRequest"}
 _FLAT = {
@@ -63,11 +65,15 @@ def with_our_routes(
 ) -> Json:
     """The examples are for `models`, so that they work as they stand."""
     document = copy.deepcopy(stock)
-    document["info"]["title"] = "mlserver-onnx-openvino"
+    document["info"] = {
+        "title": _PACKAGE,
+        "version": importlib.metadata.version(_PACKAGE),
+    }
+    document["tags"] = [
+        {"name": name} for name in (*_PROTOCOLS.values(), "V2", _KSERVE)
+    ]
     paths = document["paths"]
-    # The routes of the tasks come first, as most users look for those.
-    document["paths"] = _task_paths(models, document["components"]["schemas"]) | paths
-    paths = document["paths"]
+    paths |= _task_paths(models, document["components"]["schemas"])
     # V2's routes have examples for one model, preferably with a version and a task.
     model = min(models, key=_unfitness, default=None)
     for action, (summary, body) in _MODEL_ROUTES.items():
