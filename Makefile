@@ -111,8 +111,10 @@ verify-examples: .venv/dev-installed .venv-export/installed .venv-timm/installed
 	$(BIN)/python -m tests.heavy.examples .venv-export .venv-timm $(ARGS)
 	$(MAKE) verify-speech ARGS=
 
-verify-speech: .venv/dev-installed .venv-export/ctranslate2-installed .venv-whisper/installed
+verify-speech: .venv/dev-installed .venv-export/ctranslate2-installed .venv-whisper/installed \
+		.venv-timm/installed
 	$(BIN)/python -m tests.heavy.speech .venv-export .venv-whisper $(ARGS)
+	$(BIN)/python -m tests.heavy.speech.voice .venv-export .venv-timm
 
 verify-families: .venv/dev-installed .venv-export/installed
 	$(BIN)/python -m tests.heavy.families .venv-export

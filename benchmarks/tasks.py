@@ -1,4 +1,4 @@
-"""Whisper beside faster-whisper, and entities beside transformers' pipeline."""
+"""Whisper beside faster-whisper, a voice beside Piper, entities beside transformers."""
 
 import argparse
 import contextlib
@@ -18,17 +18,18 @@ from typing import Any
 
 from mlserver_onnx_openvino.core.resources import available_cpus
 from tests.support import exports, speech
-from tests.support.server import MLSERVER, Server
+from tests.support.server import Server
 
 from .bulk_text import sentences
 from .servers import PEERS, with_defaults
 
 NER = "dslim/bert-base-NER"
-FLOORS = {"whisper": 1.5, "entities": 2.0}
+FLOORS = {"whisper": 1.5, "words": 1 / 1.15, "voice": 1.0, "entities": 2.0}
 # By the number of callers, the least speed as a multiple of that of `--before`.
 FLOORS_OVER_BEFORE = {1: 1.4, 8: 0.97}
 TEXTS = 64
 CALLERS = 8
+PCM_BYTES_A_MINUTE = 2 * 24000 * 60
 # Does its work once. Returns the seconds that this took, and the result.
 Timed = Callable[..., tuple[float, Any]]
 
@@ -79,48 +80,70 @@ def compare(
     return ratio, *results[:2]
 
 
-def transcribe(server: Server, path: Path) -> str:
-    fields = {"model": "m", "language": "en"}
+def transcribe(server: Server, path: Path, **fields: str) -> str:
+    fields |= {"model": "m", "language": "en"}
     files = {"file": path.read_bytes()}
-    return server.post("/v1/audio/transcriptions", data=fields, files=files).json()[
-        "text"
-    ]
+    reply = server.post("/v1/audio/transcriptions", data=fields, files=files)
+    return reply.json()["text"]
 
 
 def whisper(size: str, options: argparse.Namespace) -> Iterator[str]:
     name = f"whisper-{size}"
     sounds = speech.spoken(options.timm, exports.SPEECH)
-    task = ["--task", "automatic-speech-recognition-with-past"]
-    given = exports.export(
-        options.export, f"openai/{name}", exports.FOLDER / name, *task
-    )
+    given = exports.whisper(options.export, f"openai/{name}")
     theirs = exports.for_ctranslate2(options.export, f"openai/{name}")
-    with tempfile.TemporaryDirectory() as scratch:
-        smaller = Path(scratch, "int8")
-        command = [f"{MLSERVER}-onnx-openvino", "optimize", given, "--weights", "int8"]
-        command += ["--concurrency", "1"]
-        subprocess.run([*command, "--output", smaller], check=True, capture_output=True)
-        for folder, kind in ((given, "float32"), (smaller, "int8")):
-            with (
-                served(folder) as server,
-                peer(options.whisper, "whisper", theirs, kind) as ask,
-            ):
-                for sound, truth in speech.TEXTS.items():
-                    path = sounds / f"{sound}.wav"
-                    ratio, *texts = compare(
-                        f"{name}, {kind}, {sound}",
-                        functools.partial(timed, transcribe, server, path),
-                        [functools.partial(ask, str(path), sound == "long")],
-                        options.rounds,
-                    )
-                    words = [
-                        re.findall(r"\w+", text.lower()) for text in (texts[0], truth)
-                    ]
-                    assert difflib.SequenceMatcher(None, *words, False).ratio() > 0.9, (
-                        texts
-                    )
-                    if ratio < FLOORS["whisper"]:
-                        yield f"{name}, {kind}, {sound}"
+    with_words = functools.partial(
+        transcribe, response_format="verbose_json", timestamp_granularities="word"
+    )
+    for folder, kind in ((given, "float32"), (exports.in_int8(given), "int8")):
+        with (
+            served(folder) as server,
+            peer(options.whisper, "whisper", theirs, kind) as ask,
+        ):
+            for sound, truth in speech.TEXTS.items():
+                path = sounds / f"{sound}.wav"
+                title = f"{name}, {kind}, {sound}"
+                ours = functools.partial(timed, transcribe, server, path)
+                other = functools.partial(ask, str(path), sound == "long")
+                ratio, text, _ = compare(title, ours, [other], options.rounds)
+                words = [re.findall(r"\w+", each.lower()) for each in (text, truth)]
+                assert difflib.SequenceMatcher(None, *words, False).ratio() > 0.9, text
+                if ratio < FLOORS["whisper"]:
+                    yield title
+                title += ", with the times of words over without"
+                timing = functools.partial(timed, with_words, server, path)
+                if compare(title, timing, [ours], options.rounds)[0] < FLOORS["words"]:
+                    yield title
+
+
+def speak(server: Server, text: str, is_whole: bool) -> tuple[float, int]:
+    """Returns the seconds to the first audio, or those for each minute of all of it."""
+    body = {"input": text, "response_format": "pcm"}
+    started = time.perf_counter()
+    with server.post("/v1/audio/speech", json=body, stream=True) as reply:
+        chunks = reply.iter_content(None)
+        size = len(next(chunks))
+        first = time.perf_counter() - started
+        size += sum(map(len, chunks))
+    minutes = size / PCM_BYTES_A_MINUTE
+    return (time.perf_counter() - started) / minutes if is_whole else first, size
+
+
+def voice(options: argparse.Namespace) -> Iterator[str]:
+    folder = speech.voice_folder()
+    graph = folder / Path(speech.VOICE).name
+    with served(folder) as server, peer(options.timm, "piper", graph) as ask:
+        for title, sound, is_whole in (
+            ("voice, short, first audio", "short", False),
+            ("voice, short, for a minute of speech", "short", True),
+            ("voice, long, first audio", "long", False),
+            ("voice, long, for a minute of speech", "long", True),
+        ):
+            text = speech.TEXTS[sound]
+            ours = functools.partial(speak, server, text, is_whole)
+            theirs = functools.partial(ask, text, is_whole)
+            if compare(title, ours, [theirs], options.rounds)[0] < FLOORS["voice"]:
+                yield title
 
 
 def count_entities(server: Server, texts: list[str]) -> int:
@@ -181,15 +204,23 @@ def main() -> None:
         parser.add_argument(
             name, type=lambda p: Path(p).absolute(), help=f"a venv with {content}"
         )
-    parser.add_argument("--only", default="", help="a pattern: tiny, base or entities")
+    parser.add_argument(
+        "--only", default="", help="a pattern: tiny, base, voice or entities"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--before", type=Path, help="a checkout to compare with")
     options = parser.parse_args()
     missed = []
     os.environ.update(exports.NO_TELEMETRY)
     print("| Work | Ours, s | The peer, s | Ratio |", "|---|--:|--:|--:|", sep="\n")
-    for name in filter(re.compile(options.only).search, ("tiny", "base", "entities")):
-        missed += entities(options) if name == "entities" else whisper(name, options)
+    parts = {
+        "tiny": functools.partial(whisper, "tiny"),
+        "base": functools.partial(whisper, "base"),
+        "voice": voice,
+        "entities": entities,
+    }
+    for name in filter(re.compile(options.only).search, parts):
+        missed += parts[name](options)
     print(f"\nFloors missed: {'; '.join(missed) or 'none of those measured'}")
 
 

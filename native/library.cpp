@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "attention.h"
+#include "convolution.h"
 #include "half_matmul.h"
 #include "matmul.h"
 
@@ -85,6 +86,7 @@ OrtStatus* register_domain(OrtSessionOptions* options, const ort::ApiBase* base)
     error = error ? error : add_to<MatMul>(domain);
     error = error ? error : add_to<HalfMatMul>(domain);
     error = error ? error : add_to<Attention>(domain);
+    error = error ? error : add_to<Conv1d>(domain);
     if (error) {
       return error;
     }

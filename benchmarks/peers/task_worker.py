@@ -1,6 +1,10 @@
-"""faster-whisper or transformers' pipeline. For each line of input, it does its work
-once, and prints the seconds that this took with the result."""
+"""faster-whisper, Piper or transformers' pipeline.
 
+For each line of input, it does its work once, and prints the seconds that this took
+with the result.
+"""
+
+import itertools
 import json
 import sys
 import time
@@ -40,8 +44,29 @@ def entities(source: str, threads: str) -> Callable[..., object]:
     return find
 
 
-work = {"whisper": whisper, "entities": entities}[sys.argv[1]](*sys.argv[2:])
+def piper(graph: str, _: str) -> Callable[..., object]:
+    """By default, its session has all cores."""
+    from piper import PiperVoice
+
+    voice = PiperVoice.load(graph)
+
+    def speak(text: str, is_whole: bool) -> float:
+        """Returns the minutes of speech, or 1 after only the first sentence."""
+        chunks = itertools.islice(voice.synthesize(text), None if is_whole else 1)
+        size = sum(len(chunk.audio_int16_bytes) for chunk in chunks)
+        return size / (2 * voice.config.sample_rate * 60) if is_whole else 1
+
+    return speak
+
+
+kind, *arguments = sys.argv[1:]
+work = {"whisper": whisper, "entities": entities, "piper": piper}[kind](*arguments)
 for line in sys.stdin:
     started = time.perf_counter()
     result = work(*json.loads(line))
-    print(json.dumps([time.perf_counter() - started, result]), flush=True)
+    seconds = time.perf_counter() - started
+    # Speech has a random length, so its time is that for a minute of it.
+    print(
+        json.dumps([seconds / result if kind == "piper" else seconds, result]),
+        flush=True,
+    )

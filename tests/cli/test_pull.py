@@ -25,7 +25,7 @@ from mlserver_onnx_openvino.cli.pull.download_progress import download_status
 from mlserver_onnx_openvino.cli.pull.kept import assets_of
 from mlserver_onnx_openvino.cli.pull.selection import choose_graphs, companions
 from mlserver_onnx_openvino.core.errors import LoadError
-from tests.support import graphs, hub
+from tests.support import graphs, hub, voices
 from tests.support.hub import snapshot
 from tests.support.server import Server, eventually, free_ports, is_alive
 
@@ -70,6 +70,14 @@ def test_it_takes_one_graph_its_data_and_its_original_s_pooling(converted, tmp_p
     assert pull(tmp_path) == (0, own | others)
     assert "other" not in (tmp_path / "out/m/config.json").read_text()
     assert pull(tmp_path)[0] == 1, "a folder is never written over"
+
+
+def test_a_voice_comes_with_its_own_json(converted, tmp_path):
+    folder = snapshot(tmp_path / "hub", "lab/voices")
+    for name in ("ada", "bob"):
+        voices.save(folder / "en", f"{name}.onnx")
+    taken = pull(tmp_path, "--file", "en/bob.onnx", name="lab/voices")
+    assert taken == (0, {"bob.onnx", "bob.onnx.json"})
 
 
 def test_a_model_with_weights_of_its_own_takes_no_other_s_pooling(converted, tmp_path):

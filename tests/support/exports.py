@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from tests.support.server import PROJECT
+from tests.support.server import MLSERVER, PROJECT
 
 FOLDER = PROJECT / ".cache/examples"
 SPEECH = PROJECT / ".cache/speech"
@@ -32,6 +32,22 @@ def export(environment, source, folder, *options):
     """`environment` is a venv with examples/requirements.txt."""
     tool = environment.absolute() / "bin/optimum-cli"
     return make_once(folder, [tool, "export", "onnx", "--model", source, *options])
+
+
+def whisper(environment, source):
+    task = ["--task", "automatic-speech-recognition-with-past"]
+    return export(environment, source, FOLDER / source.partition("/")[2], *task)
+
+
+def pulled(source, name, *options):
+    command = [f"{MLSERVER}-onnx-openvino", "pull", source, *options, "--output"]
+    return make_once(FOLDER / name, command)
+
+
+def in_int8(folder):
+    command = [f"{MLSERVER}-onnx-openvino", "optimize", folder, "--weights", "int8"]
+    command += ["--concurrency", "1", "--output"]
+    return make_once(folder.with_name(f"{folder.name}-int8"), command)
 
 
 def for_ctranslate2(environment, source):

@@ -40,6 +40,12 @@ def spoken(environment, folder):
     return make_once(folder, [environment.absolute() / "bin/python", "-P", __file__])
 
 
+def voice_folder():
+    from tests.support.exports import pulled
+
+    return pulled("rhasspy/piper-voices", "voice", "--file", VOICE)
+
+
 def main(folder):
     from huggingface_hub import hf_hub_download
     from piper import PiperVoice

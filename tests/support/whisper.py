@@ -38,7 +38,18 @@ def _encoder():
     )
 
 
-def _decoder(has_cache):
+def _listening(w, order, heard):
+    """A cross-attention in which the token at position p hears frame 8 p."""
+    op = w.op
+    positions = op("Unsqueeze", op("Cast", order, to=1), [1])
+    offsets = op("Sub", np.arange(FRAMES // 2, dtype="f"), op("Mul", positions, 8.0))
+    scores = op("Mul", op("Mul", offsets, offsets), np.full((1, 4, 1, 1), -0.02, "f"))
+    return op(
+        "ReduceMean", op("MatMul", op("Softmax", scores), heard), [1, 3], keepdims=0
+    )
+
+
+def _decoder(has_cache, listens=False):
     """As Whisper's, it counts its positions from the length of its cache."""
     w = Writer()
     op, inputs, outputs, own = w.op, [ids("input_ids")], ["logits"], []
@@ -87,6 +98,8 @@ def _decoder(has_cache):
     x = w.attend(x, *own, w.hide(op("GreaterOrEqual", w.distances(own[0]), 0)))
     free = op("MatMul", x, weights("head", WIDTH, SIZE) / 40)
     side = op("Squeeze", op("ReduceMean", heard, [1, 2, 3]), [3])
+    if listens:
+        side = op("Unsqueeze", _listening(w, order, heard), [2])
     op(
         "Add",
         op("Add", free, op("Mul", side, sides)),
@@ -109,7 +122,9 @@ def tokenizer():
 def save(folder, has_cache=True, **defaults):
     """The keywords go to generation_config.json."""
     graphs.save(folder, _encoder(), "encoder_model.onnx")
-    graphs.save(folder, _decoder(False), "decoder_model.onnx")
+    graphs.save(
+        folder, _decoder(False, "alignment_heads" in defaults), "decoder_model.onnx"
+    )
     if has_cache:
         graphs.save(folder, _decoder(True), "decoder_with_past_model.onnx")
     tokenizer().save(str(folder / "tokenizer.json"))

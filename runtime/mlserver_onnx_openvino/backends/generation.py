@@ -157,10 +157,13 @@ class GenerationBackend(InProcessBackend):
         runner = self._runner
         diversions_before = runner.diversions
         if self._multi_step:
-            result = await self._multi_step.run(request, parameters, runner.placement)
-            result.placement = runner.placement
-            result.diverted = runner.diversions > diversions_before
-            yield result
+            parts = self._multi_step.run(request, parameters, runner.placement)
+            async with contextlib.aclosing(parts):
+                async for result in parts:
+                    result.placement = runner.placement
+                    result.diverted = runner.diversions > diversions_before
+                    diversions_before = runner.diversions
+                    yield result
             return
         received_at = time.monotonic()
         async with contextlib.AsyncExitStack() as stack:

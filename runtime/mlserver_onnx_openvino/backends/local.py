@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
 
 from ..config.labels import labels_by_output, width_of
 from ..config.model_info import ModelInfo, ModelKind, TaskDetection
@@ -132,6 +132,12 @@ class LocalBackend(InProcessBackend):
             )
         self._graph.check(request.inputs, self._name)
         return self._run_graph(request.id, request.inputs, request.deadline)
+
+    def stream(self, request: InferRequest) -> AsyncGenerator[InferResult, None]:
+        if request.raw or not (self._task and self._task.task.streams_items):
+            return super().stream(request)
+        self.info.signature.check(request.inputs, self._name)
+        return self._task.stream(request)
 
     def fall_back(self, reason: str) -> None:
         self._engine.runner.fall_back(reason)

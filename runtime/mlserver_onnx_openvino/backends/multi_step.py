@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import AsyncGenerator
 from dataclasses import replace
 
 from ..core.messages import GenerationStats, InferRequest, InferResult, Placement, Reply
@@ -36,39 +37,39 @@ class MultiStepRunner:
 
     async def run(
         self, request: InferRequest, parameters: Parameters, placement: Placement
-    ) -> InferResult:
+    ) -> AsyncGenerator[InferResult, None]:
+        """Yields any parts that the task has for a stream, and then its reply."""
         received_at = time.monotonic()
         started_at = None
         steps = self._task.steps(request, parameters)
         stats = GenerationStats(0, is_first=True, is_last=True)
         batch_rows = list[int]()
         tokens = None
-        while True:
+        is_last = False
+        while not is_last:
             # Only the first step can time out in the queue.
             async with self._slots.take(math.inf if started_at else request.deadline):
                 if started_at is None:
                     started_at = time.monotonic()
                     if request.hold:
                         request.hold(self._task.bytes_per_request)
-                step = await self._threads.run(_advance, steps, tokens)
-                if isinstance(step, Reply):
-                    break
-                if step is None:
-                    tokens = None
-                    continue
-                update = await self._generate(request, step)
-            tokens = [delta.token_ids for delta in update.output.all_deltas()]
-            batch_rows += update.batch_rows
-            _add_stats(stats, update.stats)
-        return InferResult(
-            {},
-            started_at - received_at,
-            time.monotonic() - started_at,
-            placement,
-            tuple(batch_rows),
-            reply=step,
-            generation=stats,
-        )
+                step, is_last = await self._threads.run(_advance, steps, tokens)
+                tokens = None
+                if isinstance(step, list):
+                    update = await self._generate(request, step)
+                    tokens = [delta.token_ids for delta in update.output.all_deltas()]
+                    batch_rows += update.batch_rows
+                    _add_stats(stats, update.stats)
+            if isinstance(step, Reply):
+                yield InferResult(
+                    {},
+                    started_at - received_at,
+                    time.monotonic() - started_at,
+                    placement,
+                    tuple(batch_rows) if is_last else (),
+                    reply=step,
+                    generation=stats if is_last else GenerationStats(0, is_first=False),
+                )
 
     async def _generate(
         self, request: InferRequest, specs: list[SequenceSpec]
@@ -84,13 +85,15 @@ class MultiStepRunner:
 
 def _advance(
     steps: Steps[Reply], tokens: list[list[int]] | None
-) -> list[SequenceSpec] | Reply | None:
-    """Returns the generator's result too, as a future cannot carry `StopIteration`."""
+) -> tuple[list[SequenceSpec] | Reply | None, bool]:
+    """Returns the next step or the reply, and whether it is the reply.
+
+    A future cannot carry `StopIteration`.
+    """
     try:
-        return next(steps) if tokens is None else steps.send(tokens)
+        return next(steps) if tokens is None else steps.send(tokens), False
     except StopIteration as end:
-        reply: Reply = end.value
-        return reply
+        return end.value, True
 
 
 def _add_stats(total: GenerationStats, step: GenerationStats) -> None:

@@ -55,7 +55,12 @@ def open_task(
     folders = spec.files.folders
     is_optional = task_spec.is_detected and verification.kind is not ModelKind.GENERATOR
     model = TaskModel(
-        spec.name, folders, verification.plan, verification.generation, is_optional
+        spec.name,
+        folders,
+        verification.plan,
+        verification.generation,
+        is_optional,
+        spec.files.model.name,
     )
     if not is_optional:
         options = {**task_spec.options, **extra_options}

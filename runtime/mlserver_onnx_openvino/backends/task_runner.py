@@ -1,13 +1,15 @@
 """Runs a request through a task: its items, their runs, and the reply."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any
 
 from ..core.errors import panics_as_errors
 from ..core.messages import SMALL_BYTES, InferRequest, InferResult
 from ..core.tensors import Tensors
 from ..core.threads import WorkerThreads
-from ..scheduling.pieces import in_turns
+from ..scheduling.pieces import REST_SECONDS, in_turns
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.tokens import TokenBatching
 from ..tasks.base import GraphTask
@@ -71,6 +73,36 @@ class TaskRunner:
                 task.postprocess, results, request, parameters
             )
         return result
+
+    async def stream(self, request: InferRequest) -> AsyncGenerator[InferResult, None]:
+        """Yields a result for each item, in order. Only a few run ahead of the caller.
+
+        The first runs alone, so that it is ready soonest.
+        """
+        task = self.task
+        parameters = task.parameters_of(request)
+        items = deque(
+            await make_items(task, request, parameters, self._threads, _ITEMS_PER_TURN)
+        )
+        runs = deque[asyncio.Task[tuple[InferResult, Any]]]()
+
+        def start(deadline: float) -> None:
+            run = self._run_one(request, items.popleft(), deadline)
+            runs.append(asyncio.create_task(run))
+
+        start(request.deadline)
+        try:
+            while runs:
+                part, result = await runs[0]
+                runs.popleft()
+                while items and len(runs) < self._items_at_once:
+                    start(request.deadline + REST_SECONDS)
+                part.outputs = task.postprocess([result], request, parameters)
+                yield part
+        finally:
+            for run in runs:
+                run.cancel()
+            await asyncio.gather(*runs, return_exceptions=True)
 
     async def _run_each(
         self, request: InferRequest, items: list[Any]

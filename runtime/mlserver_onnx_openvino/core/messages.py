@@ -27,9 +27,9 @@ class Placement:
     openvino_nodes: int
     total_nodes: int
     fallback_reason: str | None = None
-    # Why a generator runs on this provider, if no setting chose it.
+    # Why a generator or a voice runs on this provider, if no setting chose it.
     provider_reason: str | None = None
-    # The instruction set of our own operators, if a generator has them.
+    # The instruction set of our own operators, if the model has them.
     native_operators: str | None = None
 
 

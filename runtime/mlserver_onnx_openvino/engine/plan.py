@@ -56,6 +56,14 @@ class ExecutionPlan:
     # A first guess at a run's time, for each byte of its inputs.
     seconds_per_byte: float = 0.0
     fallback_reason: str | None = None
+    # Why the CPU provider is the model's usual one, and no fallback.
+    cpu_reason: str | None = None
+    # The instruction set of our operators, if the CPU provider's graph has any.
+    native_operators: str | None = None
+    # All instances share all threads, so that a lone run has them without a wide one.
+    pools_threads: bool = False
+    # The model's settings override these options of the CPU provider's sessions.
+    session_options: dict[str, bool] = field(default_factory=dict)
     # The CPU provider gave two answers to one request, so it must answer no caller.
     cpu_fault: str | None = None
     unbatched_reason: str | None = "batching was not verified"

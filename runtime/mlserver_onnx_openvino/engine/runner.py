@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..core.errors import InvalidRequest, LoadError, OutOfMemory, RequestError, TooLarge
 from ..core.logs import logger, printable
@@ -51,7 +51,9 @@ class Runner:
         self.instance_threads = tuning.threads // self.instances
         # `run` does its computing on the thread that calls it, and on no other.
         self.computes_on_caller = (
-            self.instance_threads == 1 and tuning.session.device == "CPU"
+            self.instance_threads == 1
+            and tuning.session.device == "CPU"
+            and not plan.pools_threads
         )
         self.time_follows_shapes = plan.time_follows_shapes
         self._guards = plan.guards
@@ -68,9 +70,17 @@ class Runner:
         self._cpu_sessions: dict[str, Session] = {}
         self._wide_cpu_session: Session | None = None
         self._sessions: dict[int, Session] = {}
-        self.placement = Placement(CPU, "CPU", "f32", 0, plan.total_nodes)
+        self.placement = Placement(
+            CPU,
+            "CPU",
+            "f32",
+            0,
+            plan.total_nodes,
+            provider_reason=plan.cpu_reason,
+            native_operators=plan.native_operators,
+        )
         reason = plan.fallback_reason
-        if tuning.use_openvino and not reason:
+        if tuning.use_openvino and not (reason or plan.cpu_reason):
             reason = self._open_instances()
         if plan.cpu_fault and not self._sessions:
             raise LoadError("; and ".join(filter(None, [reason, plan.cpu_fault])))
@@ -216,14 +226,23 @@ class Runner:
         with self._lock:
             if graph not in self._cpu_sessions:
                 # Each instance's own thread joins the session's pool while it runs.
-                threads = self._tuning.threads - self.instances + 1
+                threads = self._tuning.threads
+                if not self._plan.pools_threads:
+                    threads -= self.instances - 1
                 self._cpu_sessions[graph] = self._open_cpu(graph, threads)
             return self._cpu_sessions[graph]
 
     def _open_cpu(self, graph: str, threads: int) -> Session:
+        plan = self._plan
+        config = self._tuning.session
+        config = replace(
+            config,
+            session_options=plan.session_options | config.session_options,
+            native_operators=plan.native_operators or config.native_operators,
+        )
         with active_runs.compiling():
-            path = self._workspace.restored() / (self._plan.prefix + graph)
-            return open_cpu(path, self._tuning.session, threads)
+            path = self._workspace.restored() / (plan.prefix + graph)
+            return open_cpu(path, config, threads)
 
     def _on_cpu(self, inputs: Tensors, instance: int = 0) -> Tensors:
         graph = CPU_GRAPH if len(inputs) == self._required_inputs else OPTIONAL_GRAPH

@@ -123,7 +123,7 @@ def _is_allowed(runner: Runner, plan: ExecutionPlan, tuning: Tuning) -> bool:
         or tuning.session.device != "CPU"
     ):
         return False
-    if plan.weight_bytes < MIN_WEIGHT_BYTES or not plan.samples:
+    if plan.weight_bytes < MIN_WEIGHT_BYTES or not plan.samples or plan.pools_threads:
         return False
     needed = _COPIES_TO_OPEN * plan.weight_bytes + memory_limit() * _RESERVE
     return free_memory() >= needed

@@ -1,7 +1,7 @@
 """Runs the graphs of a generator: token ids and a cache go in, and logits come out."""
 
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from ..core.tensors import Array, Tensors, TensorSpec
 from ..engine.sessions import Run
 from .cache import Cache, Chunk, DenseCache
 from .layout import (
+    CROSS_ATTENTION,
     DECODER_MASK,
     ENCODED,
     LAST_POSITIONS,
@@ -45,6 +46,9 @@ class Prompt(NamedTuple):
     # `encoder_inputs` is empty without an encoder. The decoder starts from `tokens`.
     encoder_inputs: Sequence[int] | Features
     tokens: Sequence[int]
+    # If the layout `gives_attention`, the engine's thread calls this with it. Its axes
+    # are the heads, the tokens and the encoder's positions.
+    on_attention: Callable[[Array], None] | None = None
 
 
 class Decoder:
@@ -185,6 +189,10 @@ class Decoder:
             length = tensors[ENCODED].shape[1]
         values = self._values(tokens, [0], 0, [length]) | _logits_inputs(logits_to_keep)
         tensors |= self._run(Stage.FIRST, values | tensors)
+        if prompt.on_attention:
+            prompt.on_attention(
+                tensors[CROSS_ATTENTION].reshape(-1, tokens.size, length)
+            )
         cache = PaddedCache(self.layout, tensors, tokens.size, length)
         return cache, _by_position(tensors[LOGITS])[0, -logits_to_keep:]
 

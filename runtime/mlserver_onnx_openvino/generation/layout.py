@@ -14,6 +14,7 @@ from ..native.pages import PAGE_TOKENS
 # The names under which the prepared graphs give these results.
 LOGITS = "logits"
 ENCODED = "encoder_hidden_states"
+CROSS_ATTENTION = "cross_attention"
 # A graph that cannot mask its own cache is given an input of this name.
 DECODER_MASK = "decoder_attention_mask"
 # We add these inputs to the graph. The length of the first is the number of last
@@ -88,6 +89,8 @@ class FeatureInput:
     name: str
     # The shape for one sequence, without the batch's axis.
     shape: tuple[int, ...]
+    # The layer and the number of each head whose attention to the features is wanted.
+    watched_heads: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,8 @@ class CacheLayout:
     # `source` that the encoder makes of them.
     features: FeatureInput | None = None
     encoded_length: int = 0
+    # The first graph also gives the attention of the features' `watched_heads`.
+    gives_attention: bool = False
     # How many ids the logits have scores for.
     vocabulary: int = 0
     # How many tokens the graph has positions for, if it shows that.

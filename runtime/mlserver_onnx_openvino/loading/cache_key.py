@@ -16,6 +16,7 @@ from typing import Any
 from blake3 import blake3
 
 from ..config.files import REPORT_FILE, ModelFiles, other_weights
+from ..config.hub import piper
 from ..core.errors import LoadError
 from ..core.paths import refuse_outside_link
 from ..core.resources import cpu_flags, cpu_name
@@ -84,7 +85,8 @@ class CacheKey:
 
 def _may_describe(path: Path, graphs: Iterable[Path]) -> bool:
     """Settings and weights are left out here, as the key covers those separately."""
-    is_weights = ".onnx" in path.name.lower() or other_weights([path.name])
+    name = path.name.lower().removesuffix(piper.SUFFIX)
+    is_weights = ".onnx" in name or other_weights([path.name])
     return not (is_weights or path in graphs or path.name == "model-settings.json")
 
 

@@ -1,5 +1,7 @@
 """In a child process: decides what kind a model is, and verifies it as that."""
 
+import contextlib
+import copy
 import functools
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +11,14 @@ from ..config.exports import CannotGenerate, files_to_read
 from ..config.hub.folder import find
 from ..config.hub.model_config import Config, read_config
 from ..config.hub.other_kinds import other_kind
+from ..config.hub.piper import is_voice
 from ..core.child import report_status
 from ..core.errors import LoadError
 from ..core.resources import shortage_in
 from ..core.tensors import listed
 from ..engine.installation import why_openvino_is_missing
-from ..engine.plan import CPU_GRAPH, OPENVINO_GRAPH
-from ..engine.sessions import has_openvino, openvino_devices
+from ..engine.plan import CPU_GRAPH, OPENVINO_GRAPH, ExecutionPlan
+from ..engine.sessions import RunFailure, has_openvino, openvino_devices
 from ..generation.export.verification.export import (
     has_cache,
     is_cached_embedder,
@@ -32,6 +35,7 @@ from ..tasks.text_generation import TextGeneration
 from ..verification.drift import accepts_drift, refuse_overflow
 from ..verification.request import VerifyRequest
 from ..verification.verifier import GraphVerifier
+from ..verification.voices.verifier import verify_voice
 from .kinds import Inspection, chosen_task, detected_task, has_hub_files
 
 _EMPTY_CACHES = "it embeds texts with empty caches, and those can crash OpenVINO"
@@ -98,7 +102,7 @@ def _decide(
         generation = _verify_generator(job, folder, files)
         name = TextGeneration.name
         if generation.layout.features:
-            name, _ = generator_for(_config_of(job))
+            name, _ = generator_for(_config_of(job), job.folders)
         if task and task.name != name:
             raise LoadError(
                 f"pipeline.type: this export is for {name}, not {task.name}"
@@ -112,10 +116,21 @@ def _decide(
         elif has_cache(stored.model):
             return _generator_or_graph(job, folder, stored)
     report_status(folder, 0.2, "comparing the providers")
-    plan = GraphVerifier(request, folder, stored).run()
+    plan = _verify_graph(request, folder, stored)
     if not job.pipeline:
         task = detected_task(job.folders, plan.signature)
     return Verification(plan, task)
+
+
+def _verify_graph(
+    request: VerifyRequest, folder: Path, stored: storage.StoredModel
+) -> ExecutionPlan:
+    inputs = {value.name for value in stored.model.graph.input}
+    if is_voice(inputs) and not request.tuning.insists_on_openvino:
+        # A graph that only has the same inputs as a voice is verified as any other.
+        with contextlib.suppress(RunFailure):
+            return verify_voice(request, folder, copy.deepcopy(stored))
+    return GraphVerifier(request, folder, stored).run()
 
 
 def _generator_or_graph(
@@ -153,7 +168,7 @@ def _verify_generator(
     job: Inspection, folder: Path, files: dict[str, storage.StoredModel]
 ) -> GenerationPlan:
     config = _config_of(job)
-    _, features = generator_for(config)
+    _, features = generator_for(config, job.folders)
     request = job.request
     verifier = functools.partial(GenerationVerifier, request, folder)
     try:

@@ -11,6 +11,7 @@ from ..config.hub import genai
 from ..config.hub.folder import find
 from ..config.hub.generation_config import FILE as GENERATION_FILE
 from ..config.hub.other_kinds import other_kind
+from ..config.hub.piper import is_voice, voice_files
 from ..config.hub.processors import FILE as PROCESSOR_FILE
 from ..config.settings import Options, parse_options
 from ..core.tensors import Signature, listed
@@ -36,7 +37,8 @@ def may_have_task(pipeline: Mapping[str, Any] | None, files: ModelFiles) -> bool
     """Predicts whether a model has a task, before its graph has been read."""
     if pipeline:
         return bool(pipeline["type"] != NO_TASK)
-    return bool(files.parts) or has_hub_files(files.folders)
+    folders = files.folders
+    return bool(files.parts or voice_files(folders)) or has_hub_files(folders)
 
 
 def has_user_code(pipeline: Mapping[str, Any] | None) -> bool:
@@ -61,7 +63,7 @@ def detected_task(folders: Sequence[Path], graph: Signature) -> TaskSpec | None:
 
     It may still fail to load.
     """
-    if not has_hub_files(folders):
+    if not (has_hub_files(folders) or is_voice(graph.input_names)):
         return None
     metadata = ModelMetadata.read(folders, graph)
     names = (name for name, task in TASKS.items() if task.detect(metadata))

@@ -7,6 +7,7 @@ from ..core.resources import cpu_flags
 DOMAIN = "mlserver_onnx_openvino"
 MATMUL = "QuantizedMatMul"
 HALF_MATMUL = "HalfMatMul"
+CONVOLUTION = "Conv1d"
 ATTENTION = "PagedInt8Attention"
 
 _AVX2 = {"avx2", "fma", "f16c"}

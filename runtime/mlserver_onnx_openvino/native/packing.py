@@ -28,6 +28,9 @@ class PackedWeights(NamedTuple):
     column_scales: Array
 
 
+_FILTER_PANEL = 8
+
+
 def pack_bytes(levels: Array, scales: Array) -> PackedWeights:
     """`levels` is [depth, columns], with 128 for zero. Each column has one scale."""
     depth, columns = levels.shape
@@ -91,3 +94,11 @@ def _padded(matrix: Array, rows: int, columns: int) -> Array:
     if matrix.shape == (rows, columns):
         return np.asarray(matrix)
     return np.pad(matrix, [(0, rows - len(matrix)), (0, columns - matrix.shape[1])])
+
+
+def pack_filters(filters: Array) -> Array:
+    """Turns a convolution's [rows, channels, taps] into the panels of `Conv1d`."""
+    rows, channels, taps = filters.shape
+    padded = np.pad(filters, ((0, -rows % _FILTER_PANEL), (0, 0), (0, 0)))
+    panels = padded.reshape(-1, _FILTER_PANEL, channels, taps)
+    return np.ascontiguousarray(panels.transpose(0, 2, 3, 1))

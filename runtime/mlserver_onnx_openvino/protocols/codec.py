@@ -33,6 +33,8 @@ class MessageCodec(abc.ABC, Generic[Encoded]):
 
     # Whether the message looks small enough to decode on the event loop.
     is_small = False
+    # This is false if even a small result takes long to encode.
+    encodes_inline = True
     # Whether the caller wants the result in parts.
     is_stream = False
     # The transport sets this if the model's handle has `needs_caller`.
@@ -58,15 +60,18 @@ class MessageCodec(abc.ABC, Generic[Encoded]):
 class HttpCodec(MessageCodec[RestBody]):
     """A protocol over HTTP. In a stream, `encode` returns server-sent events."""
 
-    # The content type of the reply, if that is not JSON.
+    # The content type of the reply, if that is neither JSON nor events.
     reply_type: bytes | None = None
 
     @abc.abstractmethod
     def error_body(self, error: RequestError) -> bytes:
         """The body of the reply to a request that failed."""
 
-    def error_event(self, error: RequestError) -> bytes:
-        """The last event of a stream that failed after its status was sent."""
+    def error_event(self, error: RequestError) -> bytes | None:
+        """The last event of a stream that failed after its status was sent.
+
+        None breaks the reply off, where it has no place for an error.
+        """
         return server_sent_event(self.error_body(error))
 
     def closing_events(self) -> bytes:

@@ -19,7 +19,7 @@ _INLINE_BYTES = 1 << 20
 # A million tiny rows would otherwise spend minutes on the overhead of their runs. Under
 # the default size limit, a piece that this enlarges still has at most 128 KiB.
 _MAX_PIECES = 1024
-_REST_SECONDS = 24 * 3600
+REST_SECONDS = 24 * 3600
 _Piece = TypeVar("_Piece")
 
 
@@ -41,7 +41,7 @@ async def in_turns(
 
     async def work() -> None:
         for number, piece in numbered:
-            start_by = deadline if number == 0 else deadline + _REST_SECONDS
+            start_by = deadline if number == 0 else deadline + REST_SECONDS
             runs.append(await run(piece, start_by))
             runs[-1].outputs = {}
 

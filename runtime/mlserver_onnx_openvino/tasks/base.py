@@ -33,6 +33,8 @@ class TaskModel:
     generation: GenerationPlan | None = None
     # No setting chose the task, so it may assume only what the files say.
     is_detected: bool = False
+    # The name of its graph's file.
+    file_name: str = ""
 
 
 class Task(abc.ABC):
@@ -135,6 +137,8 @@ class GraphTask(Task):
     # Without a `max_batch_size`, this many rows may share a run. `prepare` may raise
     # it.
     shared_rows = 1
+    # In a stream, each item's result is postprocessed and sent by itself.
+    streams_items: ClassVar[bool] = False
 
     def prepare(self, engine: Engine) -> None:
         """Called once before any request, to learn what only the sessions can show."""
@@ -169,7 +173,9 @@ class GeneratorTask(Task):
     warnings: Sequence[str] = ()
 
     @staticmethod
-    def describe_encoder(config: Config) -> FeatureInput | None:
+    def describe_encoder(
+        config: Config, folders: Sequence[Path]
+    ) -> FeatureInput | None:
         """What the model's encoder reads, if that is features and not token ids.
 
         A generator has the first task that describes its encoder, or else generates
@@ -199,7 +205,8 @@ class MultiStepTask(GeneratorTask):
 
     def preprocess(self, request: InferRequest, parameters: Any) -> Iterable[Any]:
         """Returns only the first step's sequences, as the others depend on them."""
-        return next(filter(None, self.steps(request, parameters)), [])
+        steps = self.steps(request, parameters)
+        return next((step for step in steps if isinstance(step, list)), [])
 
 
 def choose_output(model: TaskModel, name: str | None, *defaults: str) -> TensorSpec:

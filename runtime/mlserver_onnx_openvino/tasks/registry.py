@@ -2,8 +2,9 @@
 
 import importlib
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from ..config.hub.model_config import Config
@@ -20,6 +21,7 @@ _MODULES = (
     "image_embedding",
     "object_detection",
     "speech_recognition",
+    "text_to_speech",
     "text_generation",
     "rerank",
     "zero_shot_classification",
@@ -37,10 +39,12 @@ TASKS: dict[str, type[Task]] = {
 GENERATORS = {n: kind for n, kind in TASKS.items() if issubclass(kind, GeneratorTask)}
 
 
-def generator_for(config: Config) -> tuple[str, FeatureInput | None]:
+def generator_for(
+    config: Config, folders: Sequence[Path]
+) -> tuple[str, FeatureInput | None]:
     """The task of a model that generates, and the features that its encoder reads."""
     for name, task in GENERATORS.items():
-        if features := task.describe_encoder(config):
+        if features := task.describe_encoder(config, folders):
             return name, features
     return "text_generation", None
 

@@ -42,7 +42,10 @@ class TranscriptionRequest(RequestBody):
 
     file: bytes
     # This is `transcribe`, or `translate` for a text in English.
-    task: str
+    task: str | None = None
+    has_word_times: bool = False
+    # Each segment is also sent as a part of its own, once it is final.
+    is_streamed: bool = False
 
 
 @dataclass(frozen=True)

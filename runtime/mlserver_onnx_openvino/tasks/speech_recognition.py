@@ -5,7 +5,8 @@ import difflib
 import functools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -85,12 +86,18 @@ class SpeechRecognition(MultiStepTask):
     outputs = (TensorSpec("text_output", "BYTES", (-1,)),)
 
     @staticmethod
-    def describe_encoder(config: Config) -> FeatureInput | None:
+    def describe_encoder(
+        config: Config, folders: Sequence[Path]
+    ) -> FeatureInput | None:
         if config.model_type != "whisper":
             return None
         # The encoder's convolutions halve the number of frames.
         frames = 2 * config.max_source_positions
-        return FeatureInput("input_features", (config.num_mel_bins, frames))
+        heads: tuple[tuple[int, int], ...] = ()
+        # The task itself reports a broken file.
+        with contextlib.suppress(LoadError):
+            heads = read_whisper(folders)[1].alignment_heads
+        return FeatureInput("input_features", (config.num_mel_bins, frames), heads)
 
     @classmethod
     def sample_requests(cls) -> list[tuple[Tensors, dict[str, Any]]]:
@@ -119,7 +126,20 @@ class SpeechRecognition(MultiStepTask):
         tokens = _special_tokens(vocabulary.special_tokens, model, speech, layout)
         extractor = FeatureExtractor(extractor_config, layout.features.shape)
         positions = layout.positions or _DEFAULT_POSITIONS
-        self._model = Whisper(tokens, vocabulary, extractor, layout, positions)
+        self._model = Whisper(
+            tokens, vocabulary, extractor, layout, positions, config.median_filter_width
+        )
+        self._word_times_problem = None
+        if not speech.alignment_heads:
+            self._word_times_problem = (
+                "its generation_config.json has no `alignment_heads`: add those of the "
+                "Whisper that it was made from"
+            )
+        elif not layout.gives_attention:
+            self._word_times_problem = (
+                "its decoder lacks the heads that `alignment_heads` names, or has "
+                "fused their attention: export it without optimisations"
+            )
         self._detector = VoiceDetector()
         self.max_length = positions // 2 - 1
         # For each window, a request holds the samples that were buffered with it, its
@@ -151,10 +171,17 @@ class SpeechRecognition(MultiStepTask):
             raise InvalidRequest(
                 f"input 'audio': expected 1 to {_MAX_FILES} files, got {len(files)}"
             )
-        task = body.task if body else parameters.task or self._task
+        task = (body and body.task) or parameters.task or self._task
+        has_word_times = bool(body and body.has_word_times)
+        if has_word_times and self._word_times_problem:
+            raise InvalidRequest(
+                f"the model cannot time words, as {self._word_times_problem}"
+            )
         language = self._checked(parameters.language or self._language, task)
         prompt = self._prompt(parameters.prompt)
-        options = DecodeOptions(language, task, prompt, parameters.temperature)
+        options = DecodeOptions(
+            language, task, prompt, parameters.temperature, has_word_times
+        )
         labels = [f"element {index} of input 'audio'" for index in range(len(files))]
         if body:
             labels = ["file"]
@@ -169,7 +196,7 @@ class SpeechRecognition(MultiStepTask):
             audio = readers.pop(0)
             transcriber = Transcriber(self._model, self._detector, audio, options)
             with _errors_within(label):
-                yield from transcriber.run()
+                yield from transcriber.run(bool(body and body.is_streamed))
                 if not transcriber.segments:
                     audio.refuse_other_tracks()
             transcripts.append(transcriber.transcript())

@@ -3,12 +3,13 @@
 from collections.abc import Generator, Sequence
 from typing import TypeVar
 
+from ..core.messages import Reply
 from ..generation.spec import SequenceSpec
 
 _Result = TypeVar("_Result")
 # A step yields sequences, and is sent the tokens of each. During other long work it
-# yields None, so that other requests get a turn.
-Steps = Generator[list[SequenceSpec] | None, list[list[int]], _Result]
+# yields None, so that other requests get a turn. A `Reply` is a part of a stream.
+Steps = Generator[list[SequenceSpec] | Reply | None, list[list[int]], _Result]
 # A chain yields one sequence at a time, and is sent its tokens.
 Chain = Generator[SequenceSpec, list[int], _Result]
 

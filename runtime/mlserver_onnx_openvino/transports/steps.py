@@ -39,7 +39,7 @@ async def respond(
     # From here on, every log line of this task carries the request's id.
     request_id.set(request.id)
     result = await handle.infer(request, permit)
-    if _is_small(result):
+    if codec.encodes_inline and _is_small(result):
         encoded = _encode(handle, codec, result)
     else:
         permit.charge(_size_of(result))
@@ -60,7 +60,7 @@ async def respond_in_parts(
     request_id.set(request.id)
     async with contextlib.aclosing(handle.stream(request, permit)) as parts:
         async for part in parts:
-            if _is_small(part):
+            if codec.encodes_inline and _is_small(part):
                 yield _encode(handle, codec, part)
             else:
                 yield await handle.threads.run(_encode, handle, codec, part)

@@ -8,16 +8,11 @@ import tempfile
 from pathlib import Path
 
 from tests.support import exports
-from tests.support.server import MLSERVER, Server
+from tests.support.server import Server
 
 HERE = Path(__file__).parent
 RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 AS_RANKER = ("--task", "text-classification", "--library-name", "transformers")
-
-
-def pulled(source, name, *options):
-    command = [f"{MLSERVER}-onnx-openvino", "pull", source, *options, "--output"]
-    return exports.make_once(exports.FOLDER / name, command)
 
 
 def main():
@@ -33,8 +28,8 @@ def main():
         "int8",
     )
     models = {
-        "chat": options.model or pulled(*smol),
-        "embedder": pulled("Xenova/all-MiniLM-L6-v2", "pulled-minilm"),
+        "chat": options.model or exports.pulled(*smol),
+        "embedder": exports.pulled("Xenova/all-MiniLM-L6-v2", "pulled-minilm"),
         "ranker": exports.export(
             options.environment, RANKER, exports.FOLDER / "ranker", *AS_RANKER
         ),

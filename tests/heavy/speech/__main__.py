@@ -1,46 +1,30 @@
-"""Counts our word errors on recorded speech, beside transformers and faster-whisper."""
+"""Checks our words and their times on recorded speech, beside those of our peers."""
 
 import argparse
 import hashlib
 import json
 import os
-import re
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.heavy.speech import recordings
+from tests.heavy.speech import recordings, word_times
+from tests.heavy.speech.word_errors import (
+    SPARE_SHARE,
+    SPARE_WORDS,
+    word_errors,
+    words_of,
+)
 from tests.support import exports
 from tests.support.server import PROJECT, Server
 
 CACHE = PROJECT / ".cache"
-# We may have this many more errors than the better peer: a share of the words, and
-# a few more for small groups. Another cut or rounding changes about that many.
-SPARE_SHARE = 0.03
-SPARE_WORDS = 2
 # How far a first cue may start from its speech, in seconds.
 START_TOLERANCE = 1
-DIGITS = "zero one two three four five six seven eight nine ten"
-
-
-def words_of(text):
-    names = {str(number): name for number, name in enumerate(DIGITS.split())}
-    words = re.findall(r"\w+", text.lower().replace("'", ""))
-    return [names.get(word, word) for word in words]
-
-
-def word_errors(text, truth):
-    """The fewest substitutions, insertions and deletions between the two."""
-    heard = words_of(text)
-    row = list(range(len(heard) + 1))
-    for count, word in enumerate(words_of(truth), 1):
-        previous = row
-        row = [count]
-        for at, other in enumerate(heard):
-            substituted = previous[at] + (word != other)
-            row.append(min(substituted, previous[at + 1] + 1, row[-1] + 1))
-    return row[-1]
+# The times of words are compared on these groups.
+SHORT = ("clean", "two sentences")
+LONG = "long, pauses of 1 s"
 
 
 def peer_texts(python, peer, model, files):
@@ -58,7 +42,10 @@ def peer_texts(python, peer, model, files):
 
 def our_replies(folder, files):
     def transcribe(data):
-        fields = {"response_format": "verbose_json"}
+        fields = {
+            "response_format": "verbose_json",
+            "timestamp_granularities[]": "word",
+        }
         reply = server.post(
             "/v1/audio/transcriptions", data=fields, files={"file": data}
         )
@@ -133,10 +120,22 @@ def main():
             ("faster-whisper", options.whisper, converted),
         )
     }
-    folder = exports.FOLDER / Path(source).name
-    task = ["--task", "automatic-speech-recognition-with-past"]
-    exports.export(options.export, source, folder, *task)
-    problems = report(groups, our_replies(folder, files), peers)
+    folder = exports.whisper(options.export, source)
+    replies = our_replies(folder, files)
+    problems = report(groups, replies, peers)
+    short = {name: files[name] for title in SHORT for name in groups[title]}
+    long = {name: files[name] for name in groups[LONG]}
+    python = options.export.absolute() / "bin/python"
+    references = peer_texts(python, "words", source, short | long)
+    smaller = our_replies(exports.in_int8(folder), short)
+    print("\n| Recordings | Words | Within 40 ms | Within 200 ms |\n|---|--:|--:|--:|")
+    for title, names, given in (
+        ("Up to 30 s", short, replies),
+        ("Up to 30 s, int8", short, smaller),
+        ("Long", long, replies),
+    ):
+        chosen = {name: given[name] for name in names}
+        problems += word_times.report(title, chosen, references, names is long)
     print(*problems, sep="\n")
     sys.exit(bool(problems))
 

@@ -3,6 +3,7 @@
 It runs in the peer's own environment, and writes the texts to a JSON file by name.
 """
 
+import functools
 import json
 import sys
 import wave
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 
-def with_transformers(source):
+def with_transformers(source, times_words=False):
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -19,9 +20,12 @@ def with_transformers(source):
     options = {"task": "transcribe", "num_beams": 1}
 
     def transcribe(samples):
-        return pipeline(samples, return_timestamps=True, generate_kwargs=options)[
-            "text"
-        ]
+        if not times_words:
+            return pipeline(samples, return_timestamps=True, generate_kwargs=options)[
+                "text"
+            ]
+        words = pipeline(samples, return_timestamps="word", generate_kwargs=options)
+        return [[word["text"], *word["timestamp"]] for word in words["chunks"]]
 
     return transcribe
 
@@ -46,7 +50,11 @@ def read(path):
 
 
 def main(peer, model, folder, output):
-    peers = {"transformers": with_transformers, "faster-whisper": with_faster_whisper}
+    peers = {
+        "transformers": with_transformers,
+        "faster-whisper": with_faster_whisper,
+        "words": functools.partial(with_transformers, times_words=True),
+    }
     transcribe = peers[peer](model)
     texts = {path.name: transcribe(read(path)) for path in Path(folder).glob("*.wav")}
     Path(output).write_text(json.dumps(texts))

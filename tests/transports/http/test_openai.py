@@ -347,9 +347,9 @@ def test_the_openai_client_transcribes_in_every_format(server, client):
     )
     assert (translated.task, translated.language) == ("translate", "english")
     for options, words in [
-        ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
+        ({"timestamp_granularities": ["word"]}, "verbose_json"),
         ({"include": ["logprobs"]}, "does not support .'include"),
-        ({"stream": True}, "stream"),
+        ({"stream": True, "response_format": "srt"}, "a stream needs"),
         ({"temperature": 7}, "temperature"),
     ]:
         with pytest.raises(openai.BadRequestError, match=words):

@@ -10,7 +10,7 @@ from huggingface_hub.errors import BadRequestError
 from hypothesis import given, settings
 from numpy.testing import assert_allclose
 
-from tests.support import generators, graphs, hub, task_models, tools, whisper
+from tests.support import generators, graphs, hub, task_models, tools, voices, whisper
 from tests.support.server import Server
 from tests.support.strategies import with_one_value_changed
 
@@ -46,6 +46,7 @@ def served(tmp_path_factory):
     size = {"height": 8, "width": 8}
     task_models.save_detector(root / "detector", "detr", ["red", "green"], size)
     whisper.save(root / "whisper")
+    voices.save(root / "voice")
     tools.save(root / "chat")
     generators.save_encoder_decoder(root / "t5")
     with Server(root) as server:

@@ -44,7 +44,9 @@ def bf16_choice(target: Target, verified: Verified) -> Overrides | None:
     if not has_precision("bf16"):
         return None
     generation = verified.generation
-    if verified.plan.fallback_reason or (generation and not generation.layout.features):
+    if verified.plan.fallback_reason or verified.plan.cpu_reason:
+        return None
+    if generation and not generation.layout.features:
         return None
     return provider_choices(target)[0].changed(precision="bf16")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ...backends.base import Backend
 from ...config.hub.model_config import read_config
+from ...config.hub.piper import is_voice
 from ...config.model_info import ModelKind
 from ...conversion.request import WEIGHTS
 from ...core.errors import LoadError
@@ -76,6 +77,11 @@ class Optimization:
             self._warn(warning)
         self._say("verifying the model as given")
         verified = await self._verify_original()
+        if is_voice(verified.plan.signature.input_names):
+            raise LoadError(
+                "a voice cannot be optimized: its speech is random, so nothing shows "
+                "whether another version agrees with it"
+            )
         backend = await self._stack.enter_async_context(verified.opened(Overrides()))
         split, runs = await self._prepare_samples(backend, verified)
         stopwatch = Stopwatch(backend, split.judging, options.concurrency)
@@ -214,5 +220,5 @@ class Optimization:
 def _reads_text(target: Target) -> bool:
     """Returns whether the model's files describe a generator that takes no audio."""
     config = read_config(target.files.folders)
-    _, features = generator_for(config)
+    _, features = generator_for(config, target.files.folders)
     return features is None and (config.is_decoder_only or bool(target.files.parts))

@@ -75,7 +75,7 @@ def _from_export(
 
 
 def _from_graphs(source: Source, graphs: Sequence[str], request: PullRequest) -> Files:
-    _, others = _fetch_companions(source, posixpath.dirname(graphs[0]), request)
+    _, others = _fetch_companions(source, posixpath.dirname(graphs[0]), request, graphs)
     snapshot = source.fetch(graphs)
     files = _with_data(source, snapshot, graphs)
     if request.weights:
@@ -84,10 +84,13 @@ def _from_graphs(source: Source, graphs: Sequence[str], request: PullRequest) ->
 
 
 def _fetch_companions(
-    source: Source, graph_folder: str, request: PullRequest
+    source: Source, graph_folder: str, request: PullRequest, graphs: Sequence[str] = ()
 ) -> tuple[Path, Files]:
     """Returns the source's folder, and the files that describe the model."""
     names = companions(source.names, graph_folder)
+    # A Piper voice is described by a file that is named after its graph.
+    for voice in {f"{graph}.json" for graph in graphs}.intersection(source.names):
+        names[posixpath.basename(voice)] = voice
     snapshot = source.fetch(list(names.values()))
     files = {name: snapshot / path for name, path in names.items()}
     if request.weights:

@@ -76,6 +76,7 @@ class Config(WithTextSection):
     head_dim: int | None = None
     # Whisper's, with transformers' defaults.
     num_mel_bins: int = 80
+    median_filter_width: int = Field(default=7, ge=1, le=99)
     max_source_positions: int = 1500
     # What an encoder-decoder model wants before each text.
     prefix: str = ""

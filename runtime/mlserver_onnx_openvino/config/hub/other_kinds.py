@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from .model_config import Config
 
+_OTHER_VOICES = "text to speech other than Piper's"
 # By a part of the architecture's name.
 _BY_ARCHITECTURE = {
     "ForMaskedLM": "filling in masked words",
@@ -11,8 +12,8 @@ _BY_ARCHITECTURE = {
     "ForCTC": "speech recognition by CTC",
     "ForAudio": "audio classification",
     "ForXVector": "speaker vectors",
-    "ForTextToSpeech": "text to speech",
-    "VitsModel": "text to speech",
+    "ForTextToSpeech": _OTHER_VOICES,
+    "VitsModel": _OTHER_VOICES,
     "Segmentation": "image segmentation",
     "ForDepthEstimation": "depth estimation",
     "ForImageSuperResolution": "upscaling images",
@@ -31,6 +32,9 @@ def other_kind(config: Config, inputs: Collection[str] = ()) -> str | None:
     for head, kind in _BY_ARCHITECTURE.items():
         if config.is_for(head):
             return kind
+    # Kokoro has this type, and names no architecture.
+    if config.model_type == "style_text_to_speech_2":
+        return _OTHER_VOICES
     if names & _AUDIO_KINDS and config.model_type != "whisper":
         return (
             "speech recognition other than Whisper's"

@@ -60,6 +60,8 @@ class Speech(HubFile):
     language: str | None = None
     task: str | None = None
     forced_decoder_ids: tuple[tuple[int, int | None], ...] = ()
+    # Each is a layer of the decoder, and one of its heads that follows the audio.
+    alignment_heads: tuple[tuple[NonNegativeInt, NonNegativeInt], ...] = ()
 
 
 def read_whisper(folders: Sequence[Path]) -> tuple[Extractor, Speech]:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from ...core.messages import InferResult, RequestBody
 from ...core.parameters import Parameters
 from ...core.strings import encoded
 from ...core.tensors import Tensors
-from ...tasks.requests import EmbeddingRequest, RerankRequest
+from ...tasks.requests import EmbeddingRequest, RerankRequest, TranscriptionRequest
 from ...tasks.speech.transcript import Transcripts
+from ..audio_files import MEDIA_TYPES, AudioWriter
 from ..openai.base import Texts
 
 
@@ -25,6 +26,8 @@ class Exchange(abc.ABC):
 
     # These keys are accepted with the value that asks for nothing.
     neutral: ClassVar[Mapping[str, Any]] = {}
+    # The content type of a reply that is a file's bytes, and not JSON.
+    reply_type: ClassVar[bytes | None] = None
     request: RequestBody | Tensors
 
     def __init__(self, task: TaskInfo, inputs: Any, parameters: dict[str, Any]) -> None:
@@ -220,23 +223,40 @@ class ObjectDetection(_ImageExchange):
 
 
 class _Timestamps(Parameters):
-    return_timestamps: bool = False
+    return_timestamps: bool | Literal["word"] = False
 
 
 class SpeechRecognition(Exchange):
-    def _read(self, inputs: Any, parameters: dict[str, Any]) -> Tensors:
+    def _read(self, inputs: Any, parameters: dict[str, Any]) -> RequestBody:
         self._timestamps = _Timestamps.parse(parameters).return_timestamps
         parameters.pop("return_timestamps", None)
-        return {"audio": _files_of(inputs)}
+        file, *others = _files_of(inputs)
+        if others:
+            raise InvalidRequest("parameter 'inputs': expected one file")
+        return TranscriptionRequest(file, has_word_times=self._timestamps == "word")
 
     def reply(self, result: InferResult) -> Any:
         assert isinstance(result.reply, Transcripts)
-        replies: list[dict[str, Any]] = []
-        for file in result.reply.files:
-            replies.append({"text": file.text})
-            if self._timestamps:
-                replies[-1]["chunks"] = [
-                    {"text": each.text, "timestamp": [each.start, each.end]}
-                    for each in file.segments
-                ]
-        return self._one_or_all(replies)
+        (transcript,) = result.reply.files
+        reply: dict[str, Any] = {"text": transcript.text}
+        if self._timestamps:
+            parts = (
+                transcript.words if self._timestamps == "word" else transcript.segments
+            )
+            reply["chunks"] = [
+                {"text": part.text, "timestamp": [part.start, part.end]}
+                for part in parts
+            ]
+        return reply
+
+
+class TextToSpeech(Exchange):
+    reply_type = MEDIA_TYPES["flac"]
+
+    def _read(self, inputs: Any, parameters: dict[str, Any]) -> Tensors:
+        return {"text_input": encoded(texts_of(inputs))}
+
+    def reply(self, result: InferResult) -> bytes:
+        writer = AudioWriter("flac")
+        rate = result.outputs["sample_rate"].item()
+        return writer.add(result.outputs["audio"], rate) + writer.finish()

@@ -28,6 +28,7 @@ _EXCHANGES: dict[str, type[exchanges.Exchange]] = {
     "image_embedding": exchanges.ImageFeatureExtraction,
     "object_detection": exchanges.ObjectDetection,
     "speech_recognition": exchanges.SpeechRecognition,
+    "text_to_speech": exchanges.TextToSpeech,
 }
 # These parameters are objects that hold further ones.
 _NESTED = ("generate_parameters", "generation_parameters", "generate_kwargs")
@@ -85,6 +86,8 @@ class InferenceCodec(OpenAiCodec[InferenceBody]):
         parameters = {key: value for key, value in given.items() if value is not None}
         self._exchange = _EXCHANGES[task.name](task, body.inputs, parameters)
         refuse_unsupported(parameters.keys() - task.parameters)
+        self.reply_type = self._exchange.reply_type
+        self.encodes_inline = self.reply_type is None
         request = super().decode(model, deadline, inline)
         request.parameters = parameters
         return request
@@ -95,6 +98,8 @@ class InferenceCodec(OpenAiCodec[InferenceBody]):
 
     def encode(self, model: ModelInterface, result: InferResult) -> RestBody:
         check_finite(result.outputs)
+        if self.reply_type:
+            return self._exchange.reply(result), None
         if not self.is_stream:
             return dumps(self._exchange.reply(result)), None
         events = map(dumps, self._exchange.events(result))

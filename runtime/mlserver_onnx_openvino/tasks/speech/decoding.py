@@ -11,6 +11,7 @@ from ...generation.layout import CacheLayout
 from ...generation.sampling_params import SamplingParams
 from ...generation.spec import SequenceSpec
 from ..steps import Chain
+from .alignment import token_frames
 from .features import FeatureExtractor
 from .rules import SpeechRules, SpeechTokens
 from .voice_activity import Span
@@ -32,6 +33,8 @@ class Whisper(NamedTuple):
     layout: CacheLayout
     # The most tokens that the decoder reads.
     positions: int
+    # The width of the median filter over the cross-attention.
+    filter_width: int
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class DecodeOptions:
     task: str
     prompt: Sequence[int]
     temperature: float
+    has_word_times: bool = False
 
 
 class Phrase(NamedTuple):
@@ -50,6 +54,8 @@ class Phrase(NamedTuple):
     tokens: list[int]
     # This is false if the text ended before the second timestamp.
     is_closed: bool
+    # The samples of each token, if the times of words were asked for.
+    token_spans: list[Span]
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,7 @@ class WindowDecoder:
     def __init__(self, model: Whisper, samples: Array) -> None:
         self._model = model
         self._length = len(samples)
+        self._samples_per_frame = model.extractor.window // model.layout.encoded_length
         values = model.extractor.features(samples)
         self._features = Features(values, model.layout.encoded_length)
 
@@ -90,11 +97,28 @@ class WindowDecoder:
             spec, rules = self._sequence(options.prompt, head, temperature)
             tokens = yield spec
             language = self._language_of(tokens[0])
-            window = self._read(tokens[len(head) :], language, temperature, rules)
+            body = tokens[len(head) :]
+            window = self._read(body, language, temperature, rules)
             has_ended = tokens[-1] == self._model.tokens.end
             if has_ended or window.compression_ratio <= _MAX_COMPRESSION:
                 break
+        if options.has_word_times and window.phrases:
+            start = [*spec.prompt.tokens, *tokens[: len(head)]]
+            spans = yield from self._align(start, body)
+            window = replace(window, phrases=self._phrases(body, spans))
         return window
+
+    def _align(self, start: list[int], body: list[int]) -> Chain[list[Span]]:
+        """Has the model read its own text once more. Returns each token's samples."""
+        attention: list[Array] = []
+        # The last token was never read.
+        prompt = Prompt(self._features, [*start, *body[:-1]], attention.append)
+        yield SequenceSpec(prompt, SamplingParams(1))
+        frames = max(self._length // self._samples_per_frame, 1)
+        heard = attention[0][:, len(start) :, :frames]
+        ends = token_frames(heard, self._model.filter_width) * self._samples_per_frame
+        times = [0, *ends.tolist(), int(ends[-1])]
+        return list(map(Span, times, times[1:]))
 
     def _head(self, language: str | None, task: str) -> list[list[int]]:
         """The tokens that may stand for the language and for the task."""
@@ -145,22 +169,25 @@ class WindowDecoder:
             no_speech_prob=rules.no_speech,
         )
 
-    def _phrases(self, tokens: list[int]) -> list[Phrase]:
-        model = self._model
-        first_timestamp = model.tokens.no_times + 1
-        step = model.extractor.window // model.layout.encoded_length
+    def _phrases(self, tokens: list[int], spans: Sequence[Span] = ()) -> list[Phrase]:
+        special = self._model.tokens
+        first_timestamp = special.no_times + 1
         phrases = []
         start = 0
         text: list[int] = []
-        for token in tokens:
-            if token < model.tokens.end:
+        text_spans: list[Span] = []
+        for index, token in enumerate(tokens):
+            if token < special.end:
                 text.append(token)
+                text_spans += spans[index : index + 1]
             elif token >= first_timestamp:
-                time = min((token - first_timestamp) * step, self._length)
+                time = (token - first_timestamp) * self._samples_per_frame
+                time = min(time, self._length)
                 if text:
-                    phrases.append(Phrase(Span(start, time), text, is_closed=True))
+                    phrases.append(Phrase(Span(start, time), text, True, text_spans))
                 start = time
                 text = []
+                text_spans = []
         if text:
-            phrases.append(Phrase(Span(start, self._length), text, is_closed=False))
+            phrases.append(Phrase(Span(start, self._length), text, False, text_spans))
         return phrases

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 from ...config.hub.whisper import LANGUAGES
 from ..steps import Steps, alone, side_by_side
+from .alignment import split_words
 from .decoding import DecodedWindow, DecodeOptions, Phrase, Whisper
-from .transcript import Segment, Transcript
+from .transcript import NewSegments, Segment, Transcript, Word
 from .voice_activity import RATE, SHORTEST_SPEECH, Span, VoiceDetector
 from .windows import PADDING, Window, first_window
 
@@ -38,6 +39,7 @@ class Transcriber:
         # The first window with speech decides the language of the rest.
         self.options = options
         self.segments: list[Segment] = []
+        self._words: list[Word] = []
 
     @property
     def seconds(self) -> float:
@@ -45,10 +47,14 @@ class Transcriber:
 
     def transcript(self) -> Transcript:
         code = "en" if self.options.task == "translate" else self.options.language
-        return Transcript(self.segments, LANGUAGES.get(code or "", ""), self.seconds)
+        language = LANGUAGES.get(code or "", "")
+        return Transcript(self.segments, language, self.seconds, self._words)
 
-    def run(self) -> Steps[None]:
-        while windows := (yield from self._next_windows()):
+    def run(self, is_streamed: bool = False) -> Steps[None]:
+        """A stream's first window is decoded alone, so that its text comes sooner."""
+        count = 1 if is_streamed else WINDOWS_AT_ONCE
+        while windows := (yield from self._next_windows(count)):
+            count = WINDOWS_AT_ONCE
             options = self.options
             if len(windows) > 1 and not options.language:
                 language, _ = yield from alone(windows[0].decoder.probe())
@@ -56,17 +62,20 @@ class Transcriber:
             chains = [window.decoder.decode(options) for window in windows]
             texts = yield from side_by_side(chains)
             for window, text in zip(windows, texts, strict=True):
+                known = len(self.segments)
                 done = self._add_segments(window, text)
                 if window.ends_in_speech:
                     self._audio.skip(done)
                 else:
                     yield from self._finish(window, done)
+                if is_streamed and self.segments[known:]:
+                    yield NewSegments(self.segments[known:])
 
-    def _next_windows(self) -> Steps[list[Window]]:
+    def _next_windows(self, count: int) -> Steps[list[Window]]:
         """Only the last of them may end in speech. The reader stays at its start."""
         audio = self._audio
         windows: list[Window] = []
-        while len(windows) < WINDOWS_AT_ONCE:
+        while len(windows) < count:
             samples = yield from audio.peek(self._model.extractor.window + 1)
             if not len(samples):
                 break
@@ -123,7 +132,24 @@ class Transcriber:
                     no_speech_prob=text.no_speech_prob,
                 )
             )
+            if phrase.token_spans:
+                self._add_words(phrase, offset, done)
         return done
+
+    def _add_words(self, phrase: Phrase, offset: float, done: int) -> None:
+        """No word lasts into the next window, which starts after `done` samples."""
+        options = self.options
+        language = "en" if options.task == "translate" else options.language or ""
+        first = 0
+        bytes_of = self._model.vocabulary.bytes_of
+        for text, count in split_words(phrase.tokens, bytes_of, language):
+            spans = phrase.token_spans[first : first + count]
+            first += count
+            start, end = (
+                round(offset + min(time, done) / RATE, 2)
+                for time in (spans[0].start, spans[-1].stop)
+            )
+            self._words.append(Word(text, start, end))
 
 
 def _accept(

@@ -7,6 +7,7 @@ from typing import Any
 from ...core.errors import InvalidRequest, NotFound, Unavailable
 from ...core.tensors import listed
 from ...serving.handle import ModelHandle
+from ...tasks.registry import TASKS
 from ..context import ModelDirectory
 
 
@@ -96,7 +97,12 @@ def handle_for(
     if handle and task and task.name in tasks:
         return handle
     detection = handle.interface.info.detection if handle else None
-    if detection and detection.problem and detection.name in tasks:
+    # A kind of model that we lack has a name that is no task's.
+    if (
+        detection
+        and detection.problem
+        and (detection.name in tasks or detection.name not in TASKS)
+    ):
         raise InvalidRequest(detection.problem)
     serves = task.name if task else "no task"
     raise InvalidRequest(f"model {name!r} serves {serves}, not {' or '.join(tasks)}")

@@ -147,7 +147,9 @@ class HttpRequest(abc.ABC, Generic[Codec]):
         async with contextlib.aclosing(parts):
             part = await anext(parts, None)
             self._has_reply_started = True
-            headers = [_EVENTS, *reply_headers(self.codec.id, events)]
+            headers = reply_headers(self.codec.id, events)
+            reply_type = self.codec.reply_type
+            headers.append((b"content-type", reply_type) if reply_type else _EVENTS)
             await self._send(
                 {"type": "http.response.start", "status": 200, "headers": headers}
             )
@@ -164,9 +166,8 @@ class HttpRequest(abc.ABC, Generic[Codec]):
         request_id.set(self.codec.id)
         if self._has_reply_started:
             # The status has been sent, so the error becomes the stream's last event.
-            await self._send(
-                {"type": "http.response.body", "body": self.codec.error_event(error)}
-            )
+            if event := self.codec.error_event(error):
+                await self._send({"type": "http.response.body", "body": event})
             return
         self._has_reply_started = True
         headers = bodies.error_headers(error)

@@ -16,6 +16,7 @@ from ...protocols.openai.base import OpenAiCodec
 from ...protocols.openai.completions import ChatCodec, CompletionsCodec
 from ...protocols.openai.embeddings import EmbeddingsCodec
 from ...protocols.openai.responses import ResponsesCodec
+from ...protocols.openai.speech import SpeechCodec
 from ...protocols.vllm import DetokenizeCodec, ScoreCodec, TokenizeCodec
 from ...serving.handle import ModelHandle
 from ..context import ModelDirectory
@@ -32,6 +33,7 @@ _PREFIXED: dict[str, type[OpenAiCodec[Any]]] = {
     "rerank": RerankCodec,
     "audio/transcriptions": TranscriptionCodec,
     "audio/translations": TranslationCodec,
+    "audio/speech": SpeechCodec,
 }
 # `InferenceClient` names the model in the path.
 NAMED_PATH = "/models/{model_name}"

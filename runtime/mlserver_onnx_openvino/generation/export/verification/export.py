@@ -44,6 +44,7 @@ from ...layout import (
     FeatureInput,
     Stage,
 )
+from .cross_attention import expose_attention
 
 _OF_SOURCE = re.compile(r"encoder|cross")
 # A merged decoder has both of its graphs as the branches of an If on this input.
@@ -117,6 +118,9 @@ def read_export(
         used = {value.name for value in stored.model.graph.input}
         if unknown := [s.name for s in inputs[stage] if s.name in used - known]:
             raise CannotGenerate(f"we have no value for its inputs {listed(unknown)}")
+    if layout.features:
+        gives_attention = expose_attention(models[Stage.FIRST].model, layout)
+        layout = replace(layout, gives_attention=gives_attention)
     limits = [config.positions, *_rotary_positions(models[Stage.STEP].model)]
     return Export(
         models, replace(layout, positions=min(filter(None, limits), default=None))

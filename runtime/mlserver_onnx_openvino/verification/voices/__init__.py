@@ -1,0 +1,1 @@
+"""Verifies a Piper voice, and gives it our convolution."""
