@@ -76,7 +76,7 @@ def transcribe(samples, answer, no_speech=0.5, language=lambda start: EN, steps=
         return made
 
     model = Whisper(
-        TOKENS, VOCABULARY, Locating(Extractor(), LAYOUT.features), LAYOUT, 200
+        TOKENS, VOCABULARY, Locating(Extractor(), LAYOUT.features), LAYOUT, 200, 7
     )
     audio = AudioReader(encoded(samples, codec="pcm_f32le"), RATE, 999)
     options = DecodeOptions(None, "transcribe", (), 0)

@@ -72,7 +72,8 @@ class NextTokenJudge:
             except RequestError as error:
                 self.refused.append(f"{sample.origin}: {error}")
                 continue
-            source, tokens = spec.prompt
+            source = spec.prompt.encoder_inputs
+            tokens = spec.prompt.tokens
             prompt = Prompt(source, tokens[:PROMPT_TOKENS])
             answer = list[int]()
             count = min(_ANSWER_TOKENS, spec.sampling.max_tokens - 1)
