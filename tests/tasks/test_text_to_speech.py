@@ -9,7 +9,7 @@ from mlserver_onnx_openvino.config.hub.piper import Voice
 from mlserver_onnx_openvino.core.errors import InvalidRequest, LoadError
 from mlserver_onnx_openvino.native.library import instruction_set_for
 from mlserver_onnx_openvino.tasks.voice.phonemes import Phonemizer
-from tests.support import voices
+from tests.support import graphs, hub, voices
 from tests.support.hub import texts
 from tests.support.server import eventually, is_alive
 from tests.support.voices import SAMPLES_PER_ID, needs_espeak
@@ -50,7 +50,7 @@ async def test_a_long_sentence_is_streamed_in_pieces_that_end_with_a_clause(
     load_here, tmp_path
 ):
     model = await load_here(None, voices.save(tmp_path / "m"))
-    clause = "az " * 100 + "z,"
+    clause = "az " * 60 + "z,"
     parts = [part.outputs["audio"] async for part in model.stream(clause * 3)]
     heard = [voices.symbols_in(part, "z").replace("_", "") for part in parts]
     assert heard == [f"^{clause}$"] * 3
@@ -65,6 +65,19 @@ async def test_a_renamed_graph_takes_the_only_file_of_no_other_graph(
     voices.save(folder)
     problem = (await load_here(None, folder)).backend.info.task_problem
     assert "needs model.onnx.json beside its graph" in problem
+
+
+async def test_another_kind_of_voice_is_named_even_if_its_graph_fails(
+    load_here, tmp_path
+):
+    broken = graphs.model(
+        [graphs.node("Nothing", "x", "y")], [graphs.tensor("x")], [graphs.tensor("y")]
+    )
+    folder = hub.save(
+        tmp_path / "m", broken, config={"model_type": "style_text_to_speech_2"}
+    )
+    with pytest.raises(LoadError, match="is for text to speech other than Piper's"):
+        await load_here(None, folder)
 
 
 def phonemizer(**changes):

@@ -116,7 +116,15 @@ def _decide(
         elif has_cache(stored.model):
             return _generator_or_graph(job, folder, stored)
     report_status(folder, 0.2, "comparing the providers")
-    plan = _verify_graph(request, folder, stored)
+    try:
+        plan = _verify_graph(request, folder, stored)
+    except LoadError as error:
+        if job.pipeline or not (kind := other_kind(_config_of(job))):
+            raise
+        raise LoadError(
+            f"it is for {kind}, for which this runtime has no task, and its bare graph "
+            f"cannot be served either: {error}"
+        ) from None
     if not job.pipeline:
         task = detected_task(job.folders, plan.signature)
     return Verification(plan, task)

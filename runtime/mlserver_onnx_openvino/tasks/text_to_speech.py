@@ -20,9 +20,9 @@ from .voice.phonemes import Phonemizer
 _START = "^"
 _PADDING = "_"
 _END = "$"
-# This is about half a minute of speech. A run's memory grows with its length, so a
+# This is about 20 seconds of speech. A run's memory grows with its length, so a
 # longer sentence is cut after a clause, or else after a word.
-_MAX_PHONEMES = 500
+_MAX_PHONEMES = 300
 _BREAKS = (",;:.?!", " ")
 _FULL_SCALE = 32767
 # Piper takes a sentence that stays below this for silence.
@@ -98,8 +98,9 @@ class TextToSpeech(GraphTask):
         ]
         if not any(p.isalnum() for sentence in sentences for p in sentence):
             raise InvalidRequest("the text has nothing that this voice can speak")
+        limit = round(_MAX_PHONEMES * min(parameters.speed, 1))
         for sentence in sentences:
-            for piece in _pieces(sentence):
+            for piece in _pieces(sentence, limit):
                 ids = [
                     n for p in (_START, *piece) for n in (*table[p], *table[_PADDING])
                 ]
@@ -142,11 +143,11 @@ class TextToSpeech(GraphTask):
         return {"audio": np.concatenate(results), "sample_rate": rate}
 
 
-def _pieces(phonemes: list[str]) -> Iterator[list[str]]:
-    while len(phonemes) > _MAX_PHONEMES:
-        places = range(_MAX_PHONEMES, _MAX_PHONEMES // 2, -1)
+def _pieces(phonemes: list[str], limit: int) -> Iterator[list[str]]:
+    while len(phonemes) > limit:
+        places = range(limit, limit // 2, -1)
         ends = (at for signs in _BREAKS for at in places if phonemes[at - 1] in signs)
-        end = next(ends, _MAX_PHONEMES)
+        end = next(ends, limit)
         yield phonemes[:end]
         phonemes = phonemes[end:]
     if phonemes:

@@ -14,9 +14,9 @@ from huggingface_hub import InferenceClient
 from tests.support import hub, voices, whisper
 from tests.support.server import Server
 
-# Each piece has 302 characters, and each character two ids.
-LONG = ("az " * 100 + "z,") * 3
-LONG_SECONDS = 3 * (2 * 302 + 3) * voices.SAMPLES_PER_ID / voices.RATE
+# Each piece has 182 characters, and each character two ids.
+LONG = ("az " * 60 + "z,") * 3
+LONG_SECONDS = 3 * (2 * 182 + 3) * voices.SAMPLES_PER_ID / voices.RATE
 WORD = whisper.syllables(whisper.LOW, seconds=1)
 PAUSE = np.zeros(whisper.RATE)
 THREE_WORDS = whisper.encoded(np.concatenate([WORD, PAUSE] * 3))
