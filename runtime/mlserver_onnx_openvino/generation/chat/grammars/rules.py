@@ -161,10 +161,11 @@ class _Writer:
         # The members from here on: as the first of all, and after an earlier one.
         first = '""'
         later = '""'
+        required = root.get("required")
         for key, text in reversed(members.items()):
             member = f"{self._rule(text)} {later}"
             separated = f"{self._mark(separator)} {member}"
-            if key in root.get("required", ()):
+            if isinstance(required, list) and key in required:
                 first = self._rule(member)
                 later = self._rule(separated)
             else:
