@@ -118,7 +118,7 @@ def optimize(
     command += ["--samples", samples, "--output", output]
     report = json.loads(subprocess.check_output(command))
     if not report["winner"]:
-        output.symlink_to(given)
+        shutil.copytree(given, output)
     return report["winner"] or report["candidates"][0]
 
 

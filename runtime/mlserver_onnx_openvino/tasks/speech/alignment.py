@@ -25,17 +25,21 @@ def token_frames(attention: Array, filter_width: int) -> Array:
 
     The axes of `attention` are the heads, the tokens and the frames of the audio.
     """
-    deviation = attention.std(axis=1, keepdims=True)
-    scores = attention - attention.mean(axis=1, keepdims=True)
-    np.divide(scores, deviation, out=scores, where=deviation > 0)
-    return _warped(-_median_filtered(scores, filter_width).mean(axis=0))
+    costs = np.zeros(attention.shape[1:], attention.dtype)
+    # One head at a time stays within the CPU's cache.
+    for head in attention:
+        deviation = head.std(axis=0)
+        scores = head - head.mean(axis=0)
+        np.divide(scores, deviation, out=scores, where=deviation > 0)
+        costs -= _median_filtered(scores, filter_width)
+    return _warped(costs)
 
 
 def _median_filtered(values: Array, width: int) -> Array:
     half = width // 2
     if values.shape[-1] <= half:
         return values
-    padded = np.pad(values, ((0, 0), (0, 0), (half, half)), "reflect")
+    padded = np.pad(values, ((0, 0), (half, half)), "reflect")
     windows = sliding_window_view(padded, 2 * half + 1, axis=-1)
     # Whole rows are sorted at once, as far as the middle one.
     rows = list(np.moveaxis(windows, -1, 0))
