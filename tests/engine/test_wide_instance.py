@@ -41,6 +41,7 @@ def machine(monkeypatch):
 
     monkeypatch.setattr(wide_instance, "fastest_times", fastest_times)
     monkeypatch.setattr(wide_instance, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(wide_instance, "_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(wide_instance, "free_memory", lambda: state.free)
     monkeypatch.setattr(wide_instance, "is_machine_busy", lambda _: state.is_busy)
     monkeypatch.setattr(SpareCpus, "suffice_for", lambda *_: not state.is_busy)
@@ -95,8 +96,11 @@ async def test_a_timing_on_a_busy_machine_is_repeated_once_it_is_quiet(
 ):
     vars(machine).update(gain=1, is_busy=True)
     loaded = await load_here(graphs.heavy(WIDTH, 1))
-    vars(machine).update(gain=gain, is_busy=False)
     assert await threads_of_a_lone_request(loaded, machine) == 1
+    vars(machine).update(gain=gain, is_busy=False)
+    # No request is needed for that, as its caller's next one would disturb the timing.
+    wide = loaded.backend._engine.wide  # noqa: SLF001
+    await until(lambda: wide.pause_before_timing() is None)
     assert await threads_of_a_lone_request(loaded, machine) == threads
     assert len(loaded.backend._engine.runner._sessions) == 1 + threads  # noqa: SLF001
 

@@ -52,8 +52,8 @@ class AlwaysWide:
     def is_usable(self):
         return True
 
-    def time_if_due(self, instance):
-        pass
+    def pause_before_timing(self):
+        return None
 
 
 class Rig:

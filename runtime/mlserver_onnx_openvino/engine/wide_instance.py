@@ -1,6 +1,7 @@
 """One more instance of a model, with all its threads, for a request that is alone."""
 
 import functools
+import random
 import time
 from collections.abc import Callable
 
@@ -23,6 +24,9 @@ _MIN_GAIN = 1.15
 # For a moment, a virtual machine's cores may share one of the host's, unseen from
 # within.
 _PATIENCE_SECONDS = 2
+_PAUSE_SECONDS = 1
+# An idle server must not go on timing for ever.
+_MAX_TIMINGS = 10
 # Opening a session takes this many times its weights for a moment.
 _COPIES_TO_OPEN = 2
 # This share of the memory must stay free for requests and for other models.
@@ -43,6 +47,7 @@ class WideInstance:
         self._runner = runner
         self._threads = tuning.threads
         self._is_faster = False
+        self._timings = 0
         # These are kept for as long as the wide instance is open and not yet timed.
         self._inputs: Tensors | None = None
         if _is_allowed(runner, plan, tuning):
@@ -52,6 +57,13 @@ class WideInstance:
     def is_usable(self) -> bool:
         """A thread that has to share its core would hold up all the others."""
         return self._is_faster and self._spare_cpus.suffice_for(self._threads)
+
+    def pause_before_timing(self) -> float | None:
+        """Returns how long to be idle before `time_if_due`, or None if none is due.
+
+        It varies, so that models that were loaded together are not timed together.
+        """
+        return _PAUSE_SECONDS * random.uniform(1, 2) if self._inputs else None
 
     def time_if_due(self, instance: int) -> None:
         """Catches up on a timing that other work disturbed. `instance` must be free."""
@@ -84,12 +96,13 @@ class WideInstance:
 
     def _time(self, instance: int, inputs: Tensors) -> None:
         self._inputs = None
+        self._timings += 1
         runs = [self._run_on(each, inputs) for each in (instance, WIDE)]
         deadline = time.monotonic() + _PATIENCE_SECONDS
         try:
             narrow, wide = fastest_times(runs)
             while narrow < wide * _MIN_GAIN:
-                if is_machine_busy(self._threads):
+                if self._timings < _MAX_TIMINGS and is_machine_busy(self._threads):
                     self._inputs = inputs
                     return
                 if time.monotonic() > deadline:

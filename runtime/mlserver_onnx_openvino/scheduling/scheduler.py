@@ -222,7 +222,9 @@ class Scheduler:
                 else:
                     self._idle.append(wakeup)
             if not batches:
-                wakeup.acquire()
+                pause = self._wide.pause_before_timing() if instance == 0 else None
+                if not wakeup.acquire(timeout=-1 if pause is None else pause):
+                    self._time_wide(instance, wakeup)
                 continue
             chosen = WIDE if is_alone and self._wide.is_usable() else instance
             outcomes = (o for b in batches for o in self._run_batch(chosen, b))
@@ -230,8 +232,22 @@ class Scheduler:
             groups = [list(outcomes)] if len(batches) > 1 else ([o] for o in outcomes)
             for group in groups:
                 self._loop.call_soon_threadsafe(complete, group, self._runner.placement)
-            if is_alone:
-                self._wide.time_if_due(instance)
+
+    def _time_wide(self, instance: int, wakeup: threading.Lock) -> None:
+        """Uses a pause for a timing that is due.
+
+        Right after a request, that caller's next one would disturb it again.
+        """
+        with self._lock:
+            if wakeup not in self._idle:
+                wakeup.acquire()  # A job has just woken this thread.
+                return
+            self._idle.remove(wakeup)
+            if self._running or _busy_threads:
+                return
+            self._running[instance] = 0
+            _busy_threads[wakeup] = self._runner.instance_threads
+        self._wide.time_if_due(instance)
 
     def _is_alone(self, batches: list[Batch]) -> bool:
         """Returns whether the batches that were just taken are all the work there is.
