@@ -105,6 +105,16 @@ async def test_a_timing_on_a_busy_machine_is_repeated_once_it_is_quiet(
     assert len(loaded.backend._engine.runner._sessions) == 1 + threads  # noqa: SLF001
 
 
+async def test_without_a_pause_the_timing_is_repeated_before_a_lone_run(
+    load_here, machine, monkeypatch
+):
+    monkeypatch.setattr(wide_instance, "_PAUSE_SECONDS", 3600)
+    vars(machine).update(gain=1, is_busy=True)
+    loaded = await load_here(graphs.heavy(WIDTH, 1))
+    vars(machine).update(gain=2, is_busy=False)
+    assert await threads_of_a_lone_request(loaded, machine) == 2
+
+
 async def test_a_gain_that_shows_only_at_a_later_try_counts(
     load_here, machine, monkeypatch
 ):

@@ -52,6 +52,9 @@ class AlwaysWide:
     def is_usable(self):
         return True
 
+    def time_if_due(self, instance):
+        pass
+
     def pause_before_timing(self):
         return None
 

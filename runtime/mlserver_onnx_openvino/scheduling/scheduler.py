@@ -226,6 +226,9 @@ class Scheduler:
                 if not wakeup.acquire(timeout=-1 if pause is None else pause):
                     self._time_wide(instance, wakeup)
                 continue
+            if is_alone:
+                # If no pause has come, the machine is quiet while this caller waits.
+                self._wide.time_if_due(instance)
             chosen = WIDE if is_alone and self._wide.is_usable() else instance
             outcomes = (o for b in batches for o in self._run_batch(chosen, b))
             # A series of batches is answered at once, which saves wake-ups of the loop.
